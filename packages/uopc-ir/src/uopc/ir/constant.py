@@ -1,0 +1,46 @@
+"""The argument of a CONST: a Python number that also knows its dtype.
+
+A plain bool, int or float is a bool, an i32 or an f32. Other dtypes use a subclass of int or float,
+so that `node.arg` is always an ordinary number and `UOp(node.op, node.src, node.arg)` is `node`.
+"""
+
+from __future__ import annotations
+
+import numbers
+from typing import Final
+
+from uopc.ir.dtype import DTYPES, DType, Number, convert, dtypes
+from uopc.ir.errors import UOpError
+
+_CLASSES: Final[dict[DType, type]] = {
+    dtype: type(name, (float if dtype.is_float else int,), {"__slots__": ()})
+    for name, dtype in DTYPES.items()
+    if dtype.is_float or dtype.is_int
+} | {dtypes.bool: bool, dtypes.i32: int, dtypes.f32: float}
+DTYPE_OF_CLASS: Final = {cls: dtype for dtype, cls in _CLASSES.items()}
+
+
+def constant(value: object, dtype: DType | None = None) -> Number:
+    """`value` as a constant of `dtype`. Floats are rounded; other values must fit exactly."""
+    number = _plain(value)
+    if dtype is None:
+        dtype = DTYPE_OF_CLASS[type(number)]
+        if dtype is dtypes.i32 and not dtype.min <= number <= dtype.max:
+            dtype = dtypes.i64
+    elif dtype not in _CLASSES:
+        raise UOpError(f"const: {dtype!r} is not a dtype that has values")
+    fitted = convert(number, dtype)
+    if not dtype.is_float and fitted != number:
+        raise UOpError(f"const: {number!r} does not fit {dtype}")
+    typed: Number = _CLASSES[dtype](fitted)
+    return typed
+
+
+def _plain(value: object) -> Number:
+    if isinstance(value, int | float) and type(value) in DTYPE_OF_CLASS:
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise UOpError(f"const: expected a bool, an int or a float, got {type(value).__name__}")

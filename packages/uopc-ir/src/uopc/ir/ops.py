@@ -1,0 +1,225 @@
+"""The operations of the IR and the records that serve as their arguments.
+
+The comment beside an operation gives its sources, its argument and its meaning. Every operation is
+total: no input is undefined behaviour, except an address out of range in a loop program.
+"""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import Final, NamedTuple
+
+from uopc.ir.dtype import DType
+
+Shape = tuple[int, ...]
+
+
+class _Named(Enum):
+    __hash__ = object.__hash__  # Enum's own hash runs Python code, and nodes are hashed all day.
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}.{self.name}"
+
+
+class Ops(_Named):
+    """What a node does."""
+
+    # Leaves and calls.
+    CONST = auto()  # (), a number
+    VAR = auto()  # (), VarArg: an unknown integer within bounds
+    ARANGE = auto()  # (), ArangeArg: 0, 1, ... size - 1
+    PARAM = auto()  # (), ParamArg: an argument of the enclosing CALL, or of the whole program
+    CALL = auto()  # (body, *arguments), CallArg
+
+    # Elementwise. Integers wrap around. On bool, ADD and MAX are "or" and MUL is "and".
+    ADD = auto()
+    MUL = auto()
+    MAX = auto()  # NaN if either is NaN; of two equal values (0.0 and -0.0), the first
+    CMPLT = auto()
+    CMPNE = auto()
+    FLOORDIV = auto()  # integers; a zero divisor gives 0, and fails the plan of a shaped graph
+    FLOORMOD = auto()  # likewise; the result has the divisor's sign
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHL = auto()  # a count outside [0, bits) shifts everything out
+    SHR = auto()  # likewise; arithmetic on signed types
+    WHERE = auto()  # (condition, if true, if false)
+    CAST = auto()  # (x), DType: see `dtype.convert`
+    BITCAST = auto()  # (x), DType of the same size
+    DIV = auto()
+    FMOD = auto()  # C's fmod: exact, with the dividend's sign
+    POW = auto()  # C's pow
+    FMA = auto()  # a * b + c, rounded once
+    RECIP = auto()
+    SQRT = auto()
+    FLOOR = auto()
+    EXP = auto()
+    EXP2 = auto()
+    EXPM1 = auto()
+    LOG = auto()
+    LOG2 = auto()
+    LOG1P = auto()
+    SIN = auto()
+    COS = auto()
+    TANH = auto()
+    SIGMOID = auto()
+    ERF = auto()
+
+    # Index maps. They do no arithmetic on the elements.
+    RESHAPE = auto()  # (x), the new shape
+    EXPAND = auto()  # (x), the new shape: same rank, and only axes of size 1 change
+    PERMUTE = auto()  # (x), for each new axis the old one
+    SHRINK = auto()  # (x), (start, stop) for each axis
+    PAD = auto()  # (x), (before, after) for each axis; fills with zeros
+    FLIP = auto()  # (x), the axes to reverse, ascending
+    WINDOW = auto()  # (x), WindowArg
+    STACK = auto()  # (*parts): a new leading axis
+    CAT = auto()  # (*parts), the axis to join them along
+    INDEX = auto()  # (x, *indices): pops an axis per index; shaped indices, all alike, gather
+
+    # Combining many elements.
+    REDUCE = auto()  # (x, *ranges), ReduceArg: over the last `pop` axes, or else over the ranges
+    UNWINDOW = auto()  # (windows), WindowArg: adds every window back to where WINDOW read it
+    SCATTER = (
+        auto()
+    )  # (base, values, *indices), ADD or None: base[indices] += or = values, in order
+    WMMA = auto()  # (a, b, c): c + a @ b, on matrices, in the dtype of c
+
+    # Identities on the value.
+    STAGE = auto()  # (x, *ranges): write x to memory; each range adds a leading axis
+    DETACH = auto()  # (x): no gradient passes
+    CHECK = auto()  # (x, ok), CheckArg: the run fails unless every element of ok is true
+
+    # Memory and loops.
+    BUFFER = auto()  # (), BufferArg: flat global memory
+    ALLOC = auto()  # (), AllocArg: flat scratch memory, undefined until stored
+    LOAD = auto()  # (address[, gate]), None or a count of adjacent elements; 0 where gate is false
+    STORE = auto()  # (address, value[, gate]): a vector at one address fills adjacent elements
+    AFTER = auto()  # (memory, *effects or ranges): the memory once those have happened
+    SINK = auto()  # (*effects or results)
+    RANGE = auto()  # (count, *effects), RangeArg: counts from 0, once the effects have happened
+    END = auto()  # (effect, *ranges): the effect for every value of the ranges
+    BARRIER = auto()  # (*effects): every thread of the block has done them
+
+
+class AddrSpace(_Named):
+    """Where memory lives. A node that is a value, not memory, has the address space None."""
+
+    GLOBAL = auto()
+    SHARED = auto()
+    LOCAL = auto()
+
+
+class AxisType(_Named):
+    """How a loop runs."""
+
+    LOOP = auto()  # in order
+    REDUCE = auto()  # in order, carrying an accumulator
+    UPCAST = auto()  # unrolled, so that what it indexes can live in registers
+    VECTOR = auto()  # all at once, in the lanes of a vector
+    THREAD = auto()  # spread over CPU threads
+    GLOBAL = auto()  # spread over GPU blocks
+    LOCAL = auto()  # spread over the threads of a GPU block
+
+
+class VarArg(NamedTuple):
+    """An integer named `name` that lies in [low, high]."""
+
+    name: str
+    low: int
+    high: int
+    dtype: DType
+
+
+class ArangeArg(NamedTuple):
+    """The length and integer type of an ARANGE."""
+
+    size: int
+    dtype: DType
+
+
+class ParamArg(NamedTuple):
+    """The argument at position `slot`."""
+
+    slot: int
+    dtype: DType
+    shape: Shape = ()
+
+
+class CallArg(NamedTuple):
+    """The name of a CALL's body.
+
+    A body that is a loop program has no value. Its BUFFERs are copies of the arguments, by slot,
+    and the CALL's value is what the copy of argument `result` holds at the end.
+    """
+
+    name: str
+    result: int | None = None
+
+
+class WindowArg(NamedTuple):
+    """A sliding window along `axis`.
+
+    WINDOW leaves one position per window on that axis and appends an axis of `size` elements:
+    element k of window i is element `i * step + k * dilation`. For UNWINDOW, which drops the last
+    axis, `size` is the length that `axis` gets back.
+    """
+
+    axis: int
+    size: int
+    step: int = 1
+    dilation: int = 1
+
+
+class ReduceArg(NamedTuple):
+    """Combine with ADD, MAX or MUL over the last `pop` axes. 16-bit floats accumulate in f32."""
+
+    op: Ops
+    pop: int
+
+
+class CheckArg(NamedTuple):
+    """What a failed CHECK says, and the key in `CHECK_ERRORS` of the exception it raises."""
+
+    message: str
+    kind: str = "value"
+
+
+class BufferArg(NamedTuple):
+    """The program's buffer number `slot`, of `size` elements."""
+
+    slot: int
+    dtype: DType
+    size: int
+
+
+class AllocArg(NamedTuple):
+    """Scratch memory of `size` elements. `slot` tells equal allocations apart."""
+
+    slot: int
+    dtype: DType
+    size: int
+    space: AddrSpace = AddrSpace.LOCAL
+
+
+class RangeArg(NamedTuple):
+    """Of the loops that one END closes, the one with the lowest `idx` is outermost."""
+
+    idx: int
+    kind: AxisType = AxisType.LOOP
+
+
+CHECK_ERRORS: Final[dict[str, type[Exception]]] = {
+    "value": ValueError,
+    "index": IndexError,
+    "division": ZeroDivisionError,
+}
+
+TRANSCENDENTAL: Final = frozenset(
+    {Ops.EXP, Ops.EXP2, Ops.EXPM1, Ops.LOG, Ops.LOG2, Ops.LOG1P, Ops.POW}
+    | {Ops.SIN, Ops.COS, Ops.TANH, Ops.SIGMOID, Ops.ERF}
+)
+ELEMENTWISE: Final = frozenset(op for op in Ops if Ops.ADD.value <= op.value <= Ops.ERF.value)
+# The index maps of one source that give each element a place in it. A view of memory is memory.
+VIEWS: Final = frozenset({Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.SHRINK, Ops.FLIP, Ops.WINDOW})
