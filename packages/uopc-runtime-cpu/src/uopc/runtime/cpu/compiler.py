@@ -1,0 +1,166 @@
+"""The C compiler: finding it, learning what it will enable, and building libraries with it.
+
+The instruction set comes from the compiler's own predefined macros, so it follows the user's flags.
+The answer is kept on disk, so a process whose kernels are all cached starts no compiler.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from uopc.ir.abi import CompileError
+from uopc.runtime.cpu import machine
+from uopc.runtime.cpu.disk import DiskCache, digest
+
+COMPILERS = ("gcc", "cc", "clang")
+FLAGS = (
+    "-O2",
+    "-ffp-contract=off",  # An expression must round the same way in every kernel.
+    "-fwrapv",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",  # The arena holds one type after another.
+    "-Wno-psabi",  # Vectors never cross a library's edge.
+    "-fPIC",
+    "-pipe",
+)
+
+# For each instruction set, best first: the macros that it needs, its vector bytes and registers.
+AVX2 = {"__AVX2__", "__FMA__", "__F16C__"}
+INSTRUCTION_SETS: dict[str, tuple[set[str], int, int]] = {
+    "avx512": (AVX2 | {"__AVX512F__", "__AVX512VL__", "__AVX512BW__", "__AVX512DQ__"}, 64, 32),
+    "avx2": (AVX2, 32, 16),
+    "sse2": ({"__SSE2__"}, 16, 16),
+    "neon": ({"__aarch64__", "__ARM_NEON"}, 16, 32),
+    "generic": (set(), 16, 16),
+}
+
+# Extensions that a compiler uses unasked once they are enabled, by macro and by name in cpuinfo.
+EXTENSIONS = {
+    f"__{name.upper().replace('_', '')}__": name
+    for name in (
+        *("avx", "avx2", "fma", "fma4", "xop", "f16c", "bmi2", "avx512f", "avx512vl", "avx512bw"),
+        *("avx512dq", "avx512er", "avx512vbmi", "avx512_vbmi2", "avx512_fp16"),
+    )
+} | {"__ARM_FEATURE_SVE": "sve", "__ARM_FEATURE_SVE2": "sve2"}
+
+MESSAGE_CHARACTERS = 240  # Of the compiler's own words, in an error.
+
+
+class Compiler:
+    """A working compiler and its flags. `fingerprint` stands for all that decides its output."""
+
+    def __init__(self, command: str | None, flags: Sequence[str], disk: DiskCache) -> None:
+        self._command = _find(command)
+        model, features = machine.processor()
+        identity = digest(*_stamps(self._command), *FLAGS, *flags, model, *sorted(features))
+        answer = disk.get(f"{identity}.json")
+        if answer is None:
+            answer = json.dumps(self._probe(flags)).encode()
+            disk.put(f"{identity}.json", answer)
+        native, version, macros = json.loads(answer)
+        self._macros = set(macros)
+        lacking = [name for macro, name in EXTENSIONS.items() if macro in macros]
+        lacking = [name for name in lacking if name not in features]
+        if features and lacking and not native:
+            raise CompileError(
+                f"the compiler is set to use {', '.join(lacking)}, which this CPU lacks; "
+                "change CFLAGS"
+            )
+        self.isa = next(filter(self.supports, INSTRUCTION_SETS))
+        self.fma = self.isa in ("avx512", "avx2", "neon")
+        self.debugging = "-g" in flags
+        # Tuned for some CPUs, clang would split each 512-bit vector in two.
+        wide = ["-mprefer-vector-width=512"] if self.isa == "avx512" else []
+        self._flags = [*FLAGS, *native, *wide, *flags]
+        self.fingerprint = digest(identity, version, *self._flags)
+
+    def supports(self, isa: str) -> bool:
+        return isa in INSTRUCTION_SETS and INSTRUCTION_SETS[isa][0] <= self._macros
+
+    def build(self, sources: Sequence[str]) -> list[bytes]:
+        """A shared library for each source, all built at once."""
+        try:
+            with contextlib.ExitStack() as stack:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="uopc-")))
+                files = [folder / f"kernels{index}.c" for index in range(len(sources))]
+                jobs = []
+                for file, source in zip(files, sources):
+                    file.write_text(source, encoding="utf-8")
+                    jobs.append(stack.enter_context(self._start(file)))
+                    stack.callback(jobs[-1].terminate)  # After an error or Ctrl-C.
+                for file, job in zip(files, jobs):
+                    if job.wait() or not file.with_suffix(".so").exists():
+                        log = file.with_suffix(".log").read_text(errors="replace")
+                        raise self._failure(log.replace(f"{folder}{os.sep}", ""), job.returncode)
+                return [file.with_suffix(".so").read_bytes() for file in files]
+        except OSError as error:
+            raise CompileError(f"cannot build kernels ({error}); check CC and TMPDIR") from None
+
+    def _start(self, file: Path) -> subprocess.Popen[bytes]:
+        library = file.with_suffix(".so")
+        with file.with_suffix(".log").open("wb") as log:
+            return subprocess.Popen(
+                [*self._command, "-shared", file, "-o", library, *self._flags, "-lm", "-pthread"],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def _probe(self, flags: Sequence[str]) -> tuple[list[str], str, list[str]]:
+        """The flag that selects this CPU, the compiler's version, and its predefined macros."""
+        # On Arm and POWER the flag is -mcpu, and an old compiler may know neither.
+        choices = [["-march=native"], ["-mcpu=native"], []]
+        if os.uname().machine != "x86_64":
+            choices[:2] = choices[1::-1]
+        if any(flag.startswith(("-march=", "-mcpu=")) for flag in (*self._command, *flags)):
+            choices = [[]]
+        for native in choices:
+            command = [*self._command, *FLAGS, *native, *flags, "-dM", "-E", "-x", "c", "-"]
+            try:
+                done = subprocess.run(
+                    command, input="", capture_output=True, errors="replace", check=False
+                )
+            except OSError as error:
+                raise self._failure(str(error), 1) from None
+            rows = (line.split(" ", 2) for line in done.stdout.splitlines())
+            macros = {row[1]: row[-1] for row in rows if row[0] == "#define"}
+            if done.returncode == 0 and "__GNUC__" in macros:
+                return native, macros.get("__VERSION__", ""), sorted(macros)
+        raise self._failure(done.stderr, done.returncode)
+
+    def _failure(self, log: str, status: int) -> CompileError:
+        lines = log.strip().splitlines() or [f"no output, exit status {status}"]
+        cause = next(
+            (line for line in lines if "error" in line and "collect2" not in line), lines[0]
+        )
+        return CompileError(
+            f"{Path(self._command[0]).name} failed ({cause.strip()[:MESSAGE_CHARACTERS]}); "
+            "check CFLAGS, or set CC to a working gcc or clang"
+        )
+
+
+def _find(command: str | None) -> list[str]:
+    """The words that start the compiler, such as those of "ccache gcc"."""
+    candidates = (command,) if command and command.strip() else COMPILERS
+    for candidate in candidates:
+        with contextlib.suppress(ValueError):  # An unclosed quote.
+            program, *rest = [candidate] if shutil.which(candidate) else shlex.split(candidate)
+            if path := shutil.which(program):
+                return [os.path.abspath(path), *rest]
+    raise CompileError(
+        f"no C compiler found (tried {', '.join(candidates)}); install one or set CC"
+    )
+
+
+def _stamps(command: Sequence[str]) -> list[str]:
+    """The command, with a size and a time for each program in it, which an upgrade changes."""
+    programs = [os.stat(path) for path in map(shutil.which, command) if path]
+    return [*command, *(f"{status.st_size} {status.st_mtime_ns}" for status in programs)]

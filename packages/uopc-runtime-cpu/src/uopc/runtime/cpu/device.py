@@ -1,0 +1,100 @@
+"""The CPU as a `Device`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from uopc.ir.abi import Buffer, CompileError, DeviceOptions, Executable, Number, Program, Target
+from uopc.runtime.cpu import machine
+from uopc.runtime.cpu.compiler import INSTRUCTION_SETS, Compiler
+from uopc.runtime.cpu.disk import DiskCache
+from uopc.runtime.cpu.elements import checked_view, empty_view
+from uopc.runtime.cpu.executable import CPUExecutable
+from uopc.runtime.cpu.loader import Loader
+from uopc.runtime.cpu.memory import CPUBuffer
+
+
+class CPUDevice:
+    """Builds programs with a C compiler and runs them on this machine's cores.
+
+    The compiler is first needed by `target` or `load`, which raise `CompileError` without one.
+    """
+
+    def __init__(self, options: DeviceOptions = DeviceOptions()) -> None:
+        if options.threads is not None and options.threads < 1:
+            raise ValueError(f"CPUDevice: threads must be at least 1, not {options.threads}")
+        self._options = options
+        self._ready: tuple[Target, Loader] | None = None
+
+    @property
+    def target(self) -> Target:
+        """This CPU, as the compiler sees it under the given flags."""
+        return (self._ready or self._start())[0]
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """Aligned memory with undefined contents. Raises `MemoryError` if there is no room."""
+        return CPUBuffer(operator.index(nbytes))
+
+    def load(self, program: Program) -> Executable:
+        """Build a program, or find its kernels in a cache. Raises `CompileError`."""
+        target, loader = self._ready or self._start()
+        if not loader.compiler.supports(program.target.isa):
+            raise CompileError(
+                f"a program for {program.target.isa} cannot run on this {target.isa} device; "
+                "lower it for the device's target"
+            )
+        return CPUExecutable(program, loader, target.threads)
+
+    def run(
+        self, program: Program, *arrays: object, scalars: Sequence[Number] = ()
+    ) -> list[memoryview]:
+        """Run a program on arrays, and return each output as a flat, typed memoryview.
+
+        `arrays` has a C-contiguous array (NumPy's, or anything with the buffer protocol) of the
+        right dtype and size for each input slot; what is in an unused slot is ignored. An output
+        that reuses an input is also written back into that array, unless the run fails.
+        bf16 arrays are given as u16 bits, and both 16-bit floats are returned as u16 bits.
+        """
+        layouts = {slot: layout for slot, layout in enumerate(program.inputs) if layout}
+        if len(arrays) <= max(layouts, default=-1):
+            raise TypeError(f"run: needs {max(layouts) + 1} arrays, got {len(arrays)}")
+        written = {output.reuses for output in program.outputs if output.reuses is not None}
+        views = {
+            slot: checked_view(arrays[slot], layout, slot, written=slot in written)
+            for slot, layout in layouts.items()
+        }
+        executable = self.load(program)
+        inputs: list[Any] = [None] * len(program.inputs)
+        for slot, view in views.items():
+            inputs[slot] = self.allocate(view.nbytes)
+            inputs[slot].write(view)
+        outputs = [
+            self.allocate(output.layout.nbytes) if output.reuses is None else inputs[output.reuses]
+            for output in program.outputs
+        ]
+        executable.run(inputs, outputs, scalars)
+        results = [empty_view(output.layout) for output in program.outputs]
+        for buffer, result in zip(outputs, results):
+            buffer.read(result)
+        for slot in written:
+            inputs[slot].read(views[slot])
+        return results
+
+    def _start(self) -> tuple[Target, Loader]:
+        disk = DiskCache(self._options.cache)
+        compiler = Compiler(self._options.compiler, self._options.flags, disk)
+        _, vector_bytes, registers = INSTRUCTION_SETS[compiler.isa]
+        caches = machine.cache_bytes()
+        target = Target(
+            isa=compiler.isa,
+            vector_bytes=vector_bytes,
+            registers=registers,
+            fma=compiler.fma,
+            l1_bytes=caches.get(1) or Target.l1_bytes,
+            l2_bytes=caches.get(2) or Target.l2_bytes,
+            threads=self._options.threads or machine.cores(),
+        )
+        self._ready = target, Loader(compiler, disk)
+        return self._ready

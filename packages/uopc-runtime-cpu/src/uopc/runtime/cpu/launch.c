@@ -1,0 +1,68 @@
+/* Runs a whole plan in one call. This file is compiled after threads.c, as one unit with it. */
+
+/* Python acts on Ctrl-C only between calls, so a long run returns this often to be resumed. */
+enum { PAUSE_NS = 100000000 };
+
+/* What a run returns: DONE, or one of the others plus OUTCOMES times a buffer or launch number. */
+enum { DONE, WRONG_BUFFER, CHECK_FAILED, PAUSED, OUTCOMES };
+
+typedef struct { char *address; long long nbytes; } Record;
+
+/* A buffer's size, and the number of the buffer that it must be the same as, usually its own. */
+typedef struct { long long nbytes, same_as; } Expected;
+
+/* A kernel's argument: an offset into buffer number `base`, or into the scalars if that is -1. */
+typedef struct { long long base, offset; } Address;
+
+/* A kernel, whose `count` arguments start at `first` in the plan's addresses. */
+typedef struct { Kernel function; long long chunks, first, count, checks; } Launch;
+
+/* The last buffer is the call's workspace: the arena, each thread's scratch, and a table for one
+ * kernel's arguments. No input has been overwritten before launch number `last_pause`. */
+typedef struct {
+    const Expected *expected;
+    const Address *addresses;
+    const Launch *launches;
+    long long buffer_count, launch_count, last_pause;
+    long long threads, scratch_offset, scratch_stride, table_offset;
+} Plan;
+
+static long long run_launches(
+    const Plan *plan, const Record *buffers, char *scalars, long long start, double *seconds
+) {
+    char *workspace = buffers[plan->buffer_count - 1].address;
+    void **table = (void **)(workspace + plan->table_offset);
+    long long began = now_ns();
+    for (long long index = start; index < plan->launch_count; index++) {
+        if (index > start && index <= plan->last_pause && now_ns() - began > PAUSE_NS)
+            return PAUSED + OUTCOMES * index;
+        const Launch *launch = &plan->launches[index];
+        for (long long slot = 0; slot < launch->count; slot++) {
+            Address at = plan->addresses[launch->first + slot];
+            table[slot] = (at.base < 0 ? scalars : buffers[at.base].address) + at.offset;
+        }
+        char *scratch = workspace + plan->scratch_offset;
+        Job job = {launch->function, table, scratch, plan->scratch_stride, launch->chunks, 0};
+        long long launched = seconds ? now_ns() : 0;
+        run_job(job, plan->threads);
+        if (seconds) seconds[index] = (now_ns() - launched) * 1e-9;
+        if (launch->checks && *(char *)table[0]) return CHECK_FAILED + OUTCOMES * index;
+    }
+    return DONE;
+}
+
+/* Runs the launches from `start` on. If `seconds` is not null, it gets the time that each took. */
+long long uopc_run(
+    const Plan *plan, const Record *buffers, char *scalars, long long start, double *seconds
+) {
+    for (long long index = 0; index < plan->buffer_count; index++) {
+        Expected expected = plan->expected[index];
+        if (buffers[index].nbytes != expected.nbytes
+            || buffers[index].address != buffers[expected.same_as].address)
+            return WRONG_BUFFER + OUTCOMES * index;
+    }
+    uint64_t mode = swap_float_mode(IEEE_MODE);
+    long long outcome = run_launches(plan, buffers, scalars, start, seconds);
+    swap_float_mode(mode);
+    return outcome;
+}

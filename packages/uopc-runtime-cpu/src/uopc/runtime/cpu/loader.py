@@ -1,0 +1,131 @@
+"""From kernels to function addresses: found in this process, found on disk, or else compiled.
+
+Kernels are built many to a library but cached one by one. On disk, `KEY.kernel` names the library
+that holds a kernel. A library stays loaded while an executable needs it or it was used recently.
+There is no lock for a fork to inherit; at worst, two threads compile the same kernel.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from uopc.ir.abi import CompileError, Kernel
+from uopc.runtime.cpu import machine
+from uopc.runtime.cpu.compiler import Compiler
+from uopc.runtime.cpu.disk import DiskCache, digest
+from uopc.runtime.cpu.native import close_library, ffi, find_symbol, open_library
+
+RECENT_LIBRARIES = 64  # Kept though no executable needs them. Each is about five mappings.
+FILE_CHARACTERS = 2000  # Less source than this compiles faster than another compiler starts.
+
+# The process has one launcher, and so one pool of threads. It is never unloaded.
+_launcher: dict[str, Any] = {}
+
+
+class Library:
+    """A shared library of kernels, unloaded with this object."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        # Not at exit, when a daemon thread may still be inside it.
+        weakref.finalize(self, close_library, handle).atexit = False
+
+
+class Loader:
+    """The kernel caches of one compiler."""
+
+    def __init__(self, compiler: Compiler, disk: DiskCache) -> None:
+        self.compiler = compiler
+        self._disk = disk
+        self._by_kernel = weakref.WeakValueDictionary[str, Library]()
+        self._by_name = weakref.WeakValueDictionary[str, Library]()
+        self._recent = OrderedDict[Library, None]()
+
+    def load(self, kernels: Sequence[Kernel]) -> tuple[Any, list[Library], int]:
+        """The launcher's entry point, each kernel's library, and how many kernels were compiled."""
+        keys = [
+            digest(self.compiler.fingerprint, kernel.symbol, *kernel.declarations, kernel.src)
+            for kernel in kernels
+        ]
+        distinct = dict(zip(keys, kernels))
+        found = {key: library for key in distinct if (library := self._find(key))}
+        missing = {key: kernel for key, kernel in distinct.items() if key not in found}
+        files = _balance(missing, machine.cores()) if missing else []
+        images = self._build([_join([missing[key] for key in file]) for file in files])
+        for file, image in zip(files, images):
+            name = f"{digest(*file)}.so"
+            library = self._by_name[name] = Library(self._open(image))
+            self._disk.put(name, image)
+            for key in file:
+                found[key] = library
+                self._disk.put(f"{key}.kernel", name.encode())
+        for key, library in found.items():
+            self._by_kernel[key] = library
+            self._recent.pop(library, None)
+            self._recent[library] = None
+        while len(self._recent) > RECENT_LIBRARIES:
+            self._recent.popitem(last=False)
+        return _launcher["run"], [found[key] for key in keys], len(missing)
+
+    def _find(self, key: str) -> Library | None:
+        if library := self._by_kernel.get(key):
+            return library
+        name = (self._disk.get(f"{key}.kernel") or b"").decode()
+        library = self._by_name.get(name)
+        if library is None and name and (handle := self._open_cached(name)):
+            library = self._by_name[name] = Library(handle)
+        return library
+
+    def _build(self, sources: list[str]) -> list[bytes]:
+        """Compile sources, and beside them the launcher if this process still needs it."""
+        if _launcher:
+            return self.compiler.build(sources) if sources else []
+        source = "".join(
+            Path(__file__).with_name(file).read_text(encoding="utf-8")
+            for file in ("threads.c", "launch.c")
+        )
+        name = f"{digest(self.compiler.fingerprint, source)}.so"
+        if handle := self._open_cached(name):
+            images = self.compiler.build(sources) if sources else []
+        else:
+            *images, launcher = self.compiler.build([*sources, source])
+            handle = self._open(launcher)
+            self._disk.put(name, launcher)
+        _launcher.setdefault("run", ffi.cast("Run", find_symbol(handle, "uopc_run")))
+        return images
+
+    def _open_cached(self, name: str) -> Any:
+        if image := self._disk.get(name):
+            with contextlib.suppress(CompileError):  # Built against another C library, perhaps.
+                return self._open(image)
+        return None
+
+    def _open(self, image: bytes) -> Any:
+        folders = [self._disk.folder]
+        with contextlib.suppress(OSError):
+            folders.insert(0, Path(tempfile.gettempdir()))
+        return open_library(image, folders, keep=self.compiler.debugging)
+
+
+def _balance(kernels: dict[str, Kernel], cores: int) -> list[list[str]]:
+    """The keys in at most one file per core, with about as much source in each."""
+    sizes = {key: len(kernel.src) for key, kernel in kernels.items()}
+    count = min(cores, len(sizes), 1 + sum(sizes.values()) // FILE_CHARACTERS)
+    files: list[list[str]] = [[] for _ in range(count)]
+    totals = [0] * count
+    for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        lightest = totals.index(min(totals))
+        files[lightest].append(key)
+        totals[lightest] += sizes[key]
+    return files
+
+
+def _join(kernels: Sequence[Kernel]) -> str:
+    declarations = dict.fromkeys(text for kernel in kernels for text in kernel.declarations)
+    return "\n".join([*declarations, *(kernel.src for kernel in kernels), ""])

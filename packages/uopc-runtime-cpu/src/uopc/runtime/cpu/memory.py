@@ -1,0 +1,153 @@
+"""Aligned buffers, and a bounded pool that hands freed memory to the next buffer of its size.
+
+A training step frees and allocates the same sizes every time, and fresh pages cost more than
+most kernels do. The pool takes no lock, since a buffer can be finalized at any point in any thread:
+a block changes hands by one `list.pop` or `list.append`, so it never has two owners.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import struct
+import weakref
+from typing import Any, NoReturn
+
+from uopc.ir.abi import ALIGNMENT
+from uopc.runtime.cpu import machine
+from uopc.runtime.cpu.native import ffi, free, posix_memalign
+
+HUGE_PAGE = 2 << 20
+POOL_BYTES = 1 << 30  # Enough for the arena and the outputs of a large training step.
+# What the pool may hold while new memory is being taken, and so the most that it adds to the peak.
+POOL_BYTES_WHILE_GROWING = 64 << 20
+BLOCK_OVERHEAD = 512  # Python's and malloc's bookkeeping, so that tiny blocks are bounded too.
+UNCHECKED_BYTES = 32 << 20  # Asking the system for its free memory costs far less than this does.
+
+# A block is a record for launch.c (address and size), a pointer, and whatever owns the memory.
+Block = tuple[bytes, Any, object]
+RECORD = struct.Struct("Pq")
+POINTER_CELL, BYTES, INTEGER = map(ffi.typeof, ("void **", "char[]", "uintptr_t"))
+
+
+class Pool:
+    """Blocks of memory that no buffer is using, by size, in the order the sizes first came."""
+
+    def __init__(self) -> None:
+        self.spare: dict[int, list[Block]] = {}
+        self.spare_bytes = 0
+        self._unchecked = 0
+        self._mappings: dict[weakref.ref[mmap.mmap], int] = {}
+
+    def take(self, nbytes: int) -> Block:
+        try:
+            block = self.spare[nbytes].pop()
+        except (KeyError, IndexError):
+            pass
+        else:
+            self.spare_bytes -= nbytes + BLOCK_OVERHEAD
+            return block
+        return self._create(nbytes)
+
+    def give(self, nbytes: int, block: Block) -> None:
+        if nbytes <= POOL_BYTES:
+            self.spare.setdefault(nbytes, []).append(block)
+            self.spare_bytes += nbytes + BLOCK_OVERHEAD
+            if self.spare_bytes > POOL_BYTES:
+                self.trim(POOL_BYTES)
+
+    def trim(self, limit: int) -> None:
+        """Return the oldest sizes to the system, until at most `limit` bytes are spare."""
+        held = 0
+        for nbytes, blocks in reversed(self.spare.copy().items()):
+            cost = nbytes + BLOCK_OVERHEAD
+            del blocks[(limit - held) // cost :]
+            held += len(blocks) * cost
+            if not blocks:
+                self.spare.pop(nbytes, None)
+        self.spare_bytes = held
+
+    def _create(self, nbytes: int) -> Block:
+        if nbytes < 0:
+            raise ValueError(f"allocate: a buffer cannot have {nbytes} bytes")
+        if self.spare_bytes > POOL_BYTES_WHILE_GROWING:
+            self.trim(POOL_BYTES_WHILE_GROWING // 2)
+        self._unchecked += nbytes
+        if self._unchecked >= UNCHECKED_BYTES:
+            self._unchecked = 0
+            self._require_room(nbytes)
+        pointer, owner = self._map(nbytes) if nbytes >= HUGE_PAGE else _from_heap(nbytes)
+        return RECORD.pack(int(ffi.cast(INTEGER, pointer)), nbytes), pointer, owner
+
+    def _require_room(self, nbytes: int) -> None:
+        """Refuse now what the system would promise, and then kill the process for using."""
+        if nbytes > self._room():
+            self.trim(0)
+            if nbytes > (room := self._room()):
+                raise MemoryError(f"cannot allocate {nbytes:,} bytes: only {room:,.0f} are free")
+
+    def _room(self) -> float:
+        untouched = sum(self._mappings.copy().values()) - machine.touched_bytes()
+        return max(0, machine.free_bytes() - max(0, untouched))
+
+    def _map(self, nbytes: int) -> tuple[Any, object]:
+        """Memory that starts on a huge page, and asks for as many as it fills."""
+        try:
+            mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise MemoryError(f"cannot allocate {nbytes:,} bytes: {error}") from None
+        self._mappings[weakref.ref(mapping, self._mappings.pop)] = nbytes
+        owner = ffi.from_buffer(BYTES, mapping)
+        start = -int(ffi.cast(INTEGER, owner)) % HUGE_PAGE
+        with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
+        return owner + start, owner
+
+
+def _from_heap(nbytes: int) -> tuple[Any, object]:
+    cell = ffi.new(POINTER_CELL)
+    if posix_memalign(cell, ALIGNMENT, max(nbytes, 1)):
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes")
+    return cell[0], ffi.gc(cell[0], free)
+
+
+POOL = Pool()
+
+
+class CPUBuffer:
+    """`nbytes` of aligned memory, which go back to the pool with this object."""
+
+    __slots__ = ("__weakref__", "_block", "nbytes", "record")
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._block = block = POOL.take(nbytes)
+        self.record = block[0]
+
+    def __del__(self, pool: Pool = POOL) -> None:  # Bound here, as globals vanish at exit.
+        try:
+            block = self._block
+        except AttributeError:  # The allocation failed.
+            return
+        pool.give(self.nbytes, block)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a buffer cannot be copied or pickled; read its bytes instead")
+
+    def write(self, data: memoryview) -> None:
+        """Fill the buffer from `nbytes` contiguous bytes."""
+        self._check("write", data)
+        ffi.memmove(self._block[1], data, self.nbytes)
+
+    def read(self, into: memoryview) -> None:
+        """Copy the buffer to `nbytes` contiguous bytes."""
+        self._check("read", into)
+        if into.readonly:
+            raise ValueError("read: the destination is read-only")
+        ffi.memmove(into, self._block[1], self.nbytes)
+
+    def _check(self, action: str, view: memoryview) -> None:
+        if view.nbytes != self.nbytes:
+            raise ValueError(f"{action}: the buffer has {self.nbytes} bytes, not {view.nbytes}")
+        if not view.c_contiguous:
+            raise ValueError(f"{action}: the memory is not contiguous")

@@ -1,0 +1,223 @@
+/* The thread pool. `run_job` runs every chunk of one kernel, and returns when all are done.
+ *
+ * The chunks are grouped into tickets, and each thread is dealt a contiguous share of them: the
+ * same share for every kernel, so that it finds its data in its own cache. A thread takes tickets
+ * from the front of its share, and then steals from the back of the others. The caller is thread 0.
+ * It waits only for tickets that have been taken, so a worker without a core holds nobody up.
+ *
+ * A worker reads `job` only while it holds a ticket. Until it reports that ticket the job cannot
+ * end, so a worker that arrives late either finds no ticket or joins the next job properly.
+ */
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <time.h>
+
+enum {
+    MAX_THREADS = 1024,
+    TICKETS_PER_THREAD = 64,     /* Even enough, and it bounds the atomic traffic. */
+    WORKER_SPIN_NS = 1000000,    /* Bridges the Python between two steps. */
+    CALLER_SPIN_NS = 100000,     /* Longer, and a worker has probably lost its core: free ours. */
+    SPINS_PER_CLOCK = 128,       /* A few microseconds. */
+    STACK_BYTES = 8 << 20,       /* As much as a main thread has. */
+    APART = 128,                 /* Some processors fetch cache lines in pairs. */
+};
+
+typedef void (*Kernel)(void *const *arguments, char *scratch, long long chunk);
+
+typedef struct {
+    Kernel kernel;
+    void *const *arguments;
+    char *scratch;
+    long long scratch_stride, chunks, tickets;
+} Job;
+
+/* A share is one word, so that one compare-and-swap takes a ticket: the first ticket, the end, and
+ * how many threads the job may use. */
+enum { FIELD_BITS = 20, FIELD_MASK = (1 << FIELD_BITS) - 1 };
+static int share_first(uint64_t share) { return share & FIELD_MASK; }
+static int share_end(uint64_t share) { return share >> FIELD_BITS & FIELD_MASK; }
+static int share_width(uint64_t share) { return share >> 2 * FIELD_BITS; }
+
+typedef struct {
+    _Alignas(APART) _Atomic uint64_t share;
+    _Alignas(APART) atomic_int asleep;
+    pthread_mutex_t mutex;
+    pthread_cond_t woken;
+} Thread;
+
+static Thread threads[MAX_THREADS];
+static struct { _Alignas(APART) Job job; } current;
+static struct { _Alignas(APART) atomic_int unfinished; } progress;
+static struct { _Alignas(APART) atomic_int taken; int size; } pool;
+
+static long long now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* Another library may have told this thread to flush subnormals or to round differently, and then
+ * a result would depend on which thread ran a chunk. Sets the mode, and returns the old one. */
+#if defined(__x86_64__)
+enum { IEEE_MODE = 0x1f80 };
+static uint64_t swap_float_mode(uint64_t mode) {
+    uint64_t old = __builtin_ia32_stmxcsr();
+    if ((old ^ mode) >> 6) __builtin_ia32_ldmxcsr(mode); /* The low six bits are only flags. */
+    return old;
+}
+#elif defined(__aarch64__)
+enum { IEEE_MODE = 0 };
+static uint64_t swap_float_mode(uint64_t mode) {
+    uint64_t old;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(old));
+    if (old != mode) __asm__ volatile("msr fpcr, %0" : : "r"(mode));
+    return old;
+}
+#else
+enum { IEEE_MODE = 0 };
+static uint64_t swap_float_mode(uint64_t mode) { return mode; }
+#endif
+
+static int has_tickets(Thread *thread) {
+    uint64_t share = thread->share;
+    return share_first(share) < share_end(share);
+}
+
+static int job_is_done(Thread *thread) {
+    (void)thread;
+    return progress.unfinished == 0;
+}
+
+static void wake(Thread *thread) {
+    if (!thread->asleep || !atomic_exchange(&thread->asleep, 0)) return;
+    pthread_mutex_lock(&thread->mutex);
+    pthread_mutex_unlock(&thread->mutex);
+    pthread_cond_signal(&thread->woken);
+}
+
+/* Spins until `ready`, or else sleeps until `wake`. It can return early, so call it in a loop. */
+static void await(Thread *thread, int (*ready)(Thread *), long long spin_ns) {
+    long long deadline = 0;
+    for (;;) {
+        for (int spin = 0; spin < SPINS_PER_CLOCK; spin++) {
+            if (ready(thread)) return;
+            relax();
+        }
+        if (!deadline) deadline = now_ns() + spin_ns;
+        if (now_ns() > deadline) break;
+        /* An idle worker gives way to whoever wants its core, the caller above all. */
+        if (thread != threads) sched_yield();
+    }
+    pthread_mutex_lock(&thread->mutex);
+    thread->asleep = 1;
+    while (thread->asleep && !ready(thread)) pthread_cond_wait(&thread->woken, &thread->mutex);
+    thread->asleep = 0;
+    pthread_mutex_unlock(&thread->mutex);
+}
+
+/* Thread `self` runs tickets of thread `owner` until none is left. Returns the job's width. */
+static int drain(int self, int owner) {
+    const Job *job = &current.job;
+    _Atomic uint64_t *word = &threads[owner].share;
+    uint64_t share = *word;
+    int finished = 0;
+    while (share_first(share) < share_end(share) && self < share_width(share)) {
+        uint64_t rest = self == owner ? share + 1 : share - (1 << FIELD_BITS);
+        if (!atomic_compare_exchange_weak(word, &share, rest)) continue;
+        long long ticket = self == owner ? share_first(share) : share_end(rest);
+        long long end = (ticket + 1) * job->chunks / job->tickets;
+        for (long long chunk = ticket * job->chunks / job->tickets; chunk < end; chunk++)
+            job->kernel(job->arguments, job->scratch + self * job->scratch_stride, chunk);
+        finished++;
+        share = rest;
+    }
+    if (finished && atomic_fetch_sub(&progress.unfinished, finished) == finished) wake(threads);
+    return share_width(share);
+}
+
+static void work(int self) {
+    int width = drain(self, self);
+    for (int step = 1; step < width && progress.unfinished; step++)
+        drain(self, (self + step) % width);
+}
+
+static void *worker(void *thread) {
+    swap_float_mode(IEEE_MODE);
+    for (;;) {
+        await(thread, has_tickets, WORKER_SPIN_NS);
+        work((Thread *)thread - threads);
+    }
+    return 0;
+}
+
+/* A forked child has none of the workers, and perhaps the remains of another thread's job. */
+static void forget_workers(void) {
+    for (int index = 0; index < pool.size; index++) threads[index].share = 0;
+    pool.size = 0;
+    pool.taken = 0;
+}
+
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(0, 0, forget_workers); }
+
+/* Starts workers until the pool has `size` threads, or the system refuses. */
+static void grow(int size) {
+    /* Workers inherit a mask that leaves Ctrl-C and the like to Python's threads. */
+    sigset_t blocked, previous;
+    sigfillset(&blocked);
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE};
+    for (int index = 0; index < 4; index++) sigdelset(&blocked, faults[index]);
+    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    for (; pool.size < size; pool.size++) {
+        Thread *thread = &threads[pool.size];
+        thread->asleep = 0;
+        pthread_mutex_init(&thread->mutex, 0);
+        pthread_cond_init(&thread->woken, 0);
+        pthread_t id;
+        if (pool.size && pthread_create(&id, &attributes, worker, thread)) break;
+    }
+    pthread_attr_destroy(&attributes);
+    pthread_sigmask(SIG_SETMASK, &previous, 0);
+}
+
+static void run_job(Job job, long long width) {
+    if (width > job.chunks) width = job.chunks;
+    if (width > MAX_THREADS) width = MAX_THREADS;
+    /* While another caller has the pool, the cores are busy anyway. */
+    if (width <= 1 || atomic_exchange(&pool.taken, 1)) {
+        for (long long chunk = 0; chunk < job.chunks; chunk++)
+            job.kernel(job.arguments, job.scratch, chunk);
+        return;
+    }
+    if (width > pool.size) grow(width);
+    if (width > pool.size) width = pool.size;
+    job.tickets = job.chunks < width * TICKETS_PER_THREAD ? job.chunks : width * TICKETS_PER_THREAD;
+    current.job = job;
+    atomic_store_explicit(&progress.unfinished, job.tickets, memory_order_relaxed);
+    for (int index = 0; index < width; index++) {
+        uint64_t first = index * job.tickets / width, end = (index + 1) * job.tickets / width;
+        uint64_t share = first | end << FIELD_BITS | (uint64_t)width << 2 * FIELD_BITS;
+        atomic_store_explicit(&threads[index].share, share, memory_order_release);
+    }
+    /* Either a worker sees its share before it sleeps, or we see that it sleeps. */
+    atomic_thread_fence(memory_order_seq_cst);
+    for (int index = 1; index < width; index++) wake(&threads[index]);
+    work(0);
+    while (!job_is_done(threads)) await(threads, job_is_done, CALLER_SPIN_NS);
+    atomic_store_explicit(&pool.taken, 0, memory_order_release);
+}
