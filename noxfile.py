@@ -1,0 +1,209 @@
+"""The project's checks. `nox` runs all but the benchmark, and `nox -l` lists them.
+
+Arguments after `--` go to pytest or to the benchmark: `nox -s uopc-ir -- -k parse`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "venv"
+
+ROOT = Path(__file__).parent.resolve()
+PACKAGES = {
+    path.parent.name: nox.project.load_toml(path)
+    for path in sorted(ROOT.glob("packages/*/pyproject.toml"))
+}
+TORCH = "torch==2.13.0"
+MNIST_ACCURACY = 85.0  # Far above chance, and far below what the bundled sample gives.
+
+
+def group(name: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), name)
+
+
+def from_checkout(requirements: Iterable[str]) -> list[str]:
+    """The requirements and all that they need, with a path in place of each uopc name."""
+    resolved = []
+    for requirement in requirements:
+        name = re.split(r"[^\w.-]", requirement)[0]
+        if name in PACKAGES:
+            resolved.append(str(ROOT / "packages" / name))
+            resolved += from_checkout(PACKAGES[name]["project"]["dependencies"])
+        else:
+            resolved.append(requirement)
+    return list(dict.fromkeys(resolved))
+
+
+def install_small_torch(session: nox.Session) -> bool:
+    """Install PyTorch if pip can find its CPU build. On Linux the plain one is gigabytes of CUDA."""
+    requirement = f"{TORCH}+cpu" if sys.platform == "linux" else TORCH
+    pip = ("python", "-m", "pip", "install", "-q", "--no-compile", requirement)
+    return "ERROR" not in str(session.run(*pip, silent=True, success_codes=[0, 1]))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, formatting, and which package imports which."""
+    session.install(*group("lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    sources = os.pathsep.join(str(ROOT / "packages" / name / "src") for name in PACKAGES)
+    session.run("lint-imports", env={"PYTHONPATH": sources})
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check all source with mypy --strict."""
+    projects = [package["project"] for package in PACKAGES.values()]
+    needs = [project["dependencies"] for project in projects]
+    needs += [
+        each for project in projects for each in project.get("optional-dependencies", {}).values()
+    ]
+    others = {name for names in needs for name in names if not name.startswith("uopc")}
+    session.install(*group("types"), *sorted(others))
+    session.run("mypy")
+
+
+def add_test_session(name: str) -> None:
+    def test(session: nox.Session) -> None:
+        session.install(
+            *from_checkout([name, *nox.project.dependency_groups(PACKAGES[name], "test")])
+        )
+        if name == "uopc-tensor" and not install_small_torch(session):
+            session.warn(f"pip finds no CPU build of {TORCH}, so comparisons with it are skipped")
+        environment = {"UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve())}
+        session.run("pytest", "-q", f"packages/{name}", *session.posargs, env=environment)
+        if name == "uopc-tensor" and not session.posargs:  # The one session with all it needs.
+            session.run("python", "-m", "pytest", "-q", "benchmarks", env=environment)
+
+    test.__doc__ = f"Test {name}, with only what it declares installed."
+    nox.session(name=name)(test)
+
+
+for package in PACKAGES:
+    add_test_session(package)
+
+
+def build_all(session: nox.Session, folder: Path) -> list[Path]:
+    """Build each sdist, and from it a wheel. Returns the wheels."""
+    session.install("build", "hatchling")
+    for source in (ROOT, *(ROOT / "packages" / name for name in PACKAGES)):
+        session.run("python", "-m", "build", "--no-isolation", "-o", folder, source, silent=True)
+    return sorted(folder.glob("*.whl"))
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Build every sdist and wheel into dist/, and check that they can be published."""
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    for wheel in build_all(session, ROOT / "dist"):
+        with zipfile.ZipFile(wheel) as archive:
+            names = archive.namelist()
+            metadata = archive.read(next(name for name in names if name.endswith("/METADATA")))
+        if re.search(rb"^Requires-Dist: .*@", metadata, re.MULTILINE):
+            session.error(f"{wheel.name} depends on a path or a URL")
+        if "uopc/__init__.py" in names or "uopc/runtime/__init__.py" in names:
+            session.error(f"{wheel.name} closes a namespace that other packages share")
+        for marker in ("__init__.py", "py.typed"):
+            for name in names:
+                top = re.match(r"uopc/(runtime/)?\w+/", name)
+                if top and top[0] + marker not in names:
+                    session.error(f"{wheel.name} lacks {top[0]}{marker}")
+
+
+@nox.session
+def install(session: nox.Session) -> None:
+    """Install in each supported way, outside the checkout, and use what was installed."""
+    with tempfile.TemporaryDirectory() as temporary, session.chdir(temporary):
+        folder = Path(temporary).resolve()
+        clone = folder / "clone"
+        url = f"git+{clone.as_uri()}@{snapshot(session, clone)}"
+        wheels = [str(wheel) for wheel in build_all(session, folder / "dist")]
+        for label, arguments in {"path": [str(clone)], "git": [url], "wheels": wheels}.items():
+            programs = fresh_install(session, folder / label, arguments, {"uopc", *PACKAGES})
+            output = session.run(
+                programs / "uopc",
+                "mnist",
+                env={"UOPC_CACHE": str(folder / label / "cache")},
+                silent=True,
+                external=True,
+            )
+            accuracy = re.search(r"test accuracy ([\d.]+)%\s*$", str(output))
+            if not accuracy or float(accuracy[1]) < MNIST_ACCURACY:
+                session.error(f"`uopc mnist` did not learn:\n{output}")
+        alone = {"path": f"{clone}/packages/uopc-ir", "git": f"{url}#subdirectory=packages/uopc-ir"}
+        for label, source in alone.items():
+            programs = fresh_install(session, folder / f"ir-{label}", [source], {"uopc-ir"})
+            session.run(programs / "python", "-c", IR_ALONE, external=True)
+
+
+IR_ALONE = """
+from importlib.metadata import distributions
+from uopc.ir import UOp, run, to_python
+assert to_python(run(UOp.const(6) * 7)) == 42
+assert [found.name for found in distributions()] == ["uopc-ir"]
+"""
+
+
+def snapshot(session: nox.Session, folder: Path) -> str:
+    """Commit the working tree, uncommitted changes too, to a new repository. Returns the commit."""
+
+    def git(*arguments: str | Path) -> str:
+        return str(session.run("git", *arguments, external=True, silent=True, log=False))
+
+    shutil.copytree(
+        ROOT, folder, ignore=shutil.ignore_patterns(".git", ".nox", ".venv", "dist", ".*_cache")
+    )
+    git("init", "-q", folder)
+    git("-C", folder, "add", ".")
+    settings = (
+        "-c",
+        "user.name=nox",
+        "-c",
+        "user.email=nox@localhost",
+        "-c",
+        "commit.gpgsign=false",
+    )
+    git("-C", folder, *settings, "commit", "-qm", "Snapshot")
+    return git("-C", folder, "rev-parse", "HEAD").strip()
+
+
+def fresh_install(
+    session: nox.Session, folder: Path, arguments: list[str], expected: set[str]
+) -> Path:
+    """Install into an empty environment, asking no index for a uopc name. Returns its bin/."""
+    session.run("python", "-m", "venv", "--without-pip", folder)
+    log, report = folder / "pip.log", folder / "report.json"
+    pip = ("python", "-m", "pip", "--python", folder / "bin/python", "install", "--no-compile")
+    session.run(*pip, "--log", log, "--report", report, *arguments, silent=True)
+    searched = re.findall(r"to search for versions of ([\w.-]+)", log.read_text(encoding="utf-8"))
+    if asked := [name for name in searched if name.startswith("uopc")]:
+        session.error(f"pip asked an index for {', '.join(asked)}")
+    if "uopc" in expected and "numpy" not in searched:
+        session.error("pip's log no longer shows what it asks an index for")
+    installed = json.loads(report.read_text(encoding="utf-8"))["install"]
+    direct = {item["metadata"]["name"] for item in installed if item["is_direct"]}
+    if direct != expected:
+        session.error(f"expected {sorted(expected)} from the checkout, got {sorted(direct)}")
+    return folder / "bin"
+
+
+@nox.session(default=False)
+def bench(session: nox.Session) -> None:
+    """Time uopc against PyTorch, JAX, NumPy and tinygrad. `nox -s bench -- --help` has more."""
+    session.install(*from_checkout(["uopc-tensor"]), *group("bench"))
+    if not install_small_torch(session):
+        session.install(TORCH)
+    session.run("python", "-m", "benchmarks", *session.posargs)
