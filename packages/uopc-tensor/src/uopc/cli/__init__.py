@@ -1,0 +1,46 @@
+"""The `uopc` command. Whatever goes wrong is told in one line, with a non-zero exit status."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from uopc.cli import gpt, mnist
+from uopc.cli.arguments import Parser
+from uopc.ir.abi import CompileError
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, by default the process's, and return its status."""
+    parser = Parser(prog="uopc", description="Train small networks with the uopc compiler.")
+    commands = parser.add_subparsers(title="commands", metavar="{mnist,gpt}", required=True)
+    for name, command in (("mnist", mnist), ("gpt", gpt)):
+        subparser = commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A sample may hold what the terminal cannot show.
+    try:
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("uopc: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader has left, as `head` does. Keep the exit's flush quiet too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (OSError, ValueError, ImportError, MemoryError, CompileError) as error:
+        print(f"uopc: error: {_describe(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    return " ".join(str(error).splitlines()) or type(error).__name__

@@ -1,0 +1,36 @@
+"""An argument parser whose errors are one line, and the kinds of number that flags take."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+from collections.abc import Callable
+from typing import Any, Final, NoReturn, TypeVar
+
+_Number = TypeVar("_Number", int, float)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"uopc: error: {message}; see {self.prog} --help\n")
+
+
+def _between(kind: type[_Number], low: _Number, high: _Number) -> Callable[[str], _Number]:
+    def parse(text: str) -> _Number:
+        with contextlib.suppress(ValueError):
+            if low <= kind(text) <= high:
+                return kind(text)
+        wanted = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"expected {wanted} from {low} to {high}, got {text!r}")
+
+    return parse
+
+
+count: Final = _between(int, 0, 2**31 - 1)
+size: Final = _between(int, 1, 2**20)
+seed: Final = _between(int, 0, 2**64 - 1)
+amount: Final = _between(float, 0.0, 1000.0)
