@@ -61,7 +61,7 @@ def defer(function: Function, operands: Sequence[Any], shape: Shape) -> Array | 
 
 def _window(x: Array, node: UOp) -> Array:
     axis, size, step, dilation = node.arg
-    spans = np.lib.stride_tricks.sliding_window_view(x, (size - 1) * dilation + 1, axis)
+    spans: Array = np.lib.stride_tricks.sliding_window_view(x, (size - 1) * dilation + 1, axis)
     return spans[(*[slice(None)] * axis, slice(None, None, step), ..., slice(None, None, dilation))]
 
 
@@ -113,7 +113,7 @@ def reduce(x: Array | Deferred, op: Ops, pop: int, dtype: DType) -> Array:
     return _rounded(np.take_along_axis(rows, rows.argmax(-1)[..., None], -1)[..., 0], dtype)
 
 
-def _part(x: Array | Deferred, key: tuple[slice, ...]) -> Array | Deferred:
+def _part(x: Any, key: tuple[slice, ...]) -> Array | Deferred:
     return x.viewed(lambda operand: operand[key]) if type(x) is Deferred else x[key]
 
 

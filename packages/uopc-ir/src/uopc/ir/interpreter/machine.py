@@ -115,7 +115,7 @@ class _Scope:
             return lambda: scratch(node)
         if self.has_memory and node.addrspace is not None:
             if op is Ops.INDEX:
-                return lambda memory, *indices: memory.index(*map(_array, indices))
+                return lambda memory, *indices: memory.select(*map(_array, indices))
             return lambda memory: memory.view(node)
         if op is Ops.LOAD:
             return lambda memory, *gate: memory.load(node.arg, *map(_array, gate))

@@ -27,7 +27,7 @@ class Memory(NamedTuple):
         """The view that `node` takes of this memory."""
         return Memory(self.root, self.data, VIEW_FUNCTIONS[node.op](self._places(None), node))
 
-    def index(self, *indices: Array) -> Memory:
+    def select(self, *indices: Array) -> Memory:
         """The addresses that INDEX selects."""
         if self.offsets is None:
             return Memory(self.root, self.data, indices[0].astype(np.int64))

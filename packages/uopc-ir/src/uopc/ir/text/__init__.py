@@ -1,0 +1,1 @@
+"""Graphs as text: the `.uir` format in both directions, and Graphviz."""

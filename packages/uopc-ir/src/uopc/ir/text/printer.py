@@ -1,0 +1,116 @@
+"""From a graph to `.uir` text. Equal graphs give equal text, and `parse` gives the graph back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from uopc.ir.errors import UOpError
+from uopc.ir.node import UOp
+from uopc.ir.ops import ELEMENTWISE, Ops
+from uopc.ir.text.literals import Operand, literal, sources
+from uopc.ir.text.parser import TUPLE_ARGUMENTS, body_params
+from uopc.ir.text.syntax import HEADER, quoted, spelled
+
+
+class Line(NamedTuple):
+    """The statement for `node`, which refers by name to the nodes in `named`."""
+
+    node: UOp
+    name: str
+    text: str
+    named: list[UOp]
+
+
+def to_uir(root: UOp) -> str:
+    """The graph as `.uir` text, with a statement for each node and `root` last."""
+    return "".join([f"{HEADER}\n", *[f"{line.name} = {line.text}\n" for line in lines(root)]])
+
+
+def lines(root: UOp) -> Iterator[Line]:
+    """The statements of a graph, each after those that it names."""
+    names: dict[UOp, str] = {}
+    operands = _operands(root)
+    stack = [(root, operands, iter(operands))]
+    while stack:
+        node, operands, pending = stack[-1]
+        for operand in pending:
+            if isinstance(operand, UOp) and operand not in names:
+                theirs = _operands(operand)
+                stack.append((operand, theirs, iter(theirs)))
+                break
+        else:
+            stack.pop()
+            names[node] = f"%{len(names)}"
+            written = [names[x] if isinstance(x, UOp) else _spelled(x) for x in operands]
+            named = [x for x in operands if isinstance(x, UOp)]
+            yield Line(node, names[node], _statement(node, written), named)
+
+
+def _operands(node: UOp) -> list[Operand]:
+    """A node's sources, with constants as plain numbers if that is how they would be read."""
+    operands = [_operand(source, node.op) for source in node.src]
+    if all(isinstance(operand, UOp) for operand in operands):
+        return operands
+    params = body_params(node.src[0])[0] if node.op is Ops.CALL else None
+    try:
+        if tuple(sources(node.op, operands, params=params)) == node.src:
+            return operands
+    except UOpError:
+        pass  # The number does not fit the dtype that a literal would have here.
+    return list(node.src)
+
+
+def _operand(source: UOp, user: Ops) -> Operand:
+    scalar = source
+    for op in (Ops.EXPAND, Ops.RESHAPE) if user in ELEMENTWISE else ():
+        scalar = scalar.src[0] if scalar.op is op else scalar
+    return literal(scalar) if scalar.op is Ops.CONST else source
+
+
+def _spelled(value: object) -> str:
+    return str(value).lower()
+
+
+def _statement(node: UOp, operands: list[str]) -> str:
+    extra, keys = _argument(node)
+    text = f"{node.op.name.lower()} {', '.join([*operands, *map(str, extra)])}".rstrip()
+    pairs = [f"{key}={value}" for key, value in keys.items() if value is not None]
+    return f"{text} : {' '.join(pairs)}" if pairs else text
+
+
+def _argument(node: UOp) -> tuple[list[object], dict[str, object]]:
+    """The operands and the keys that spell a node's argument."""
+    op, arg, dtype = node.op, node.arg, node.dtype
+    if arg is None:
+        return [], {}
+    if op in TUPLE_ARGUMENTS:
+        return [(arg,) if op is Ops.CAT else tuple(arg)], {}
+    match op:
+        case Ops.CONST:
+            return [_spelled(literal(node))], {"dtype": dtype}
+        case Ops.VAR:
+            return [arg.low, arg.high], {"dtype": dtype, "name": spelled(arg.name)}
+        case Ops.ARANGE:
+            return [arg.size], {"dtype": dtype}
+        case Ops.PARAM:
+            return [], {"dtype": dtype, "slot": arg.slot, "shape": arg.shape or None}
+        case Ops.BUFFER:
+            return [arg.size], {"dtype": dtype, "slot": arg.slot}
+        case Ops.ALLOC:
+            return [arg.size], {"dtype": dtype, "slot": arg.slot, "space": arg.space.name.lower()}
+        case Ops.CALL:
+            return [], {"name": spelled(arg.name), "slot": arg.result}
+        case Ops.REDUCE:
+            return [], {"op": arg.op.name.lower(), "pop": None if node.src[1:] else arg.pop}
+        case Ops.SCATTER:
+            return [], {"op": arg.name.lower()}
+        case Ops.CHECK:
+            return [quoted(arg.message)], {"kind": arg.kind}
+        case Ops.LOAD:
+            return [], {"shape": node.shape}
+        case Ops.RANGE:
+            return [], {"idx": arg.idx, "kind": arg.kind.name.lower()}
+        case Ops.CAST | Ops.BITCAST:
+            return [], {"dtype": dtype}
+    raise UOpError(f"to_uir: the format has no spelling for the argument of {node!r}")
