@@ -7,10 +7,14 @@ so that `node.arg` is always an ordinary number and `UOp(node.op, node.src, node
 from __future__ import annotations
 
 import numbers
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from uopc.ir.dtype import DTYPES, DType, Number, convert, dtypes
 from uopc.ir.errors import UOpError
+from uopc.ir.ops import Ops
+
+if TYPE_CHECKING:
+    from uopc.ir.node import UOp
 
 _CLASSES: Final[dict[DType, type]] = {
     dtype: type(name, (float if dtype.is_float else int,), {"__slots__": ()})
@@ -18,6 +22,7 @@ _CLASSES: Final[dict[DType, type]] = {
     if dtype.is_float or dtype.is_int
 } | {dtypes.bool: bool, dtypes.i32: int, dtypes.f32: float}
 DTYPE_OF_CLASS: Final = {cls: dtype for dtype, cls in _CLASSES.items()}
+_CONST, _RESHAPE, _EXPAND = Ops.CONST, Ops.RESHAPE, Ops.EXPAND
 
 
 def constant(value: object, dtype: DType | None = None) -> Number:
@@ -34,6 +39,15 @@ def constant(value: object, dtype: DType | None = None) -> Number:
         raise UOpError(f"const: {number!r} does not fit {dtype}")
     typed: Number = _CLASSES[dtype](fitted)
     return typed
+
+
+def uniform_value(node: UOp) -> Number | None:
+    """The value of a constant, scalar or broadcast as `const_like` does it, and otherwise None."""
+    if node.op is _EXPAND:
+        node = node.src[0]
+    if node.op is _RESHAPE:
+        node = node.src[0]
+    return node.arg if node.op is _CONST else None
 
 
 def _plain(value: object) -> Number:

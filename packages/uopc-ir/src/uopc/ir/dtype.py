@@ -61,6 +61,8 @@ class dtypes:  # noqa: N801 - it reads as a namespace: `dtypes.f32`
 
 
 DTYPES: Final = {name: value for name, value in vars(dtypes).items() if isinstance(value, DType)}
+INTEGERS: Final = frozenset(dtype for dtype in DTYPES.values() if dtype.is_int)
+FLOATS: Final = frozenset(dtype for dtype in DTYPES.values() if dtype.is_float)
 
 
 def convert(value: Number, dtype: DType) -> Number:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Final
+from typing import Any, Final
 
 from uopc.ir.dtype import DType, convert
 from uopc.ir.node import UOp
@@ -17,6 +17,8 @@ from uopc.ir.ops import Ops
 
 # How many nodes `Linear.of` looks through. It keeps the work on a long chain linear in its length.
 _MAX_NODES: Final = 96
+# How many of the nodes under a term decide its place in a sum.
+_RANKED_NODES: Final = 24
 
 
 class Linear:
@@ -31,7 +33,17 @@ class Linear:
 
     @staticmethod
     def of(root: UOp) -> Linear:
-        """The linear form of a scalar integer node."""
+        """The linear form of a scalar integer node. Of a very long sum, parts stay as terms."""
+        return Linear._read(root)[0]
+
+    @staticmethod
+    def of_short(root: UOp) -> Linear | None:
+        """The linear form, or None if the sum is too long to be taken apart completely."""
+        form, complete = Linear._read(root)
+        return form if complete else None
+
+    @staticmethod
+    def _read(root: UOp) -> tuple[Linear, bool]:
         terms: dict[UOp, int] = {}
         constant, budget = 0, _MAX_NODES
         stack = [(root, 1)]
@@ -51,7 +63,7 @@ class Linear:
                 constant += factor * node.vmin
             else:
                 terms[node] = terms.get(node, 0) + factor
-        return Linear(root.dtype, {term: k for term, k in terms.items() if k}, constant)
+        return Linear(root.dtype, {term: k for term, k in terms.items() if k}, constant), budget > 0
 
     def node(self) -> UOp:
         """The form as a node. Loop counters come outermost first, so that partial sums hoist."""
@@ -187,12 +199,18 @@ class Linear:
         return variable.node() < bound if variable.fits() else self.node() < limit
 
 
-def _rank(term: UOp) -> tuple[int, int]:
-    """A fixed order of terms: by the innermost loop nearby, and then by age."""
-    depth, nodes = -1, [term]
-    for node in nodes:
-        if node.op is Ops.RANGE:
-            depth = max(depth, node.arg.idx)
-        elif len(nodes) < 24:
-            nodes += node.src
-    return depth, term._serial
+def _rank(term: UOp) -> Any:
+    """A fixed order of terms: by the innermost loop nearby, then by structure, then by age.
+
+    Age comes last since it varies from run to run, and generated source should not.
+    """
+    if term._rank is None:
+        depth, nodes = -1, [term]
+        for node in nodes:
+            if node.op is Ops.RANGE:
+                depth = max(depth, node.arg.idx)
+            elif len(nodes) < _RANKED_NODES:
+                nodes += node.src[:_RANKED_NODES]
+        structure = " ".join([f"{node.op._name_}{node.arg}" for node in nodes])
+        object.__setattr__(term, "_rank", (depth, structure, term._serial))
+    return term._rank

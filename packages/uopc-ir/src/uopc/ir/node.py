@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, NoReturn
-
-from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 
 from uopc.ir.bounds import Interval, bounds
 from uopc.ir.constant import constant
@@ -37,6 +36,8 @@ from uopc.ir.ops import (
 
 _KEEP: Final[Any] = object()
 _CONST: Final = Ops.CONST
+# What analyses have worked out about a node, and its age.
+_NOTES: Final = ("_bounds", "_can_fail", "_rank", "_serial")
 
 
 class _Entry(weakref.ref["UOp"]):
@@ -60,7 +61,7 @@ def _forget(
 class _Fields:
     """A node while it is being filled in. It then changes class to `UOp`, which freezes it."""
 
-    __slots__ = ("__weakref__", "_bounds", "_serial", "addrspace", "arg", "dtype", "op", "shape", "src")  # fmt: skip
+    __slots__ = ("op", "src", "arg", "dtype", "shape", "addrspace", "__weakref__", *_NOTES)
     op: Ops
     src: tuple[UOp, ...]
     arg: Any
@@ -68,6 +69,8 @@ class _Fields:
     shape: Shape
     addrspace: AddrSpace | None
     _bounds: Interval | None
+    _can_fail: bool | None
+    _rank: Any
     _serial: int
 
 
@@ -101,7 +104,8 @@ class UOp(_Fields):
                 raise UOpError(f"{op.name.lower()}: a source must be a UOp, got {source!r}")
         node: Any = _Fields()
         node.dtype, node.shape, node.addrspace, node.arg = RULES[op](op, src, arg)
-        node.op, node.src, node._bounds, node._serial = op, src, None, next(_serials)
+        node.op, node.src, node._serial = op, src, next(_serials)
+        node._bounds = node._can_fail = node._rank = None
         node.__class__ = UOp
         entry = _Entry(node, _forget)
         entry.key = key = key if op is _CONST else (op, src, node.arg)
