@@ -1,0 +1,271 @@
+"""`uopc mnist` and `uopc gpt`, as a user runs them."""
+
+import gzip
+import hashlib
+import http.server
+import io
+import math
+import re
+import struct
+import subprocess
+import sys
+import threading
+import time
+import unicodedata
+from importlib import resources
+
+import numpy as np
+import pytest
+
+from uopc import nn
+from uopc.cli import main
+from uopc.examples import corpus, digits, download
+
+TEXT = "Zoë’s café opens at nine.\nThe quick brown fox naps.\n" * 20
+TINY = ["--layers", 1, "--dim", 16, "--heads", 2, "--context", 8, "--batch", 8]
+IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
+
+
+@pytest.fixture
+def uopc(capsys):
+    def run(*arguments):
+        assert main([str(argument) for argument in arguments]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            sys.exit(main([str(argument) for argument in arguments]))
+        (line,) = re.sub("downloading .*\n", "", capsys.readouterr().err).splitlines()
+        assert stop.value.code in (1, 2) and line.startswith("uopc: error: ")
+        return line
+
+    return run
+
+
+def idx(array):
+    return struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape) + array.tobytes()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    arrays = [array[:50] for part in digits.read_sample() for array in part]
+    (tmp_path / "digits").mkdir()
+    for name, array in zip(digits.SHA256, arrays):
+        (tmp_path / "digits" / name).write_bytes(idx(array))
+    return tmp_path / "digits"
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_bytes(TEXT.encode())
+    return tmp_path / "text.txt"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    pytest.importorskip("safetensors")
+    return tmp_path / "run.safetensors"
+
+
+@pytest.fixture
+def server(folder, tmp_path, monkeypatch):
+    """A loopback server of the files that `--download` wants, and an empty cache for them."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            host.requests += 1
+            if (body := host.files.get(self.path[1:])) is None:
+                return self.send_error(404)
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body) + host.withheld))
+            self.end_headers()
+            return self.wfile.write(body)
+
+        def log_message(self, *arguments):
+            pass
+
+    contents = {path.name: path.read_bytes() for path in folder.iterdir()}
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as host:
+        host.requests, host.withheld, host.cache = 0, 0, tmp_path / "cache" / "data"
+        host.files = {f"{name}.gz": gzip.compress(data) for name, data in contents.items()}
+        host.files["text"] = TEXT.encode()
+        url = f"http://127.0.0.1:{host.server_port}"
+        hashes = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(download, "cache_folder", lambda: host.cache.parent)
+        monkeypatch.setattr(digits, "URL", url)
+        monkeypatch.setattr(digits, "SHA256", dict(sorted(hashes.items(), reverse=True)))
+        monkeypatch.setattr(corpus, "URL", f"{url}/text")
+        monkeypatch.setattr(corpus, "SHA256", hashlib.sha256(TEXT.encode()).hexdigest())
+        threading.Thread(target=host.serve_forever, args=(0.01,)).start()
+        yield host
+        host.shutdown()
+
+
+def test_mnist_learns_from_the_sample_and_says_so(uopc):
+    output = uopc("mnist")
+    assert "sample of MNIST" in output and "LeCun" in output and " ms per step" in output
+    assert float(re.search(r"loss (\S+)", output)[1]) == pytest.approx(math.log(10), abs=0.05)
+    assert float(re.fullmatch(r"test accuracy (\d\d\.\d\d)%", output.splitlines()[-1])[1]) > 90
+
+
+def test_the_sample_is_small_and_credited():
+    package = resources.files("uopc.examples")
+    assert len((package / "mnist_sample.npz").read_bytes()) < 1_000_000
+    assert "creativecommons.org/licenses/by-sa/3.0" in (package / "mnist_sample.txt").read_text()
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_only_a_terminal_gets_a_progress_bar(uopc, monkeypatch, terminal):
+    screen = type("Screen", (io.StringIO,), {"isatty": lambda self: terminal})()
+    monkeypatch.setattr(sys, "stderr", screen)
+    uopc("mnist", "--steps", 3)
+    assert ("0/3" in screen.getvalue()) == terminal
+
+
+def test_idx_files_are_found_however_they_were_unpacked(folder):
+    paths = [folder / name for name in digits.SHA256]
+    contents = [path.read_bytes() for path in paths]
+    for path in paths:
+        path.unlink()
+    paths[0].with_suffix(".gz").write_bytes(gzip.compress(contents[0]))
+    paths[1].with_suffix(".gz").write_bytes(contents[1])
+    (folder / "t10k-images.idx3-ubyte").write_bytes(contents[2])
+    paths[3].mkdir()
+    (paths[3] / paths[3].name).write_bytes(contents[3])
+    assert [idx(array) for part in digits.read_folder(folder) for array in part] == contents
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        (IMAGES, lambda data: data[:-1], "is truncated"),
+        (IMAGES, lambda data: b"", "is truncated"),
+        (IMAGES, lambda data: gzip.compress(data)[:-20], "is truncated or damaged"),
+        (IMAGES, lambda data: data + b"\0", "is too long"),
+        (IMAGES, lambda data: b"<html>Page not found</html>", "is not an IDX file of images"),
+        (IMAGES, lambda data: idx(np.zeros((50, 32, 32), "u1")), "has the shape (50, 32, 32)"),
+        (IMAGES, lambda data: idx(np.zeros((0, 28, 28), "u1")), "has the shape (0, 28, 28)"),
+        (LABELS, lambda data: idx(np.zeros((50, 28, 28), "u1")), "is not an IDX file of labels"),
+        (LABELS, lambda data: idx(np.zeros(49, "u1")), "has 49 labels"),
+        (LABELS, lambda data: data[:-1] + b"\x0a", "has the label 10"),
+    ],
+)
+def test_a_bad_idx_file_is_named(refusal, folder, name, damage, message):
+    (folder / name).write_bytes(damage((folder / name).read_bytes()))
+    assert f"{folder / name} {message}" in refusal("mnist", "--data", folder)
+
+
+def test_a_download_is_kept_and_mended(uopc, server):
+    assert "50 training and 50 test digits" in uopc("mnist", "--download", "--steps", 1)
+    assert (digits.fetch(), server.requests) == (server.cache, 4)
+    (server.cache / f"{LABELS}.gz").write_bytes(server.files[f"{LABELS}.gz"][:-9])
+    assert (digits.fetch(), server.requests) == (server.cache, 5)
+    assert {path.name for path in server.cache.iterdir()} == set(server.files) - {"text"}
+    assert "tinyshakespeare.txt" in uopc("gpt", "--download", *TINY, "--steps", 1, "--sample", 0)
+
+
+@pytest.mark.parametrize("fault", ["missing", "cut short", "wrong"])
+def test_a_failed_download_leaves_no_file(refusal, server, fault):
+    server.withheld = 100 * (fault == "cut short")
+    server.files |= {"missing": {"text": None}, "wrong": {"text": b"Sign in"}}.get(fault, {})
+    assert corpus.URL in refusal("gpt", "--download")
+    assert not list(server.cache.iterdir())
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(TEXT.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32", "cp1252")),
+        *(TEXT.encode(name) for name in ("utf-16-le", "utf-16-be")),
+        f"\ufeff{TEXT}".encode("utf-16-be"),
+        *(TEXT.replace("\n", ending).encode() for ending in ("\r\n", "\r", "\r\r\n")),
+        unicodedata.normalize("NFD", TEXT).encode(),
+    ],
+    ids=range(11),
+)
+def test_text_reads_the_same_however_it_was_saved(text, data):
+    text.write_bytes(data)
+    assert corpus.read_text(text)[0] == TEXT
+
+
+def test_an_encoding_that_cannot_be_told_is_asked_for(refusal, text):
+    text.write_bytes("Съешь ещё булок\n".encode("cp1251"))
+    assert "on line 1 is not utf-8; if it is text, name its --encoding" in refusal("gpt", "--data", text)
+    assert corpus.read_text(text, "cp1251")[0] == "Съешь ещё булок\n"
+    text.write_bytes(TEXT.encode() + b"\xff")
+    assert "byte 0xff on line 41" in refusal("gpt", "--data", text)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "{mnist,gpt}"),
+        ("mnsit", "invalid choice: 'mnsit'"),
+        ("mnist --model rnn", "invalid choice: 'rnn'"),
+        ("mnist --batch 0", "--batch: expected a whole number from 1"),
+        ("mnist --steps 1.5", "--steps: expected a whole number"),
+        ("mnist --lr nan", "--lr: expected a number"),
+        ("mnist --data .", f". has no {IMAGES}"),
+        ("mnist --data text.txt", "text.txt is not a folder"),
+        ("gpt", "give --data FILE"),
+        ("gpt --data absent.txt", "absent.txt: No such file"),
+        ("gpt --data .", ".: Is a directory"),
+        ("gpt --data text.txt --encoding klingon", "unknown encoding 'klingon'"),
+        ("gpt --data text.txt --context 200", "--context 200 needs 2,010"),
+        ("gpt --data text.txt --heads 5", "dim 64 is not a multiple of heads 5"),
+        ("gpt --data text.txt --prompt Zoë?", "--prompt has '?'"),
+        ("gpt --data text.txt --resume", "--resume needs --checkpoint"),
+        ("gpt --data text.txt --checkpoint text.txt", "text.txt exists; add --resume"),
+    ],
+)
+def test_a_mistake_gets_one_line(refusal, text, monkeypatch, command, message):
+    monkeypatch.chdir(text.parent)
+    assert message in refusal(*command.split())
+
+
+def test_gpt_learns_a_text_and_samples_from_its_checkpoint(uopc, text, saved):
+    output = uopc("gpt", "--data", text, *TINY, "--checkpoint", saved, "--sample", 40)
+    loss, sample = re.search(r"^val loss (\d\.\d{3})\n(.*)", output, re.M | re.S).groups()
+    assert float(loss) < 0.5 and len(sample) == 41
+    resume = ["gpt", "--checkpoint", saved, "--resume"]
+    assert uopc(*resume, "--sample", 40) == sample
+    greedy = uopc(*resume, "--prompt", "The q", "--sample", 19, "--temperature", 0)
+    assert greedy == "The quick brown fox naps\n"
+
+
+def test_a_checkpoint_that_does_not_suit_the_run_is_left_alone(uopc, refusal, text, saved):
+    start = ["gpt", "--data", text, *TINY, "--steps", 2, "--sample", 0, "--checkpoint"]
+    assert "absent/run: No such file" in refusal(*start, saved.parent / "absent" / "run")
+    uopc(*start, saved)
+    before, resume = saved.read_bytes(), ["gpt", "--data", text, "--checkpoint", saved, "--resume"]
+    assert "was trained with --dim 16, not 32" in refusal(*resume, "--dim", 32)
+    assert "has done 2 steps" in refusal(*resume, "--steps", 1)
+    text.write_bytes(TEXT.upper().encode())
+    assert "another text" in refusal(*resume)
+    assert saved.read_bytes() == before
+    saved.write_bytes(before[:-1])
+    assert f"{saved} is damaged" in refusal(*resume)
+    nn.save_checkpoint(saved, [])
+    assert "not a checkpoint of uopc gpt" in refusal(*resume)
+
+
+def test_a_killed_run_resumes_to_the_same_bits(uopc, text, saved):
+    common = ["gpt", "--data", text, *TINY, "--save-every", 7, "--sample", 40, "--checkpoint"]
+    command = [sys.executable, "-m", "uopc.cli", *map(str, common), saved, "--steps", "1000000"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            while not saved.exists() or nn.checkpoint_info(saved)["done"] < 20:
+                assert process.poll() is None
+                time.sleep(0.02)
+        finally:
+            process.kill()
+    steps, unbroken = nn.checkpoint_info(saved)["done"] + 30, saved.with_name("unbroken")
+    resumed = uopc(*common, saved, "--steps", steps, "--resume")
+    assert uopc(*common, unbroken, "--steps", steps).endswith(resumed[resumed.index("val loss") :])
+    assert saved.read_bytes() == unbroken.read_bytes()
