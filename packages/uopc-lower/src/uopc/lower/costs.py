@@ -1,0 +1,47 @@
+"""Rough prices, in vector instructions, that the fusion and scheduling decisions share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Final
+
+from uopc.ir import Ops, UOp
+from uopc.ir.ops import ELEMENTWISE, TRANSCENDENTAL
+
+_INSTRUCTIONS: Final = (
+    dict.fromkeys(ELEMENTWISE | {Ops.PAD, Ops.UNWINDOW}, 1)
+    | dict.fromkeys((Ops.DIV, Ops.RECIP, Ops.SQRT, Ops.FLOOR), 6)
+    | dict.fromkeys((Ops.FLOORDIV, Ops.FLOORMOD), 12)
+    | dict.fromkeys(TRANSCENDENTAL, 16)
+    | dict.fromkeys((Ops.SIN, Ops.COS, Ops.POW, Ops.FMOD), 80)
+)
+
+# Handing work to another core costs about a microsecond. This many cycles are worth that.
+CYCLES_PER_CHUNK: Final = 6_000
+# Chunks for each thread: enough that a thread which starts late or runs slowly delays little.
+CHUNKS_PER_THREAD: Final = 8
+
+
+def instructions(nodes: Iterable[UOp]) -> int:
+    """What it costs to compute one element of each node from its sources."""
+    return sum([_INSTRUCTIONS.get(node.op, 0) for node in nodes])
+
+
+def size(node: UOp) -> int:
+    """The number of elements."""
+    return math.prod(node.shape)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def chunk_count(cycles: float, threads: int) -> int:
+    """Into how many chunks to split work of this many cycles: 1, or a multiple of the threads."""
+    worthwhile = int(cycles / CYCLES_PER_CHUNK)
+    if threads == 1 or worthwhile < 2:
+        return 1
+    if worthwhile < threads:
+        return worthwhile
+    return min(worthwhile // threads, CHUNKS_PER_THREAD) * threads

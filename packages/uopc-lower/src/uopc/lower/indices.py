@@ -1,0 +1,178 @@
+"""Index expressions in loop programs: building them, reading their strides, and replacing counters.
+
+Indices are i64, which is what a CPU adds to an address. Vectors of them are narrowed later.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+from uopc.ir import AxisType, Ops, UOp, dtypes, range_
+from uopc.ir.linear import Linear
+from uopc.ir.scopes import CLOSERS
+
+INDEX: Final = dtypes.i64
+TRUE: Final = UOp.const(True)
+FALSE: Final = UOp.const(False)
+ZERO: Final = Linear(INDEX, {})
+
+
+def index_const(value: int) -> UOp:
+    return UOp.const(value, INDEX)
+
+
+def counter(count: int | UOp, idx: int, kind: AxisType = AxisType.LOOP) -> UOp:
+    """A RANGE of the index type."""
+    return range_(index_const(count) if isinstance(count, int) else count, idx, kind)
+
+
+def extent(loop: UOp) -> int:
+    """The most passes that a loop makes."""
+    return int(loop.src[0].vmax)
+
+
+def positive_part(form: Linear) -> Linear:
+    """max(form, 0)."""
+    if form.high <= 0 or form.low >= 0:
+        return form if form.low >= 0 else ZERO
+    return Linear.of(form.node().maximum(0))
+
+
+def at_most(form: Linear, limit: int) -> Linear:
+    """min(form, limit), written so that its bounds are tight."""
+    return form if form.high <= limit else positive_part(form * -1 + limit) * -1 + limit
+
+
+def both(a: UOp, b: UOp) -> UOp:
+    """The conjunction of two gates."""
+    if a is TRUE or b is FALSE or a is b:
+        return b
+    return a if b is TRUE or a is FALSE else a & b
+
+
+def gate_of(access: UOp) -> UOp:
+    """The gate of a LOAD or a STORE."""
+    count = 1 if access.op is Ops.LOAD else 2
+    return access.src[count] if len(access.src) > count else TRUE
+
+
+def gated(access: UOp, gate: UOp) -> UOp:
+    """A LOAD or a STORE with this gate in place of its own."""
+    if gate is FALSE and access.op is Ops.LOAD:
+        return access.const_like(0)
+    kept = access.src[: 1 if access.op is Ops.LOAD else 2]
+    return access.replace(src=kept if gate is TRUE else (*kept, gate))
+
+
+def counters_in(node: UOp) -> set[UOp]:
+    """The RANGEs in an expression, not counting those that only their counts depend on."""
+    if node.op is Ops.RANGE:
+        return {node}
+    found, seen, stack = set(), {node}, [node]
+    while stack:
+        for source in stack.pop().src:
+            if source.op is Ops.RANGE:
+                found.add(source)
+            elif source not in seen and source.op is not Ops.AFTER:
+                seen.add(source)
+                stack.append(source)
+    return found
+
+
+def strides(index: UOp) -> dict[UOp, int | None]:
+    """How far an index moves with each RANGE in it, or None where that is not a constant."""
+    result: dict[UOp, int | None] = {}
+    terms = Linear.of(index).terms
+    for term, factor in terms.items():
+        if term.op is Ops.RANGE:
+            result.setdefault(term, factor)
+        else:
+            result.update(dict.fromkeys(counters_in(term)))
+    return result
+
+
+def as_index(node: UOp) -> Linear | None:
+    """An integer as a linear form of indices, if it is one and does not wrap around."""
+    form = Linear.of(node)
+    if not form.fits():
+        return None
+    if node.dtype is INDEX:
+        return form
+    result = ZERO + form.constant
+    for term, factor in form.terms.items():
+        inner = term.src[0] if term.op is Ops.CAST else None
+        if inner is None or inner.dtype is not INDEX or (inner.vmin, inner.vmax) != (term.vmin, term.vmax):
+            return None
+        result += Linear.of(inner) * factor
+    return result if result.fits() else None
+
+
+def is_sum(node: UOp) -> bool:
+    """Whether the node is an inner node of a linear form of indices."""
+    if node.dtype is not INDEX or node.shape:
+        return False
+    return node.op is Ops.ADD or (node.op is Ops.MUL and Ops.CONST in (node.src[0].op, node.src[1].op))
+
+
+def tidy(node: UOp) -> UOp:
+    """One new scalar node, simplified by what the bounds and linear forms of its sources show."""
+    op, src = node.op, node.src
+    if op is Ops.CMPLT and src[0].dtype.is_int:
+        a, b = as_index(src[0]), as_index(src[1])
+        return (a - b).below(0) if a and b and (a - b).fits() else node
+    if op in (Ops.FLOORDIV, Ops.FLOORMOD) and src[1].op is Ops.CONST and src[1].arg > 0:
+        if node.dtype is INDEX and (form := as_index(src[0])):
+            return (form // int(src[1].arg) if op is Ops.FLOORDIV else form % int(src[1].arg)).node()
+    elif op is Ops.AND and node.dtype is dtypes.bool:
+        return both(*src)
+    elif op is Ops.WHERE and src[0].op is Ops.CONST:
+        return src[1] if src[0].arg else src[2]
+    elif op in (Ops.LOAD, Ops.STORE):
+        return gated(node, gate_of(node))
+    if node.dtype is dtypes.bool and node.vmin == node.vmax:
+        return UOp.const(bool(node.vmin))
+    return node
+
+
+def rebind(
+    nodes: Iterable[UOp], replacements: Mapping[UOp, UOp], gates: Mapping[UOp, UOp] | None = None
+) -> dict[UOp, UOp]:
+    """What each of `nodes`, in topological order, becomes once the replacements are made.
+
+    Index arithmetic is simplified on the way. A LOAD or STORE whose address depends on a key of
+    `gates` gains that gate.
+    """
+    new = dict(replacements)
+    for node in nodes:
+        if node in new:
+            continue
+        src = tuple([new.get(source, source) for source in node.src])
+        if src == node.src:
+            continue
+        if node.op is Ops.AFTER:
+            # What counted for AFTER was the loop, which simplifying its index might lose.
+            kept = [[x] if x.dtype is dtypes.void else _by_depth(counters_in(x)) for x in src[1:]]
+            new[node] = src[0].after(*dict.fromkeys(x for some in kept for x in some))
+        elif is_sum(node):
+            new[node] = node.replace(src=src)
+        else:
+            if node.op not in CLOSERS:
+                src = tuple([Linear.of(x).joined().node() if is_sum(x) else x for x in src])
+            current = node.replace(src=src)
+            if gates and node.op in (Ops.LOAD, Ops.STORE):
+                gate = gate_of(current)
+                for loop in _by_depth(counters_in(node.src[0]) & gates.keys()):
+                    gate = both(gate, gates[loop])
+                current = gated(current, gate)
+            new[node] = tidy(current)
+    return new
+
+
+def rebound(root: UOp, replacements: Mapping[UOp, UOp], gates: Mapping[UOp, UOp] | None = None) -> UOp:
+    """`rebind`, for one whole graph."""
+    return rebind(root.toposort(), replacements, gates).get(root, root)
+
+
+def _by_depth(loops: Iterable[UOp]) -> list[UOp]:
+    return sorted(loops, key=lambda loop: loop.arg.idx)

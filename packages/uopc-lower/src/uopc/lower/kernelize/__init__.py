@@ -1,0 +1,1 @@
+"""From one shaped graph to a sequence of kernels: prepare, cut, fuse, order."""

@@ -1,0 +1,215 @@
+"""Group writes into kernels, in two rounds that both keep the order of work free of cycles.
+
+First, a write that reads another element for element joins its loop nest: that gives epilogues and
+kernels with several outputs. Then nests that read each other row by row share a loop over rows, and
+pass their values through the cache: that gives one-kernel softmax, LayerNorm and attention.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Final
+
+from uopc.ir import Ops, UOp
+from uopc.ir.abi import Region, Target
+from uopc.ir.scopes import memory_root
+from uopc.lower.costs import CYCLES_PER_CHUNK, size
+from uopc.lower.kernelize.cut import Cut, Home, stored_slots
+from uopc.lower.kernelize.homes import MAX_BODY_NODES
+from uopc.lower.kernelize.shapes import is_contraction, is_reduction, rows_read
+from uopc.lower.options import Options
+
+# More streams than these defeat the hardware prefetcher, or make kernels too unlike to be shared.
+_MAX_NEST_WRITES: Final = 8
+_MAX_NESTS: Final = 16
+# A product joins a row kernel if this many rows share each packed operand, and that fits in this
+# many times the second-level cache.
+_MIN_ROWS_PER_PACK: Final = 32
+_MAX_PACK_CACHES: Final = 16
+
+
+@dataclass(eq=False)
+class Nest:
+    """Writes that share their loops, with what they read from other nests and by how many rows."""
+
+    writes: list[UOp]
+    position: int
+    homes: set[Home]
+    reads: dict[Home, int]
+    nodes: int = 0
+    reduction: UOp | None = None
+
+    @property
+    def contracts(self) -> bool:
+        return self.reduction is not None and is_contraction(self.reduction)
+
+    @property
+    def work(self) -> int:
+        return size(self.reduction.src[0] if self.reduction is not None else self.writes[0].src[1])
+
+
+@dataclass(eq=False)
+class Group:
+    """The nests of one kernel. With more than one, they run together over `rows` rows."""
+
+    nests: list[Nest]
+    rows: int
+    fusable: bool
+    needs: dict[Group, None] = field(default_factory=dict)
+    feeds: dict[Group, None] = field(default_factory=dict)
+    members: int = 0  # a bit for each write in the group
+    ancestors: int = 0  # a bit for each write that must come before it
+
+    @property
+    def homes(self) -> set[Home]:
+        return {home for nest in self.nests for home in nest.homes}
+
+    @property
+    def reads(self) -> set[Home]:
+        return {home for nest in self.nests for home in nest.reads}
+
+    def wait_for(self, earlier: Group) -> None:
+        """Run after another group, which must not itself wait for this one."""
+        self.needs[earlier] = earlier.feeds[self] = None
+        self.inherit(earlier.ancestors | earlier.members)
+
+    def inherit(self, ancestors: int) -> None:
+        stack = [self]
+        while stack:
+            group = stack.pop()
+            if ancestors & ~group.members & ~group.ancestors:
+                group.ancestors |= ancestors & ~group.members
+                stack += group.feeds
+
+
+def fuse(cut: Cut, target: Target, options: Options) -> list[Group]:
+    """The kernels, each linked to those that it needs."""
+    groups: list[Group] = []
+    writers: dict[Home, list[Group]] = {}
+    for position, write in enumerate(cut.writes):
+        group = _group(cut, write, position)
+        for home in group.nests[0].reads:
+            for writer in writers.get(home, ()):
+                group.wait_for(writer)
+        for home in group.homes:
+            writers.setdefault(home, []).append(group)
+        groups.append(group)
+    if options.opt == 0:
+        return groups
+    groups = _merge_all(groups, _join_nests)
+    return _merge_all(groups, lambda first, second: _join_rows(first, second, target))
+
+
+def _group(cut: Cut, write: UOp, position: int) -> Group:
+    if write.op is Ops.CALL:
+        homes = [cut.places[memory_root(argument)].home for argument in write.src[1:]]
+        written = {homes[slot] for slot in stored_slots(write.src[0])}
+        return Group([Nest([write], position, written, dict.fromkeys(homes, 0))], 1, False, members=1 << position)
+    address, value = write.src
+    home, nodes = cut.places[memory_root(address)].home, write.toposort()
+    reads = rows_read(value)
+    if address.op is not Ops.BUFFER:  # a scatter or a part: no row of it is known
+        own = {memory_root(address)} if address.op is Ops.WINDOW else set()
+        reads = {node: 0 for node in nodes if node.op is Ops.BUFFER and node not in own}
+    by_home = {cut.places[buffer].home: rows for buffer, rows in reads.items()}
+    reduction = next(filter(is_reduction, reversed(nodes)), None)
+    nest = Nest([write], position, {home}, by_home, len(nodes), reduction)
+    is_flag = home.region is Region.ARENA and home in cut.results
+    return Group([nest], size(value), address.op is Ops.BUFFER and not is_flag, members=1 << position)
+
+
+def _merge_all(groups: list[Group], join: Callable[[Group, Group], bool]) -> list[Group]:
+    """Offer each group the groups that feed it. `join` moves the first's nests into the second."""
+    gone: set[Group] = set()
+    for group in sorted(groups, key=lambda group: group.members):
+        if group in gone or not group.fusable:
+            continue
+        for feeder in sorted(group.needs, key=lambda feeder: -feeder.members):
+            if not feeder.fusable or any(home.sealed for home in feeder.homes & group.reads):
+                continue
+            detour = any(other.ancestors & feeder.members for other in group.needs)
+            if not detour and join(feeder, group):
+                _absorb(group, feeder)
+                gone.add(feeder)
+    return [group for group in groups if group not in gone]
+
+
+def _absorb(group: Group, feeder: Group) -> None:
+    del group.needs[feeder], feeder.feeds[group]
+    for earlier in feeder.needs:
+        del earlier.feeds[feeder]
+        group.needs[earlier] = earlier.feeds[group] = None
+    for later in feeder.feeds:
+        del later.needs[feeder]
+        later.needs[group] = group.feeds[later] = None
+    group.members |= feeder.members
+    group.ancestors &= ~group.members
+    for later in group.feeds:
+        later.inherit(group.ancestors | group.members)
+
+
+def _join_nests(feeder: Group, group: Group) -> bool:
+    (first,), (second,) = feeder.nests, group.nests
+    shared = first.homes & second.reads.keys()
+    if (
+        feeder.rows != group.rows
+        or any(second.reads[home] != group.rows for home in shared)
+        or (first.reduction is not None and second.reduction is not None)
+        or first.nodes + second.nodes > MAX_BODY_NODES
+        or len(first.writes) + len(second.writes) > _MAX_NEST_WRITES
+    ):
+        return False
+    second.writes[:0] = first.writes
+    second.homes |= first.homes
+    second.nodes += first.nodes
+    second.reduction = first.reduction if second.reduction is None else second.reduction
+    for home in shared:
+        del second.reads[home]
+    for home, rows in first.reads.items():
+        second.reads[home] = math.gcd(rows, second.reads.get(home, 0))
+    return True
+
+
+def _join_rows(feeder: Group, group: Group, target: Target) -> bool:
+    nests = feeder.nests + group.nests
+    edges = [
+        (writer, reader, home)
+        for writer in feeder.nests
+        for reader in group.nests
+        for home in writer.homes & reader.reads.keys()
+    ]
+    rows = math.gcd(feeder.rows, group.rows, *[reader.reads[home] for _, reader, home in edges])
+    inside = {home for nest in nests for home in nest.homes} & {h for n in nests for h in n.reads}
+    if len(nests) > _MAX_NESTS or max(h.layout.nbytes for h in inside) > rows * target.l2_bytes // 2:
+        return False
+    vectors = sum([nest.work for nest in nests]) * 4 // target.vector_bytes
+    if rows < target.threads and vectors > 2 * CYCLES_PER_CHUNK:
+        return False
+    for writer, reader, home in edges:
+        if writer.contracts and reader.contracts:
+            return False
+        if any(nest.contracts and not _dominates(home, nest) for nest in (writer, reader)):
+            return False
+    if not all(_packs_well(nest, rows, target) for nest in nests if nest.contracts):
+        return False
+    group.nests, group.rows = nests, rows
+    return True
+
+
+def _dominates(home: Home, product: Nest) -> bool:
+    """Whether a value is most of what a product reads and writes. If not, it has little to gain."""
+    others = (product.homes | product.reads.keys()) - {home}
+    return home.layout.nbytes >= sum([other.layout.nbytes for other in others])
+
+
+def _packs_well(product: Nest, rows: int, target: Target) -> bool:
+    """Whether each operand that does not follow the rows can be packed once for many of them."""
+    for home, followed in product.reads.items():
+        packs = math.gcd(followed, rows)
+        nbytes = home.layout.nbytes // packs
+        if packs < rows and nbytes > target.l1_bytes // 8:
+            if rows // packs < _MIN_ROWS_PER_PACK or nbytes > _MAX_PACK_CACHES * target.l2_bytes:
+                return False
+    return True

@@ -1,0 +1,158 @@
+"""Which values get a home in memory, rather than being computed wherever they are read.
+
+Fusing saves traffic and cutting saves recomputation. `candidates` walks from the results back and
+cuts wherever an element would be computed twice. `worth_storing` then prices each such cut, once
+everything before it is settled.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Final, NamedTuple
+
+from uopc.ir import Ops, UOp
+from uopc.ir.ops import ELEMENTWISE
+from uopc.lower.costs import instructions, size
+from uopc.lower.kernelize.shapes import REARRANGEMENTS, is_contraction, is_reduction, leading_rows
+from uopc.lower.options import Options
+
+# One loop body holds at most this many nodes, which keeps gcc's time linear in a long chain.
+MAX_BODY_NODES: Final = 600
+# A value that costs more instructions than this is never computed twice.
+_MAX_RECOMPUTED: Final = 64
+# What may be recomputed for every copy of a broadcast: as little as a load costs, or a mask.
+_MAX_REPEATED: Final = 4
+_MAX_REPEATED_MASK: Final = 12
+# An operand with this many readers per element can be computed while it is packed, however slowly.
+_PACKED_REPEATS: Final = 256
+# The time of an instruction, and of a write, in units of reading one byte per element.
+_INSTRUCTION: Final = 0.35
+_WRITE: Final = 1.5
+# A value that a reduction along rows reads is likely to stay in the first-level cache.
+_CACHED: Final = 0.25
+
+_COMPUTED: Final = ELEMENTWISE | {Ops.PAD, Ops.UNWINDOW, Ops.INDEX}
+# These are built in memory, from sources that are computed for them alone.
+ASSEMBLED: Final = frozenset({Ops.CAT, Ops.SCATTER, Ops.CALL, Ops.STAGE})
+
+
+class Use(NamedTuple):
+    """One way in which the loop that computes `home` reads a value."""
+
+    home: object
+    repeats: float = 1  # how often each element is read
+    whole: bool = True  # through rearrangements only
+    moved: bool = False  # with its leading axis no longer first
+    within: UOp | None = None  # inside this reduction
+
+
+def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list[Use] | None]:
+    """The nodes to store. Those that could be recomputed instead come with their uses."""
+    uses: dict[UOp, dict[int, Use]] = {}
+    paths: dict[object, int] = {}
+    stored: dict[UOp, list[Use] | None] = {}
+    reducing: set[object] = set()
+    body_nodes: Counter[object] = Counter()
+
+    def path(*key: object) -> int:
+        return paths.setdefault(key, len(paths))
+
+    for node in reversed(graph.toposort(enter_calls=False)[:-1]):
+        mine = uses.pop(node, {})
+        if node.op in ASSEMBLED:
+            stored[node] = None
+            for position, source in enumerate(node.src):
+                home = (node, position)
+                if node.op is Ops.SCATTER and position:
+                    reducing.add(home)  # its loops run in order, so no reduction may join them
+                uses.setdefault(source, {})[path(home)] = Use(home)
+            continue
+        found = list(mine.values())
+        if node in wanted or _must_cut(node, found, reducing, body_nodes, options):
+            stored[node] = None
+        elif not options.fuse_reduce and _might_cut(node, found):
+            stored[node] = found
+        if node in stored:
+            mine = {path(node): Use(node)}
+        for key, use in mine.items():
+            body_nodes[use.home] += 1
+            if is_reduction(node):
+                reducing.add(use.home)
+            for position, source in enumerate(node.src):
+                if node.op in ELEMENTWISE:
+                    uses.setdefault(source, {})[key] = use
+                else:
+                    uses.setdefault(source, {})[path(key, node, position)] = _through(node, source, use)
+    return stored
+
+
+def _through(node: UOp, source: UOp, use: Use) -> Use:
+    """How a view or a reduction that is read as `use` reads its source."""
+    if is_reduction(node):
+        return Use(use.home, use.repeats, False, False, node)
+    moved = use.moved or (node.op is Ops.PERMUTE and _moves_rows(node, source))
+    copies = 1 if node.op is Ops.PAD else max(size(node) / size(source), 1)
+    whole = use.whole and node.op in REARRANGEMENTS
+    return Use(use.home, use.repeats * copies, whole, moved, use.within)
+
+
+def _moves_rows(node: UOp, source: UOp) -> bool:
+    return leading_rows(node) < size(source) // source.shape[-1]
+
+
+def _must_cut(
+    node: UOp, uses: list[Use], reducing: set[object], body_nodes: Counter[object], options: Options
+) -> bool:
+    if is_reduction(node) and not options.fuse_reduce:
+        # A reduction joins its reader only as that loop's one reduction, with the rest as epilogue.
+        if len(uses) > 1 or not uses[0].whole or uses[0].home in reducing:
+            return True
+        # A batched product keeps its rows in order, so that it can fuse with what feeds it.
+        return uses[0].moved and is_contraction(node) and _is_batched(node)
+    return node.op in ELEMENTWISE and any(body_nodes[use.home] > MAX_BODY_NODES for use in uses)
+
+
+def _is_batched(node: UOp) -> bool:
+    """Whether both operands of a product vary along the first axis of its result."""
+    view = node.src[0]
+    while view.op is not Ops.MUL and leading_rows(view) > 1:
+        view = view.src[0]
+    if view.op is not Ops.MUL:
+        return False
+    for view in view.src:  # noqa: B020 - each operand is followed down its own views
+        while view.src and view.op not in (Ops.EXPAND, *ELEMENTWISE):
+            view = view.src[0]
+        if view.op is Ops.EXPAND and leading_rows(view) == 1:
+            return False
+    return True
+
+
+def _might_cut(node: UOp, uses: list[Use]) -> bool:
+    if node.op in _COMPUTED:
+        return len(uses) > 1 or uses[0].repeats > 1
+    # Storing what several loops read alike in their order lets them all join its loop.
+    return node.op in REARRANGEMENTS and len(uses) > 1 and all(use.whole for use in uses)
+
+
+def worth_storing(value: UOp, uses: list[Use], options: Options) -> bool:
+    """Whether storing beats recomputing, for a value whose leaves are all in memory."""
+    nodes = value.toposort()
+    work = instructions(nodes)
+    if work > _MAX_RECOMPUTED or any(is_reduction(node) for node in nodes):
+        return True
+    loads = [node for node in nodes if node.op is Ops.BUFFER]
+    if size(value) == 1 or all(node.op in (Ops.CAST, Ops.CONST) or node.op not in _COMPUTED for node in nodes):
+        return False
+    repeated = [use for use in uses if use.repeats > 1]
+    if any(use.within is not None and is_contraction(use.within) for use in repeated):
+        padded = any(node.op in (Ops.PAD, Ops.INDEX) for node in nodes)
+        return len(uses) > 1 or padded or work > _MAX_REPEATED or uses[0].repeats < _PACKED_REPEATS
+    if repeated and work > (_MAX_REPEATED if loads else _MAX_REPEATED_MASK):
+        return True
+    if options.opt == 0:
+        return False
+    along_rows = any(use.within and not use.moved and not is_contraction(use.within) for use in uses)
+    byte = _CACHED if along_rows else 1
+    read = sum([min(size(load) / size(value), 1) * load.dtype.itemsize for load in loads])
+    once = work * _INSTRUCTION + read * byte
+    return once + (_WRITE + len(uses)) * value.dtype.itemsize * byte < once * len(uses)

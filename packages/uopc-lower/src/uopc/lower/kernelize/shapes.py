@@ -1,0 +1,69 @@
+"""What the views in a shaped graph reveal: which reductions are products, and what rows survive."""
+
+from __future__ import annotations
+
+import math
+from typing import Final
+
+from uopc.ir import Ops, UOp
+from uopc.ir.ops import VIEWS
+from uopc.lower.costs import size
+
+# Views that show every element of their source exactly once.
+REARRANGEMENTS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE, Ops.DETACH})
+
+
+def is_reduction(node: UOp) -> bool:
+    """Whether each element combines several. An UNWINDOW does if its windows can overlap."""
+    if node.op is Ops.UNWINDOW:
+        return bool(node.src[0].shape[-1] > node.arg.step or node.arg.dilation > 1)
+    return node.op is Ops.REDUCE
+
+
+def is_contraction(node: UOp) -> bool:
+    """Whether the node sums a product of two operands, both of which are read repeatedly."""
+    if node.op is not Ops.REDUCE or node.arg.op is not Ops.ADD:
+        return False
+    product = node.src[0]
+    while product.op in VIEWS:
+        product = product.src[0]
+    return product.op is Ops.MUL and all(_is_broadcast(operand) for operand in product.src)
+
+
+def _is_broadcast(operand: UOp) -> bool:
+    source = operand
+    while source.op in VIEWS or source.op is Ops.CAST:
+        source = source.src[0]
+        if size(source) < size(operand):
+            return True
+    return False
+
+
+def leading_rows(node: UOp) -> int:
+    """The most equal blocks that a node and its source split into, block i reading only block i."""
+    op, old = node.op, node.src[0].shape
+    if op is Ops.PERMUTE:
+        order = [axis for axis in node.arg if old[axis] > 1]
+        changed = [min(a, b) for a, b in zip(order, sorted(order), strict=True) if a != b]
+    elif op is Ops.FLIP:
+        changed = list(node.arg)
+    elif op in (Ops.WINDOW, Ops.UNWINDOW):
+        changed = [node.arg.axis]
+    elif op in (Ops.EXPAND, Ops.SHRINK, Ops.PAD):
+        changed = [axis for axis, length in enumerate(old) if length != node.shape[axis]]
+    else:
+        return size(node)
+    return math.prod(old[: min(changed, default=len(old))])
+
+
+def rows_read(value: UOp) -> dict[UOp, int]:
+    """For each BUFFER under `value`: into how many rows both split, row i reading only row i."""
+    rows = {value: size(value)}
+    for node in reversed(value.toposort()):
+        for position, source in enumerate(node.src):
+            if node.op is Ops.INDEX:
+                kept = size(source) if position else 1
+            else:
+                kept = leading_rows(node)
+            rows[source] = math.gcd(rows[node], kept, rows.get(source, 0))
+    return {node: count for node, count in rows.items() if node.op is Ops.BUFFER}

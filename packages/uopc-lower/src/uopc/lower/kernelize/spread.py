@@ -1,0 +1,59 @@
+"""Give threads a share of a long reduction that has too few results to share out.
+
+It becomes two reductions: one over each part of its first axis, and one over the parts. The parts
+depend on the thread count alone, so a result does not depend on timing.
+"""
+
+from __future__ import annotations
+
+from typing import Final
+
+from uopc.ir import Ops, UOp
+from uopc.ir.abi import Target
+from uopc.lower.costs import chunk_count, size
+from uopc.lower.kernelize.shapes import is_contraction
+
+# A thread wants this many results of a sum down columns, or of a product, to fill its registers.
+_RESULTS_PER_THREAD: Final = 256
+# Combining the parts should be at most this small a fraction of the work.
+_MIN_PART_LENGTH: Final = 64
+
+
+def spread_reductions(graph: UOp, target: Target) -> UOp:
+    """The graph with those reductions split."""
+    new: dict[UOp, UOp] = {}
+    for node in graph.toposort(enter_calls=False):
+        src = tuple([new.get(source, source) for source in node.src])
+        if node.op is Ops.CALL:
+            src = (node.src[0], *src[1:])
+        current = node if src == node.src else node.replace(src=src)
+        new[node] = _spread(current, target) if node.op is Ops.REDUCE else current
+    return new[graph]
+
+
+def _spread(node: UOp, target: Target) -> UOp:
+    source, results, product = node.src[0], size(node), is_contraction(node)
+    down_columns = source.op is Ops.PERMUTE or product
+    if results >= target.threads * (_RESULTS_PER_THREAD if down_columns else 1):
+        return node
+    cycles = size(source) * source.dtype.itemsize / target.vector_bytes * (1 if product else 2)
+    kept, popped = node.shape, [n for n in source.shape[len(node.shape) :] if n > 1]
+    length, rest = popped[0], popped[1:]
+    most = min(chunk_count(cycles, target.threads), size(source) // results // _MIN_PART_LENGTH)
+    if most < 2:
+        return node
+    # An even split of at least half as many parts is better than a remainder.
+    parts = next((n for n in range(most, most // 2, -1) if length % n == 0), min(most, length))
+    source = source.reshape((*kept, *popped))
+    axis, covered = len(kept), length - length % parts
+
+    def span(start: int, stop: int) -> UOp:
+        return source.shrink([(start, stop) if i == axis else (0, n) for i, n in enumerate(source.shape)])
+
+    blocks = span(0, covered).reshape((*kept, parts, covered // parts, *rest))
+    parts_first = (axis, *range(axis), *range(axis + 1, len(blocks.shape)))
+    partial = blocks.permute(parts_first).reduce(node.arg.op, len(popped))
+    total = partial.permute((*range(1, axis + 1), 0)).reduce(node.arg.op, 1)
+    if covered == length:
+        return total
+    return total.apply(node.arg.op, span(covered, length).reduce(node.arg.op, len(popped)))

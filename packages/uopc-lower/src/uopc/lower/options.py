@@ -1,0 +1,19 @@
+"""The choices that a caller makes about lowering."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to lower a graph. No option changes a result, beyond the order of sums.
+
+    opt: 0 gives plain scalar loops and a kernel at every reduction; 1 gives tuned kernels.
+    fuse_reduce: nest reductions in one kernel, however much work that repeats.
+    """
+
+    opt: int = 1
+    fuse_reduce: bool = False
+
+    def __post_init__(self) -> None:
+        if self.opt not in (0, 1, 2):
+            raise ValueError(f"opt must be 0, 1 or 2, got {self.opt!r}")
