@@ -12,12 +12,13 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from uopc.ir.abi import CompileError
-from uopc.runtime.cpu import machine
+from uopc.runtime.cpu import machine, sanitizer
 from uopc.runtime.cpu.disk import DiskCache, digest
 
 COMPILERS = ("gcc", "cc", "clang")
@@ -31,6 +32,9 @@ FLAGS = (
     "-fPIC",
     "-pipe",
 )
+LIBRARIES = ("-lm", "-pthread")
+# Reading the C library takes the linker a third of a small build, and the process has it already.
+FEWEST_LIBRARIES = ("-nostdlib", "-lm", "-lgcc")
 
 # For each instruction set, best first: the macros that it needs, its vector bytes and registers.
 AVX2 = {"__AVX2__", "__FMA__", "__F16C__"}
@@ -59,6 +63,7 @@ class Compiler:
 
     def __init__(self, command: str | None, flags: Sequence[str], disk: DiskCache) -> None:
         self._command = _find(command)
+        sanitizer.require_runtime([*self._command, *flags])
         model, features = machine.processor()
         identity = digest(*_stamps(self._command), *FLAGS, *flags, model, *sorted(features))
         answer = disk.get(f"{identity}.json")
@@ -69,7 +74,8 @@ class Compiler:
         self._macros = set(macros)
         lacking = [name for macro, name in EXTENSIONS.items() if macro in macros]
         lacking = [name for name in lacking if name not in features]
-        if features and lacking and not native:
+        chosen = not native or any(flag.startswith("-m") for flag in (*self._command, *flags))
+        if features and lacking and chosen:
             raise CompileError(
                 f"the compiler is set to use {', '.join(lacking)}, which this CPU lacks; "
                 "change CFLAGS"
@@ -77,6 +83,8 @@ class Compiler:
         self.isa = next(filter(self.supports, INSTRUCTION_SETS))
         self.fma = self.isa in ("avx512", "avx2", "neon")
         self.debugging = "-g" in flags
+        plain = not flags and len(self._command) == 1  # A flag may bring a library of its own.
+        self._links_lightly = plain and sys.platform == "linux" and "__clang__" not in macros
         # Tuned for some CPUs, clang would split each 512-bit vector in two.
         wide = ["-mprefer-vector-width=512"] if self.isa == "avx512" else []
         self._flags = [*FLAGS, *native, *wide, *flags]
@@ -94,7 +102,7 @@ class Compiler:
                 jobs = []
                 for file, source in zip(files, sources):
                     file.write_text(source, encoding="utf-8")
-                    jobs.append(stack.enter_context(self._start(file)))
+                    jobs.append(stack.enter_context(self._start(file, source)))
                     stack.callback(jobs[-1].terminate)  # After an error or Ctrl-C.
                 for file, job in zip(files, jobs):
                     if job.wait() or not file.with_suffix(".so").exists():
@@ -104,11 +112,14 @@ class Compiler:
         except OSError as error:
             raise CompileError(f"cannot build kernels ({error}); check CC and TMPDIR") from None
 
-    def _start(self, file: Path) -> subprocess.Popen[bytes]:
+    def _start(self, file: Path, source: str) -> subprocess.Popen[bytes]:
         library = file.with_suffix(".so")
+        light = self._links_lightly and "#include" not in source
+        flags = [*self._flags, *(FEWEST_LIBRARIES if light else LIBRARIES)]
         with file.with_suffix(".log").open("wb") as log:
             return subprocess.Popen(
-                [*self._command, "-shared", file, "-o", library, *self._flags, "-lm", "-pthread"],
+                [*self._command, "-shared", file, "-o", library, *flags],
+                env=sanitizer.compiler_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -126,7 +137,12 @@ class Compiler:
             command = [*self._command, *FLAGS, *native, *flags, "-dM", "-E", "-x", "c", "-"]
             try:
                 done = subprocess.run(
-                    command, input="", capture_output=True, errors="replace", check=False
+                    command,
+                    env=sanitizer.compiler_environment(),
+                    input="",
+                    capture_output=True,
+                    errors="replace",
+                    check=False,
                 )
             except OSError as error:
                 raise self._failure(str(error), 1) from None

@@ -64,12 +64,12 @@ def _fit(value: Any, dtype: DType, slot: int) -> Number:
         if not dtype.min <= value <= dtype.max:
             raise OverflowError(f"run: scalar {slot} is {value}, which does not fit {dtype}")
         return operator.index(value)
-    if dtype is dtypes.bf16:
-        return _bfloat16_bits(float(value))
     try:
+        if dtype is dtypes.bf16:
+            return _bfloat16_bits(float(value))
         struct.pack("=" + CODES[dtype.name], float(value))
     except OverflowError:
-        return math.inf if value > 0 else -math.inf
+        return _fit(math.inf if value > 0 else -math.inf, dtype, slot)
     return float(value)
 
 

@@ -5,23 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from uopc.ir.abi import ALIGNMENT, CHECK_ERRORS, Argument, Buffer, Kernel, Number, Program, Region
+from uopc.ir.abi import CHECK_ERRORS, Argument, Buffer, Kernel, Number, Program, Region
+from uopc.runtime.cpu import sanitizer
 from uopc.runtime.cpu.elements import ScalarPacker
 from uopc.runtime.cpu.loader import Loader
-from uopc.runtime.cpu.memory import CPUBuffer
+from uopc.runtime.cpu.memory import POOL, CPUBuffer
 from uopc.runtime.cpu.native import ffi, find_symbol
+from uopc.runtime.cpu.workspace import Workspace
 
 DONE, WRONG_BUFFER, CHECK_FAILED, PAUSED, OUTCOMES = range(5)  # As in launch.c.
-POINTER_BYTES = 8
-SCRATCH_GAP = 4096  # Keeps one thread's prefetcher out of the next thread's scratch.
 
 EXPECTED, ADDRESSES, LAUNCHES, PLAN, SECONDS = map(
     ffi.typeof, ("Expected[]", "Address[]", "Launch[]", "Plan *", "double[]")
 )
-
-
-def _round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
 
 
 class CPUExecutable:
@@ -66,24 +62,20 @@ class CPUExecutable:
             rows.append((kernel.chunks, len(addresses), len(own), kernel.check is not None))
             addresses += own
 
-        threads = max(
-            1, min(threads, max((kernel.chunks for kernel in program.kernels), default=1))
-        )
-        scratch_offset, scratch_stride, table_offset, self._workspace = _workspace(program, threads)
+        self._workspace = space = Workspace(program, threads)
         self._call, self._libraries, self.compiled = loader.load(program.kernels)
         launches = [
             (find_symbol(library.handle, kernel.symbol), *row)
             for library, kernel, row in zip(self._libraries, program.kernels, rows)
         ]
         self._tables = (
-            ffi.new(EXPECTED, list(zip([*self._sizes[:-1], self._workspace], same_as))),
+            ffi.new(EXPECTED, list(zip([*self._sizes[:-1], space.nbytes], same_as))),
             ffi.new(ADDRESSES, addresses),
             ffi.new(LAUNCHES, launches),
         )
         counts = (len(self._places), len(launches), last_pause)
-        self._plan = ffi.new(
-            PLAN, (*self._tables, *counts, threads, scratch_offset, scratch_stride, table_offset)
-        )
+        layout = (space.threads, space.scratch_offset, space.scratch_stride, space.table_offset)
+        self._plan = ffi.new(PLAN, (*self._tables, *counts, *layout))
 
     def _address(self, kernel: Kernel, argument: Argument) -> tuple[int, int]:
         region, index, offset = argument.region, argument.index, argument.offset
@@ -120,17 +112,24 @@ class CPUExecutable:
         except (AttributeError, IndexError):
             raise self._wrong_buffer(inputs, outputs) from None
         cells = self._scalars.pack(scalars) if self._packs else b""
-        workspace = CPUBuffer(self._workspace)
-        records.append(workspace.record)
-        buffers = b"".join(records)
-        start = 0
-        while status := self._call(self._plan, buffers, cells, start, seconds):
-            start, outcome = divmod(status, OUTCOMES)
-            if outcome == WRONG_BUFFER:
-                raise self._wrong_buffer(inputs, outputs)
-            if outcome == CHECK_FAILED and (check := self._program.kernels[start].check):
-                del workspace  # Or the traceback would keep it.
-                raise CHECK_ERRORS[check.kind](check.message)
+        nbytes = self._workspace.nbytes
+        block = POOL.take(nbytes)
+        try:
+            if sanitizer.poison:
+                for offset, size in self._workspace.gaps:
+                    sanitizer.poison(block[1] + offset, size)
+            records.append(block[0])
+            buffers = b"".join(records)
+            start = 0
+            while status := self._call(self._plan, buffers, cells, start, seconds):
+                start, outcome = divmod(status, OUTCOMES)
+                if outcome == WRONG_BUFFER:
+                    raise self._wrong_buffer(inputs, outputs)
+                if outcome == CHECK_FAILED and (check := self._program.kernels[start].check):
+                    raise CHECK_ERRORS[check.kind](check.message)
+        finally:
+            POOL.give(nbytes, block)
+            del block  # Or a traceback would keep it.
 
     def _wrong_buffer(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Exception:
         for (region, slot), nbytes in zip(self._places[:-1], self._sizes):
@@ -146,20 +145,3 @@ class CPUExecutable:
             if reuses is not None and given[slot] is not inputs[reuses]:
                 return ValueError(f"{name} must be the same buffer as input {reuses}")
         return ValueError("run: a buffer was changed while it was in use")
-
-
-def _workspace(program: Program, threads: int) -> tuple[int, int, int, int]:
-    """The scratch's offset and stride, the argument table's offset, and the size of it all."""
-    scratch = max((kernel.scratch_bytes for kernel in program.kernels), default=0)
-    arguments = max((len(kernel.arguments) for kernel in program.kernels), default=0)
-    scratch_offset = _round_up(program.arena_bytes, ALIGNMENT)
-    stride = _round_up(scratch, ALIGNMENT) + SCRATCH_GAP if scratch else 0
-    table_offset = scratch_offset + threads * stride
-    size = table_offset + arguments * POINTER_BYTES
-    # Sizes are rounded up by at most an eighth, so that similar plans share one block in the pool.
-    return (
-        scratch_offset,
-        stride,
-        table_offset,
-        _round_up(size, max(4096, 2 ** size.bit_length() // 16)),
-    )

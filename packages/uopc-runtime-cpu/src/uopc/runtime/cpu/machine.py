@@ -63,11 +63,12 @@ def _control_groups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of its ancestors, in version 1 and version 2."""
     groups = {}
     for line in _read(PROC / "self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
+        controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = Path(path)
     for line in _read(PROC / "self/mountinfo").splitlines():
-        fields = line.split(" ")
+        if len(fields := line.split(" ")) < 5:
+            continue
         root, mount, kind, options = fields[3], fields[4], fields[-3], fields[-1]
         if kind in groups and (kind == "cgroup2" or controller in options.split(",")):
             # A container sees only the part of the tree below `root`.
@@ -84,7 +85,7 @@ def cores() -> int:
         quota, _, period = _read(group / "cpu.max").partition(" ")
         if not quota:
             quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
-        if quota.isdigit() and period.isdigit():
+        if quota.isdigit() and period.isdigit() and int(period):
             # Rounded down: a thread too many gets the whole process throttled.
             limits.append(int(quota) // int(period))
     return max(1, min(limits))

@@ -14,26 +14,30 @@ import weakref
 from typing import Any, NoReturn
 
 from uopc.ir.abi import ALIGNMENT
-from uopc.runtime.cpu import machine
+from uopc.runtime.cpu import machine, sanitizer
 from uopc.runtime.cpu.native import ffi, free, posix_memalign
 
 HUGE_PAGE = 2 << 20
 POOL_BYTES = 1 << 30  # Enough for the arena and the outputs of a large training step.
-# What the pool may hold while new memory is being taken, and so the most that it adds to the peak.
-POOL_BYTES_WHILE_GROWING = 64 << 20
+POOL_BYTES_WHILE_GROWING = 32 << 20  # What the pool keeps when much new memory is being taken.
 BLOCK_OVERHEAD = 512  # Python's and malloc's bookkeeping, so that tiny blocks are bounded too.
-UNCHECKED_BYTES = 32 << 20  # Asking the system for its free memory costs far less than this does.
+# After this much new memory, the pool shrinks and the system is asked how much is free. A loop that
+# only keeps each step's loss must not lose its arena to that.
+UNCHECKED_BYTES = 32 << 20
 
 # A block is a record for launch.c (address and size), a pointer, and whatever owns the memory.
 Block = tuple[bytes, Any, object]
 RECORD = struct.Struct("Pq")
-POINTER_CELL, BYTES, INTEGER = map(ffi.typeof, ("void **", "char[]", "uintptr_t"))
+POINTER_CELL, BYTE_POINTER, BYTES, INTEGER = map(
+    ffi.typeof, ("void **", "char *", "char[]", "uintptr_t")
+)
 
 
 class Pool:
     """Blocks of memory that no buffer is using, by size, in the order the sizes first came."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
         self.spare: dict[int, list[Block]] = {}
         self.spare_bytes = 0
         self._unchecked = 0
@@ -50,11 +54,11 @@ class Pool:
         return self._create(nbytes)
 
     def give(self, nbytes: int, block: Block) -> None:
-        if nbytes <= POOL_BYTES:
+        if nbytes < self.limit:
             self.spare.setdefault(nbytes, []).append(block)
             self.spare_bytes += nbytes + BLOCK_OVERHEAD
-            if self.spare_bytes > POOL_BYTES:
-                self.trim(POOL_BYTES)
+            if self.spare_bytes > self.limit:
+                self.trim(self.limit * 7 // 8)  # With room to spare, since a trim visits each size.
 
     def trim(self, limit: int) -> None:
         """Return the oldest sizes to the system, until at most `limit` bytes are spare."""
@@ -70,13 +74,13 @@ class Pool:
     def _create(self, nbytes: int) -> Block:
         if nbytes < 0:
             raise ValueError(f"allocate: a buffer cannot have {nbytes} bytes")
-        if self.spare_bytes > POOL_BYTES_WHILE_GROWING:
-            self.trim(POOL_BYTES_WHILE_GROWING // 2)
-        self._unchecked += nbytes
+        self._unchecked += nbytes + BLOCK_OVERHEAD
         if self._unchecked >= UNCHECKED_BYTES:
             self._unchecked = 0
+            self.trim(POOL_BYTES_WHILE_GROWING)
             self._require_room(nbytes)
-        pointer, owner = self._map(nbytes) if nbytes >= HUGE_PAGE else _from_heap(nbytes)
+        mapped = nbytes >= HUGE_PAGE and not sanitizer.ACTIVE
+        pointer, owner = self._map(nbytes) if mapped else _from_heap(nbytes)
         return RECORD.pack(int(ffi.cast(INTEGER, pointer)), nbytes), pointer, owner
 
     def _require_room(self, nbytes: int) -> None:
@@ -108,10 +112,10 @@ def _from_heap(nbytes: int) -> tuple[Any, object]:
     cell = ffi.new(POINTER_CELL)
     if posix_memalign(cell, ALIGNMENT, max(nbytes, 1)):
         raise MemoryError(f"cannot allocate {nbytes:,} bytes")
-    return cell[0], ffi.gc(cell[0], free)
+    return ffi.cast(BYTE_POINTER, cell[0]), ffi.gc(cell[0], free)
 
 
-POOL = Pool()
+POOL = Pool(0 if sanitizer.ACTIVE else POOL_BYTES)
 
 
 class CPUBuffer:

@@ -20,6 +20,7 @@ ffi.cdef("""
     char *dlerror(void);
     int posix_memalign(void **memory, size_t alignment, size_t size);
     void free(void *memory);
+    void __asan_poison_memory_region(void *memory, size_t size);
 
     /* These mirror launch.c, which explains them. */
     typedef struct { long long nbytes, same_as; } Expected;

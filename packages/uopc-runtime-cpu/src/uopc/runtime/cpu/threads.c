@@ -36,11 +36,11 @@ typedef struct {
 } Job;
 
 /* A share is one word, so that one compare-and-swap takes a ticket: the first ticket, the end, and
- * how many threads the job may use. */
-enum { FIELD_BITS = 20, FIELD_MASK = (1 << FIELD_BITS) - 1 };
+ * a tag. The tag is how many threads the job may use, and the low bits of the job's number. */
+enum { FIELD_BITS = 17, FIELD_MASK = (1 << FIELD_BITS) - 1 };
 static int share_first(uint64_t share) { return share & FIELD_MASK; }
 static int share_end(uint64_t share) { return share >> FIELD_BITS & FIELD_MASK; }
-static int share_width(uint64_t share) { return share >> 2 * FIELD_BITS; }
+static int share_tag(uint64_t share) { return share >> 2 * FIELD_BITS; }
 
 typedef struct {
     _Alignas(APART) _Atomic uint64_t share;
@@ -52,7 +52,7 @@ typedef struct {
 static Thread threads[MAX_THREADS];
 static struct { _Alignas(APART) Job job; } current;
 static struct { _Alignas(APART) atomic_int unfinished; } progress;
-static struct { _Alignas(APART) atomic_int taken; int size; } pool;
+static struct { _Alignas(APART) atomic_int taken; int size; uint64_t jobs; } pool;
 
 static long long now_ns(void) {
     struct timespec time;
@@ -127,13 +127,13 @@ static void await(Thread *thread, int (*ready)(Thread *), long long spin_ns) {
     pthread_mutex_unlock(&thread->mutex);
 }
 
-/* Thread `self` runs tickets of thread `owner` until none is left. Returns the job's width. */
-static int drain(int self, int owner) {
+/* Thread `self` runs tickets of thread `owner` until the job with this tag has none left. */
+static void drain(int self, int owner, int tag) {
     const Job *job = &current.job;
     _Atomic uint64_t *word = &threads[owner].share;
     uint64_t share = *word;
     int finished = 0;
-    while (share_first(share) < share_end(share) && self < share_width(share)) {
+    while (share_first(share) < share_end(share) && share_tag(share) == tag) {
         uint64_t rest = self == owner ? share + 1 : share - (1 << FIELD_BITS);
         if (!atomic_compare_exchange_weak(word, &share, rest)) continue;
         long long ticket = self == owner ? share_first(share) : share_end(rest);
@@ -144,13 +144,15 @@ static int drain(int self, int owner) {
         share = rest;
     }
     if (finished && atomic_fetch_sub(&progress.unfinished, finished) == finished) wake(threads);
-    return share_width(share);
 }
 
+/* The tag keeps a thread from stealing in the next job before it has begun its own share there,
+ * which would leave that share waiting and its victim idle. */
 static void work(int self) {
-    int width = drain(self, self);
+    int tag = share_tag(threads[self].share), width = tag & FIELD_MASK;
+    drain(self, self, tag);
     for (int step = 1; step < width && progress.unfinished; step++)
-        drain(self, (self + step) % width);
+        drain(self, (self + step) % width, tag);
 }
 
 static void *worker(void *thread) {
@@ -209,9 +211,10 @@ static void run_job(Job job, long long width) {
     job.tickets = job.chunks < width * TICKETS_PER_THREAD ? job.chunks : width * TICKETS_PER_THREAD;
     current.job = job;
     atomic_store_explicit(&progress.unfinished, job.tickets, memory_order_relaxed);
+    uint64_t tag = width | pool.jobs++ << FIELD_BITS;
     for (int index = 0; index < width; index++) {
         uint64_t first = index * job.tickets / width, end = (index + 1) * job.tickets / width;
-        uint64_t share = first | end << FIELD_BITS | (uint64_t)width << 2 * FIELD_BITS;
+        uint64_t share = first | end << FIELD_BITS | tag << 2 * FIELD_BITS;
         atomic_store_explicit(&threads[index].share, share, memory_order_release);
     }
     /* Either a worker sees its share before it sleeps, or we see that it sleeps. */

@@ -1,0 +1,92 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from handwritten import OUT, kernel, program
+
+from uopc.runtime.cpu import machine, memory
+
+MEGABYTE = 1 << 20
+
+
+def address(buffer):
+    return memory.RECORD.unpack(buffer.record)[0]
+
+
+@pytest.mark.parametrize("size", [0, 1, 63, 4097, 2 * MEGABYTE, 3 * MEGABYTE + 1])
+def test_buffers_are_aligned_and_keep_their_bytes(device, size):
+    data, back = np.random.default_rng(size).bytes(size), bytearray(size)
+    buffer = device.allocate(size)
+    buffer.write(memoryview(data))
+    buffer.read(memoryview(back))
+    assert back == data
+    assert address(buffer) % 64 == 0
+
+
+def test_freed_memory_is_reused_and_live_memory_is_not(device):
+    first, second = device.allocate(1000), device.allocate(1000)
+    freed = address(first)
+    assert freed != address(second)
+    del first
+    assert address(device.allocate(1000)) == freed
+
+
+def test_the_pool_is_bounded():
+    pool = memory.Pool(MEGABYTE)
+    for size in [*range(1000, 300_000, 1000), 2 * MEGABYTE]:
+        pool.give(size, pool.take(size))
+        assert sum(size * len(blocks) for size, blocks in pool.spare.items()) <= MEGABYTE
+
+
+def test_small_new_buffers_keep_a_spare_arena_and_large_ones_free_it():
+    pool, arena = memory.Pool(memory.POOL_BYTES), 100 * MEGABYTE
+    pool.give(arena, pool.take(arena))
+    losses = [pool.take(4) for _ in range(1000)]
+    assert len({record for record, _, _ in losses}) == 1000
+    assert len(pool.spare[arena]) == 1
+    pool.take(arena + 1)
+    assert arena not in pool.spare
+
+
+@pytest.mark.parametrize("size", [1 << 46, 1 << 63, 1 << 80])
+def test_what_cannot_fit_is_a_memory_error(device, size):
+    with pytest.raises(MemoryError, match=f"cannot allocate {size:,} bytes"):
+        device.allocate(size)
+    assert device.allocate(8).nbytes == 8
+
+
+def test_an_arena_that_cannot_fit_is_a_memory_error(device):
+    with pytest.raises(MemoryError, match="cannot allocate"):
+        device.run(program(kernel("*a = 1;", OUT), arena_bytes=1 << 50))
+
+
+def test_memory_that_is_promised_but_untouched_counts_as_used(monkeypatch):
+    monkeypatch.setattr(machine, "free_bytes", lambda: 100 * MEGABYTE)
+    monkeypatch.setattr(machine, "touched_bytes", lambda: 0)
+    pool = memory.Pool(memory.POOL_BYTES)
+    held = pool.take(60 * MEGABYTE)
+    with pytest.raises(MemoryError, match="only 41,943,040 are free"):
+        pool.take(60 * MEGABYTE)
+    del held
+    pool.take(60 * MEGABYTE)
+
+
+def test_bad_sizes_and_views_are_refused(device):
+    with pytest.raises(ValueError, match="cannot have -1 bytes"):
+        device.allocate(-1)
+    with pytest.raises(TypeError):
+        device.allocate(1.5)
+    buffer = device.allocate(4)
+    with pytest.raises(ValueError, match="has 4 bytes, not 5"):
+        buffer.write(memoryview(bytes(5)))
+    with pytest.raises(ValueError, match="not contiguous"):
+        buffer.write(memoryview(bytes(8))[::2])
+    with pytest.raises(ValueError, match="read-only"):
+        buffer.read(memoryview(bytes(4)))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_a_buffer_cannot_get_two_owners(device, duplicate):
+    with pytest.raises(TypeError, match="cannot be copied or pickled"):
+        duplicate(device.allocate(4))
