@@ -5,6 +5,7 @@ from uopc.ir.autodiff import gradient
 from uopc.ir.bounds import vmax, vmin
 from uopc.ir.dtype import DType, dtypes
 from uopc.ir.errors import RewriteError, UOpError
+from uopc.ir.evaluation import run, to_python
 from uopc.ir.node import UOp, range_, sink
 from uopc.ir.ops import AddrSpace, AxisType, CallArg, Ops, ParamArg, RangeArg
 from uopc.ir.pattern import UPat
@@ -34,9 +35,11 @@ __all__ = [
     "graph_rewrite",
     "parse",
     "range_",
+    "run",
     "simplify",
     "sink",
     "to_dot",
+    "to_python",
     "to_uir",
     "verify",
     "vmax",

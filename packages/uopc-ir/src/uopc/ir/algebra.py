@@ -10,7 +10,7 @@ import math
 
 from uopc.ir.constant import uniform_value
 from uopc.ir.dtype import FLOAT_FORMATS, FLOATS, INTEGERS, DType, convert, dtypes
-from uopc.ir.failure import can_fail, fails_itself
+from uopc.ir.effects import fails_itself, has_effect
 from uopc.ir.folding import fold
 from uopc.ir.index_rules import INDEX_RULES
 from uopc.ir.loops import rewrite_keeping_loops
@@ -35,7 +35,7 @@ def fold_constants(x: UOp) -> UOp | None:
 
 def fold_bounds(x: UOp) -> UOp | None:
     """An integer or a bool whose bounds meet is a constant."""
-    return x.const_like(x.vmin) if x.vmin == x.vmax and not can_fail(x) else None
+    return x.const_like(x.vmin) if x.vmin == x.vmax and not has_effect(x) else None
 
 
 def drop_neutral_operand(result: UOp) -> UOp | None:
@@ -61,7 +61,7 @@ def drop_repeated_operand(x: UOp, result: UOp) -> UOp | None:
     """max(x, x), x & x and x | x are x. x ^ x is 0, x < x is false, and so is x != x but on NaN."""
     if result.op in (Ops.MAX, Ops.AND, Ops.OR):
         return x
-    if can_fail(x) or (result.op is Ops.CMPNE and x.dtype.is_float):
+    if has_effect(x) or (result.op is Ops.CMPNE and x.dtype.is_float):
         return None
     return result.const_like(0)
 
@@ -94,14 +94,14 @@ def multiply_by_reciprocal(x: UOp, divisor: UOp) -> UOp | None:
 
 def pick_maximum(x: UOp, y: UOp) -> UOp | None:
     """max(x, y) is x when the bounds show that y is never greater."""
-    return x if x.vmin >= y.vmax and not can_fail(y) else None
+    return x if x.vmin >= y.vmax and not has_effect(y) else None
 
 
 def pick_branch(condition: UOp, yes: UOp, no: UOp) -> UOp | None:
     """A WHERE with a constant condition, or with equal branches, is one of them."""
     if (truth := uniform_value(condition)) is not None:
-        return None if can_fail(no if truth else yes) else yes if truth else no
-    return yes if yes is no and not can_fail(condition) else None
+        return None if has_effect(no if truth else yes) else yes if truth else no
+    return yes if yes is no and not has_effect(condition) else None
 
 
 def swap_branches(condition: UOp, yes: UOp, no: UOp) -> UOp:
@@ -111,9 +111,9 @@ def swap_branches(condition: UOp, yes: UOp, no: UOp) -> UOp:
 
 def drop_nested_where(condition: UOp, yes: UOp, no: UOp) -> UOp | None:
     """Inside a branch of a WHERE, its condition is known."""
-    if yes.op is Ops.WHERE and yes.src[0] is condition and not can_fail(yes.src[2]):
+    if yes.op is Ops.WHERE and yes.src[0] is condition and not has_effect(yes.src[2]):
         return condition.where(yes.src[1], no)
-    if no.op is Ops.WHERE and no.src[0] is condition and not can_fail(no.src[1]):
+    if no.op is Ops.WHERE and no.src[0] is condition and not has_effect(no.src[1]):
         return condition.where(yes, no.src[2])
     return None
 
@@ -142,7 +142,7 @@ def merge_bitcasts(x: UOp, result: UOp) -> UOp:
 
 def drop_passed_check(x: UOp, ok: UOp) -> UOp | None:
     """A CHECK whose condition always holds is its value."""
-    return x if ok.vmin and not can_fail(ok) else None
+    return x if ok.vmin and not has_effect(ok) else None
 
 
 _EITHER_ORDER = frozenset({Ops.ADD, Ops.MUL, Ops.MAX, Ops.AND, Ops.OR, Ops.XOR})
@@ -178,12 +178,15 @@ _EXACT = (
     + VIEW_RULES
 )
 
-SIMPLIFY_RULES = PatternMatcher([(UPat(TRANSCENDENTAL, name="x"), fold_constants)]) + _EXACT
+_ALL = PatternMatcher([(UPat(TRANSCENDENTAL, name="x"), fold_constants)]) + _EXACT
 
 
-def simplify(root: UOp, *, trace: Trace | None = None) -> UOp:
-    """`root` with constants folded and identities applied. See `graph_rewrite` for `trace`."""
-    return rewrite_keeping_loops(root, SIMPLIFY_RULES, trace)
+def simplify(root: UOp, rules: PatternMatcher | None = None, *, trace: Trace | None = None) -> UOp:
+    """`root` with constants folded and identities applied.
+
+    `rules` are the caller's own, tried first at each node. See `graph_rewrite` for `trace`.
+    """
+    return rewrite_keeping_loops(root, _ALL if rules is None else rules + _ALL, trace)
 
 
 def simplify_exactly(root: UOp, *, trace: Trace | None = None) -> UOp:

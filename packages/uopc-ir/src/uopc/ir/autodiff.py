@@ -6,25 +6,60 @@ nodes that lie between a target and the root are visited, and a gradient of zero
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
-from typing import Final
+from typing import Final, NamedTuple
 
 from uopc.ir.calls import inline_calls
+from uopc.ir.constant import uniform_value
 from uopc.ir.derivatives import DERIVATIVES
 from uopc.ir.dtype import dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
+from uopc.ir.scopes import CLOSERS
 
 _STOPS: Final = frozenset({Ops.DETACH, Ops.FLOOR, Ops.BITCAST})
+_REARRANGEMENTS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE})
+
+
+class _Product(NamedTuple):
+    """A share of a broadcast's gradient: `a * b`, summed over its last `pop` axes.
+
+    It goes back through the broadcast's views as two factors, apart from all other shares. So the
+    gradient of a contraction is a contraction: one REDUCE, directly over a MUL of views.
+    """
+
+    a: UOp
+    b: UOp
+    pop: int = 0
+
+    def before(self, view: UOp) -> _Product:
+        """The share of the source of a RESHAPE, a PERMUTE or an EXPAND."""
+        old, rank = view.src[0].shape, len(view.shape)
+        order, lost = list(range(rank)), []
+        if view.op is Ops.PERMUTE:
+            order = [view.arg.index(axis) for axis in order]
+        elif view.op is Ops.EXPAND:
+            lost = [axis for axis in order if old[axis] != view.shape[axis]]
+            order = [axis for axis in order if axis not in lost] + lost
+        order += range(rank, rank + self.pop)
+        shape = (*old, *[view.shape[axis] for axis in lost], *self.a.shape[rank:])
+        a, b = (factor.permute(order).reshape(shape) for factor in (self.a, self.b))
+        return _Product(a, b, self.pop + len(lost))
+
+    def node(self) -> UOp:
+        return (self.a * self.b).reduce(Ops.ADD, self.pop) if self.pop else self.a * self.b
 
 
 def gradient(root: UOp, targets: Iterable[UOp], seed: UOp | None = None) -> list[UOp]:
     """The gradient of `sum(root * seed)` with respect to each target, in that target's shape.
 
-    `seed` is all ones by default, and is taken to be constant. A target is any float node outside
-    the bodies of CALLs. One that `root` does not depend on has a gradient of zeros.
+    `seed` is all ones by default, and is taken to be constant. A target is any float node, with
+    its PARAMs read in the scope of `root`. One that `root` does not depend on gets zeros.
     """
+    if isinstance(targets, UOp):
+        raise TypeError("gradient: takes a list of targets, such as [x]")
     targets = list(targets)
     for node in (root, *targets):
         if not isinstance(node, UOp) or not node.dtype.is_float:
@@ -38,47 +73,98 @@ def gradient(root: UOp, targets: Iterable[UOp], seed: UOp | None = None) -> list
 
 
 def _propagate(root: UOp, targets: set[UOp], seed: UOp) -> dict[UOp, UOp]:
-    """The gradient of each node on the way to a target, leaving out those that are zero."""
-    order, moving = [], set()
-    for node in root.toposort(enter_calls=False):
-        sources = node.src[1:] if node.op is Ops.CALL else node.src
-        # An effect passes dependence on, so that reading what it stored is refused, not zero.
-        passes = node.op not in _STOPS and (node.dtype.is_float or node.dtype is dtypes.void)
-        if passes and not moving.isdisjoint(sources):
-            order.append(node)
-            moving.add(node)
-        elif node in targets:
-            moving.add(node)
-    gradients = {root: seed}
-    for node in reversed(order):
-        if (incoming := gradients.get(node)) is None:
+    """The gradient of each target, leaving out those that are zero."""
+    moving, broadcasts = _moving(root, targets)
+    gradients: dict[UOp, UOp] = {root: seed}
+    products: dict[UOp, list[_Product]] = {}
+    found: dict[UOp, UOp] = {}
+
+    def give(source: UOp, share: UOp | _Product) -> None:
+        if isinstance(share, _Product):
+            if source in broadcasts:
+                products.setdefault(source, []).append(share)
+                return
+            share = share.node()
+        gradients[source] = gradients[source] + share if source in gradients else share
+
+    for node, passes in reversed(moving.items()):
+        incoming, own = gradients.pop(node, None), products.pop(node, ())
+        if node in targets and (incoming is not None or own):
+            parts = [product.node() for product in own] + ([] if incoming is None else [incoming])
+            found[node] = functools.reduce(UOp.__add__, parts)
+        for product in own:
+            give(node.src[0], product.before(node))
+        if incoming is None or not passes:
             continue
         wanted = [k for k, source in enumerate(node.src) if source in moving]
-        for source, share in _shares(node, incoming, wanted):
-            gradients[source] = gradients[source] + share if source in gradients else share
-    return gradients
+        if node.op is Ops.CALL and node.arg.result is None:
+            shares = _call_shares(node, incoming, [k - 1 for k in wanted if k], targets)
+        else:
+            shares = _shares(node, incoming, wanted, broadcasts)
+        for source, share in shares:
+            give(source, share)
+    return found
 
 
-def _shares(node: UOp, incoming: UOp, wanted: Sequence[int]) -> list[tuple[UOp, UOp]]:
+def _moving(root: UOp, targets: set[UOp]) -> tuple[dict[UOp, bool], set[UOp]]:
+    """The nodes that change with a target, in order, and those of them that are broadcasts.
+
+    Each node maps to whether it passes a gradient on to its sources.
+    """
+    moving: dict[UOp, bool] = {}
+    broadcasts: set[UOp] = set()
+    unmoved, void, call, expand = moving.keys().isdisjoint, dtypes.void, Ops.CALL, Ops.EXPAND
+    for node in root.toposort():
+        op, dtype = node.op, node.dtype
+        # An effect passes dependence on, so that reading what it stored is refused, not zero.
+        passes = (dtype.is_float or dtype is void) and op not in _STOPS and not unmoved(node.src)
+        if passes and op is call and node.arg.result is not None:
+            passes = not unmoved(node.src[1:])  # The buffers of a loop program are its own.
+        if passes or node in targets:
+            moving[node] = passes
+        if passes and (op is expand or (op in _REARRANGEMENTS and node.src[0] in broadcasts)):
+            broadcasts.add(node)
+    return moving, broadcasts
+
+
+def _shares(
+    node: UOp, incoming: UOp, wanted: Sequence[int], broadcasts: set[UOp]
+) -> Sequence[tuple[UOp, UOp | _Product]]:
     """What the gradient of `node` adds to that of each source at a `wanted` position."""
-    if node.op is Ops.CALL and node.arg.result is None:
-        return _call_shares(node, incoming, [k - 1 for k in wanted if k])
-    closes_loops = node.op in (Ops.REDUCE, Ops.STAGE) and len(node.src) > 1
-    if node.op not in DERIVATIVES or closes_loops:
+    op, src = node.op, node.src
+    if op not in DERIVATIVES or (op in CLOSERS and len(src) > 1):
         raise UOpError(f"gradient: {node!r} belongs to a loop program, which has no derivative")
-    shares = DERIVATIVES[node.op](node, incoming)
-    return [(node.src[k], share) for k in wanted if (share := shares(k)) is not None]
+    share_of = DERIVATIVES[op](node, incoming)
+    shares: list[tuple[UOp, UOp | _Product]] = []
+    for k in wanted:
+        if src[k] in broadcasts and op is Ops.MUL and uniform_value(src[1 - k]) is None:
+            shares.append((src[k], _Product(incoming, src[1 - k])))
+        elif (share := share_of(k)) is not None:
+            shares.append((src[k], share))
+    return shares
 
 
-def _call_shares(call: UOp, incoming: UOp, slots: Sequence[int]) -> list[tuple[UOp, UOp]]:
-    """The body is differentiated in its own scope, and each result called on the same arguments."""
-    arguments = call.src[1:]
-    body = inline_calls(call.src[0])
-    params = {UOp.param(slot, arguments[slot].dtype, arguments[slot].shape): slot for slot in slots}
-    found = _propagate(body, set(params), UOp.param(len(arguments), call.dtype, call.shape))
+def _call_shares(
+    call: UOp, incoming: UOp, slots: Sequence[int], targets: set[UOp]
+) -> Sequence[tuple[UOp, UOp | _Product]]:
+    """The body is differentiated in its own scope, and each result called on the same arguments.
+
+    A target that the body uses directly, such as a BUFFER, first becomes one more argument.
+    """
+    captured = [node for node in call.src[0].toposort() if node in targets and not _has_param(node)]
+    arguments = [*call.src[1:], *captured]
+    params = [UOp.param(slot, x.dtype, x.shape) for slot, x in enumerate([*arguments, incoming])]
+    added = range(len(call.src) - 1, len(arguments))
+    lifted = {inline_calls(arguments[slot]): params[slot] for slot in added}
+    body, slots = inline_calls(call.src[0]).substitute(lifted), [*slots, *added]
+    found = _propagate(body, {params[slot] for slot in slots}, params[-1])
     name = f"{call.arg.name}_gradient"
     return [
-        (arguments[slot], found[param].call(*arguments, incoming, name=name))
-        for param, slot in params.items()
-        if param in found
+        (arguments[slot], found[params[slot]].call(*arguments, incoming, name=name))
+        for slot in slots
+        if params[slot] in found
     ]
+
+
+def _has_param(node: UOp) -> bool:
+    return any(leaf.op is Ops.PARAM for leaf in node.toposort(enter_calls=False))

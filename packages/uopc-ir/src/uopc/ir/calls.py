@@ -6,26 +6,20 @@ in different places. Arguments are put in all at once, and never looked into, so
 
 from __future__ import annotations
 
+from typing import Final
+
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
+from uopc.ir.pattern import UPat
+from uopc.ir.rewrite import PatternMatcher, graph_rewrite
 
 
 def inline(call: UOp) -> UOp:
     """The body of one CALL on its arguments. The CHECKs of an argument that it ignores remain."""
     body, arguments = call.src[0], call.src[1:]
-    new: dict[UOp, UOp] = {}
-    unused = set(range(len(arguments)))
-    for node in body.toposort(enter_calls=False):
-        if node.op is Ops.PARAM:
-            new[node] = arguments[node.arg.slot]
-            unused.discard(node.arg.slot)
-        elif node.op is Ops.CALL:
-            new[node] = node.replace(src=(node.src[0], *[new[given] for given in node.src[1:]]))
-        else:
-            src = tuple([new[source] for source in node.src])
-            new[node] = node if src == node.src else UOp(node.op, src, node.arg)
-    value = new[body]
-    for slot in sorted(unused):
+    params = [node for node in body.toposort(enter_calls=False) if node.op is Ops.PARAM]
+    value = body.substitute({param: arguments[param.arg.slot] for param in params})
+    for slot in sorted(set(range(len(arguments))) - {param.arg.slot for param in params}):
         for node in arguments[slot].toposort(enter_calls=False):
             if node.op is Ops.CHECK:
                 value = node.replace(src=(value, node.src[1]))
@@ -34,11 +28,15 @@ def inline(call: UOp) -> UOp:
 
 def inline_calls(root: UOp) -> UOp:
     """`root` with every CALL inlined, except those whose body is a loop program."""
-    new: dict[UOp, UOp] = {}
-    # Bodies come before their CALLs, so a body is free of CALLs by the time that it is inlined.
-    for node in root.toposort():
-        src = tuple([new[source] for source in node.src])
-        current = node if src == node.src else UOp(node.op, src, node.arg)
-        has_value = node.op is Ops.CALL and node.arg.result is None
-        new[node] = inline(current) if has_value else current
-    return new[root]
+    # Outer CALLs go first: from the inside, each body would be copied once for each level above it.
+    return graph_rewrite(root, _INLINING, enter_calls=False)
+
+
+def inline_call(call: UOp) -> UOp:
+    """A loop program keeps its CALL, but loses those inside it."""
+    if call.arg.result is None:
+        return inline(call)
+    return call.replace(src=(inline_calls(call.src[0]), *call.src[1:]))
+
+
+_INLINING: Final = PatternMatcher([(UPat(Ops.CALL, name="call"), inline_call)])

@@ -6,8 +6,9 @@ so that `node.arg` is always an ordinary number and `UOp(node.op, node.src, node
 
 from __future__ import annotations
 
+import math
 import numbers
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from uopc.ir.dtype import DTYPES, DType, Number, convert, dtypes
 from uopc.ir.errors import UOpError
@@ -16,8 +17,15 @@ from uopc.ir.ops import Ops
 if TYPE_CHECKING:
     from uopc.ir.node import UOp
 
+
+def _pickled(value: Number) -> tuple[object, ...]:
+    plain = float(value) if isinstance(value, float) else int(value)
+    return constant, (plain, DTYPE_OF_CLASS[type(value)])
+
+
+_MEMBERS: Final = {"__slots__": (), "__reduce__": _pickled}
 _CLASSES: Final[dict[DType, type]] = {
-    dtype: type(name, (float if dtype.is_float else int,), {"__slots__": ()})
+    dtype: type(name, (float if dtype.is_float else int,), _MEMBERS)
     for name, dtype in DTYPES.items()
     if dtype.is_float or dtype.is_int
 } | {dtypes.bool: bool, dtypes.i32: int, dtypes.f32: float}
@@ -26,8 +34,11 @@ _CONST, _RESHAPE, _EXPAND = Ops.CONST, Ops.RESHAPE, Ops.EXPAND
 
 
 def constant(value: object, dtype: DType | None = None) -> Number:
-    """`value` as a constant of `dtype`. Floats are rounded; other values must fit exactly."""
-    number = _plain(value)
+    """`value` as a constant of `dtype`. Floats are rounded; other values must fit exactly.
+
+    There is one NaN, whatever sign and payload it came with.
+    """
+    number: Any = value if type(value) in DTYPE_OF_CLASS else _plain(value)
     if dtype is None:
         dtype = DTYPE_OF_CLASS[type(number)]
         if dtype is dtypes.i32 and not dtype.min <= number <= dtype.max:
@@ -35,9 +46,9 @@ def constant(value: object, dtype: DType | None = None) -> Number:
     elif dtype not in _CLASSES:
         raise UOpError(f"const: {dtype!r} is not a dtype that has values")
     fitted = convert(number, dtype)
-    if not dtype.is_float and fitted != number:
+    if fitted != number and not dtype.is_float:
         raise UOpError(f"const: {number!r} does not fit {dtype}")
-    typed: Number = _CLASSES[dtype](fitted)
+    typed: Number = _CLASSES[dtype](fitted if fitted == fitted else math.nan)
     return typed
 
 
@@ -51,8 +62,6 @@ def uniform_value(node: UOp) -> Number | None:
 
 
 def _plain(value: object) -> Number:
-    if isinstance(value, int | float) and type(value) in DTYPE_OF_CLASS:
-        return value
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):

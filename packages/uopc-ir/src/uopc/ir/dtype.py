@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import builtins
 import math
+import struct
 from typing import Final
 
 Number = bool | int | float
 
 # For each float type: the bits of its significand, and the exponent of its largest finite value.
 FLOAT_FORMATS: Final = {"f16": (11, 15), "bf16": (8, 127), "f32": (24, 127), "f64": (53, 1023)}
+_F32: Final = struct.Struct("f")
+_EXACT_IN_F64: Final = 2.0**53  # Up to here, every integer is.
 
 
 class DType:
@@ -75,6 +78,8 @@ def convert(value: Number, dtype: DType) -> Number:
         return _round(value, dtype)
     if not dtype.is_int:
         return builtins.bool(value)
+    if type(value) is int and dtype.min <= value <= dtype.max:
+        return value
     low, high = int(dtype.min), int(dtype.max)
     if isinstance(value, float):
         return 0 if math.isnan(value) else int(min(max(value, low), high))
@@ -83,6 +88,8 @@ def convert(value: Number, dtype: DType) -> Number:
 
 def _round(value: Number, dtype: DType) -> float:
     """The nearest value of a float type, rounded once even from an integer of over 53 bits."""
+    if dtype is dtypes.f32 and -_EXACT_IN_F64 <= value <= _EXACT_IN_F64:
+        return float(_F32.unpack(_F32.pack(value))[0])
     if isinstance(value, float) and (dtype is dtypes.f64 or not math.isfinite(value)):
         return float(value)
     if value == 0:

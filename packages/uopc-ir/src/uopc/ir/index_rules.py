@@ -7,7 +7,7 @@ happens. The other rules hold only without wrap-around, and ask `fits()` to prov
 from __future__ import annotations
 
 from uopc.ir.dtype import INTEGERS
-from uopc.ir.failure import can_fail
+from uopc.ir.effects import has_effect
 from uopc.ir.linear import Linear
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
@@ -17,7 +17,7 @@ from uopc.ir.rewrite import PatternMatcher
 
 def _form(x: UOp) -> Linear | None:
     """The linear form of a scalar that is free to lose terms, unless it is a very long sum."""
-    return None if x.shape or can_fail(x) else Linear.of_short(x)
+    return None if x.shape or has_effect(x) else Linear.of_short(x)
 
 
 def _exact_form(x: UOp) -> Linear | None:
@@ -51,9 +51,35 @@ def reduce_index(x: UOp, n: UOp) -> UOp | None:
 
 def drop_redundant_division(x: UOp, n: UOp, result: UOp) -> UOp | None:
     """x % n is x, and x // n is 0, when x already lies in [0, n)."""
-    if x.vmin < 0 or x.vmax >= n.vmin or can_fail(result):
+    counts_to_n = x.op is Ops.RANGE and x.src[0] is n
+    is_remainder = x.op is Ops.FLOORMOD and x.src[1] is n
+    if x.vmin < 0 or not (x.vmax < n.vmin or counts_to_n or is_remainder) or has_effect(result):
         return None
     return x if result.op is Ops.FLOORMOD else x.const_like(0)
+
+
+def cancel_variable_divisor(x: UOp, n: UOp, result: UOp) -> UOp | None:
+    """(q * n + r) // n is q + r // n, and its remainder is r % n, for any positive n."""
+    if n.op is Ops.CONST or n.vmin <= 0 or has_effect(n) or (form := _exact_form(x)) is None:
+        return None
+    quotient, rest = Linear(x.dtype, {}), form
+    for term, factor in form.terms.items():
+        if (q := _cofactor(term, n)) is not None:
+            quotient += Linear.of(q) * factor
+            rest -= Linear(x.dtype, {term: factor})
+    if rest is form or not rest.fits():
+        return None
+    return rest.node() % n if result.op is Ops.FLOORMOD else quotient.node() + rest.node() // n
+
+
+def _cofactor(term: UOp, n: UOp) -> UOp | None:
+    """The q for which `term` is q * n without wrap-around, given that n is positive."""
+    if term is n:
+        return n.const_like(1)
+    if term.op is not Ops.MUL or n not in term.src:
+        return None
+    q = term.src[term.src[0] is n]
+    return q if q.dtype.min <= q.vmin * n.vmax and q.vmax * n.vmax <= q.dtype.max else None
 
 
 def merge_divisions(x: UOp, m: UOp, n: UOp) -> UOp | None:
@@ -83,15 +109,14 @@ def compare_indices(a: UOp, b: UOp, result: UOp) -> UOp | None:
 
 
 _x, _n = UPat.var("x"), UPat.cvar("n")
+_division = UPat((Ops.FLOORDIV, Ops.FLOORMOD), src=(_x, UPat.var("n")), name="result")
 _sides = (UPat.var("a", INTEGERS), UPat.var("b"))
 
 INDEX_RULES = PatternMatcher(
     [
         (UPat((Ops.ADD, Ops.MUL), INTEGERS, name="x"), collect_terms),
-        (
-            UPat((Ops.FLOORDIV, Ops.FLOORMOD), src=(_x, UPat.var("n")), name="result"),
-            drop_redundant_division,
-        ),
+        (_division, drop_redundant_division),
+        (_division, cancel_variable_divisor),
         (_x // _n, divide_index),
         (_x % _n, reduce_index),
         (_x // UPat.cvar("m") // _n, merge_divisions),

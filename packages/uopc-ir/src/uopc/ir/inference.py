@@ -66,8 +66,9 @@ def _values(op: Ops, src: Sources, least: int, most: float) -> None:
     if not least <= len(src) <= most:
         count = least if least == most else f"{least} or {'more' if most == math.inf else most}"
         raise _error(op, f"takes {count} sources, got {len(src)}")
-    if any(node.dtype is _VOID for node in src):
-        raise _error(op, f"needs values, got {_types(src)}")
+    for node in src:
+        if node.dtype is _VOID:
+            raise _error(op, f"needs values, got {_types(src)}")
 
 
 def _no_arg(op: Ops, arg: object) -> None:
@@ -97,7 +98,10 @@ def _integer(op: Ops, value: Any, least: float = 0) -> int:
 def _integers(op: Ops, values: Any) -> tuple[int, ...]:
     if not isinstance(values, tuple):
         raise _error(op, f"expected a tuple of integers, got {values!r}")
-    return tuple([_integer(op, value) for value in values])
+    plain = type(values) is tuple
+    for value in values:
+        plain = plain and type(value) is int and 0 <= value < 1 << 64
+    return values if plain else tuple([_integer(op, value) for value in values])
 
 
 def _dtype(op: Ops, dtype: object) -> DType:
@@ -115,12 +119,6 @@ def _text(op: Ops, text: object) -> str:
 def _ranges(op: Ops, ranges: Sources) -> None:
     if any(node.op is not Ops.RANGE for node in ranges) or len(set(ranges)) != len(ranges):
         raise _error(op, "the sources after the first must be distinct RANGEs")
-
-
-@_rule(Ops.CONST)
-def _const(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 0, 0)
-    return DTYPE_OF_CLASS[type(arg)], (), None, arg
 
 
 @_rule(Ops.VAR)
@@ -305,8 +303,9 @@ def _cat(op: Ops, src: Sources, arg: Any) -> Inferred:
 def _indexed_shape(op: Ops, base: UOp, indices: Sources) -> Shape:
     if len(indices) > len(base.shape):
         raise _error(op, f"{len(indices)} indices are too many for the shape {base.shape}")
-    if any(not index.dtype.is_int or index.shape != indices[0].shape for index in indices):
-        raise _error(op, f"indices must be integers of one shape, got {_types(indices)}")
+    for index in indices:
+        if not index.dtype.is_int or index.shape != indices[0].shape:
+            raise _error(op, f"indices must be integers of one shape, got {_types(indices)}")
     return indices[0].shape + base.shape[len(indices) :]
 
 
@@ -397,7 +396,7 @@ def _access(op: Ops, address: UOp, shape: Shape, gates: Sources) -> None:
     adjacent = address.op is Ops.INDEX and not address.shape and len(shape) == 1
     if shape != address.shape and not adjacent:
         raise _error(op, f"an address of shape {address.shape} cannot hold the shape {shape}")
-    if any(gate.dtype is not dtypes.bool or gate.shape not in ((), shape) for gate in gates):
+    if gates and (gates[0].dtype is not dtypes.bool or gates[0].shape not in ((), shape)):
         raise _error(op, f"the gate must be a bool, scalar or {shape}, got {_types(gates)}")
 
 

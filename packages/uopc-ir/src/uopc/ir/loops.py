@@ -11,8 +11,9 @@ from typing import Final
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
 from uopc.ir.rewrite import PatternMatcher, Trace, rewrite_with
+from uopc.ir.scopes import CLOSERS, memory_root
 
-_CLOSERS: Final = frozenset({Ops.END, Ops.REDUCE, Ops.STAGE})
+_STORE: Final = Ops.STORE
 _NO_LOOPS: Final[frozenset[UOp]] = frozenset()
 
 
@@ -20,10 +21,10 @@ def rewrite_keeping_loops(root: UOp, matcher: PatternMatcher, trace: Trace | Non
     """`graph_rewrite`, for rules that keep values but may drop a dependence on a RANGE."""
     done: dict[UOp, UOp] = {}
     nodes = root.toposort() if isinstance(root, UOp) and root.src else []
-    written = {_memory(node) for node in nodes if node.op is Ops.STORE}
+    written = {memory_root(node) for node in nodes if node.op is _STORE}
     loops: dict[UOp, frozenset[UOp]] = {}
     for node in nodes if written else ():
-        if node.op in (Ops.LOAD, Ops.STORE) and _memory(node) in written:
+        if node.op in (Ops.LOAD, Ops.STORE) and memory_root(node) in written:
             new = rewrite_with(node, matcher, done, trace)
             wanted = {rewrite_with(loop, matcher, done, trace) for loop in _open(node, loops)}
             lost = [loop for loop in wanted - _open(new, loops) if not _runs_once(loop)]
@@ -31,12 +32,6 @@ def rewrite_keeping_loops(root: UOp, matcher: PatternMatcher, trace: Trace | Non
                 lost.sort(key=lambda loop: (loop.arg.idx, loop._serial))
                 done[node] = new.replace(src=(_within(new.src[0], lost), *new.src[1:]))
     return rewrite_with(root, matcher, done, trace)
-
-
-def _memory(access: UOp) -> UOp:
-    while access.src:
-        access = access.src[0]
-    return access
 
 
 def _runs_once(loop: UOp) -> bool:
@@ -61,5 +56,5 @@ def _open(root: UOp, known: dict[UOp, frozenset[UOp]]) -> frozenset[UOp]:
         found = _NO_LOOPS.union(*[known[source] for source in stack.pop().src])
         if node.op is Ops.RANGE:
             found |= {node}
-        known[node] = found.difference(node.src[1:]) if node.op in _CLOSERS else found
+        known[node] = found.difference(node.src[1:]) if node.op in CLOSERS else found
     return known[root]

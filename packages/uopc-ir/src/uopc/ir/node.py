@@ -12,8 +12,9 @@ from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, NoReturn
 
+from uopc.ir import traversal
 from uopc.ir.bounds import Interval, bounds
-from uopc.ir.constant import constant
+from uopc.ir.constant import DTYPE_OF_CLASS, constant
 from uopc.ir.dtype import DType, Number, convert, dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.inference import RULES
@@ -35,9 +36,10 @@ from uopc.ir.ops import (
 )
 
 _KEEP: Final[Any] = object()
-_CONST: Final = Ops.CONST
+_CONST, _ADD, _MUL = Ops.CONST, Ops.ADD, Ops.MUL
+_REPR_PART: Final = 80  # Characters of the argument, and of the shape.
 # What analyses have worked out about a node, and its age.
-_NOTES: Final = ("_bounds", "_can_fail", "_rank", "_serial")
+_NOTES: Final = ("_bounds", "_effects", "_rank", "_serial")
 
 
 class _Entry(weakref.ref["UOp"]):
@@ -69,7 +71,7 @@ class _Fields:
     shape: Shape
     addrspace: AddrSpace | None
     _bounds: Interval | None
-    _can_fail: bool | None
+    _effects: int | None
     _rank: Any
     _serial: int
 
@@ -85,33 +87,20 @@ class UOp(_Fields):
     __slots__ = ()
 
     def __new__(cls, op: Ops, src: Iterable[UOp] = (), arg: Any = None) -> UOp:
-        src = tuple(src)
-        if op is _CONST:
-            arg = constant(arg)
-            key: object = (type(arg), src, arg.hex() if isinstance(arg, float) else arg)
-        else:
-            key = (op, src, arg)
-        try:
-            entry = _table.get(key)
-        except TypeError:
-            raise UOpError(f"{op!r}: sources and argument must be hashable, got {arg!r}") from None
-        if entry is not None and (known := entry()) is not None:
-            return known
-        if op not in RULES:
-            raise UOpError(f"expected one of Ops, got {op!r}")
-        for source in src:
-            if type(source) is not UOp:
-                raise UOpError(f"{op.name.lower()}: a source must be a UOp, got {source!r}")
-        node: Any = _Fields()
-        node.dtype, node.shape, node.addrspace, node.arg = RULES[op](op, src, arg)
-        node.op, node.src, node._serial = op, src, next(_serials)
-        node._bounds = node._can_fail = node._rank = None
-        node.__class__ = UOp
-        entry = _Entry(node, _forget)
-        entry.key = key = key if op is _CONST else (op, src, node.arg)
-        while (winner := _table.setdefault(key, entry)()) is None:
-            _remove_dead_weakref(_table, key)
-        return winner
+        if op is not _CONST:
+            return build(op, tuple(src), arg)
+        if count := len(tuple(src)):
+            raise UOpError(f"const: takes 0 sources, got {count}")
+        return _const(arg, None)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _from_rows, (traversal.rows(self),)
+
+    def __copy__(self) -> UOp:
+        return self
+
+    def __deepcopy__(self, memo: object) -> UOp:
+        return self
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a UOp is immutable; build another with .replace()")
@@ -126,7 +115,7 @@ class UOp(_Fields):
 
     def __repr__(self) -> str:
         arg = "" if self.arg is None else f" {self.arg!r}"
-        return f"<UOp {self.op.name}{arg} {self.dtype}{list(self.shape)}>"
+        return f"<UOp {self.op.name}{_clipped(arg)} {self.dtype}{_clipped(str(list(self.shape)))}>"
 
     @property
     def vmin(self) -> Any:
@@ -142,101 +131,79 @@ class UOp(_Fields):
 
     def toposort(self, *, enter_calls: bool = True) -> list[UOp]:
         """Every node that this one depends on, each after its sources, ending with this one."""
-        order: list[UOp] = []
-        seen: set[UOp] = set()
-        stack: list[tuple[UOp | None, Any]] = [(None, iter((self,)))]
-        while stack:
-            node, pending = stack[-1]
-            for source in pending:
-                if source not in seen:
-                    seen.add(source)
-                    skips_body = not enter_calls and source.op is Ops.CALL
-                    stack.append((source, iter(source.src[1:] if skips_body else source.src)))
-                    break
-            else:
-                stack.pop()
-                if node is not None:
-                    order.append(node)
-        return order
+        return traversal.toposort(self, enter_calls)
 
     def replace(
         self, *, op: Ops | None = None, src: Iterable[UOp] | None = None, arg: Any = _KEEP
     ) -> UOp:
         """This node with some of its fields changed."""
-        return UOp(
-            op or self.op, self.src if src is None else src, self.arg if arg is _KEEP else arg
-        )
+        arg = self.arg if arg is _KEEP else arg
+        if op is None and self.op is not _CONST:
+            return build(self.op, self.src if src is None else tuple(src), arg)
+        return UOp(op or self.op, self.src if src is None else src, arg)
 
     def substitute(self, replacements: Mapping[UOp, UOp]) -> UOp:
         """This graph with each key replaced by its value, all at once.
 
         A CALL's body is its own scope, and is left alone.
         """
-        new = dict(replacements)
-        for node in self.toposort(enter_calls=False):
-            if node not in new:
-                src = tuple([new.get(source, source) for source in node.src])
-                if node.op is Ops.CALL:
-                    src = (node.src[0], *src[1:])
-                if src != node.src:
-                    new[node] = UOp(node.op, src, node.arg)
-        return new.get(self, self)
+        return traversal.substitute(self, replacements, build)
 
     # Leaves.
 
     @staticmethod
     def const(v: Number, dtype: DType | None = None) -> UOp:
         """A scalar: by default a bool, an f32, or an i32 (an i64 if it needs one)."""
-        return UOp(_CONST, (), v if dtype is None else constant(v, dtype))
+        return _const(v, dtype)
 
     @staticmethod
     def variable(name: str, low: int, high: int, dtype: DType = dtypes.i32) -> UOp:
         """An unknown integer in [low, high], both included."""
-        return UOp(Ops.VAR, (), VarArg(name, low, high, dtype))
+        return build(Ops.VAR, (), VarArg(name, low, high, dtype))
 
     @staticmethod
     def arange(size: int, dtype: DType = dtypes.i32) -> UOp:
         """The integers from 0 to size - 1."""
-        return UOp(Ops.ARANGE, (), ArangeArg(size, dtype))
+        return build(Ops.ARANGE, (), ArangeArg(size, dtype))
 
     @staticmethod
     def param(slot: int, dtype: DType, shape: Sequence[int] = ()) -> UOp:
         """Argument number `slot` of the enclosing CALL, or of the program."""
-        return UOp(Ops.PARAM, (), ParamArg(slot, dtype, tuple(shape)))
+        return build(Ops.PARAM, (), ParamArg(slot, dtype, tuple(shape)))
 
     @staticmethod
     def buffer(slot: int, dtype: DType, size: int) -> UOp:
         """The program's buffer number `slot`: `size` elements of global memory."""
-        return UOp(Ops.BUFFER, (), BufferArg(slot, dtype, size))
+        return build(Ops.BUFFER, (), BufferArg(slot, dtype, size))
 
     @staticmethod
     def alloc(slot: int, dtype: DType, size: int, space: AddrSpace = AddrSpace.LOCAL) -> UOp:
         """`size` elements of scratch memory. Each allocation needs a `slot` of its own."""
-        return UOp(Ops.ALLOC, (), AllocArg(slot, dtype, size, space))
+        return build(Ops.ALLOC, (), AllocArg(slot, dtype, size, space))
 
     def const_like(self, v: Number) -> UOp:
         """The constant `v` with this node's dtype and shape."""
-        scalar = UOp.const(v, self.dtype)
+        scalar = _const(v, self.dtype)
         return scalar.expand(self.shape) if self.shape else scalar
 
     def call(self, *arguments: UOp, name: str = "body", result: int | None = None) -> UOp:
         """This graph as the body of a CALL. See `CallArg` for `result`."""
-        return UOp(Ops.CALL, (self, *arguments), CallArg(name, result))
+        return build(Ops.CALL, (self, *arguments), CallArg(name, result))
 
     # Elementwise.
 
     def apply(self, op: Ops, *others: UOp | Number) -> UOp:
         """Any elementwise operation, with this node as its first operand: `x.apply(Ops.EXP)`."""
-        return UOp(op, (self, *[self._like(other) for other in others]))
+        return build(op, (self, *[self._like(other) for other in others]))
 
     def _like(self, other: UOp | Number) -> UOp:
         return other if isinstance(other, UOp) else self.const_like(other)
 
     def __add__(self, other: UOp | Number) -> UOp:
-        return UOp(Ops.ADD, (self, self._like(other)))
+        return build(_ADD, (self, other if type(other) is UOp else self._like(other)))
 
     def __mul__(self, other: UOp | Number) -> UOp:
-        return UOp(Ops.MUL, (self, self._like(other)))
+        return build(_MUL, (self, other if type(other) is UOp else self._like(other)))
 
     def __neg__(self) -> UOp:
         if self.dtype is dtypes.bool:
@@ -249,13 +216,13 @@ class UOp(_Fields):
         return self + convert(-constant(other, self.dtype), self.dtype)
 
     def __truediv__(self, other: UOp | Number) -> UOp:
-        return UOp(Ops.DIV, (self, self._like(other)))
+        return build(Ops.DIV, (self, self._like(other)))
 
     def __floordiv__(self, other: UOp | Number) -> UOp:
-        return UOp(Ops.FLOORDIV, (self, self._like(other)))
+        return build(Ops.FLOORDIV, (self, self._like(other)))
 
     def __mod__(self, other: UOp | Number) -> UOp:
-        return UOp(Ops.FLOORMOD, (self, self._like(other)))
+        return build(Ops.FLOORMOD, (self, self._like(other)))
 
     def __and__(self, other: UOp | Number) -> UOp:
         return self.apply(Ops.AND, other)
@@ -296,10 +263,10 @@ class UOp(_Fields):
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __lt__(self, other: UOp | Number) -> UOp:
-        return UOp(Ops.CMPLT, (self, self._like(other)))
+        return build(Ops.CMPLT, (self, self._like(other)))
 
     def __gt__(self, other: UOp | Number) -> UOp:
-        return UOp(Ops.CMPLT, (self._like(other), self))
+        return build(Ops.CMPLT, (self._like(other), self))
 
     def __le__(self, other: UOp | Number) -> UOp:
         return (self < other) | self.eq(other) if self.dtype.is_float else ~(self > other)
@@ -332,85 +299,146 @@ class UOp(_Fields):
         elif not isinstance(yes, UOp):
             yes = UOp.const(yes, UOp.const(yes + no).dtype if type(yes) is not type(no) else None)
             yes = yes.expand(self.shape)
-        return UOp(Ops.WHERE, (self, yes, yes._like(no)))
+        return build(Ops.WHERE, (self, yes, yes._like(no)))
 
     def cast(self, dtype: DType) -> UOp:
         """The elements converted to `dtype`."""
-        return self if dtype is self.dtype else UOp(Ops.CAST, (self,), dtype)
+        return self if dtype is self.dtype else build(Ops.CAST, (self,), dtype)
 
     def bitcast(self, dtype: DType) -> UOp:
         """The elements' bits read as `dtype`."""
-        return self if dtype is self.dtype else UOp(Ops.BITCAST, (self,), dtype)
+        return self if dtype is self.dtype else build(Ops.BITCAST, (self,), dtype)
 
     # Shapes. A builder that would change nothing returns the node itself.
 
     def reshape(self, shape: Sequence[int]) -> UOp:
         """The same elements, in row-major order, in another shape."""
-        return self if tuple(shape) == self.shape else UOp(Ops.RESHAPE, (self,), tuple(shape))
+        return self if tuple(shape) == self.shape else build(Ops.RESHAPE, (self,), tuple(shape))
 
     def expand(self, shape: Sequence[int]) -> UOp:
         """Broadcast to `shape`: missing leading axes are added, and axes of size 1 repeated."""
         node = self.reshape((1,) * (len(shape) - len(self.shape)) + self.shape)
-        return node if tuple(shape) == node.shape else UOp(Ops.EXPAND, (node,), tuple(shape))
+        return node if tuple(shape) == node.shape else build(Ops.EXPAND, (node,), tuple(shape))
 
     def permute(self, order: Sequence[int]) -> UOp:
         """Axis i of the result is axis `order[i]` of this node."""
         unchanged = tuple(order) == tuple(range(len(self.shape)))
-        return self if unchanged else UOp(Ops.PERMUTE, (self,), tuple(order))
+        return self if unchanged else build(Ops.PERMUTE, (self,), tuple(order))
 
     def shrink(self, spans: Sequence[tuple[int, int]]) -> UOp:
         """The elements from start up to stop, given one (start, stop) for each axis."""
-        node = UOp(Ops.SHRINK, (self,), tuple(map(tuple, spans)))
+        node = build(Ops.SHRINK, (self,), tuple(map(tuple, spans)))
         return self if node.shape == self.shape else node
 
     def pad(self, margins: Sequence[tuple[int, int]]) -> UOp:
         """Zeros around the elements, given one (before, after) for each axis."""
-        node = UOp(Ops.PAD, (self,), tuple(map(tuple, margins)))
+        node = build(Ops.PAD, (self,), tuple(map(tuple, margins)))
         return self if node.shape == self.shape else node
 
     def flip(self, axes: Sequence[int]) -> UOp:
         """The elements reversed along each of `axes`."""
-        return UOp(Ops.FLIP, (self,), tuple(sorted(axes))) if axes else self
+        return build(Ops.FLIP, (self,), tuple(sorted(axes))) if axes else self
 
     def window(self, axis: int, size: int, step: int = 1, dilation: int = 1) -> UOp:
         """Sliding windows along `axis`, whose elements form a new last axis."""
-        return UOp(Ops.WINDOW, (self,), WindowArg(axis, size, step, dilation))
+        return build(Ops.WINDOW, (self,), WindowArg(axis, size, step, dilation))
 
     def index(self, *indices: UOp | int) -> UOp:
         """Pop one leading axis for each index. On memory this gives an address."""
         nodes = [index if isinstance(index, UOp) else UOp.const(index) for index in indices]
-        return UOp(Ops.INDEX, (self, *nodes)) if nodes else self
+        return build(Ops.INDEX, (self, *nodes)) if nodes else self
 
     def reduce(self, op: Ops, n: int) -> UOp:
         """Combine the last `n` axes with ADD, MAX or MUL."""
-        return UOp(Ops.REDUCE, (self,), ReduceArg(op, n))
+        return build(Ops.REDUCE, (self,), ReduceArg(op, n))
 
     def check(self, ok: UOp, message: str, kind: str = "value") -> UOp:
         """This value, but running it fails with `message` unless all of `ok` is true."""
-        return UOp(Ops.CHECK, (self, ok), CheckArg(message, kind))
+        return build(Ops.CHECK, (self, ok), CheckArg(message, kind))
 
     # Memory and loops.
 
     def load(self, gate: UOp | None = None) -> UOp:
         """The value at this address. Where `gate` is false nothing is read, and the value is 0."""
-        return UOp(Ops.LOAD, (self,) if gate is None else (self, gate))
+        return build(Ops.LOAD, (self,) if gate is None else (self, gate))
 
     def store(self, value: UOp | Number, gate: UOp | None = None) -> UOp:
         """The effect of writing `value` at this address, where `gate` is true."""
-        return UOp(Ops.STORE, (self, self._like(value), *(() if gate is None else (gate,))))
+        return build(Ops.STORE, (self, self._like(value), *(() if gate is None else (gate,))))
 
     def after(self, *dependencies: UOp) -> UOp:
         """This memory once the given effects have happened, anew in each pass of given ranges."""
-        return UOp(Ops.AFTER, (self, *dependencies)) if dependencies else self
+        return build(Ops.AFTER, (self, *dependencies)) if dependencies else self
 
     def end(self, *ranges: UOp) -> UOp:
         """This effect for every value of `ranges`."""
-        return UOp(Ops.END, (self, *ranges)) if ranges else self
+        return build(Ops.END, (self, *ranges)) if ranges else self
+
+
+def build(op: Ops, src: tuple[UOp, ...], arg: Any = None) -> UOp:
+    """The one node with these fields. `op` is not CONST."""
+    key = (op, src, arg)
+    try:
+        entry, rule = _table.get(key), RULES[op]
+    except KeyError:
+        raise UOpError(f"expected one of Ops, got {op!r}") from None
+    except TypeError:
+        raise UOpError(f"{op!r}: sources and argument must be hashable, got {arg!r}") from None
+    if entry is not None and (known := entry()) is not None:
+        return known
+    for source in src:
+        if type(source) is not UOp:
+            raise UOpError(f"{op.name.lower()}: a source must be a UOp, got {source!r}")
+    node: Any = _Fields()
+    node.op, node.src = op, src
+    node.dtype, node.shape, node.addrspace, node.arg = rule(op, src, arg)
+    return _entered(node, key if node.arg is arg else (op, src, node.arg))
+
+
+def _const(value: Any, dtype: DType | None) -> UOp:
+    """The one CONST of this value. Its key is (dtype, value), which most callers have as it is."""
+    if (implied := DTYPE_OF_CLASS.get(type(value))) is not None:
+        entry = _table.get((implied if dtype is None else dtype, value))
+        if entry is not None and (known := entry()) is not None:
+            return known
+    value = constant(value, dtype)
+    dtype = DTYPE_OF_CLASS[type(value)]
+    # 0.0 equals -0.0, and NaN equals nothing.
+    key = (dtype, value.hex() if dtype.is_float and not abs(value) > 0 else value)
+    if (entry := _table.get(key)) is not None and (known := entry()) is not None:
+        return known
+    node: Any = _Fields()
+    node.op, node.src, node.arg = _CONST, (), value
+    node.dtype, node.shape, node.addrspace = dtype, (), None
+    return _entered(node, key)
+
+
+def _entered(node: Any, key: object) -> UOp:
+    """Freeze a new node and enter it in the table, unless another thread's came first."""
+    node._bounds = node._effects = node._rank = None
+    node._serial = next(_serials)
+    node.__class__ = UOp
+    entry = _Entry(node, _forget)
+    entry.key = key
+    while (winner := _table.setdefault(key, entry)()) is None:
+        _remove_dead_weakref(_table, key)
+    return winner
+
+
+def _from_rows(rows: Sequence[traversal.Row]) -> UOp:
+    nodes: list[UOp] = []
+    for op, sources, arg in rows:
+        nodes.append(UOp(op, [nodes[number] for number in sources], arg))
+    return nodes[-1]
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _REPR_PART else f"{text[:_REPR_PART]}..."
 
 
 def range_(n: UOp | int, idx: int, kind: AxisType = AxisType.LOOP) -> UOp:
     """A loop counter from 0 to n - 1. Loops with a lower `idx` lie further out."""
-    return UOp(Ops.RANGE, (n if isinstance(n, UOp) else UOp.const(n),), RangeArg(idx, kind))
+    return build(Ops.RANGE, (n if isinstance(n, UOp) else UOp.const(n),), RangeArg(idx, kind))
 
 
 def sink(*nodes: UOp) -> UOp:

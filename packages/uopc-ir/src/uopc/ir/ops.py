@@ -20,6 +20,9 @@ class _Named(Enum):
     def __repr__(self) -> str:
         return f"{type(self).__name__}.{self.name}"
 
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return getattr, (type(self), self.name)  # Values change when a member is added.
+
 
 class Ops(_Named):
     """What a node does."""
@@ -81,9 +84,7 @@ class Ops(_Named):
     # Combining many elements.
     REDUCE = auto()  # (x, *ranges), ReduceArg: over the last `pop` axes, or else over the ranges
     UNWINDOW = auto()  # (windows), WindowArg: adds every window back to where WINDOW read it
-    SCATTER = (
-        auto()
-    )  # (base, values, *indices), ADD or None: base[indices] += or = values, in order
+    SCATTER = auto()  # (base, values, *indices), ADD or None: base[indices] += or =, in order
     WMMA = auto()  # (a, b, c): c + a @ b, on matrices, in the dtype of c
 
     # Identities on the value.

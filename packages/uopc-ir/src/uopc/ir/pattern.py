@@ -7,6 +7,7 @@ use, into straight-line tests with one `for` loop for each list of sources that 
 from __future__ import annotations
 
 import itertools
+import keyword
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, Final, TypeVar
@@ -20,6 +21,7 @@ _Choice = TypeVar("_Choice")
 Attempt = Callable[[UOp], Any]
 
 _COMMUTATIVE: Final = frozenset({Ops.ADD, Ops.MUL, Ops.CMPNE, Ops.AND, Ops.OR, Ops.XOR})
+_MAX_REORDERED: Final = 20  # Each is a loop, and Python nests no more.
 
 
 class UPat:
@@ -216,6 +218,10 @@ def _has_arg(node: UOp, arg: Any) -> bool:
     return bool(node.arg == arg)
 
 
+def _is_plain(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and name[0] != "_" and not keyword.iskeyword(name)
+
+
 def compile_pattern(pattern: UPat, function: Callable[..., Any]) -> Attempt:
     """A function that calls `function` with the bindings of each match of a node, in turn.
 
@@ -263,9 +269,14 @@ def compile_pattern(pattern: UPat, function: Callable[..., Any]) -> Attempt:
             orders = pair if len(part.src) == 2 else f"orders({node}.src)"
             lines.append(f"{indent}for {targets}in {orders}:")
             indent, fail = indent + " ", "continue"
-    # Names go in as string literals, so no name can be taken for code.
-    bindings = ", ".join(f"{name!r}: {node}" for name, node in bound.items())
-    lines.append(f"{indent}result = function(**{{{bindings}}})")
+            if len(indent) > _MAX_REORDERED:
+                raise ValueError(f"UPat: fewer than {_MAX_REORDERED} parts may match in any order")
+    # Only a plain ASCII identifier is written as a keyword, so no name can be taken for code.
+    bindings = [
+        f"{name}={node}" if _is_plain(name) else f"**{{{hold(name)}: {node}}}"
+        for name, node in bound.items()
+    ]
+    lines.append(f"{indent}result = function({', '.join(bindings)})")
     lines.append(f"{indent}if result is not None and result is not n0: return result")
     exec(compile("\n".join(lines), "<pattern>", "exec"), scope)
     attempt: Attempt = scope.pop("attempt")

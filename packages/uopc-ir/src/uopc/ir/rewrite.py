@@ -5,12 +5,14 @@ Nothing recurses, and each node is visited once. Rules that never settle raise `
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final
 
+from uopc.ir.dtype import DType
 from uopc.ir.errors import RewriteError
-from uopc.ir.node import UOp
+from uopc.ir.node import UOp, build
 from uopc.ir.ops import Ops
 from uopc.ir.pattern import Attempt, UPat, compile_pattern
 
@@ -25,6 +27,20 @@ _DEPTH_PER_NODE: Final = 4
 _STEPS_BLAMED: Final = 100
 
 
+class _Entry:
+    """A rule, compiled on first use. Sums of matchers share their entries."""
+
+    def __init__(self, rule: Rule) -> None:
+        is_pair = isinstance(rule, tuple | list) and len(rule) == 2
+        if not (is_pair and isinstance(rule[0], UPat) and callable(rule[1])):
+            raise TypeError(f"PatternMatcher: a rule is a (UPat, function), got {rule!r}")
+        self.pattern, self.function = rule
+
+    @functools.cached_property
+    def compiled(self) -> tuple[Attempt, str]:
+        return compile_pattern(self.pattern, self.function), _name(self.function)
+
+
 class PatternMatcher:
     """A list of (pattern, function) rules, tried in order. `+` joins two lists.
 
@@ -33,37 +49,33 @@ class PatternMatcher:
     """
 
     def __init__(self, rules: Iterable[Rule]) -> None:
-        self.rules: Final = tuple(rules)
-        for rule in self.rules:
-            is_pair = isinstance(rule, tuple | list) and len(rule) == 2
-            if not (is_pair and isinstance(rule[0], UPat) and callable(rule[1])):
-                raise TypeError(f"PatternMatcher: a rule is a (UPat, function), got {rule!r}")
-        self._compiled: dict[int, tuple[Attempt, str]] = {}
-        self._by_op: dict[Ops, list[tuple[Attempt, str]]] = {}
+        self._entries = [_Entry(rule) for rule in rules]
+        self._index: dict[Ops, dict[DType, list[tuple[Attempt, str]]]] = {}
 
     def __add__(self, other: PatternMatcher) -> PatternMatcher:
         if not isinstance(other, PatternMatcher):
             return NotImplemented
-        return PatternMatcher(self.rules + other.rules)
+        both = PatternMatcher(())
+        both._entries = self._entries + other._entries
+        return both
 
     def rewrite(self, node: UOp) -> UOp | None:
         """What the first rule that applies makes of `node` itself, or None if none does."""
-        for attempt, name in self._rules_for(node.op):
+        for attempt, name in self._rules_for(node.op, node.dtype):
             if (result := attempt(node)) is not None:
                 return _checked(result, name)
         return None
 
-    def _rules_for(self, op: Ops) -> list[tuple[Attempt, str]]:
-        if op not in self._by_op:
-            found = []
-            for position, (pattern, function) in enumerate(self.rules):
-                if pattern.op is None or op in pattern.op:
-                    if position not in self._compiled:
-                        attempt = compile_pattern(pattern, function)
-                        self._compiled[position] = attempt, _name(function)
-                    found.append(self._compiled[position])
-            self._by_op[op] = found
-        return self._by_op[op]
+    def _rules_for(self, op: Ops, dtype: DType) -> list[tuple[Attempt, str]]:
+        by_dtype = self._index.setdefault(op, {})
+        if dtype not in by_dtype:
+            by_dtype[dtype] = [
+                entry.compiled
+                for entry in self._entries
+                if entry.pattern.op is None or op in entry.pattern.op
+                if entry.pattern.dtype is None or dtype in entry.pattern.dtype
+            ]
+        return by_dtype[dtype]
 
 
 def _name(function: Any) -> str:
@@ -110,55 +122,60 @@ def rewrite_with(
     if not isinstance(root, UOp) or not isinstance(matcher, PatternMatcher):
         given = f"{type(root).__name__} and {type(matcher).__name__}"
         raise TypeError(f"graph_rewrite: takes a UOp and a PatternMatcher, got {given}")
-    by_op, final, opaque = matcher._by_op, done.get, None if enter_calls else Ops.CALL
+    index, final, opaque = matcher._index, done.__getitem__, None if enter_calls else Ops.CALL
     limit = _BASE_DEPTH if max_depth is None else max_depth
     # The nodes whose replacements are being rewritten, oldest first, with the rule of each.
     waiting: dict[UOp, str] = {}
-    # A node to visit, or (node, its form with final sources, what a rule made of that).
-    stack: list[Any] = [root]
-    while stack:
-        node = stack.pop()
-        if type(node) is tuple:
-            node, current, result = node
-            done[node] = done[current] = done[result]
-            del waiting[current]
-            continue
-        if node in done:
-            continue
-        current, op, src = node, node.op, node.src
-        if src:
-            new: Any = (src[0], *map(final, src[1:])) if op is opaque else tuple(map(final, src))
-            if None in new:
-                stack.append(node)
-                stack += src[:0:-1] if op is opaque else src[::-1]
-                continue
-            if new != src:
-                current = UOp(op, new, node.arg)
-                if current in done:
-                    done[node] = done[current]
-                    continue
-        for attempt, name in by_op[op] if op in by_op else matcher._rules_for(op):
-            if (result := attempt(current)) is None:
-                continue
-            if type(result) is not UOp:
-                _checked(result, name)
-            if current in waiting:
-                circle = list(waiting.values())[list(waiting).index(current) :]
-                raise _runaway(f"they keep coming back to {current!r}", circle)
-            if trace is not None:
-                trace(name, current, result)
-            waiting[current] = name
-            if len(waiting) > limit:
-                if max_depth is None:
-                    limit = max_depth = limit + _DEPTH_PER_NODE * len(root.toposort())
-                else:
-                    latest = list(waiting.values())[-_STEPS_BLAMED:]
-                    raise _runaway(f"they nest over max_depth={limit} rewrites", latest)
-            stack += ((node, current, result), result)
-            break
+    # A frame is a node and its unvisited sources. Once a rule has fired, it is the triple
+    # (node, its form with final sources, what the rule made of that) and the last of those.
+    stack: list[tuple[Any, Iterator[UOp]]] = []
+    node: Any = None
+    pending: Iterator[UOp] = iter((root,))
+    while True:
+        for source in pending:
+            if source not in done:
+                stack.append((node, pending))
+                node, pending = source, iter(source.src[1:] if source.op is opaque else source.src)
+                break
         else:
-            done[node] = done[current] = current
-    return done[root]
+            if type(node) is not UOp:
+                if node is None:
+                    return done[root]
+                done[node[0]] = done[node[1]] = done[node[2]]
+                del waiting[node[1]]
+                node, pending = stack.pop()
+                continue
+            current, op, old = node, node.op, node.src
+            src = (old[0], *map(final, old[1:])) if op is opaque else tuple(map(final, old))
+            if src != old and (current := build(op, src, node.arg)) in done:
+                done[node] = done[current]
+                node, pending = stack.pop()
+                continue
+            try:
+                rules = index[op][current.dtype]
+            except KeyError:
+                rules = matcher._rules_for(op, current.dtype)
+            for attempt, name in rules:
+                if (result := attempt(current)) is None:
+                    continue
+                if type(result) is not UOp:
+                    _checked(result, name)
+                if current in waiting:
+                    circle = list(waiting.values())[list(waiting).index(current) :]
+                    raise _runaway(f"they keep coming back to {current!r}", circle)
+                if trace is not None:
+                    trace(name, current, result)
+                waiting[current] = name
+                if len(waiting) > limit:
+                    if max_depth is not None:
+                        latest = list(waiting.values())[-_STEPS_BLAMED:]
+                        raise _runaway(f"they nest over max_depth={limit} rewrites", latest)
+                    limit = max_depth = limit + _DEPTH_PER_NODE * len(root.toposort())
+                node, pending = (node, current, result), iter((result,))
+                break
+            else:
+                done[node] = done[current] = current
+                node, pending = stack.pop()
 
 
 def _runaway(symptom: str, rules: list[str]) -> RewriteError:

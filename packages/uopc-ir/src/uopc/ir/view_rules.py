@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from uopc.ir.constant import uniform_value
-from uopc.ir.failure import can_fail
+from uopc.ir.effects import has_effect
 from uopc.ir.node import UOp
 from uopc.ir.ops import VIEWS, Ops
 from uopc.ir.pattern import UPat
@@ -45,20 +45,20 @@ def view_constant(view: UOp) -> UOp | None:
     value = uniform_value(view.src[0])
     if value is None or (view.op is Ops.PAD and (value or math.copysign(1, value) < 0)):
         return None
-    return None if view.op is Ops.INDEX and can_fail(view) else view.const_like(value)
+    return None if view.op is Ops.INDEX and has_effect(view) else view.const_like(value)
 
 
 def index_stack(index: UOp) -> UOp | None:
     """A constant index into a STACK picks that part."""
     stack, first, *others = index.src
-    if stack.op is not Ops.STACK or first.op is not Ops.CONST or can_fail(index):
+    if stack.op is not Ops.STACK or first.op is not Ops.CONST or has_effect(index):
         return None
     return stack.src[first.arg].index(*others)
 
 
 def index_arange(positions: UOp, i: UOp, index: UOp) -> UOp | None:
     """Element i of an ARANGE is i."""
-    return None if can_fail(index) else i.cast(positions.dtype)
+    return None if has_effect(index) else i.cast(positions.dtype)
 
 
 VIEW_RULES = PatternMatcher(

@@ -1,0 +1,74 @@
+"""Walks over a graph: ordering it, rebuilding it, and writing it as a flat table.
+
+None recurses, and each visits a node once. They are the inner loops of most passes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Final
+
+from uopc.ir.ops import Ops
+
+if TYPE_CHECKING:
+    from uopc.ir.node import UOp
+
+Row = tuple[Ops, tuple[int, ...], Any]
+
+_CALL: Final = Ops.CALL
+
+
+def toposort(root: UOp, enter_calls: bool) -> list[UOp]:
+    """The nodes under `root` as a depth-first walk leaves them, taking sources from the left."""
+    order: list[UOp] = []
+    seen: set[UOp] = set()
+    opaque = None if enter_calls else _CALL
+    stack: list[tuple[UOp, Iterator[UOp]]] = []
+    node, pending = root, iter(root.src[1:] if root.op is opaque else root.src)
+    while True:
+        for source in pending:
+            if source not in seen:
+                seen.add(source)
+                if src := source.src:
+                    stack.append((node, pending))
+                    node, pending = source, iter(src[1:] if source.op is opaque else src)
+                    break
+                order.append(source)
+        else:
+            order.append(node)
+            if not stack:
+                return order
+            node, pending = stack.pop()
+
+
+def substitute(
+    root: UOp, replacements: Mapping[UOp, UOp], build: Callable[[Ops, Any, Any], UOp]
+) -> UOp:
+    """`root` rebuilt with `build`, without looking under a replaced node or into a CALL's body."""
+    new = dict(replacements)
+    if root in new:
+        return new[root]
+    final = new.__getitem__
+    stack: list[tuple[UOp, Iterator[UOp]]] = []
+    node, pending = root, iter(root.src[1:] if root.op is _CALL else root.src)
+    while True:
+        for source in pending:
+            if source not in new:
+                if src := source.src:
+                    stack.append((node, pending))
+                    node, pending = source, iter(src[1:] if source.op is _CALL else src)
+                    break
+                new[source] = source
+        else:
+            op, old = node.op, node.src
+            src = (old[0], *map(final, old[1:])) if op is _CALL else tuple(map(final, old))
+            new[node] = result = node if src == old else build(op, src, node.arg)
+            if not stack:
+                return result
+            node, pending = stack.pop()
+
+
+def rows(root: UOp) -> list[Row]:
+    """A row for each node, ending with `root`, that names its sources by their row numbers."""
+    numbers = {node: number for number, node in enumerate(toposort(root, True))}
+    return [(node.op, tuple([numbers[x] for x in node.src]), node.arg) for node in numbers]
