@@ -110,6 +110,15 @@ def test_many_processes_share_one_cache(tmp_path):
     assert not list(tmp_path.rglob("*.partial"))
 
 
+def test_a_device_recalls_what_another_remembered(tmp_path):
+    options = DeviceOptions(cache=str(tmp_path), compiler="not-needed")
+    CPUDevice(options).remember("ab" * 16, b"a plan")
+    assert CPUDevice(options).recall("ab" * 16) == b"a plan"
+    assert CPUDevice(options).recall("cd" * 16) is None
+    with pytest.raises(ValueError, match="hexadecimal digits, not 'plan'"):
+        CPUDevice(options).remember("plan", b"")
+
+
 def test_the_disk_cache_is_bounded_and_keeps_what_is_used(tmp_path):
     (tmp_path / "other").write_bytes(bytes(2 << 20))
     disk = DiskCache(str(tmp_path), limit=1 << 20)

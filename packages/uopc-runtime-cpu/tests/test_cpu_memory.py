@@ -19,7 +19,9 @@ def test_buffers_are_aligned_and_keep_their_bytes(device, size):
     data, back = np.random.default_rng(size).bytes(size), bytearray(size)
     buffer = device.allocate(size)
     buffer.write(memoryview(data))
-    buffer.read(memoryview(back))
+    duplicate = buffer.copy()
+    buffer.write(memoryview(bytes(size)))
+    duplicate.read(memoryview(back))
     assert back == data
     assert address(buffer) % 64 == 0
 

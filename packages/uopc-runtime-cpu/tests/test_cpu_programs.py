@@ -85,8 +85,10 @@ def test_a_failed_check_stops_the_run(device, kind, error):
     loaded = device.load(program(check, INCREMENT, size=3, inputs=1, reuses=0, arena_bytes=1))
     buffer, values = device.allocate(12), np.int32([-1, 2, 3])
     buffer.write(values.data)
+    finished = bytearray(1)
     with pytest.raises(error, match="it is negative"):
-        loaded.run([buffer], [buffer])
+        loaded.run([buffer], [buffer], finished=finished)
+    assert not finished[0]
     buffer.read(values.data)
     assert values.tolist() == [-1, 2, 3]
     buffer.write(np.int32([1, 2, 3]).data)

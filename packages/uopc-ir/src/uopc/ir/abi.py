@@ -159,6 +159,9 @@ class Buffer(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    def copy(self) -> Buffer:
+        """A new buffer with the same bytes."""
+
     def write(self, data: memoryview) -> None:
         """Fill the buffer from `nbytes` contiguous bytes."""
 
@@ -174,12 +177,24 @@ class Executable(Protocol):
         """How many kernels loading had to compile, since no cache held them."""
 
     def run(
-        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], scalars: Sequence[Number] = ()
+        self,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        scalars: Sequence[Number] = (),
+        finished: bytearray | None = None,
     ) -> None:
-        """Run every kernel. Entries in unused slots, and past the last slot, are ignored."""
+        """Run every kernel. Entries in unused slots, and past the last slot, are ignored.
+
+        `finished[0]` becomes 1 once the last kernel has run. After a KeyboardInterrupt, it tells a
+        run that overwrote its inputs from one that stopped before it touched them.
+        """
 
     def profile(
-        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], scalars: Sequence[Number] = ()
+        self,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        scalars: Sequence[Number] = (),
+        finished: bytearray | None = None,
     ) -> list[float]:
         """Run as `run` does, and return the seconds that each kernel took."""
 
@@ -195,3 +210,9 @@ class Device(Protocol):
 
     def load(self, program: Program) -> Executable:
         """Build a program, or find it in a cache. Raises `CompileError`."""
+
+    def recall(self, name: str) -> bytes | None:
+        """What any process gave to `remember` under this name, if the cache still has it."""
+
+    def remember(self, name: str, data: bytes) -> None:
+        """Keep bytes in the device's disk cache, under 32 to 128 lower-case hexadecimal digits."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ class CPUDevice:
         if options.threads is not None and options.threads < 1:
             raise ValueError(f"CPUDevice: threads must be at least 1, not {options.threads}")
         self._options = options
+        self._disk = DiskCache(options.cache)
         self._ready: tuple[Target, Loader] | None = None
 
     @property
@@ -46,6 +48,14 @@ class CPUDevice:
                 "lower it for the device's target"
             )
         return CPUExecutable(program, loader, target.threads)
+
+    def recall(self, name: str) -> bytes | None:
+        """What any process gave to `remember` under this name, if the cache still has it."""
+        return self._disk.get(_entry(name))
+
+    def remember(self, name: str, data: bytes) -> None:
+        """Keep bytes in the disk cache, if it can be written, under a hexadecimal digest."""
+        self._disk.put(_entry(name), data)
 
     def run(
         self, program: Program, *arrays: object, scalars: Sequence[Number] = ()
@@ -83,8 +93,7 @@ class CPUDevice:
         return results
 
     def _start(self) -> tuple[Target, Loader]:
-        disk = DiskCache(self._options.cache)
-        compiler = Compiler(self._options.compiler, self._options.flags, disk)
+        compiler = Compiler(self._options.compiler, self._options.flags, self._disk)
         _, vector_bytes, registers = INSTRUCTION_SETS[compiler.isa]
         caches = machine.cache_bytes()
         target = Target(
@@ -96,5 +105,11 @@ class CPUDevice:
             l2_bytes=caches.get(2) or Target.l2_bytes,
             threads=self._options.threads or machine.cores(),
         )
-        self._ready = target, Loader(compiler, disk)
+        self._ready = target, Loader(compiler, self._disk)
         return self._ready
+
+
+def _entry(name: str) -> str:
+    if not re.fullmatch("[0-9a-f]{32,128}", name):
+        raise ValueError(f"a cache entry's name must be 32 to 128 hexadecimal digits, not {name!r}")
+    return f"{name}.data"

@@ -15,8 +15,8 @@ from uopc.runtime.cpu.workspace import Workspace
 
 DONE, WRONG_BUFFER, CHECK_FAILED, PAUSED, OUTCOMES = range(5)  # As in launch.c.
 
-EXPECTED, ADDRESSES, LAUNCHES, PLAN, SECONDS = map(
-    ffi.typeof, ("Expected[]", "Address[]", "Launch[]", "Plan *", "double[]")
+EXPECTED, ADDRESSES, LAUNCHES, PLAN, SECONDS, FLAG = map(
+    ffi.typeof, ("Expected[]", "Address[]", "Launch[]", "Plan *", "double[]", "char[1]")
 )
 
 
@@ -90,21 +90,34 @@ class CPUExecutable:
         return number, offset
 
     def run(
-        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], scalars: Sequence[Number] = ()
+        self,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        scalars: Sequence[Number] = (),
+        finished: bytearray | None = None,
     ) -> None:
         """Run every kernel. Entries in unused slots, and past the last slot, are ignored."""
-        self._run(inputs, outputs, scalars, ffi.NULL)
+        self._run(inputs, outputs, scalars, ffi.NULL, finished)
 
     def profile(
-        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], scalars: Sequence[Number] = ()
+        self,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        scalars: Sequence[Number] = (),
+        finished: bytearray | None = None,
     ) -> list[float]:
         """Run as `run` does, and return the seconds that each kernel took."""
         seconds = ffi.new(SECONDS, len(self._program.kernels))
-        self._run(inputs, outputs, scalars, seconds)
+        self._run(inputs, outputs, scalars, seconds, finished)
         return list(seconds)
 
     def _run(
-        self, inputs: Sequence[Any], outputs: Sequence[Any], scalars: Sequence[Number], seconds: Any
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        scalars: Sequence[Number],
+        seconds: Any,
+        finished: bytearray | None,
     ) -> None:
         try:
             records = [inputs[slot].record for slot in self._input_slots]
@@ -112,6 +125,7 @@ class CPUExecutable:
         except (AttributeError, IndexError):
             raise self._wrong_buffer(inputs, outputs) from None
         cells = self._scalars.pack(scalars) if self._packs else b""
+        flag = ffi.NULL if finished is None else ffi.from_buffer(FLAG, finished, True)
         nbytes = self._workspace.nbytes
         block = POOL.take(nbytes)
         try:
@@ -121,7 +135,7 @@ class CPUExecutable:
             records.append(block[0])
             buffers = b"".join(records)
             start = 0
-            while status := self._call(self._plan, buffers, cells, start, seconds):
+            while status := self._call(self._plan, buffers, cells, start, seconds, flag):
                 start, outcome = divmod(status, OUTCOMES)
                 if outcome == WRONG_BUFFER:
                     raise self._wrong_buffer(inputs, outputs)

@@ -51,9 +51,11 @@ static long long run_launches(
     return DONE;
 }
 
-/* Runs the launches from `start` on. If `seconds` is not null, it gets the time that each took. */
+/* Runs the launches from `start` on. If `seconds` is not null, it gets the time that each took.
+ * If `finished` is not null it is set after the last, since Ctrl-C can lose what is returned. */
 long long uopc_run(
-    const Plan *plan, const Record *buffers, char *scalars, long long start, double *seconds
+    const Plan *plan, const Record *buffers, char *scalars, long long start, double *seconds,
+    char *finished
 ) {
     for (long long index = 0; index < plan->buffer_count; index++) {
         Expected expected = plan->expected[index];
@@ -64,5 +66,6 @@ long long uopc_run(
     uint64_t mode = swap_float_mode(IEEE_MODE);
     long long outcome = run_launches(plan, buffers, scalars, start, seconds);
     swap_float_mode(mode);
+    if (finished && outcome == DONE) *finished = 1;
     return outcome;
 }

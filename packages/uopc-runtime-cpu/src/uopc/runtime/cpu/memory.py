@@ -138,6 +138,12 @@ class CPUBuffer:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a buffer cannot be copied or pickled; read its bytes instead")
 
+    def copy(self) -> CPUBuffer:
+        """A new buffer with the same bytes."""
+        other = CPUBuffer(self.nbytes)
+        ffi.memmove(other._block[1], self._block[1], self.nbytes)
+        return other
+
     def write(self, data: memoryview) -> None:
         """Fill the buffer from `nbytes` contiguous bytes."""
         self._check("write", data)

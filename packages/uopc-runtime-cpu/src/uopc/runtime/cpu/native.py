@@ -33,7 +33,7 @@ ffi.cdef("""
         long long buffer_count, launch_count, last_pause;
         long long threads, scratch_offset, scratch_stride, table_offset;
     } Plan;
-    typedef long long (*Run)(const Plan *, const char *, const char *, long long, double *);
+    typedef long long (*Run)(const Plan *, const char *, const char *, long long, double *, char *);
 """)
 libc: Any = ffi.dlopen(None)
 
