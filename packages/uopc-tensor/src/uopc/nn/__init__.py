@@ -1,0 +1,40 @@
+"""Layers, optimizers and checkpoints. A model is any Python object that holds tensors."""
+
+from uopc.nn.attention import MultiheadAttention
+from uopc.nn.checkpoint import checkpoint_info, load_checkpoint, save_checkpoint
+from uopc.nn.layers import Conv1d, Conv2d, Dropout, Embedding, Linear, Sequential
+from uopc.nn.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from uopc.nn.optim import SGD, AdamW, clip_grad_norm_
+from uopc.nn.schedules import CosineAnnealingLR, LambdaLR, StepLR
+from uopc.nn.state import load_state_dict, state_dict
+from uopc.nn.storage import load, save
+from uopc.nn.walk import named_tensors, parameters
+
+__all__ = [
+    "SGD",
+    "AdamW",
+    "BatchNorm",
+    "Conv1d",
+    "Conv2d",
+    "CosineAnnealingLR",
+    "Dropout",
+    "Embedding",
+    "GroupNorm",
+    "LambdaLR",
+    "LayerNorm",
+    "Linear",
+    "MultiheadAttention",
+    "RMSNorm",
+    "Sequential",
+    "StepLR",
+    "checkpoint_info",
+    "clip_grad_norm_",
+    "load",
+    "load_checkpoint",
+    "load_state_dict",
+    "named_tensors",
+    "parameters",
+    "save",
+    "save_checkpoint",
+    "state_dict",
+]

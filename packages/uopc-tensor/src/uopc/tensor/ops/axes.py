@@ -1,0 +1,100 @@
+"""Graphs that act along given axes, shared by the families. Axes are counted from the front."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from uopc.ir import DType, Ops, UOp, dtypes
+from uopc.ir.dtype import Number
+from uopc.ir.ops import Shape
+
+
+def position_dtype(size: int) -> DType:
+    """The narrowest integer type to count `size` places in."""
+    return dtypes.i32 if size <= dtypes.i32.max else dtypes.i64
+
+
+def along(vector: UOp, axis: int, shape: Shape) -> UOp:
+    """A vector laid along one axis of `shape`, and repeated along the others."""
+    return vector.reshape(vector.shape + (1,) * (len(shape) - axis - 1)).expand(shape)
+
+
+def positions(shape: Shape, axis: int) -> UOp:
+    """Each element's own index along `axis`."""
+    return along(UOp.arange(shape[axis], position_dtype(shape[axis])), axis, shape)
+
+
+def narrowed(x: UOp, axis: int, start: int, stop: int) -> UOp:
+    """The elements from `start` up to `stop` along one axis."""
+    return x.shrink([(start, stop) if k == axis else (0, n) for k, n in enumerate(x.shape)])
+
+
+def moved(x: UOp, source: int, destination: int) -> UOp:
+    """`x` with one axis in another place."""
+    order = [axis for axis in range(len(x.shape)) if axis != source]
+    order.insert(destination, source)
+    return x.permute(order)
+
+
+def as_rows(x: UOp, axis: int) -> UOp:
+    """`x` with `axis` last. A scalar becomes a row of one element."""
+    return moved(x, axis, len(x.shape) - 1) if x.shape else x.reshape((1,))
+
+
+def from_rows(rows: UOp, axis: int, shape: Shape) -> UOp:
+    """Undo `as_rows` of a value of `shape`. The rows may have changed in length."""
+    return moved(rows, len(shape) - 1, axis) if shape else rows.reshape(())
+
+
+def padded(x: UOp, margins: Sequence[tuple[int, int]], fill: UOp | Number) -> UOp:
+    """`x` within margins of `fill`, a number or a value of the padded shape."""
+    if not any(map(any, margins)):
+        return x
+    return UOp.const(True).expand(x.shape).pad(margins).where(x.pad(margins), fill)
+
+
+def reduced(x: UOp, op: Ops, axes: Sequence[int]) -> UOp:
+    """`x` combined along `axes`, which stay as axes of size 1."""
+    if not axes:
+        return x
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    total = x.permute([*kept, *axes]).reduce(op, len(axes))
+    return total.reshape([1 if axis in axes else n for axis, n in enumerate(x.shape)])
+
+
+def without(x: UOp, axes: Sequence[int]) -> UOp:
+    """`x` less some axes of size 1."""
+    return x.reshape([n for axis, n in enumerate(x.shape) if axis not in axes])
+
+
+def confined(index: UOp, size: int) -> UOp:
+    """`index` with bounds that prove it to lie within `size`, so that lowering adds no check."""
+    if index.vmin < 0:
+        index = index.maximum(0)
+    return index.minimum(max(size - 1, 0)) if index.vmax >= size else index
+
+
+def checked_index(name: str, index: UOp, size: int, *, wraps: bool, what: str = "an index") -> UOp:
+    """An index into `size` places that fails the run if it is none. -1 is the last if it wraps."""
+    if not index.dtype.is_int:
+        raise TypeError(f"{name}: {what} must be an integer, got a tensor of {index.dtype}")
+    if index.dtype is dtypes.u64:
+        index = index.minimum(size)
+    fits_i32 = max(index.dtype.max, size) <= dtypes.i32.max
+    index = index.cast(dtypes.i32 if fits_i32 else dtypes.i64)
+    if wraps and index.vmin < 0:
+        index = (index < 0).where(index + size, index)
+    if index.vmin < 0 or index.vmax >= size:
+        message = f"{name}: {what} is out of range for an axis of size {size}"
+        index = index.check((index >= 0) & (index < size), message, "index")
+    return confined(index, size)
+
+
+def coordinates(index: UOp, axis: int) -> list[UOp]:
+    """An index for every axis: `index` for `axis`, and each element's own place for the others."""
+    return [index if k == axis else positions(index.shape, k) for k in range(len(index.shape))]
+
+
+def picked(rows: UOp, index: UOp) -> UOp:
+    """From each row, the elements that the same row of `index` names. It is known to be valid."""
+    return rows.index(*coordinates(confined(index, rows.shape[-1]), len(rows.shape) - 1))

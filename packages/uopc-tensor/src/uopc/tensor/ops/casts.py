@@ -1,0 +1,55 @@
+"""Changes of element type."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from uopc.ir import DType, UOp, dtypes
+from uopc.tensor.ops.arguments import element_type
+from uopc.tensor.ops.base import TensorBase
+
+
+def _cast(x: UOp, dtype: DType) -> UOp:
+    return x.cast(dtype)
+
+
+class Casts(TensorBase):
+    """`cast`, and PyTorch's short names for it."""
+
+    __slots__ = ()
+
+    def cast(self, dtype: DType) -> Self:
+        """The elements as `dtype`.
+
+        Floats round to nearest. A float becomes an integer by truncation, saturating at the type's
+        limits, and NaN becomes 0. An integer wraps around into a narrower one.
+        """
+        return self._apply(_cast, dtype=element_type("cast", dtype))
+
+    def float(self) -> Self:
+        """The elements as f32."""
+        return self.cast(dtypes.f32)
+
+    def double(self) -> Self:
+        """The elements as f64."""
+        return self.cast(dtypes.f64)
+
+    def half(self) -> Self:
+        """The elements as f16."""
+        return self.cast(dtypes.f16)
+
+    def bfloat16(self) -> Self:
+        """The elements as bf16."""
+        return self.cast(dtypes.bf16)
+
+    def int(self) -> Self:
+        """The elements as i32."""
+        return self.cast(dtypes.i32)
+
+    def long(self) -> Self:
+        """The elements as i64."""
+        return self.cast(dtypes.i64)
+
+    def bool(self) -> Self:
+        """The elements as bool."""
+        return self.cast(dtypes.bool)

@@ -1,0 +1,200 @@
+"""Convolution: padding, sliding windows, and a product summed over channels and taps."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from uopc.ir import Ops, UOp
+from uopc.ir.ops import WindowArg
+from uopc.tensor.ops.alignment import common_dtype, total_dtype
+from uopc.tensor.ops.arguments import Sizes, one_of, per_axis
+from uopc.tensor.ops.axes import along
+from uopc.tensor.ops.base import Operand, TensorBase
+from uopc.tensor.ops.products import contracted
+
+_Sizes = tuple[int, ...]
+
+
+def _batched(name: str, x: UOp, w: UOp, rank: int) -> UOp:
+    """`x` with a batch axis."""
+    if len(w.shape) != rank + 2 or len(x.shape) not in (rank + 1, rank + 2) or 0 in w.shape[2:]:
+        wanted = f"an input of {rank + 1} or {rank + 2} axes and a weight of {rank + 2}"
+        raise ValueError(f"{name}: needs {wanted}, got {x.shape} and {w.shape}")
+    return x if len(x.shape) == rank + 2 else x.reshape((1, *x.shape))
+
+
+def _finished(name: str, total: UOp, x: UOp, w: UOp, bias: tuple[UOp, ...]) -> UOp:
+    """The sums with their bias, in the result's dtype, and with a batch axis only if `x` has."""
+    if bias:
+        if bias[0].shape != total.shape[1:2]:
+            raise ValueError(f"{name}: the bias {bias[0].shape} does not suit the weight {w.shape}")
+        total = total + along(bias[0].cast(total.dtype), 1, total.shape)
+    dtype = total_dtype(common_dtype(name, x, w, *bias))
+    return total.cast(dtype).reshape(total.shape[-len(x.shape) :])
+
+
+def _convolve(
+    x: UOp,
+    w: UOp,
+    *bias: UOp,
+    padding: _Sizes | None,
+    stride: _Sizes,
+    dilation: _Sizes,
+    groups: int,
+) -> UOp:
+    rank = len(stride)
+    name = f"conv{rank}d"
+    windows = _batched(name, x, w, rank)
+    (batch, channels), (outputs, inputs, *taps) = windows.shape[:2], w.shape
+    if channels != inputs * groups or outputs % groups:
+        raise ValueError(
+            f"{name}: channels differ, input {x.shape}, weight {w.shape}, groups={groups}"
+        )
+    reach = [(size - 1) * gap for size, gap in zip(taps, dilation, strict=True)]
+    margins = (
+        [(n // 2, n - n // 2) for n in reach] if padding is None else [(n, n) for n in padding]
+    )
+    windows = windows.pad([(0, 0), (0, 0), *margins])
+    if any(n >= length for n, length in zip(reach, windows.shape[2:], strict=True)):
+        raise ValueError(
+            f"{name}: the weight {w.shape} is larger than the padded input {windows.shape}"
+        )
+    for axis in range(rank):
+        windows = windows.window(2 + axis, taps[axis], stride[axis], dilation[axis])
+    places = windows.shape[2 : 2 + rank]
+    # Both operands get the axes (batch, group, output, *places, input, *taps).
+    windows = windows.reshape((batch, groups, 1, inputs, *places, *taps))
+    windows = windows.permute([0, 1, 2, *range(4, 4 + rank), 3, *range(4 + rank, 4 + 2 * rank)])
+    filters = w.reshape((1, groups, outputs // groups, *[1] * rank, inputs, *taps))
+    total = contracted(windows, filters, 1 + rank, common_dtype(name, x, w, *bias))
+    return _finished(name, total.reshape((batch, outputs, *places)), x, w, bias)
+
+
+def _convolve_transposed(
+    x: UOp,
+    w: UOp,
+    *bias: UOp,
+    padding: _Sizes,
+    stride: _Sizes,
+    dilation: _Sizes,
+    groups: int,
+    extra: _Sizes,
+) -> UOp:
+    rank = len(stride)
+    name = f"conv_transpose{rank}d"
+    images = _batched(name, x, w, rank)
+    (batch, channels, *places), (inputs, outputs, *taps) = images.shape, w.shape
+    if channels != inputs or inputs % groups:
+        raise ValueError(
+            f"{name}: channels differ, input {x.shape}, weight {w.shape}, groups={groups}"
+        )
+    if any(n >= max(step, gap) for n, step, gap in zip(extra, stride, dilation, strict=True)):
+        raise ValueError(f"{name}: output_padding {extra} must be below the stride or the dilation")
+    lengths = [(places[k] - 1) * stride[k] + (taps[k] - 1) * dilation[k] + 1 for k in range(rank)]
+    if 0 in places or any(lengths[k] + extra[k] <= 2 * padding[k] for k in range(rank)):
+        raise ValueError(f"{name}: the input {x.shape} and padding {padding} leave no output")
+    # Each input element gives a window: the axes are (batch, group, output, *places, *taps, input).
+    ones, each = [1] * rank, inputs // groups
+    images = images.reshape((batch, groups, each, 1, *places, *ones))
+    filters = w.reshape((1, groups, each, outputs, *ones, *taps))
+    order = [0, 1, *range(3, 4 + 2 * rank), 2]
+    total = contracted(
+        images.permute(order), filters.permute(order), 1, common_dtype(name, x, w, *bias)
+    )
+    total = total.reshape((batch, groups * outputs, *places, *taps))
+    for k in reversed(range(rank)):
+        total = UOp(Ops.UNWINDOW, (total,), WindowArg(2 + k, lengths[k], stride[k], dilation[k]))
+    total = total.pad([(0, n) for n in (0, 0, *extra)])
+    total = total.shrink(
+        [(cut, n - cut) for cut, n in zip((0, 0, *padding), total.shape, strict=True)]
+    )
+    return _finished(name, total, x, w, bias)
+
+
+class Convolution(TensorBase):
+    """Cross-correlation over the last axes of (batch, channels, ...). The batch is optional."""
+
+    __slots__ = ()
+
+    def _convolve(
+        self,
+        rank: int,
+        operands: tuple[Operand, Operand | None],
+        padding: Sizes | str,
+        stride: Sizes,
+        dilation: Sizes,
+        groups: int,
+    ) -> Self:
+        name = f"conv{rank}d"
+        steps = per_axis(name, "stride", stride, rank, 1)
+        if not isinstance(padding, str):
+            margins = per_axis(name, "padding", padding, rank, 0)
+        elif one_of(name, "padding", padding, "same", "valid") == "valid":
+            margins = (0,) * rank
+        elif max(steps) == 1:
+            margins = None
+        else:
+            raise ValueError(f"{name}: padding='same' needs a stride of 1, got {stride}")
+        w, b = operands
+        return self._apply(
+            _convolve,
+            *((w,) if b is None else (w, b)),
+            padding=margins,
+            stride=steps,
+            dilation=per_axis(name, "dilation", dilation, rank, 1),
+            groups=per_axis(name, "groups", groups, 1, 1)[0],
+        )
+
+    def conv1d(
+        self,
+        w: Operand,
+        b: Operand | None = None,
+        padding: Sizes | str = 0,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Self:
+        """`conv2d` in one dimension: (N, C, L) with `w` of shape (C_out, C / groups, k)."""
+        return self._convolve(1, (w, b), padding, stride, dilation, groups)
+
+    def conv2d(
+        self,
+        w: Operand,
+        b: Operand | None = None,
+        padding: Sizes | str = 0,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Self:
+        """(N, C, H, W) with `w` of shape (C_out, C / groups, kh, kw) and `b` of (C_out,).
+
+        The result is (N, C_out, H', W'), where
+        H' = (H + 2 * padding - dilation * (kh - 1) - 1) // stride + 1. Each setting is one number
+        or one for each axis, and `padding`, which comes before `stride`, may be "same" or "valid".
+        """
+        return self._convolve(2, (w, b), padding, stride, dilation, groups)
+
+    def conv_transpose2d(
+        self,
+        w: Operand,
+        b: Operand | None = None,
+        padding: Sizes = 0,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        output_padding: Sizes = 0,
+    ) -> Self:
+        """The transpose of `conv2d`: (N, C, H, W) with `w` of shape (C, C_out / groups, kh, kw).
+
+        H' = (H - 1) * stride - 2 * padding + dilation * (kh - 1) + output_padding + 1.
+        """
+        name = "conv_transpose2d"
+        return self._apply(
+            _convolve_transposed,
+            *((w,) if b is None else (w, b)),
+            padding=per_axis(name, "padding", padding, 2, 0),
+            stride=per_axis(name, "stride", stride, 2, 1),
+            dilation=per_axis(name, "dilation", dilation, 2, 1),
+            groups=per_axis(name, "groups", groups, 1, 1)[0],
+            extra=per_axis(name, "output_padding", output_padding, 2, 0),
+        )

@@ -1,0 +1,175 @@
+"""NumPy's indexing: takes a key apart into what shapes the graph and what is known at run time."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, Final, Self
+
+from uopc.ir import Ops, UOp, dtypes
+from uopc.tensor.modes import GRADIENTS
+from uopc.tensor.ops.arguments import fitted
+from uopc.tensor.ops.axes import confined, narrowed, position_dtype
+from uopc.tensor.ops.base import Operand, Scalar, TensorBase
+from uopc.tensor.ops.pieces import Pieces
+from uopc.tensor.ops.scans import scan
+from uopc.tensor.ops.selection import ARRAY, NEW_AXIS, Key, Span, getitem, setitem, written
+
+# A slice that fits an axis more often than this is probably one of many, as a batch of a data set
+# is. Its offset is then an operand, so that they all share a plan.
+_MAX_FIXED_SLICES: Final = 4
+
+
+def _count_nonzero(x: UOp) -> UOp:
+    return x.cast(dtypes.bool).cast(dtypes.i64).reduce(Ops.ADD, len(x.shape))
+
+
+def _nonzero(x: UOp, count: int) -> UOp:
+    size = math.prod(x.shape)
+    dtype, mask = position_dtype(size + 1), x.cast(dtypes.bool).reshape((size,))
+    # The zeros all go to a spare slot at the end.
+    slot = confined(mask.where(scan(mask.cast(dtype), Ops.ADD) - 1, count), count + 1)
+    slots = UOp.const(0, dtype).expand((count + 1,))
+    flat = narrowed(UOp(Ops.SCATTER, (slots, UOp.arange(size, dtype), slot)), 0, 0, count)
+    flat, columns = flat.cast(dtypes.i64).reshape((count, 1)), list[UOp]()
+    for length in reversed(x.shape):
+        flat, columns = flat // max(length, 1), [flat % max(length, 1), *columns]
+    return UOp(Ops.CAT, columns, 1) if columns else narrowed(flat, 1, 0, 0)
+
+
+def _fill_masked(x: UOp, value: UOp, mask: UOp) -> UOp:
+    fill = written("index assignment", value, x, x.shape)
+    return (
+        mask.reshape(mask.shape + (1,) * len(x.shape[len(mask.shape) :]))
+        .expand(x.shape)
+        .where(fill, x)
+    )
+
+
+def _is_mask(item: object) -> bool:
+    return isinstance(item, TensorBase) and item.dtype is dtypes.bool
+
+
+class Indexing(Pieces):
+    """`x[key]` and `x[key] = value`, with integers, slices, None, `...`, and int or bool arrays.
+
+    The result is a new value, never an alias. A negative index counts from the end. Of several
+    writes to one place, the last wins.
+    """
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Self:
+        parsed, operands = self._parsed(self._items(key))
+        return self._apply(getitem, *operands, key=parsed)
+
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        items, value = self._items(key), fitted(value, self.dtype)
+        mask, is_scalar = (
+            items[0],
+            isinstance(value, int | float | Scalar) or getattr(value, "shape", None) == (),
+        )
+        if (
+            is_scalar
+            and len(items) == 2
+            and _is_mask(mask)
+            and mask.shape == self.shape[: mask.ndim]
+        ):
+            self._assign(self._apply(_fill_masked, value, mask))  # This need not count the mask.
+        else:
+            parsed, operands = self._parsed(items)
+            self._assign(self._apply(setitem, value, *operands, key=parsed))
+
+    def nonzero(self) -> Self:
+        """The i64 indices of the nonzero elements, of shape (count, ndim), in row-major order.
+
+        The count is part of the shape, so this computes the tensor at once, and `jit` refuses it.
+        So does indexing with a bool tensor.
+        """
+        return self._apply(_nonzero, count=self._apply(_count_nonzero).tolist())
+
+    def _items(self, key: Any) -> list[Any]:
+        """The items of a key, with one `...` among them, and lists and arrays as tensors."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        ellipses = 0
+        for position, item in enumerate(items):
+            if item is Ellipsis:
+                ellipses += 1
+            elif isinstance(item, list | tuple | range):
+                items[position] = type(self)(
+                    list(item), None if item else dtypes.i32, device=self.device
+                )
+            elif getattr(item, "ndim", 0) and not isinstance(item, TensorBase):
+                items[position] = type(self)(item, device=self.device)
+        if ellipses > 1:
+            raise IndexError("index: a key can hold only one ...")
+        return items if ellipses else [*items, Ellipsis]
+
+    def _parsed(self, items: list[Any]) -> tuple[Key, list[Operand]]:
+        shape = self.shape
+        used = sum([item.ndim if _is_mask(item) else item is not None for item in items]) - 1
+        if used > len(shape):
+            raise IndexError(f"index: {used} indices are too many for the shape {shape}")
+        entries: list[Span | str] = []
+        operands: list[Operand] = []
+        picks: dict[int, int] = {}  # for each item that is an integer or an array, its first entry
+        axis = 0
+        for position, item in enumerate(items):
+            if item is None:
+                entries.append(NEW_AXIS)
+            elif item is Ellipsis:
+                entries += [Span(0, length) for length in shape[axis : axis + len(shape) - used]]
+                axis += len(shape) - used
+            elif isinstance(item, TensorBase):
+                picks[position] = len(entries)
+                arrays = self._mask_indices(item, axis) if _is_mask(item) else (item,)
+                entries += [ARRAY] * len(arrays)
+                operands += arrays
+                axis += len(arrays)
+            else:
+                if not isinstance(item, slice):
+                    picks[position] = len(entries)
+                span, start = _span(item, axis, shape)
+                if self._moves(span, start, shape[axis]):
+                    operands.append(Scalar(span.low or 0, position_dtype(shape[axis])))
+                    span = span._replace(low=None)
+                entries.append(span)
+                axis += 1
+        adjacent = picks and max(picks) - min(picks) == len(picks) - 1
+        return Key(tuple(entries), min(picks.values()) if adjacent else 0), operands
+
+    def _mask_indices(self, mask: Any, axis: int) -> tuple[Self, ...]:
+        if not mask.ndim or mask.shape != self.shape[axis : axis + mask.ndim]:
+            raise IndexError(
+                f"index: the mask {mask.shape} does not match {self.shape} at axis {axis}"
+            )
+        indices: Self = mask.nonzero()
+        return indices.unbind(1)
+
+    def _moves(self, span: Span, start: int | None, length: int) -> bool:
+        """Whether to take the offset at run time. Where a gradient is wanted, a view is faster."""
+        if start is None or start < 0 or not 0 < span.width * _MAX_FIXED_SLICES < length:
+            return False
+        return not (GRADIENTS.get() and getattr(self, "requires_grad", False))
+
+
+def _span(item: Any, axis: int, shape: tuple[int, ...]) -> tuple[Span, int | None]:
+    """The places that a slice or an integer selects, and the start as it was written."""
+    try:
+        if isinstance(item, slice):
+            start = None if item.start is None else operator.index(item.start)
+            places = range(*slice(start, item.stop, item.step).indices(shape[axis]))
+            if len(places) < 2:
+                return Span(places[0] if places else 0, len(places)), start
+            return Span(min(places[0], places[-1]), len(places), places.step), start
+        if isinstance(item, bool):
+            raise TypeError
+        at = operator.index(item)
+    except TypeError:
+        wanted = "integers, slices of them, None, ... and integer or bool arrays"
+        raise TypeError(f"index: takes {wanted}, got {item!r}") from None
+    except ValueError as error:
+        raise ValueError(f"index: {error}") from None
+    if not -shape[axis] <= at < shape[axis]:
+        raise IndexError(f"index: {at} is out of range for axis {axis} of the shape {shape}")
+    return Span(at % shape[axis], 1, dropped=True), at

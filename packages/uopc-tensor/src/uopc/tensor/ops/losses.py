@@ -1,0 +1,292 @@
+"""Loss functions, called on the prediction.
+
+`reduction` is "mean", "sum", or "none" for one loss per element or sample.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Final, Self
+
+from uopc.ir import DType, Ops, UOp
+from uopc.tensor.ops.activations import softplus
+from uopc.tensor.ops.alignment import float_dtype, stretched, wide_dtype, working
+from uopc.tensor.ops.arguments import axis_in, axis_or_dim, integer, one_of, probability
+from uopc.tensor.ops.axes import as_rows
+from uopc.tensor.ops.base import Operand, TensorBase
+from uopc.tensor.ops.functions import absolute
+from uopc.tensor.ops.gathering import marked
+from uopc.tensor.ops.normalization import log_softmax, shifted
+
+# As in PyTorch, a probability of exactly zero costs this much rather than inf.
+_LOWEST_LOG: Final = -100
+
+
+def _reduction(name: str, reduction: str) -> str:
+    return one_of(name, "reduction", reduction, "mean", "sum", "none")
+
+
+def _combined(losses: UOp, reduction: str, dtype: DType, counts: UOp | None = None) -> UOp:
+    """The losses reduced. A mean divides by the sum of `counts`, by default one for each."""
+    rank = len(losses.shape)
+    if reduction == "none":
+        return losses.cast(dtype)
+    total = losses.reduce(Ops.ADD, rank)
+    if reduction == "mean":
+        total /= math.prod(losses.shape) if counts is None else counts.reduce(Ops.ADD, rank)
+    return total.cast(dtype)
+
+
+def _class_rows(name: str, x: UOp, labels: UOp, axis: int | None) -> UOp:
+    """The scores with their classes last. Unless given, that axis is the one the labels lack."""
+    rank = len(x.shape)
+    axes = [axis_in(name, axis, x.shape)] if axis is not None else {min(1, rank - 1), rank - 1}
+    if labels.dtype.is_float:
+        fitting = [k for k in axes if rank and labels.shape == x.shape]
+    else:
+        fitting = [k for k in axes if rank and labels.shape == x.shape[:k] + x.shape[k + 1 :]]
+    if not fitting:
+        wanted = "integer labels need its shape less the class axis, and probabilities all of it"
+        raise ValueError(f"{name}: {x.shape} does not suit {labels.dtype} {labels.shape}; {wanted}")
+    if len(fitting) > 1:
+        raise ValueError(f"{name}: the classes of {x.shape} could be axis 1 or -1; give axis")
+    return as_rows(working(x), fitting[0])
+
+
+def _class_weights(name: str, rows: UOp, weights: tuple[UOp, ...]) -> UOp | None:
+    if weights and weights[0].shape != rows.shape[-1:]:
+        raise ValueError(f"{name}: {rows.shape[-1]} classes cannot have weights {weights[0].shape}")
+    return weights[0].cast(rows.dtype).expand(rows.shape) if weights else None
+
+
+def _targets(name: str, labels: UOp, classes: int, ignored: int | None) -> tuple[UOp, UOp]:
+    """Which samples count, and the class of each as a mask."""
+    kept = UOp.const(True).expand(labels.shape)
+    if (
+        labels.dtype.is_int
+        and ignored is not None
+        and labels.dtype.min <= ignored <= labels.dtype.max
+    ):
+        kept = labels.ne(ignored)
+        labels = kept.where(labels, 0)
+    return kept, marked(name, labels, classes)
+
+
+def _labelled_loss(
+    x: UOp,
+    labels: UOp,
+    *extras: UOp,
+    name: str,
+    smooths: bool,
+    ignored: int | None,
+    axis: int | None,
+    reduction: str,
+) -> UOp:
+    """The loss of `cross_entropy` or `nll_loss`. `extras` may be a smoothing, then a weight."""
+    rows = _class_rows(name, x, labels, axis)
+    last, classes = len(rows.shape) - 1, rows.shape[-1]
+    weights = _class_weights(name, rows, extras[smooths:])
+    kept, hit = _targets(name, labels, classes, ignored)
+    offset = UOp.const(0, rows.dtype).expand(labels.shape)
+    if name == "cross_entropy":
+        rows = shifted(rows, (last,))
+        offset = rows.apply(Ops.EXP).reduce(Ops.ADD, 1).apply(Ops.LOG)
+    losses, counts = offset - hit.where(rows, 0).reduce(Ops.ADD, 1), offset.const_like(1)
+    if weights is not None:
+        counts = hit.where(weights, 0).reduce(Ops.ADD, 1)
+        losses *= counts
+    if smooths:
+        every = offset.reshape((*offset.shape, 1)).expand(rows.shape) - rows
+        spread = (every if weights is None else every * weights).reduce(Ops.ADD, 1) / classes
+        share = extras[0].cast(rows.dtype).expand(losses.shape)
+        losses = losses * (1 - share) + spread * share
+    return _combined(kept.where(losses, 0), reduction, float_dtype(x), kept.where(counts, 0))
+
+
+def _soft_cross_entropy(
+    x: UOp, targets: UOp, *extras: UOp, smooths: bool, axis: int | None, reduction: str
+) -> UOp:
+    rows, wanted = (_class_rows("cross_entropy", each, targets, axis) for each in (x, targets))
+    wanted = wanted.cast(rows.dtype)
+    if smooths:
+        share = extras[0].cast(rows.dtype).expand(rows.shape)
+        wanted = wanted * (1 - share) + share / rows.shape[-1]
+    if (weights := _class_weights("cross_entropy", rows, extras[smooths:])) is not None:
+        wanted *= weights
+    logs = log_softmax(rows, (len(rows.shape) - 1,))
+    # A class that is masked with -inf and never wanted costs nothing, rather than 0 * inf.
+    logs = (wanted.eq(0) & logs.eq(-math.inf)).where(0, logs)
+    return _combined(-(wanted * logs).reduce(Ops.ADD, 1), reduction, float_dtype(x))
+
+
+def _cross_entropy(
+    x: UOp,
+    labels: UOp,
+    *extras: UOp,
+    smooths: bool,
+    ignored: int | None,
+    axis: int | None,
+    reduction: str,
+) -> UOp:
+    if labels.dtype.is_float:
+        return _soft_cross_entropy(
+            x, labels, *extras, smooths=smooths, axis=axis, reduction=reduction
+        )
+    return _labelled_loss(
+        x,
+        labels,
+        *extras,
+        name="cross_entropy",
+        smooths=smooths,
+        ignored=ignored,
+        axis=axis,
+        reduction=reduction,
+    )
+
+
+def _paired(name: str, x: UOp, target: UOp) -> tuple[UOp, UOp, DType]:
+    """Both in the dtype to compute in, and that of the loss."""
+    # Broadcasting (n, 1) against (n,) would give a plausible loss over n × n pairs.
+    if target.shape not in (x.shape, ()):
+        raise ValueError(f"{name}: the prediction {x.shape} and the target {target.shape} differ")
+    dtype = float_dtype(x, target)
+    return x.cast(wide_dtype(dtype)), target.cast(wide_dtype(dtype)).expand(x.shape), dtype
+
+
+def _mse_loss(x: UOp, target: UOp, reduction: str) -> UOp:
+    x, target, dtype = _paired("mse_loss", x, target)
+    return _combined((x - target) * (x - target), reduction, dtype)
+
+
+def _l1_loss(x: UOp, target: UOp, reduction: str) -> UOp:
+    x, target, dtype = _paired("l1_loss", x, target)
+    return _combined(absolute(x - target), reduction, dtype)
+
+
+def _weighted(name: str, losses: UOp, weights: tuple[UOp, ...]) -> UOp:
+    return (
+        losses * stretched(name, weights[0].cast(losses.dtype), losses.shape) if weights else losses
+    )
+
+
+def _bounded_log(p: UOp, op: Ops) -> UOp:
+    """LOG or LOG1P, but never below `_LOWEST_LOG`, and with a finite gradient."""
+    too_low = p.apply(op) < _LOWEST_LOG
+    return too_low.where(_LOWEST_LOG, too_low.where(1, p).apply(op))
+
+
+def _binary_cross_entropy(p: UOp, target: UOp, *weights: UOp, reduction: str) -> UOp:
+    name = "binary_cross_entropy"
+    p, target, dtype = _paired(name, p, target)
+    p = p.check(~((p < 0) | (p > 1)), f"{name}: a probability lies outside [0, 1]")
+    losses = -(target * _bounded_log(p, Ops.LOG) + (1 - target) * _bounded_log(-p, Ops.LOG1P))
+    return _combined(_weighted(name, losses, weights), reduction, dtype)
+
+
+def _with_logits(x: UOp, target: UOp, *weights: UOp, weighs_positives: bool, reduction: str) -> UOp:
+    name = "binary_cross_entropy_with_logits"
+    x, target, dtype = _paired(name, x, target)
+    positive = _weighted(name, target * softplus(-x), weights[:weighs_positives])
+    losses = _weighted(name, positive + (1 - target) * softplus(x), weights[weighs_positives:])
+    return _combined(losses, reduction, dtype)
+
+
+def _given(*operands: Operand | None) -> list[Operand]:
+    return [operand for operand in operands if operand is not None]
+
+
+class Losses(TensorBase):
+    """Losses for classification and regression."""
+
+    __slots__ = ()
+
+    @axis_or_dim
+    def cross_entropy(
+        self,
+        labels: Operand,
+        weight: Operand | None = None,
+        *,
+        ignore_index: int | None = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        axis: int | None = None,
+    ) -> Self:
+        """-log_softmax(logits)[label], for logits (N, C) and integer labels (N,).
+
+        Logits may also be (C,), (N, C, ...) or (..., C); where the shapes allow two readings,
+        `axis` must say which holds the classes. Float labels of the logits' shape are
+        probabilities. Samples labelled `ignore_index` do not count, and any other label outside
+        [0, C) fails when the plan runs. `weight`, (C,), weighs samples by their class, and
+        `label_smoothing` is the share of each target that is spread over all classes.
+        """
+        name = "cross_entropy"
+        smoothing = probability(name, "label_smoothing", label_smoothing, self.dtype)
+        return self._apply(
+            _cross_entropy,
+            labels,
+            *_given(smoothing if smoothing.value else None, weight),
+            smooths=bool(smoothing.value),
+            ignored=None if ignore_index is None else integer(name, ignore_index),
+            axis=None if axis is None else integer(name, axis),
+            reduction=_reduction(name, reduction),
+        )
+
+    @axis_or_dim
+    def nll_loss(
+        self,
+        labels: Operand,
+        weight: Operand | None = None,
+        *,
+        ignore_index: int | None = -100,
+        reduction: str = "mean",
+        axis: int | None = None,
+    ) -> Self:
+        """`cross_entropy` with integer labels, for input that has been through `log_softmax`."""
+        return self._apply(
+            _labelled_loss,
+            labels,
+            *_given(weight),
+            name="nll_loss",
+            smooths=False,
+            ignored=None if ignore_index is None else integer("nll_loss", ignore_index),
+            axis=None if axis is None else integer("nll_loss", axis),
+            reduction=_reduction("nll_loss", reduction),
+        )
+
+    def mse_loss(self, target: Operand, *, reduction: str = "mean") -> Self:
+        """(x - target)², for a target of the same shape or a scalar."""
+        return self._apply(_mse_loss, target, reduction=_reduction("mse_loss", reduction))
+
+    def l1_loss(self, target: Operand, *, reduction: str = "mean") -> Self:
+        """|x - target|, for a target of the same shape or a scalar."""
+        return self._apply(_l1_loss, target, reduction=_reduction("l1_loss", reduction))
+
+    def binary_cross_entropy(
+        self, target: Operand, weight: Operand | None = None, *, reduction: str = "mean"
+    ) -> Self:
+        """-weight * (t log p + (1 - t) log(1 - p)), where each log is at least -100.
+
+        A probability outside [0, 1] fails when the plan runs.
+        """
+        reduction = _reduction("binary_cross_entropy", reduction)
+        return self._apply(_binary_cross_entropy, target, *_given(weight), reduction=reduction)
+
+    def binary_cross_entropy_with_logits(
+        self,
+        target: Operand,
+        weight: Operand | None = None,
+        *,
+        reduction: str = "mean",
+        pos_weight: Operand | None = None,
+    ) -> Self:
+        """`sigmoid` and `binary_cross_entropy` in one, accurate for large logits.
+
+        `pos_weight` multiplies the term of the positive class.
+        """
+        return self._apply(
+            _with_logits,
+            target,
+            *_given(pos_weight, weight),
+            weighs_positives=pos_weight is not None,
+            reduction=_reduction("binary_cross_entropy_with_logits", reduction),
+        )

@@ -1,0 +1,136 @@
+"""The graphs behind `x[key]` and `x[key] = value`, for a key that `indexing` has taken apart.
+
+Fixed slices are views. The axes that are indexed at run time move to the front, where one INDEX or
+one SCATTER takes them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Final, NamedTuple
+
+from uopc.ir import Ops, UOp
+from uopc.ir.ops import Shape
+from uopc.tensor.ops.alignment import broadcast_shape, stretched
+from uopc.tensor.ops.arguments import described
+from uopc.tensor.ops.axes import along, checked_index, confined, padded, position_dtype
+
+NEW_AXIS: Final = "new axis"
+ARRAY: Final = "array"  # an axis indexed by the next operand
+
+
+class Span(NamedTuple):
+    """`taken` places, `step` apart. The lowest is `low`, or if that is None the next operand."""
+
+    low: int | None
+    taken: int
+    step: int = 1
+    dropped: bool = False  # as by an integer
+
+    @property
+    def width(self) -> int:
+        return (self.taken - 1) * abs(self.step) + 1 if self.taken else 0
+
+
+class Key(NamedTuple):
+    """An entry for each axis and each new axis, and before which the arrays' axes appear."""
+
+    entries: tuple[Span | str, ...]
+    arrays_at: int
+
+
+class _Selection:
+    """Where the selected elements are, and how they are arranged in the result."""
+
+    def __init__(
+        self, name: str, old: Shape, key: Key, operands: Sequence[UOp], writes: bool
+    ) -> None:
+        remaining = iter(operands)
+        arrays: dict[int, UOp] = {}
+        runs: dict[int, UOp] = {}
+        self.fixed: dict[int, Span] = {}
+        axes = [entry for entry in key.entries if entry != NEW_AXIS]
+        for axis, (entry, length) in enumerate(zip(axes, old, strict=True)):
+            if not isinstance(entry, Span):
+                arrays[axis] = checked_index(name, next(remaining), length, wraps=True)
+            elif entry.low is None:
+                runs[axis] = _run(confined(next(remaining), length - entry.width + 1), entry)
+            elif writes and entry.step != 1:
+                runs[axis] = _run(UOp.const(entry.low, position_dtype(length)), entry)
+            else:
+                self.fixed[axis] = entry
+        shared = broadcast_shape(name, (), *[index.shape for index in arrays.values()])
+        joint = shared + tuple([run.shape[0] for run in runs.values()])
+        self.indices = [
+            index.expand(shared).reshape(shared + (1,) * len(runs)).expand(joint)
+            for index in arrays.values()
+        ] + [along(run, axis, joint) for axis, run in enumerate(runs.values(), len(shared))]
+        self.indexed_first = [*arrays, *runs, *self.fixed]
+        self.spans = [(0, length) for length in old]
+        for axis, span in self.fixed.items():
+            self.spans[axis] = (span.low or 0, (span.low or 0) + span.width)
+        # Each axis has a label: its number in the source, or its place among the arrays' axes.
+        gathered: list[Hashable] = [(ARRAY, axis) for axis in range(len(shared))]
+        labels: list[Hashable] = []
+        self.shape: Shape = ()
+        numbers = iter(range(len(old)))
+        for position, entry in enumerate(key.entries):
+            if position == key.arrays_at:
+                labels, self.shape = labels + gathered, self.shape + shared
+            if entry == NEW_AXIS:
+                self.shape += (1,)
+            elif isinstance(entry, Span):
+                labels.append(next(numbers))
+                self.shape += () if entry.dropped else (entry.taken,)
+            else:
+                next(numbers)
+        self.gathered_shape = joint + tuple([span.taken for span in self.fixed.values()])
+        self.order = [[*gathered, *runs, *self.fixed].index(label) for label in labels]
+
+
+def _run(low: UOp, span: Span) -> UOp:
+    first = 0 if span.step > 0 else span.width - 1
+    return UOp.arange(span.taken, low.dtype) * span.step + (low + first).expand((span.taken,))
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+def getitem(x: UOp, *operands: UOp, key: Key) -> UOp:
+    """`x[key]`."""
+    selection = _Selection("index", x.shape, key, operands, writes=False)
+    x = x.shrink(selection.spans).flip([a for a, span in selection.fixed.items() if span.step < 0])
+    for axis, span in selection.fixed.items():
+        if abs(span.step) > 1:
+            windows = x.window(axis, 1, abs(span.step))
+            x = windows.reshape(windows.shape[:-1])
+    x = x.permute(selection.indexed_first).index(*selection.indices)
+    return x.permute(selection.order).reshape(selection.shape)
+
+
+def written(name: str, value: UOp, into: UOp, shape: Shape) -> UOp:
+    """`value` in the dtype of `into`, broadcast to `shape`."""
+    if value.dtype.is_float and not into.dtype.is_float:
+        raise TypeError(
+            f"{name}: cannot put {described(value)} into {described(into)}; cast it first"
+        )
+    extra = max(len(value.shape) - len(shape), 0)
+    if set(value.shape[:extra]) == {1}:
+        value = value.reshape(value.shape[extra:])
+    return stretched(name, value.cast(into.dtype), shape)
+
+
+def setitem(x: UOp, value: UOp, *operands: UOp, key: Key) -> UOp:
+    """What `x[key] = value` makes of `x`."""
+    name = "index assignment"
+    selection = _Selection(name, x.shape, key, operands, writes=True)
+    block = written(name, value, x, selection.shape)
+    block = block.reshape([selection.gathered_shape[axis] for axis in selection.order])
+    block = block.permute(_inverse(selection.order))
+    if selection.indices:
+        old = x.shrink(selection.spans).permute(selection.indexed_first)
+        block = UOp(Ops.SCATTER, (old, block, *selection.indices))
+    block = block.permute(_inverse(selection.indexed_first))
+    margins = [(start, n - stop) for (start, stop), n in zip(selection.spans, x.shape, strict=True)]
+    return padded(block, margins, x)

@@ -1,0 +1,157 @@
+"""A stable merge sort in which every element finds its own place, so that all work in parallel.
+
+Short runs are ordered by counting. Two runs are merged by a binary search in the other run and a
+scatter: n log² n work in log n rounds. `topk` keeps only the first k of each run as it goes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Final, Generic, NamedTuple, Self, TypeVar
+
+from uopc.ir import Ops, UOp, dtypes
+from uopc.tensor.ops.alignment import working
+from uopc.tensor.ops.arguments import axis_in, axis_or_dim, integer
+from uopc.tensor.ops.axes import (
+    as_rows,
+    confined,
+    coordinates,
+    from_rows,
+    narrowed,
+    padded,
+    picked,
+    position_dtype,
+    positions,
+)
+from uopc.tensor.ops.base import TensorBase
+from uopc.tensor.ops.reductions import argmax
+
+_Tensor = TypeVar("_Tensor")
+
+# Up to this length, comparing all pairs in vectors is faster than merging.
+_MAX_COUNTED: Final = 128
+
+
+class Sorted(NamedTuple, Generic[_Tensor]):
+    """What `sort` and `topk` return: the values, and the i64 index that each came from."""
+
+    values: _Tensor
+    indices: _Tensor
+
+
+def leading_count(rows: UOp, holds: Callable[[UOp], UOp], shape: tuple[int, ...]) -> UOp:
+    """Binary searches, `shape[-1]` in each row: for how many elements a condition holds.
+
+    It holds up to some point of the row, and nowhere after.
+    """
+    length = rows.shape[-1]
+    count = UOp.const(0, position_dtype(length)).expand(shape)
+    while length:
+        # The answer lies between count and count + length, before this step and after it.
+        half = (length + 1) // 2
+        count = holds(picked(rows, count + (half - 1))).where(count + half, count)
+        length //= 2
+    return count
+
+
+def _keys(x: UOp) -> UOp:
+    """Integers in the order of the elements. All NaNs are equal and greatest; -0.0 equals 0.0."""
+    if not x.dtype.is_float:
+        return x.cast(dtypes.i32) if x.dtype.itemsize < 4 else x
+    x = working(x)
+    bits = x.bitcast(dtypes.i32 if x.dtype is dtypes.f32 else dtypes.i64)
+    size = bits & bits.dtype.max
+    return x.ne(x).where(bits.dtype.max, (bits < 0).where(-size, size))
+
+
+def _ranks(runs: UOp) -> UOp:
+    """How many elements of its run come before each."""
+    *batch, length = runs.shape
+    shape = (*batch, length, length)
+    own, other = (
+        runs.reshape((*batch, *axes)).expand(shape) for axes in ((length, 1), (1, length))
+    )
+    earlier = positions(shape, len(batch) + 1) < positions(shape, len(batch))
+    return earlier.where(other <= own, other < own).cast(dtypes.i32).reduce(Ops.ADD, 1)
+
+
+def _merged_ranks(runs: UOp) -> UOp:
+    """The same, where both halves of each run are already in order."""
+    *batch, length = runs.shape
+    pairs = runs.reshape((*batch, 2, length // 2))
+    second = positions(pairs.shape, len(batch)).ne(0)
+    passed = leading_count(
+        pairs.flip([len(batch)]),
+        lambda other: second.where(other <= pairs, other < pairs),
+        pairs.shape,
+    )
+    return (positions(pairs.shape, len(batch) + 1) + passed).reshape(runs.shape)
+
+
+def _placed(values: UOp, ranks: UOp, k: int) -> UOp:
+    """The first `k` of each run, with every value at its rank."""
+    last, length = len(values.shape) - 1, values.shape[-1]
+    places = coordinates(confined(ranks, length), last)
+    ordered = UOp(Ops.SCATTER, (values.const_like(0), values, *places))
+    return narrowed(ordered, last, 0, min(k, length))
+
+
+def first_in_order(rows: UOp, k: int, descending: bool) -> UOp:
+    """The indices of the first `k` elements of each row, once it is sorted stably."""
+    *batch, length = rows.shape
+    keys = ~_keys(rows) if descending else _keys(rows)
+    if k == 0:
+        return UOp.const(0).expand((*batch, 0))
+    if k == 1:
+        return argmax(~keys, (len(batch),))
+    count = 1 << ((length - 1) // _MAX_COUNTED).bit_length()
+    width = -(-length // count)
+    keys = padded(keys, [(0, 0)] * len(batch) + [(0, count * width - length)], keys.dtype.max)
+    order = positions(keys.shape, len(batch)).reshape((*batch, count, width))
+    keys = keys.reshape(order.shape)
+    ranks = UOp(Ops.STAGE, (_ranks(keys),))
+    while count > 1:
+        count, width = count // 2, 2 * min(k, width)
+        keys, order = (_placed(x, ranks, k).reshape((*batch, count, width)) for x in (keys, order))
+        ranks = UOp(Ops.STAGE, (_merged_ranks(keys),))
+    return _placed(order, ranks, k).reshape((*batch, k))
+
+
+def _argsort(x: UOp, axis: int, k: int | None, descending: bool, name: str) -> UOp:
+    axis = axis_in(name, axis, x.shape)
+    rows = as_rows(x, axis)
+    if k is not None and not int(not x.shape) <= k <= rows.shape[-1]:
+        raise ValueError(f"{name}: cannot take {k} elements along axis {axis} of {x.shape}")
+    order = first_in_order(rows, rows.shape[-1] if k is None else k, descending)
+    return from_rows(order.cast(dtypes.i64), axis, x.shape)
+
+
+def _in_order(x: UOp, order: UOp, axis: int) -> UOp:
+    axis = axis_in("sort", axis, x.shape)
+    return from_rows(picked(as_rows(x, axis), as_rows(order, axis)), axis, x.shape)
+
+
+class Sorting(TensorBase):
+    """Ordering along an axis. Equal elements keep their order, and NaN is the greatest."""
+
+    __slots__ = ()
+
+    def _sorted(self, name: str, axis: int, k: int | None, descending: bool) -> Sorted[Self]:
+        axis = integer(name, axis)
+        order = self._apply(_argsort, axis=axis, k=k, descending=bool(descending), name=name)
+        return Sorted(self._apply(_in_order, order, axis=axis), order)
+
+    @axis_or_dim
+    def sort(self, axis: int = -1, descending: bool = False) -> Sorted[Self]:
+        """`(values, indices)`: the elements in order along `axis`, and where each came from."""
+        return self._sorted("sort", axis, None, descending)
+
+    @axis_or_dim
+    def argsort(self, axis: int = -1, descending: bool = False) -> Self:
+        """The indices that `sort` returns."""
+        return self._sorted("argsort", axis, None, descending).indices
+
+    @axis_or_dim
+    def topk(self, k: int, axis: int = -1, largest: bool = True) -> Sorted[Self]:
+        """`(values, indices)` of the `k` largest elements along `axis`, or smallest, in order."""
+        return self._sorted("topk", axis, integer("topk", k), largest)
