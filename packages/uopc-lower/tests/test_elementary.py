@@ -8,7 +8,7 @@ import pytest
 from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.interpreter import interpret
 from uopc.ir.ops import TRANSCENDENTAL
-from uopc.lower.elementary import FUNCTIONS
+from uopc.lower.codegen.elementary import FUNCTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 with_and_without_fma = pytest.mark.parametrize("fma", [True, False])

@@ -6,7 +6,7 @@ import pytest
 from uopc.ir import UOp, dtypes
 from uopc.ir.dtype import convert
 from uopc.ir.interpreter import interpret
-from uopc.lower.halves import narrow, round_to_odd, widen
+from uopc.lower.codegen.halves import narrow, round_to_odd, widen
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 both_halves = pytest.mark.parametrize("half", [dtypes.f16, dtypes.bf16], ids=str)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp, dtypes, range_
+from uopc.ir.folding import fold
 from uopc.ir.linear import Linear
 from uopc.ir.scopes import CLOSERS
 
@@ -16,6 +17,7 @@ INDEX: Final = dtypes.i64
 TRUE: Final = UOp.const(True)
 FALSE: Final = UOp.const(False)
 ZERO: Final = Linear(INDEX, {})
+_INDEX_OPS: Final = frozenset({Ops.ADD, Ops.MUL, Ops.MAX, Ops.FLOORDIV, Ops.FLOORMOD, Ops.CAST})
 
 
 def index_const(value: int) -> UOp:
@@ -32,16 +34,16 @@ def extent(loop: UOp) -> int:
     return int(loop.src[0].vmax)
 
 
-def positive_part(form: Linear) -> Linear:
-    """max(form, 0)."""
-    if form.high <= 0 or form.low >= 0:
-        return form if form.low >= 0 else ZERO
-    return Linear.of(form.node().maximum(0))
+def greatest(a: Linear, b: Linear) -> Linear:
+    """max(a, b)."""
+    if (a - b).low >= 0 or a.low >= b.high:
+        return a
+    return b if (a - b).high <= 0 or a.high <= b.low else Linear.of(a.node().maximum(b.node()))
 
 
-def at_most(form: Linear, limit: int) -> Linear:
-    """min(form, limit), written so that its bounds are tight."""
-    return form if form.high <= limit else positive_part(form * -1 + limit) * -1 + limit
+def least(a: Linear, b: Linear) -> Linear:
+    """min(a, b)."""
+    return greatest(a * -1, b * -1) * -1
 
 
 def both(a: UOp, b: UOp) -> UOp:
@@ -92,6 +94,23 @@ def strides(index: UOp) -> dict[UOp, int | None]:
     return result
 
 
+def lane_offsets(terms: Mapping[UOp, int], lane: UOp) -> list[int] | None:
+    """The sum of the terms for each value of `lane`, or None if they depend on anything else."""
+    offsets = [0] * extent(lane)
+    for term, factor in terms.items():
+        values = {lane: list(range(len(offsets)))}
+        for node in term.toposort() if term is not lane else ():
+            if node.op is Ops.CONST:
+                values[node] = [node.arg] * len(offsets)
+            elif node.op in _INDEX_OPS and node.dtype.is_int and node.src[0].dtype.is_int:
+                rows = zip(*[values[source] for source in node.src])
+                values[node] = [int(fold(node.op, node.dtype, x, node.src[0].dtype)) for x in rows]
+            elif node is not lane:
+                return None
+        offsets = [offset + factor * value for offset, value in zip(offsets, values[term])]
+    return offsets
+
+
 def as_index(node: UOp) -> Linear | None:
     """An integer as a linear form of indices, if it is one and does not wrap around."""
     form = Linear.of(node)
@@ -102,7 +121,11 @@ def as_index(node: UOp) -> Linear | None:
     result = ZERO + form.constant
     for term, factor in form.terms.items():
         inner = term.src[0] if term.op is Ops.CAST else None
-        if inner is None or inner.dtype is not INDEX or (inner.vmin, inner.vmax) != (term.vmin, term.vmax):
+        if (
+            inner is None
+            or inner.dtype is not INDEX
+            or (inner.vmin, inner.vmax) != (term.vmin, term.vmax)
+        ):
             return None
         result += Linear.of(inner) * factor
     return result if result.fits() else None
@@ -112,7 +135,9 @@ def is_sum(node: UOp) -> bool:
     """Whether the node is an inner node of a linear form of indices."""
     if node.dtype is not INDEX or node.shape:
         return False
-    return node.op is Ops.ADD or (node.op is Ops.MUL and Ops.CONST in (node.src[0].op, node.src[1].op))
+    return node.op is Ops.ADD or (
+        node.op is Ops.MUL and Ops.CONST in (node.src[0].op, node.src[1].op)
+    )
 
 
 def tidy(node: UOp) -> UOp:
@@ -123,7 +148,9 @@ def tidy(node: UOp) -> UOp:
         return (a - b).below(0) if a and b and (a - b).fits() else node
     if op in (Ops.FLOORDIV, Ops.FLOORMOD) and src[1].op is Ops.CONST and src[1].arg > 0:
         if node.dtype is INDEX and (form := as_index(src[0])):
-            return (form // int(src[1].arg) if op is Ops.FLOORDIV else form % int(src[1].arg)).node()
+            return (
+                form // int(src[1].arg) if op is Ops.FLOORDIV else form % int(src[1].arg)
+            ).node()
     elif op is Ops.AND and node.dtype is dtypes.bool:
         return both(*src)
     elif op is Ops.WHERE and src[0].op is Ops.CONST:
@@ -152,7 +179,7 @@ def rebind(
             continue
         if node.op is Ops.AFTER:
             # What counted for AFTER was the loop, which simplifying its index might lose.
-            kept = [[x] if x.dtype is dtypes.void else _by_depth(counters_in(x)) for x in src[1:]]
+            kept = [[x] if x.dtype is dtypes.void else by_depth(counters_in(x)) for x in src[1:]]
             new[node] = src[0].after(*dict.fromkeys(x for some in kept for x in some))
         elif is_sum(node):
             new[node] = node.replace(src=src)
@@ -162,17 +189,20 @@ def rebind(
             current = node.replace(src=src)
             if gates and node.op in (Ops.LOAD, Ops.STORE):
                 gate = gate_of(current)
-                for loop in _by_depth(counters_in(node.src[0]) & gates.keys()):
+                for loop in by_depth(counters_in(node.src[0]) & gates.keys()):
                     gate = both(gate, gates[loop])
                 current = gated(current, gate)
             new[node] = tidy(current)
     return new
 
 
-def rebound(root: UOp, replacements: Mapping[UOp, UOp], gates: Mapping[UOp, UOp] | None = None) -> UOp:
+def rebound(
+    root: UOp, replacements: Mapping[UOp, UOp], gates: Mapping[UOp, UOp] | None = None
+) -> UOp:
     """`rebind`, for one whole graph."""
     return rebind(root.toposort(), replacements, gates).get(root, root)
 
 
-def _by_depth(loops: Iterable[UOp]) -> list[UOp]:
+def by_depth(loops: Iterable[UOp]) -> list[UOp]:
+    """The loops, outermost first."""
     return sorted(loops, key=lambda loop: loop.arg.idx)

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from uopc.ir import Ops, UOp, sink
+from uopc.ir import AddrSpace, Ops, UOp, sink
 from uopc.ir.scopes import memory_root
-from uopc.lower.indices import strides
+from uopc.lower.indices import both, gate_of, gated, strides
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,14 @@ class LoopNest:
         """Each LOAD and STORE, with the strides of its address."""
         found = [node for node in self.nodes if node.op in (Ops.LOAD, Ops.STORE)]
         return {node: strides(node.src[0].src[1]) for node in found}
+
+    def guarded(self, gate: UOp) -> LoopNest:
+        """The nest, storing to BUFFERs only where `gate` holds."""
+        stores = [
+            gated(x, both(gate, gate_of(x))) if x.src[0].addrspace is AddrSpace.GLOBAL else x
+            for x in self.body.src
+        ]
+        return LoopNest(self.axes, sink(*stores))
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,9 @@ class _Pusher:
         result: list[Linear] = []
         flat, count = ZERO, 1
         for position, length in zip(index, old, strict=True):
-            flat, count = (flat * length + position, count * length) if length > 1 else (flat, count)
+            flat, count = (
+                (flat * length + position, count * length) if length > 1 else (flat, count)
+            )
             stop, taken = len(result), 1
             while taken < count:
                 taken, stop = taken * new[stop], stop + 1
@@ -200,7 +202,9 @@ class _Pusher:
         self.reductions += 1
         return self.loops(("reduce", self.reductions, count), count, AxisType.REDUCE)
 
-    def unwindow(self, at: Linear, arg: WindowArg, old: Shape) -> tuple[Linear, Linear, UOp, list[UOp]]:
+    def unwindow(
+        self, at: Linear, arg: WindowArg, old: Shape
+    ) -> tuple[Linear, Linear, UOp, list[UOp]]:
         """The windows and taps that cover a position, where they exist, and the loop over them."""
         if arg.dilation == 1:
             ranges, back = self.reduction_loops(ceil_div(old[-1], arg.step))
@@ -213,7 +217,9 @@ class _Pusher:
             exists = offset.below(1)
         return window, tap, both(exists, _within(window, old[arg.axis])), ranges
 
-    def combine(self, element: _Element, operands: list[UOp], inside: UOp, ranges: list[UOp]) -> UOp:
+    def combine(
+        self, element: _Element, operands: list[UOp], inside: UOp, ranges: list[UOp]
+    ) -> UOp:
         """The scalar expression for an element, given those of its sources."""
         node, index, gate = element
         if node.op is Ops.CONST:

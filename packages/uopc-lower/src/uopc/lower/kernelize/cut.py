@@ -10,10 +10,11 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from uopc.ir import Ops, UOp, UOpError, dtypes
+from uopc.ir import Ops, UOp
 from uopc.ir.abi import Layout, Region
 from uopc.ir.scopes import memory_root
 from uopc.lower.costs import size
+from uopc.lower.handwritten import scalars_as_buffers
 from uopc.lower.kernelize.homes import ASSEMBLED, candidates, worth_storing
 from uopc.lower.options import Options
 
@@ -140,15 +141,12 @@ def stored_slots(program: UOp) -> set[int]:
 
 def _call(result: Cut, node: UOp, arguments: tuple[UOp, ...]) -> list[UOp]:
     """Run a loop program on its arguments, or on copies of those that it writes."""
-    body = node.src[0]
-    if any(leaf.op is Ops.VAR or (leaf.op is Ops.PARAM and leaf.shape) for leaf in body.toposort()):
-        raise UOpError(f"lower: {node.arg.name} may only read BUFFERs and scalar PARAMs")
+    body = scalars_as_buffers(node.src[0], 0)
     written = stored_slots(body)
     buffers = [
         result.store(value, sealed=True) if slot in written else result.in_memory(value)
         for slot, value in enumerate(arguments)
     ]
-    assert body.dtype is dtypes.void
     shaped = [buffer.reshape(value.shape) for buffer, value in zip(buffers, arguments, strict=True)]
     result.writes.append(node.replace(src=(body, *shaped)))
     return buffers

@@ -106,7 +106,12 @@ def _group(cut: Cut, write: UOp, position: int) -> Group:
     if write.op is Ops.CALL:
         homes = [cut.places[memory_root(argument)].home for argument in write.src[1:]]
         written = {homes[slot] for slot in stored_slots(write.src[0])}
-        return Group([Nest([write], position, written, dict.fromkeys(homes, 0))], 1, False, members=1 << position)
+        return Group(
+            [Nest([write], position, written, dict.fromkeys(homes, 0))],
+            1,
+            False,
+            members=1 << position,
+        )
     address, value = write.src
     home, nodes = cut.places[memory_root(address)].home, write.toposort()
     reads = rows_read(value)
@@ -117,7 +122,9 @@ def _group(cut: Cut, write: UOp, position: int) -> Group:
     reduction = next(filter(is_reduction, reversed(nodes)), None)
     nest = Nest([write], position, {home}, by_home, len(nodes), reduction)
     is_flag = home.region is Region.ARENA and home in cut.results
-    return Group([nest], size(value), address.op is Ops.BUFFER and not is_flag, members=1 << position)
+    return Group(
+        [nest], size(value), address.op is Ops.BUFFER and not is_flag, members=1 << position
+    )
 
 
 def _merge_all(groups: list[Group], join: Callable[[Group, Group], bool]) -> list[Group]:
@@ -182,7 +189,10 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> bool:
     ]
     rows = math.gcd(feeder.rows, group.rows, *[reader.reads[home] for _, reader, home in edges])
     inside = {home for nest in nests for home in nest.homes} & {h for n in nests for h in n.reads}
-    if len(nests) > _MAX_NESTS or max(h.layout.nbytes for h in inside) > rows * target.l2_bytes // 2:
+    if (
+        len(nests) > _MAX_NESTS
+        or max(h.layout.nbytes for h in inside) > rows * target.l2_bytes // 2
+    ):
         return False
     vectors = sum([nest.work for nest in nests]) * 4 // target.vector_bytes
     if rows < target.threads and vectors > 2 * CYCLES_PER_CHUNK:

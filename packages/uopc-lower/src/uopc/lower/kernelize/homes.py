@@ -82,7 +82,9 @@ def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list
                 if node.op in ELEMENTWISE:
                     uses.setdefault(source, {})[key] = use
                 else:
-                    uses.setdefault(source, {})[path(key, node, position)] = _through(node, source, use)
+                    uses.setdefault(source, {})[path(key, node, position)] = _through(
+                        node, source, use
+                    )
     return stored
 
 
@@ -141,7 +143,9 @@ def worth_storing(value: UOp, uses: list[Use], options: Options) -> bool:
     if work > _MAX_RECOMPUTED or any(is_reduction(node) for node in nodes):
         return True
     loads = [node for node in nodes if node.op is Ops.BUFFER]
-    if size(value) == 1 or all(node.op in (Ops.CAST, Ops.CONST) or node.op not in _COMPUTED for node in nodes):
+    if size(value) == 1 or all(
+        node.op in (Ops.CAST, Ops.CONST) or node.op not in _COMPUTED for node in nodes
+    ):
         return False
     repeated = [use for use in uses if use.repeats > 1]
     if any(use.within is not None and is_contraction(use.within) for use in repeated):
@@ -151,7 +155,9 @@ def worth_storing(value: UOp, uses: list[Use], options: Options) -> bool:
         return True
     if options.opt == 0:
         return False
-    along_rows = any(use.within and not use.moved and not is_contraction(use.within) for use in uses)
+    along_rows = any(
+        use.within and not use.moved and not is_contraction(use.within) for use in uses
+    )
     byte = _CACHED if along_rows else 1
     read = sum([min(size(load) / size(value), 1) * load.dtype.itemsize for load in loads])
     once = work * _INSTRUCTION + read * byte

@@ -31,7 +31,9 @@ def update_in_place(cut: Cut, groups: list[Group], donated: Collection[int]) -> 
         if result.region is not Region.OUTPUT or writer is None or len(writer.nests) > 1:
             continue
         nest = writer.nests[0]
-        own = next(write for write in nest.writes if cut.places.get(write.src[0], (result,))[0] is result)
+        own = next(
+            write for write in nest.writes if cut.places.get(write.src[0], (result,))[0] is result
+        )
         for node in own.toposort(enter_calls=False):
             home = cut.places[node].home if node in cut.places else result
             if home.region is not Region.INPUT or home.index not in donated or home in taken:
@@ -57,7 +59,9 @@ def order(groups: list[Group]) -> list[Group]:
     waiting = {group: len(group.needs) for group in groups}
     ready = [group for group in groups if not group.needs]
     kept = {
-        group: sum([home.layout.nbytes for home in group.homes if _is_temporary(home) and unread[home]])
+        group: sum(
+            [home.layout.nbytes for home in group.homes if _is_temporary(home) and unread[home]]
+        )
         for group in groups
     }
 

@@ -48,7 +48,9 @@ def _spread(node: UOp, target: Target) -> UOp:
     axis, covered = len(kept), length - length % parts
 
     def span(start: int, stop: int) -> UOp:
-        return source.shrink([(start, stop) if i == axis else (0, n) for i, n in enumerate(source.shape)])
+        return source.shrink(
+            [(start, stop) if i == axis else (0, n) for i, n in enumerate(source.shape)]
+        )
 
     blocks = span(0, covered).reshape((*kept, parts, covered // parts, *rest))
     parts_first = (axis, *range(axis), *range(axis + 1, len(blocks.shape)))

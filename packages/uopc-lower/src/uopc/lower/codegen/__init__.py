@@ -1,0 +1,1 @@
+"""From a scheduled loop program to C: accumulate, partition, vectorize, expand, linearize, render."""

@@ -1,0 +1,227 @@
+"""The C types and the primitives that kernels are written in, each declared on first use.
+
+Vectors are GCC vector types, which clang has too, and a vector of bools is a mask of i32. A target's
+builtins stand in where plain C would be slow. Nothing needs a header, which would cost gcc more time
+than a kernel does.
+"""
+
+from __future__ import annotations
+
+from typing import Final
+
+from uopc.ir import DType, dtypes
+from uopc.ir.abi import Target
+from uopc.ir.dtype import DTYPES
+
+INLINE: Final = "static inline __attribute__((always_inline))"
+_C_TYPES: Final = {
+    **{"i8": "signed char", "i16": "short", "i32": "int", "i64": "long long"},
+    **{"u8": "unsigned char", "u16": "unsigned short", "u32": "unsigned"},
+    **{"u64": "unsigned long long", "f32": "float", "f64": "double", "b32": "int"},
+}
+_X86_BYTES: Final = {"sse2": 16, "avx2": 32, "avx512": 64}
+_SHUFFLE: Final = """\
+#if defined(__clang__) || __GNUC__ >= 12
+#define SHUFFLE(picks, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(picks, a, b, ...) __builtin_shuffle(a, b, (picks){__VA_ARGS__})
+#endif"""
+
+
+def integer(itemsize: int, *, signed: bool = True) -> DType:
+    return DTYPES[f"{'i' if signed else 'u'}{8 * itemsize}"]
+
+
+class Intrinsics:
+    """Each method returns a C name or expression, and adds what that needs to `declarations`."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.declarations: dict[str, None] = {}
+
+    def type(self, dtype: DType, lanes: int = 0) -> str:
+        """The type of a vector, or with no lanes of a scalar."""
+        name, itemsize = ("b32", 4) if dtype is dtypes.bool else (dtype.name, dtype.itemsize)
+        if not lanes:
+            self.declarations[f"typedef {_C_TYPES[name]} {name};"] = None
+            return name
+        traits = f"vector_size({itemsize * lanes}), aligned(1), may_alias"
+        self.declarations[f"typedef {_C_TYPES[name]} {name}x{lanes} __attribute__(({traits}));"] = (
+            None
+        )
+        return f"{name}x{lanes}"
+
+    def define(self, result: str, name: str, parameters: str, *lines: str) -> str:
+        body = "".join(f"{line}\n" if line[0] == "#" else f"  {line}\n" for line in lines)
+        self.declarations[f"{INLINE} {result} {name}({parameters}) {{\n{body}}}"] = None
+        return name
+
+    def _x86(self, dtype: DType, lanes: int) -> tuple[str, int] | None:
+        """The suffix and the bits of the x86 instructions for a vector of floats, if it has any."""
+        nbytes = dtype.itemsize * lanes
+        if dtype.is_float and 16 <= nbytes <= _X86_BYTES.get(self.target.isa, 0):
+            return ("ps" if dtype is dtypes.f32 else "pd"), 8 * nbytes
+        return None
+
+    def _by_lane(self, vector: str, lanes: int, element: str) -> list[str]:
+        return [f"{vector} r;", f"for (int i = 0; i < {lanes}; i++) r[i] = {element};", "return r;"]
+
+    def splat(self, dtype: DType, lanes: int) -> str:
+        vector, copies = self.type(dtype, lanes), ", ".join("x" * lanes)
+        negate = ["x = -x;"] if dtype is dtypes.bool else []
+        body = (*negate, f"return ({vector}){{{copies}}};")
+        return self.define(vector, f"splat_{vector}", f"{self.type(dtype)} x", *body)
+
+    def shuffle(self, dtype: DType, lanes: int, a: str, b: str, picks: list[int]) -> str:
+        self.declarations[_SHUFFLE] = None
+        indices = self.type(integer(4 if dtype is dtypes.bool else dtype.itemsize), lanes)
+        return f"SHUFFLE({indices}, {a}, {b}, {', '.join(map(str, picks))})"
+
+    def convert(self, value: str, old: DType, new: DType, lanes: int) -> str:
+        """A vector cast. Widths change by one doubling at a time, or gcc goes lane by lane."""
+        while old is not new:
+            step = new
+            if old.is_int and new.itemsize > 2 * old.itemsize and old.itemsize < 4:
+                step = integer(2 * old.itemsize)
+            elif old.is_int and new.is_float and old.itemsize < 4:
+                step = dtypes.i32
+            elif old.is_int and new.is_int and 2 * new.itemsize < old.itemsize:
+                step = integer(old.itemsize // 2)
+            elif old.is_float and new.is_int and new.itemsize < 4:
+                step = dtypes.i32
+            value, old = f"__builtin_convertvector({value}, {self.type(step, lanes)})", step
+        return value
+
+    def select(self, dtype: DType, lanes: int) -> str:
+        vector, mask = self.type(dtype, lanes), self.type(dtypes.bool, lanes)
+        like = integer(4 if dtype is dtypes.bool else dtype.itemsize)
+        bits, wide = self.type(like, lanes), self.convert("mask", dtypes.i32, like, lanes)
+        body = [f"{bits} m = {wide};", f"return ({vector})((m & ({bits})a) | (~m & ({bits})b));"]
+        if self.target.isa == "avx2" and like.itemsize * lanes == 32 and like.itemsize == 4:
+            floats = self.type(dtypes.f32, lanes)
+            blend = f"__builtin_ia32_blendvps256(({floats})b, ({floats})a, ({floats})mask)"
+            body = [f"return ({vector}){blend};"]
+        return self.define(
+            vector, f"select_{vector}", f"{mask} mask, {vector} a, {vector} b", *body
+        )
+
+    def extreme(self, name: str, dtype: DType, lanes: int) -> str:
+        """`greater(a, b)` is a > b ? a : b, and `lesser(a, b)` is a < b ? a : b."""
+        kind, (sign, short) = (
+            self.type(dtype, lanes),
+            (">", "max") if name == "greater" else ("<", "min"),
+        )
+        if not lanes:
+            body = [f"return a {sign} b ? a : b;"]
+        elif x86 := self._x86(dtype, lanes):
+            builtin = f"__builtin_ia32_{short}{x86[0]}{x86[1] if x86[1] > 128 else ''}"
+            body = [f"return {builtin}(a, b);"]
+            if x86[1] == 512:
+                body = _per_compiler(
+                    f"return {builtin}(a, b, 4);", f"return {builtin}_mask(a, b, a, -1, 4);"
+                )
+        else:
+            bits = self.type(integer(dtype.itemsize), lanes)
+            body = [
+                f"{bits} m = a {sign} b;",
+                f"return ({kind})((m & ({bits})a) | (~m & ({bits})b));",
+            ]
+        return self.define(kind, f"{name}_{kind}", f"{kind} a, {kind} b", *body)
+
+    def maximum(self, dtype: DType, lanes: int) -> str:
+        """MAX of floats. All ones are a NaN, so or-ing the mask of b's NaNs passes them on."""
+        kind, greater = self.type(dtype, lanes), self.extreme("greater", dtype, lanes)
+        body = "return b > a || b != b ? b : a;"
+        if lanes:
+            bits = self.type(integer(dtype.itemsize), lanes)
+            body = f"return ({kind})(({bits}){greater}(b, a) | (b != b));"
+        return self.define(kind, f"max_{kind}", f"{kind} a, {kind} b", body)
+
+    def library(self, function: str, dtype: DType, lanes: int, arity: int) -> str:
+        """A function of the C library, such as sqrt, fma or exp."""
+        scalar = f"__builtin_{function}{'f' if dtype is dtypes.f32 else ''}"
+        if not lanes:
+            return scalar
+        vector, names, x86 = self.type(dtype, lanes), "abc"[:arity], self._x86(dtype, lanes)
+        body = self._by_lane(vector, lanes, f"{scalar}({', '.join(f'{x}[i]' for x in names)})")
+        if x86 and (function == "sqrt" or (function == "fma" and self.target.fma)):
+            stem = "sqrt" if function == "sqrt" else "vfmadd"
+            builtin = f"__builtin_ia32_{stem}{x86[0]}{x86[1] if x86[1] > 128 else ''}"
+            given = ", ".join(names)
+            masked = f"return {builtin}_mask({'a, a' if function == 'sqrt' else given}, -1, 4);"
+            fast = masked if x86[1] == 512 else f"return {builtin}({given});"
+            body = _per_compiler(" ".join(body), fast)
+        elif (
+            self.target.isa == "neon"
+            and function in ("fma", "sqrt")
+            and dtype.itemsize * lanes == 16
+        ):
+            mode = "v4sf" if dtype is dtypes.f32 else "v2df"
+            fast = f"return __builtin_aarch64_{function}{mode}({', '.join(names)});"
+            body = _per_compiler(" ".join(body), fast)
+        parameters = ", ".join(f"{vector} {name}" for name in names)
+        return self.define(vector, f"{function}_{vector}", parameters, *body)
+
+    def bitcast(self, old: DType, new: DType) -> str:
+        a, b = self.type(old), self.type(new)
+        body = (f"{b} y;", "__builtin_memcpy(&y, &x, sizeof y);", "return y;")
+        return self.define(b, f"{a}_as_{b}", f"{a} x", *body)
+
+    def has_masked_access(self, dtype: DType, lanes: int) -> bool:
+        """Whether an instruction loads and stores under any mask."""
+        nbytes = dtype.itemsize * lanes
+        wide_enough = self.target.isa in ("avx2", "avx512") and dtype.itemsize == 4
+        return wide_enough and 16 <= nbytes <= _X86_BYTES[self.target.isa]
+
+    def masked(self, dtype: DType, lanes: int, *, store: bool) -> str:
+        """A load or a store of the adjacent elements that a mask keeps."""
+        vector, mask, element = (
+            self.type(dtype, lanes),
+            self.type(dtypes.bool, lanes),
+            self.type(dtype),
+        )
+        if store:
+            body = [f"for (int i = 0; i < {lanes}; i++) if (mask[i]) p[i] = x[i];"]
+        else:
+            body = self._by_lane(vector, lanes, "mask[i] ? p[i] : 0")
+        if self.has_masked_access(dtype, lanes):
+            floats, bits = self.type(dtypes.f32, lanes), "" if lanes == 4 else 32 * lanes
+            if lanes == 16:
+                kept = "__builtin_ia32_cvtd2mask512(mask)"
+                write = f"storeups512_mask((void *)p, ({floats})x, {kept})"
+                read = f"loadups512_mask((const void *)p, ({floats}){{0}}, {kept})"
+            else:
+                write = f"maskstoreps{bits}((void *)p, mask, ({floats})x)"
+                read = f"maskloadps{bits}((const void *)p, mask)"
+            body = [
+                f"__builtin_ia32_{write};" if store else f"return ({vector})__builtin_ia32_{read};"
+            ]
+        if store:
+            parameters = f"{element} *p, {vector} x, {mask} mask"
+            return self.define("void", f"store_where_{vector}", parameters, *body)
+        return self.define(
+            vector, f"load_where_{vector}", f"const {element} *p, {mask} mask", *body
+        )
+
+    def first(self, dtype: DType, lanes: int, *, store: bool) -> str:
+        """A load or a store of the first n adjacent elements, in pieces whose sizes are n's bits."""
+        vector, element = self.type(dtype, lanes), self.type(dtype)
+        pieces = []
+        for bit in reversed(range(lanes.bit_length() - 1)):
+            at, count = f"(n & -{2 << bit})", 1 << bit
+            ends = [f"p + {at}", f"({element} *)&x + {at}"][:: 1 if store else -1]
+            copy = f"__builtin_memcpy({ends[0]}, {ends[1]}, {count * dtype.itemsize});"
+            pieces.append(f"if (n & {count}) {copy}")
+        if store:
+            whole = f"if (n >= {lanes}) *({vector} *)p = x;"
+            body = [whole, f"if (n >= {lanes} || n <= 0) return;", *pieces]
+            return self.define(
+                "void", f"store_first_{vector}", f"{element} *p, {vector} x, int n", *body
+            )
+        whole = f"if (n >= {lanes}) return *(const {vector} *)p;"
+        body = [whole, f"{vector} x = {{0}};", "if (n <= 0) return x;", *pieces, "return x;"]
+        return self.define(vector, f"load_first_{vector}", f"const {element} *p, int n", *body)
+
+
+def _per_compiler(clang: str, gcc: str) -> list[str]:
+    return ["#ifdef __clang__", clang, "#else", gcc, "#endif"]

@@ -1,0 +1,75 @@
+"""Put the nodes of a loop program in order. Each goes in the outermost loop that its inputs allow.
+
+Within a body, memory is read before any effect that the read does not wait for, and the stores that
+nothing waits for come last. So an update in place reads all its old values first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from uopc.ir import Ops, UOp
+from uopc.ir.scopes import memory_root, open_ranges
+
+
+class Order(NamedTuple):
+    """The nodes outside every loop. For each END, those in its loop, and what it takes from outside."""
+
+    top: list[UOp]
+    bodies: dict[UOp, list[UOp]]
+    hoisted: dict[UOp, list[UOp]]
+
+
+def linearize(program: UOp, sources: Callable[[UOp], Sequence[UOp]]) -> Order:
+    """The order of a program in which each END closes one RANGE, or of a CALL's body.
+
+    `sources` gives the nodes that a node's code is made from. No others are listed, nor any RANGE.
+    """
+    scopes = open_ranges(program)
+    written = {memory_root(node) for node in scopes if node.op is Ops.STORE}
+    bodies: dict[UOp, list[UOp]] = {}
+    hoisted: dict[UOp, list[UOp]] = {}
+
+    def needs(node: UOp) -> Sequence[UOp]:
+        return hoisted[node] if node.op is Ops.END else sources(node)
+
+    def walk(roots: Iterable[UOp], loop: UOp | None, outside: dict[UOp, None]) -> list[UOp]:
+        order: list[UOp] = []
+        seen: set[UOp] = set()
+        stack: list[tuple[UOp | None, Iterator[UOp]]] = [(None, iter(roots))]
+        while stack:
+            for node in stack[-1][1]:
+                if node.op is Ops.RANGE or (loop is not None and loop not in scopes[node]):
+                    outside[node] = None
+                elif node not in seen:
+                    seen.add(node)
+                    stack.append((node, iter(needs(node))))
+                    break
+            else:
+                if (done := stack.pop()[0]) is not None:
+                    order.append(done)
+        return order
+
+    def body(root: UOp, loop: UOp | None, outside: dict[UOp, None]) -> list[UOp]:
+        order = walk([root], loop, outside)
+        waits: dict[UOp, int] = {}  # For each node, a bit for each effect that it waits for.
+        awaited = 0
+        for position, node in enumerate(order):
+            waits[node] = 1 << position if node.op in (Ops.STORE, Ops.END) else 0
+            for source in needs(node):
+                waits[node] |= waits.get(source, 0)
+                awaited |= 0 if node.op is Ops.SINK else waits.get(source, 0)
+        last = [x for at, x in enumerate(order) if x.op is Ops.STORE and not awaited >> at & 1]
+        reads = [node for node in order if node.op is Ops.LOAD and memory_root(node) in written]
+        reads.sort(key=lambda node: waits[node].bit_count())
+        others = [node for node in order if node.op is not Ops.SINK and node not in last]
+        return walk([*reads, *others, *last], loop, {})
+
+    for node in scopes:
+        if node.op is Ops.END:
+            effect, loop = node.src
+            outside = dict.fromkeys(loop.src)
+            bodies[node] = body(effect, loop, outside)
+            hoisted[node] = list(outside)
+    return Order(body(program, None, {}), bodies, hoisted)

@@ -1,0 +1,236 @@
+"""Render an expanded program as one C function, with the declarations that it needs.
+
+A value used once is written where it is used. Small scratch memory is a local array, which gcc
+keeps in registers once loops are unrolled; the rest lies in the chunk's scratch space. The leading
+THREAD loops are not loops in C: they are decoded from the number of the chunk.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Final, NamedTuple
+
+from uopc.ir import AxisType, Ops, UOp, dtypes
+from uopc.ir.abi import ALIGNMENT, Target
+from uopc.ir.constant import uniform_value
+from uopc.ir.scopes import memory_root
+from uopc.lower.codegen.accesses import Access
+from uopc.lower.codegen.expressions import SUM, Code, expression, lanes_of, operands
+from uopc.lower.codegen.intrinsics import INLINE, Intrinsics
+from uopc.lower.codegen.linearize import Order, linearize
+from uopc.lower.costs import ceil_div
+from uopc.lower.indices import extent
+
+_MAX_LOCAL_BYTES: Final = 2048  # The widest register file.
+_MAX_INLINED_TEXT: Final = 56
+_MAX_UNROLLED: Final = 256
+# A longer function is called, since copies of it would cost gcc more than the call costs the CPU.
+_MAX_INLINED_NODES: Final = 160
+_LETTERS: Final = {AxisType.REDUCE: "k", AxisType.UPCAST: "u"}
+
+
+class Source(NamedTuple):
+    """A kernel's C. Its arguments are the BUFFERs with these `slots`."""
+
+    symbol: str
+    text: str
+    declarations: tuple[str, ...]
+    slots: tuple[int, ...]
+    chunks: int
+    scratch_bytes: int
+
+
+def render(program: UOp, target: Target, name: str, heading: str) -> Source:
+    """The kernel `name`, which must be a C identifier."""
+    writer = _Writer(program, target)
+    order = writer.order
+    nodes = [node for body in (order.top, *order.bodies.values()) for node in body]
+    written = {memory_root(node) for node in nodes if node.op is Ops.STORE}
+    buffers = sorted(
+        [node for node in order.top if node.op is Ops.BUFFER], key=lambda x: x.arg.slot
+    )
+    for position, buffer in enumerate(buffers):
+        const, stem = ("", "out") if buffer in written else ("const ", "in")
+        writer.codes[buffer] = Code(f"{stem}{position}")
+        writer.line(
+            f"{const}{writer.c.type(buffer.dtype)} *{stem}{position} = arguments[{position}];"
+        )
+    scratch_bytes = writer.allocate(node for node in order.top if node.op is Ops.ALLOC)
+    writer.threads = _thread_loops(order)
+    writer.body(order.top)
+    signature = "(void *const *arguments, char *scratch, long long chunk) {\n"
+    text = signature + "\n".join(writer.lines) + "\n}\n"
+    declarations = tuple(writer.c.declarations)
+    digest = hashlib.blake2b("\n".join([*declarations, heading, text]).encode(), digest_size=6)
+    symbol = f"{name}_{digest.hexdigest()}"
+    slots = tuple([buffer.arg.slot for buffer in buffers])
+    chunks = math.prod(extent(end.src[1]) for end in writer.threads)
+    return Source(
+        symbol, f"// {heading}\nvoid {symbol}{text}", declarations, slots, chunks, scratch_bytes
+    )
+
+
+def _thread_loops(order: Order) -> list[UOp]:
+    """The ENDs of the loops that become chunks. What lies outside them runs anew in each chunk."""
+    found: list[UOp] = []
+    body = order.top
+    while True:
+        effects = [node for node in body if node.op in (Ops.STORE, Ops.END)]
+        threaded = [x for x in effects if x.op is Ops.END and x.src[1].arg.kind is AxisType.THREAD]
+        if len(threaded) != 1 or threaded[0].src[1].src[0].op is not Ops.CONST:
+            return found
+        (end,) = threaded
+        inside = _stored(end, order)
+        outside = {
+            memory for other in effects if other is not end for memory in _stored(other, order)
+        }
+        reads = {memory_root(node) for node in body if node.op is Ops.LOAD}
+        if extent(end.src[1]) < 1 or any(memory.op is Ops.BUFFER for memory in outside):
+            return found
+        if inside & (reads | outside):
+            return found
+        found.append(end)
+        body = order.bodies[end]
+
+
+def _stored(effect: UOp, order: Order) -> set[UOp]:
+    """The memory that a STORE writes, or a loop and the loops within it."""
+    found, stack = set(), [effect]
+    while stack:
+        node = stack.pop()
+        if node.op is Ops.STORE:
+            found.add(memory_root(node))
+        stack += order.bodies.get(node, ())
+    return found
+
+
+@lru_cache(maxsize=256)
+def _function(body: UOp, name: str, target: Target) -> tuple[str, tuple[str, ...]]:
+    """The name of a CALL's body as a C function, and its definition after all that it needs."""
+    writer = _Writer(body, target)
+    order = writer.order
+    parameters = sorted((x for x in order.top if x.op is Ops.PARAM), key=lambda x: x.arg.slot)
+    types = [writer.c.type(parameter.dtype, lanes_of(parameter)) for parameter in parameters]
+    writer.codes = {parameter: Code(f"x{parameter.arg.slot}") for parameter in parameters}
+    writer.body(order.top)
+    name = f"{name}_{types[0]}"
+    listed = ", ".join(f"{kind} x{slot}" for slot, kind in enumerate(types))
+    storage = INLINE if len(order.top) <= _MAX_INLINED_NODES else "static"
+    head = f"{storage} {writer.c.type(body.dtype, lanes_of(body))} {name}({listed}) {{"
+    text = "\n".join([head, *writer.lines, f"  return {writer.codes[body].text};", "}"])
+    return name, (*writer.c.declarations, text)
+
+
+class _Writer:
+    """Writes statements, and keeps the code that stands for each value in scope."""
+
+    def __init__(self, root: UOp, target: Target) -> None:
+        self.c = Intrinsics(target)
+        self.accesses: dict[UOp, Access] = {}
+        self.order = linearize(root, self.sources)
+        self.codes: dict[UOp, Code] = {}
+        self.lines: list[str] = []
+        self.depth = 1
+        self.variables = 0
+        self.threads: list[UOp] = []
+        self.vector_arrays: set[UOp] = set()
+
+    def sources(self, node: UOp) -> Sequence[UOp]:
+        if node.op not in (Ops.LOAD, Ops.STORE):
+            return operands(node)
+        if node not in self.accesses:
+            self.accesses[node] = Access.of(node, self.c)
+        return self.accesses[node].operands()
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    def allocate(self, allocations: Iterable[UOp]) -> int:
+        """Declare the ALLOCs, and return how much scratch space they take."""
+        taken = 0
+        for number, memory in enumerate(allocations):
+            dtype, size = memory.dtype, max(memory.shape[0], 1)
+            mine = [x for x in self.accesses.values() if memory_root(x.memory) is memory]
+            lanes, *others = {access.lanes * access.in_vectors for access in mine} or {0}
+            element, name = self.c.type(dtype), f"local{number}"
+            if size * dtype.itemsize > _MAX_LOCAL_BYTES:
+                name = f"block{number}"
+                self.line(f"{element} *{name} = ({element} *)(scratch + {taken});")
+                taken += ceil_div(size * dtype.itemsize, ALIGNMENT) * ALIGNMENT
+            elif lanes and not others:
+                self.vector_arrays.add(memory)
+                aligned = f"__attribute__((aligned({lanes * dtype.itemsize})))"
+                self.line(f"{self.c.type(dtype, lanes)} {name}[{size // lanes}] {aligned};")
+            else:
+                self.line(f"{element} {name}[{size}];")
+            self.codes[memory] = Code(name)
+        return taken
+
+    def body(self, nodes: list[UOp]) -> None:
+        # For each value, how many effects come before each of its uses.
+        uses: dict[UOp, list[int]] = {}
+        effects = 0
+        for node in nodes:
+            sources = self.order.hoisted[node] * 2 if node.op is Ops.END else self.sources(node)
+            for source in sources:
+                uses.setdefault(source, []).append(effects)
+            effects += node.op in (Ops.STORE, Ops.END)
+        effects = 0
+        for node in nodes:
+            if node.op is Ops.END:
+                self.loop(node)
+            elif node.op is Ops.STORE:
+                self.line(self.code(node).text)
+            elif node.dtype is not dtypes.void and not node.addrspace and node.op is not Ops.PARAM:
+                code = self.code(node)
+                once = (
+                    uses.get(node, [effects]) == [effects] and len(code.text) <= _MAX_INLINED_TEXT
+                )
+                self.codes[node] = (
+                    code if once or uniform_value(node) is not None else self.named(node, code)
+                )
+            effects += node.op in (Ops.STORE, Ops.END)
+
+    def named(self, node: UOp, code: Code) -> Code:
+        name, self.variables = f"v{self.variables}", self.variables + 1
+        self.line(f"{self.c.type(node.dtype, lanes_of(node))} {name} = {code.text};")
+        return Code(name)
+
+    def code(self, node: UOp) -> Code:
+        if node in self.accesses:
+            vector_array = memory_root(node) in self.vector_arrays
+            return self.accesses[node].code(self.codes, self.c, vector_array=vector_array)
+        given = [self.codes[source] for source in operands(node)]
+        if node.op is not Ops.CALL:
+            return expression(node, given, self.c)
+        name, declarations = _function(node.src[0], node.arg.name, self.c.target)
+        self.c.declarations.update(dict.fromkeys(declarations))
+        return Code(f"{name}({', '.join(code.text for code in given)})")
+
+    def loop(self, end: UOp) -> None:
+        loop, outer = end.src[1], dict(self.codes)
+        count, kind = self.codes[loop.src[0]].at(SUM), self.c.type(loop.dtype)
+        name = f"{_LETTERS.get(loop.arg.kind, 'i')}{self.depth + len(self.threads) - 1}"
+        if end in self.threads:
+            position = self.threads.index(end)
+            name, inner = (
+                f"t{position}",
+                math.prod(extent(x.src[1]) for x in self.threads[position + 1 :]),
+            )
+            share = f"chunk{f' / {inner}' * (inner > 1)}{f' % {count}' * (position > 0)}"
+            self.line(f"{kind} {name} = {share};")
+            self.codes[loop] = Code(name)
+            self.body(self.order.bodies[end])
+            return
+        if loop.arg.kind is AxisType.UPCAST and 1 < extent(loop) <= _MAX_UNROLLED:
+            self.line(f"#pragma GCC unroll {extent(loop)}")
+        self.line(f"for ({kind} {name} = 0; {name} < {count}; {name}++) {{")
+        self.codes[loop] = Code(name)
+        self.depth += 1
+        self.body(self.order.bodies[end])
+        self.depth -= 1
+        self.line("}")
+        self.codes = outer

@@ -1,0 +1,105 @@
+"""Lower one kernel to C. Equal kernels are equal nodes, so each is lowered once."""
+
+from __future__ import annotations
+
+import math
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from uopc.ir import Ops, UOp
+from uopc.ir.abi import Target
+from uopc.ir.ops import ELEMENTWISE, Shape
+from uopc.ir.scopes import memory_root, open_ranges
+from uopc.lower.codegen.accumulate import accumulate
+from uopc.lower.codegen.expand import expand
+from uopc.lower.codegen.partition import partition
+from uopc.lower.codegen.render import Source, render
+from uopc.lower.codegen.vectorize import vectorize
+from uopc.lower.handwritten import normalize
+from uopc.lower.indices import extent
+from uopc.lower.kernelize.extract import ShapedKernel
+from uopc.lower.options import Options
+from uopc.lower.passes import Passes
+from uopc.lower.rangeify import rangeify
+from uopc.lower.schedule.choose import schedule
+
+
+class Lowered(NamedTuple):
+    """A kernel's C, and how much it computes and moves."""
+
+    name: str
+    source: Source
+    flops: int
+    bytes_moved: int
+
+
+def lower_kernel(kernel: ShapedKernel, target: Target, options: Options, passes: Passes) -> Lowered:
+    """The passes that each kernel goes through."""
+    if kernel.name is None:
+        rows = rangeify(kernel)
+        plain = passes.done("rangeify", rows.program())
+        name, heading = _described(kernel, plain)
+        program = passes.done("schedule", schedule(rows, target, options))
+    else:
+        name = heading = re.sub(r"\W", "_", f"k_{kernel.name}", flags=re.ASCII)[:64]
+        program = plain = passes.done("normalize", normalize(kernel.graph))
+    program = passes.done("accumulate", accumulate(program, fma=target.fma and options.opt > 0))
+    if options.opt > 0:
+        program = passes.done("partition", partition(program))
+    program = passes.done("vectorize", vectorize(program))
+    program = passes.done("expand", expand(program, fma=target.fma))
+    source = render(program, target, name, heading)
+    passes.done("render", program)
+    moved = sum([x.shape[0] * x.dtype.itemsize for x in plain.toposort() if x.op is Ops.BUFFER])
+    return Lowered(name, source, _flops(plain), moved)
+
+
+@lru_cache(maxsize=1024)
+def lower_kernel_once(kernel: ShapedKernel, target: Target, options: Options) -> Lowered:
+    """`lower_kernel`, remembered from one program to the next."""
+    return lower_kernel(kernel, target, options, Passes(None))
+
+
+def _flops(program: UOp) -> int:
+    total = 0
+    scopes = open_ranges(program)
+    for node, ranges in scopes.items():
+        if node.op is Ops.REDUCE:
+            node, ranges = node.src[0], ranges.union(node.src[1:])
+        elif node.op not in ELEMENTWISE or node.op in (Ops.CAST, Ops.BITCAST, Ops.WHERE):
+            continue
+        if node.dtype.is_float:
+            total += (
+                math.prod(map(extent, ranges)) * math.prod(node.shape) * (1 + (node.op is Ops.FMA))
+            )
+    return total
+
+
+def _described(kernel: ShapedKernel, program: UOp) -> tuple[str, str]:
+    """A generated kernel's name, and a line on what it computes."""
+    nodes = program.toposort()
+    shape = _result_shape(kernel.graph.src[-1].src[-1])
+    kind = "r" if any(node.op is Ops.REDUCE for node in nodes) else "e"
+    steps = []
+    for node in nodes:
+        if node.op is Ops.REDUCE:
+            steps.append(f"{_REDUCTIONS[node.arg.op]} of {math.prod(map(extent, node.src[1:]))}")
+        elif node.op in ELEMENTWISE and (
+            node.dtype.is_float or node.dtype is kernel.graph.src[-1].src[-1].src[1].dtype
+        ):
+            steps.append(node.op.name.lower())
+    results = {memory_root(node): None for node in nodes if node.op is Ops.STORE}
+    written = ", ".join(f"{x.dtype}[{x.shape[0]}]" for x in results if x.op is Ops.BUFFER)
+    name = "_".join([kind, *map(str, shape or (1,))])
+    return name, f"{name}: {', '.join(dict.fromkeys(steps)) or 'copy'} -> {written}"
+
+
+_REDUCTIONS = {Ops.ADD: "sum", Ops.MAX: "maximum", Ops.MUL: "product"}
+
+
+def _result_shape(store: UOp) -> Shape:
+    value = store.src[1]
+    while value.op is Ops.RESHAPE:
+        value = value.src[0]
+    return value.shape

@@ -1,0 +1,163 @@
+"""`lower`: the passes over a whole graph, and the `Program` that holds its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, TypeVar
+
+from uopc.ir import Ops, UOp, UOpError, dtypes, sink
+from uopc.ir.abi import Argument, CheckArg, Kernel, Layout, Output, Program, Region, Target
+from uopc.ir.calls import inline_calls
+from uopc.lower.costs import size
+from uopc.lower.handwritten import scalars_as_buffers
+from uopc.lower.kernelize.cut import Home, Place, cut, stored_slots
+from uopc.lower.kernelize.extract import ShapedKernel, extract
+from uopc.lower.kernelize.fuse import fuse
+from uopc.lower.kernelize.order import order, update_in_place
+from uopc.lower.kernelize.prepare import prepare
+from uopc.lower.kernelize.spread import spread_reductions
+from uopc.lower.kernels import Lowered, lower_kernel, lower_kernel_once
+from uopc.lower.memory import plan_arena
+from uopc.lower.options import Options
+from uopc.lower.passes import Observer, Passes
+
+_Declared = TypeVar("_Declared")
+
+
+class _Launch(NamedTuple):
+    kernel: ShapedKernel
+    places: Sequence[Place]
+    check: CheckArg | None = None
+
+
+def lower(
+    graph: UOp,
+    target: Target,
+    options: Options = Options(),
+    *,
+    donated: Collection[int] = frozenset(),
+    observe: Observer | None = None,
+) -> Program:
+    """Compile a graph for a target. Nothing is run, and equal arguments give equal programs.
+
+    The graph is a shaped value or a SINK of them, each an output. Its BUFFERs are the inputs and its
+    scalar PARAMs the run-time scalars, by slot. An output may overwrite an input whose slot is
+    `donated`. The graph may also be a loop program: each BUFFER that it stores to is then an output
+    that reuses its input. `observe(name, result, seconds)` is called after each pass.
+    """
+    if not isinstance(graph, UOp) or not isinstance(target, Target):
+        given = f"{type(graph).__name__} and {type(target).__name__}"
+        raise TypeError(f"lower: takes a UOp and a Target, got {given}")
+    passes = Passes(observe)
+    graph = passes.done("inline", inline_calls(graph if graph.op is Ops.SINK else sink(graph)))
+    leaves = graph.toposort(enter_calls=False)
+    inputs = _by_slot([(x, Layout(x.dtype, size(x))) for x in leaves if x.op is Ops.BUFFER])
+    scalars = _by_slot([(x, x.dtype) for x in leaves if x.op is Ops.PARAM])
+    if any(result.dtype is dtypes.void for result in graph.src):
+        launches, outputs = _loop_program(graph, inputs, len(scalars))
+    else:
+        launches, outputs = _kernelize(graph, target, options, donated, passes)
+    lowered: dict[ShapedKernel, Lowered] = {}
+    for kernel in dict.fromkeys(launch.kernel for launch in launches):
+        if observe is None:
+            lowered[kernel] = lower_kernel_once(kernel, target, options)
+        else:
+            lowered[kernel] = lower_kernel(kernel, target, options, passes)
+    used = [
+        [launch.places[slot] for slot in lowered[launch.kernel].source.slots] for launch in launches
+    ]
+    offsets, arena_bytes = plan_arena([[place.home for place in places] for places in used])
+
+    def argument(place: Place) -> Argument:
+        home = place.home
+        offset = offsets.get(home, 0) + place.offset * home.layout.dtype.itemsize
+        return Argument(home.region, home.index, offset)
+
+    kernels = []
+    for launch, places in zip(launches, used, strict=True):
+        name, source, flops, bytes_moved = lowered[launch.kernel]
+        kernels.append(
+            Kernel(
+                name=name,
+                symbol=source.symbol,
+                src=source.text,
+                declarations=source.declarations,
+                arguments=tuple(map(argument, places)),
+                chunks=source.chunks,
+                scratch_bytes=source.scratch_bytes,
+                flops=flops,
+                bytes_moved=bytes_moved,
+                check=launch.check,
+            )
+        )
+    return Program(
+        target=target,
+        kernels=tuple(kernels),
+        inputs=inputs,
+        scalars=scalars,
+        outputs=tuple(outputs),
+        arena_bytes=arena_bytes,
+    )
+
+
+def _by_slot(leaves: list[tuple[UOp, _Declared]]) -> tuple[_Declared | None, ...]:
+    slots: dict[int, _Declared] = {}
+    for leaf, declared in leaves:
+        if slots.setdefault(leaf.arg.slot, declared) != declared:
+            both = f"{slots[leaf.arg.slot]} and {declared}"
+            raise UOpError(f"lower: {leaf.op.name} {leaf.arg.slot} is declared as both {both}")
+    return tuple([slots.get(slot) for slot in range(1 + max(slots, default=-1))])
+
+
+def _kernelize(
+    graph: UOp, target: Target, options: Options, donated: Collection[int], passes: Passes
+) -> tuple[list[_Launch], list[Output]]:
+    prepared, checks = prepare(graph)
+    passes.done("prepare", prepared)
+    if options.opt > 0:
+        prepared = passes.done("spread", spread_reductions(prepared, target))
+    writes = cut(prepared, options)
+    results = writes.results[: len(graph.src)]
+    flags = dict(zip(writes.results[len(results) :], checks, strict=True))
+    for index, home in enumerate(results):
+        home.region, home.index = Region.OUTPUT, index
+    groups = fuse(writes, target, options)
+    reuses = update_in_place(writes, groups, donated)
+    needed = {*writes.results, *[home for group in groups for home in group.reads - group.homes]}
+    launches = []
+    for group in order(groups):
+        kernel, places = extract(writes, group, needed)
+        if not _copies_onto_itself(kernel, places, reuses):
+            launches.append(
+                _Launch(kernel, places, next(filter(None, map(flags.get, group.homes)), None))
+            )
+    passes.done("kernelize", sink(*[launch.kernel.graph for launch in launches]))
+    return launches, [Output(x.layout, reuses[x].index if x in reuses else None) for x in results]
+
+
+def _copies_onto_itself(
+    kernel: ShapedKernel, places: list[Place], reuses: dict[Home, Home]
+) -> bool:
+    if (
+        kernel.name is not None
+        or len(places) != 2
+        or reuses.get(places[0].home) is not places[1].home
+    ):
+        return False
+    return all(
+        node.op in (Ops.SINK, Ops.STORE, Ops.BUFFER, Ops.RESHAPE)
+        for node in kernel.graph.toposort()
+    )
+
+
+def _loop_program(
+    graph: UOp, inputs: Sequence[Layout | None], scalars: int
+) -> tuple[list[_Launch], list[Output]]:
+    if any(result.dtype is not dtypes.void for result in graph.src):
+        raise UOpError("lower: a SINK holds either results or the effects of a loop program")
+    unused = Layout(dtypes.u8, 0)
+    homes = [Home(layout or unused, Region.INPUT, slot) for slot, layout in enumerate(inputs)]
+    homes += [Home(unused, Region.SCALAR, slot) for slot in range(scalars)]
+    outputs = [Output(homes[slot].layout, slot) for slot in sorted(stored_slots(graph))]
+    kernel = ShapedKernel(scalars_as_buffers(graph, len(inputs)), name="program")
+    return [_Launch(kernel, list(map(Place, homes)))], outputs

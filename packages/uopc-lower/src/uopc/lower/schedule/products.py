@@ -1,0 +1,242 @@
+"""Schedules for contractions: sums of a product whose operands are each used many times.
+
+Loops are classified by which operand uses them, so matmul, convolution and their gradients are one
+case. A tile of accumulators in registers takes vectors of one operand, the wide one, times scalars
+of the other. The wide operand may be packed into a panel that stays in the second-level cache.
+Where both run along a summed axis, a tile of dot products needs no packing.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+from uopc.ir import AxisType, Ops, UOp
+from uopc.lower.costs import ceil_div, chunk_count
+from uopc.lower.indices import extent
+from uopc.lower.schedule.loops import MAX_TERMS, Choice, Loop, Pack, Schedule, blocked, tiled
+from uopc.lower.schedule.streams import CACHE_LINE, finished, summing_loops
+from uopc.lower.schedule.traits import (
+    ACROSS_LANES,
+    INSTRUCTION,
+    LATENCY,
+    LOAD,
+    STORE,
+    Part,
+    Traits,
+    volume,
+)
+
+_MAX_TILE_VECTORS: Final = 4
+_MAX_TILE_ROWS: Final = 12
+_TILES_CONSIDERED: Final = 4
+# An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
+_MAX_UNROLLED_EPILOGUE: Final = 64
+_BYTES_PER_CYCLE: Final = 24  # from the outer caches
+
+
+class _Tile(NamedTuple):
+    """Accumulators for `rows` steps of one axis, `copies` of another and `vectors` of a third."""
+
+    wide: UOp
+    narrow: UOp
+    axis: UOp
+    vectors: int
+    row_axis: UOp
+    rows: int
+    copy_axis: UOp | None
+    copies: int
+    packed: bool
+
+
+def product_choices(traits: Traits) -> Iterator[Choice]:
+    """The most promising schedules, if the nest is a contraction."""
+    reduction = traits.reduction
+    if reduction is None or reduction.arg.op is not Ops.ADD or reduction.src[0].op is not Ops.MUL:
+        return
+    parts = {operand: traits.part(operand) for operand in reduction.src[0].src}
+    if len(parts) < 2:
+        return
+    tiles = [(_tile_cycles(traits, parts, tile), tile) for tile in _tiles(traits, parts)]
+    for cycles, tile in sorted(tiles, key=lambda pair: pair[0])[:_TILES_CONSIDERED]:
+        yield _blocks(traits, parts, tile, cycles)
+    yield from _dot_tiles(traits, *parts.values())
+
+
+def _own_axes(traits: Traits, part: Part, other: Part) -> list[UOp]:
+    return [axis for axis in traits.parallel if axis in part.axes and axis not in other.axes]
+
+
+def _even_share(length: int, most: int) -> int:
+    """The smallest step that covers `length` in as few steps as `most` does."""
+    return ceil_div(length, ceil_div(length, most))
+
+
+def _tiles(traits: Traits, parts: dict[UOp, Part]) -> Iterator[_Tile]:
+    for wide, narrow in itertools.permutations(parts):
+        columns = _own_axes(traits, parts[wide], parts[narrow])
+        for axis, row_axis in itertools.product(
+            columns, _own_axes(traits, parts[narrow], parts[wide])
+        ):
+            length = ceil_div(extent(axis), traits.lanes(axis))
+            shapes: list[tuple[int, UOp | None, int]] = []
+            for vectors in range(1, min(length, _MAX_TILE_VECTORS) + 1):
+                shapes.append((vectors, None, 1))
+                for other in columns:
+                    most = (
+                        min(_MAX_TILE_VECTORS // vectors, extent(other)) if other is not axis else 0
+                    )
+                    shapes += [(vectors, other, copies) for copies in range(2, most + 1)]
+            for (vectors, other, copies), packed in itertools.product(shapes, (False, True)):
+                # Beside the accumulators, registers hold the wide vectors and one broadcast scalar.
+                most = (traits.target.registers - 1) // (vectors * copies) - 1
+                rows = _even_share(extent(row_axis), max(min(most, _MAX_TILE_ROWS), 1))
+                yield _Tile(wide, narrow, axis, vectors, row_axis, rows, other, copies, packed)
+
+
+def _counts(traits: Traits, tile: _Tile) -> dict[UOp, int]:
+    """How many tiles lie along each parallel axis."""
+    steps = {tile.axis: tile.vectors * traits.lanes(tile.axis), tile.row_axis: tile.rows}
+    steps |= {} if tile.copy_axis is None else {tile.copy_axis: tile.copies}
+    return {axis: ceil_div(extent(axis), steps.get(axis, 1)) for axis in traits.parallel}
+
+
+def _pack_cycles(traits: Traits, wide: Part, tile: _Tile) -> float:
+    """What it costs to pack all of the wide operand once."""
+    counts = _counts(traits, tile)
+    tiles = math.prod(n for axis, n in counts.items() if axis in wide.axes)
+    each = wide.cycles(tile.axis, traits.lanes(tile.axis)) + STORE + 1
+    return tiles * tile.vectors * tile.copies * volume(traits.summed) * each * tile.packed
+
+
+def _tile_cycles(traits: Traits, parts: dict[UOp, Part], tile: _Tile) -> float:
+    wide, narrow, lanes = parts[tile.wide], parts[tile.narrow], traits.lanes(tile.axis)
+    vectors, terms = tile.vectors * tile.copies, volume(traits.summed)
+    vector = LOAD
+    if not tile.packed:
+        vector = wide.cycles(tile.axis, lanes) + LOAD * bool(
+            extent(tile.axis) % (tile.vectors * lanes)
+        )
+        # Rows far apart share few cache sets and pages, and evict one another.
+        spread = wide.stride(traits.summed[-1]) * extent(traits.summed[-1])
+        vector += 3 * LOAD * (spread > traits.target.l1_bytes)
+    loads = vectors * vector + tile.rows * narrow.cycles()
+    extra = (
+        tile.rows * narrow.instructions + vectors * wide.instructions * (not tile.packed)
+    ) * INSTRUCTION
+    step = max(tile.rows * vectors / 2 + extra, loads, LATENCY) + 0.15 * loads
+    overhead = summing_loops(traits.summed, step)[1]
+    epilogue = tile.rows * vectors * (traits.epilogue.cycles(tile.axis, lanes) + 0.25) + 2 * LATENCY
+    tiles = math.prod(_counts(traits, tile).values())
+    return tiles * (terms * step + overhead + epilogue) + _pack_cycles(traits, wide, tile)
+
+
+def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) -> Choice:
+    """The loops around a tile: blocks that fit the cache, shared out among threads."""
+    wide, narrow, lanes = parts[tile.wide], parts[tile.narrow], traits.lanes(tile.axis)
+    counts, width = _counts(traits, tile), tile.vectors * lanes
+    row_axes = _own_axes(traits, narrow, wide)
+    outer = [axis for axis in traits.parallel if axis is not tile.axis and axis not in row_axes]
+    outer.sort(key=lambda axis: axis is tile.copy_axis)
+    inner, _ = summing_loops(traits.summed, tile.rows * tile.vectors * tile.copies / 2)
+    itemsize, budget = tile.wide.dtype.itemsize, traits.target.l2_bytes // 2
+    depth, deep = volume(traits.summed), traits.summed[0]
+    strided = narrow.stride(traits.summed[-1]) >= CACHE_LINE
+    sliced: list[Loop] = []
+    if depth > MAX_TERMS and (strided or depth * width * tile.copies * itemsize * 2 > budget):
+        each = _even_share(extent(deep), max(MAX_TERMS // 2 * extent(deep) // depth, 1))
+        sliced, depth = [Loop(deep, each)], depth // extent(deep) * each
+        inner[0] = Loop(deep, fresh=True)
+        budget //= 2
+    fits = max(budget // (depth * width * tile.copies * itemsize), 1)
+
+    # More blocks of columns read the narrow operand again, and more blocks of rows pack again.
+    wanted, given = chunk_count(cycles, traits.threads), math.prod(counts[axis] for axis in outer)
+    columns, row_tiles = counts[tile.axis], math.prod(counts[axis] for axis in row_axes)
+    reread = given * volume(row_axes + traits.summed) * itemsize / _BYTES_PER_CYCLE
+    repack = _pack_cycles(traits, wide, tile)
+    options = []
+    for across in {min(fits, _even_share(columns, ceil_div(columns, 1 << n))) for n in range(9)}:
+        across = _even_share(columns, across)
+        blocks = ceil_div(columns, across)
+        tallest = (
+            max(budget // (across * width * tile.copies * tile.rows * itemsize), 1)
+            if sliced
+            else row_tiles
+        )
+        for down in {min(tallest, ceil_div(row_tiles, 1 << n)) for n in range(9)}:
+            chunks = given * blocks * ceil_div(row_tiles, down)
+            total = cycles + reread * (blocks - 1) + repack * (ceil_div(row_tiles, down) - 1)
+            share = total * across * down / (given * columns * row_tiles)
+            used = min(wanted, traits.threads)
+            # A thread that starts late or runs slowly delays the rest by a part of one chunk.
+            time = max(total / used, ceil_div(chunks, used) * share * 0.98) + share * 0.1 * (
+                used > 1
+            )
+            options.append((time, total, across, down))
+    _, total, across, down = min(options)
+
+    shared = AxisType.THREAD if wanted > 1 else AxisType.LOOP
+    steps = {tile.row_axis: tile.rows, tile.copy_axis: tile.copies}
+    loops = [Loop(axis, steps.get(axis, 1), shared) for axis in outer]
+    loops.append(Loop(tile.axis, across * width, shared))
+    within: list[Loop] = []
+    for axis in reversed(row_axes):
+        each = _even_share(counts[axis], max(min(down, counts[axis]), 1))
+        down //= counts[axis]
+        loops.insert(len(outer) + 1, Loop(axis, each * steps.get(axis, 1), shared))
+        within.insert(0, Loop(axis, steps.get(axis, 1)))
+    if len(outer) + 1 < len(loops) and not tile.packed:
+        loops.append(loops.pop(len(outer)))
+    loops += [*sliced, *within, Loop(tile.axis, width), *inner, *tiled(tile.row_axis, tile.rows)]
+    loops += [] if tile.copy_axis is None else tiled(tile.copy_axis, tile.copies)
+    loops = (
+        blocked(loops + tiled(tile.axis, tile.vectors, lanes))
+        if traits.needs_blocks
+        else loops + tiled(tile.axis, tile.vectors, lanes)
+    )
+    packs = []
+    if tile.packed:
+        by_rows = wide.stride(tile.axis) < wide.stride(traits.summed[-1])
+        level = len(loops) - 1 - loops[::-1].index(within[0])
+        packs.append(Pack(tile.wide, level, (*traits.summed, tile.axis) if by_rows else ()))
+    work = tile.rows * tile.vectors * tile.copies * traits.epilogue.cycles(tile.axis, lanes)
+    unroll = work <= _MAX_UNROLLED_EPILOGUE and not sliced
+    return Choice(total, Schedule(tuple(loops), tuple(packs), unroll))
+
+
+def _dot_tiles(traits: Traits, first: Part, second: Part) -> Iterator[Choice]:
+    """The best tile of dot products along each summed axis."""
+    sides = [_own_axes(traits, first, second) or [None], _own_axes(traits, second, first) or [None]]
+    for axis in traits.summed:
+        lanes, options = traits.lanes(axis), []
+        others = [other for other in traits.summed if other is not axis]
+        vectors = ceil_div(extent(axis), lanes)
+        masked = LOAD * bool(extent(axis) % lanes) / vectors
+        for a, b, most in itertools.product(*sides, range(1, _MAX_TILE_VECTORS + 1)):
+            n = 1 if b is None else _even_share(extent(b), most)
+            m = (
+                1
+                if a is None
+                else _even_share(extent(a), min((traits.target.registers - 1) // n - 1, 8))
+            )
+            loads = m * (first.cycles(axis, lanes) + masked) + n * (
+                second.cycles(axis, lanes) + masked
+            )
+            step = max(m * n * (0.5 + masked), loads, LATENCY) + 0.2 * loads
+            steps = {x: count for x, count in ((a, m), (b, n)) if x is not None}
+            tiles = math.prod(ceil_div(extent(x), steps.get(x, 1)) for x in traits.parallel)
+            each = volume(others) * (vectors * step + 1) + m * n * (
+                ACROSS_LANES + traits.epilogue.cycles()
+            )
+            options.append((tiles * each, steps))
+        cycles, steps = min(options, key=lambda option: option[0])
+        # The larger operand is read once, and the smaller again and again from the cache.
+        larger = max(first, second, key=lambda part: volume(part.axes & set(traits.parallel)))
+        outer = sorted(traits.parallel, key=lambda x: x not in larger.axes)
+        loops = [Loop(x, steps.get(x, 1)) for x in outer] + [*map(Loop, others), Loop(axis, lanes)]
+        loops += [loop for x, count in steps.items() for loop in tiled(x, count)]
+        if steps:
+            yield finished(traits, loops + tiled(axis, 1, lanes), cycles, unroll=False)

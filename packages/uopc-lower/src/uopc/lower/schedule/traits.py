@@ -1,0 +1,104 @@
+"""What the heuristics ask about a nest: what a part of it costs along an axis, in cycles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Final
+
+from uopc.ir import AxisType, Ops, UOp, dtypes
+from uopc.ir.abi import Target
+from uopc.ir.scopes import open_ranges
+from uopc.lower.costs import instructions
+from uopc.lower.indices import INDEX, TRUE, extent, gate_of, is_sum
+from uopc.lower.nests import LoopNest
+
+# A core starts about two loads or two arithmetic instructions a cycle, and one store.
+LOAD: Final = 0.5
+STORE: Final = 1.0
+INSTRUCTION: Final = 0.4
+LATENCY: Final = 4.0  # of an addition or a fused multiply-add
+LOOP_ENTRY: Final = 3.0
+ACROSS_LANES: Final = 6.0
+_SHUFFLED_LOAD: Final = 2.5
+_GATHERED_LANE: Final = 0.9
+_SCATTERED_LANE: Final = 1.5
+
+
+def volume(axes: Iterable[UOp]) -> int:
+    """How many passes the loops make together."""
+    return math.prod(map(extent, axes))
+
+
+class Part:
+    """Some nodes of a nest: an operand, the term of its reduction, or its epilogue."""
+
+    def __init__(self, nodes: list[UOp], nest: LoopNest) -> None:
+        self.axes = {node for node in nodes if node.op is Ops.RANGE}
+        self.accesses = {node: nest.accesses[node] for node in nodes if node in nest.accesses}
+        self.instructions = instructions(node for node in nodes if not is_sum(node))
+        self.is_gated = any(gate_of(node) is not TRUE for node in self.accesses)
+
+    def cycles(self, axis: UOp | None = None, lanes: int = 1) -> float:
+        """For one vector along `axis`, or for one scalar."""
+        total = self.instructions * INSTRUCTION
+        for node, strides in self.accesses.items():
+            stride = strides.get(axis, 0) if axis is not None else 0
+            if stride in (0, 1):
+                total += LOAD if node.op is Ops.LOAD else STORE
+            elif node.op is Ops.STORE:
+                total += lanes * _SCATTERED_LANE
+            else:
+                total += _SHUFFLED_LOAD if stride in (-1, 2, -2) else lanes * _GATHERED_LANE
+        return total
+
+    def stride(self, axis: UOp) -> float:
+        """The most bytes that an access moves for a step along `axis`."""
+        steps = [
+            (strides.get(axis, 0), node.src[0].dtype) for node, strides in self.accesses.items()
+        ]
+        return max(
+            [math.inf if n is None else abs(n) * dtype.itemsize for n, dtype in steps], default=0
+        )
+
+
+class Traits:
+    """A nest with one reduction at most, on a target that gives it `threads` threads."""
+
+    def __init__(self, nest: LoopNest, target: Target, threads: int) -> None:
+        self.nest, self.target, self.threads = nest, target, threads
+        self.reduction = nest.reductions[0] if nest.reductions else None
+        self.parallel = [axis for axis in nest.axes if axis.arg.kind is not AxisType.REDUCE]
+        self.ordered = [axis for axis in nest.axes if axis.arg.kind is AxisType.REDUCE]
+        self.summed = [] if self.reduction is None else list(self.reduction.src[1:])
+        self.term = self.part(None if self.reduction is None else self.reduction.src[0])
+        after = {nest.body}
+        for node in reversed(nest.nodes):
+            if node in after and node is not self.reduction:
+                after.update(node.src)
+        self.epilogue = Part([node for node in nest.nodes if node in after], nest)
+        self._widest: dict[UOp, int] = {}
+        for node, ranges in open_ranges(nest.body).items():
+            if node.dtype.itemsize > 4 and not _narrows(node):
+                self._widest.update(dict.fromkeys(ranges, node.dtype.itemsize))
+
+    def part(self, root: UOp | None) -> Part:
+        return Part([] if root is None else root.toposort(), self.nest)
+
+    def lanes(self, axis: UOp) -> int:
+        """The lanes of a vector along `axis`: a register's worth, or fewer if it is that short."""
+        most = max(self.target.vector_bytes // self._widest.get(axis, 4), 2)
+        return min(most, max(1 << (extent(axis) - 1).bit_length(), 4))
+
+    @property
+    def needs_blocks(self) -> bool:
+        """Whether the order of the reduction's terms changes how it rounds."""
+        reduction = self.reduction
+        return reduction is not None and reduction.dtype.is_float and reduction.arg.op is Ops.ADD
+
+
+def _narrows(node: UOp) -> bool:
+    """Whether the node is an address, or an index that a vector holds in 32 bits."""
+    if node.addrspace is not None or is_sum(node):
+        return True
+    return bool(node.dtype is INDEX and dtypes.i32.min <= node.vmin <= node.vmax <= dtypes.i32.max)
