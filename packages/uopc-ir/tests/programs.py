@@ -1,6 +1,6 @@
 """Seeded random programs for the property tests, and the values to try them on.
 
-UOPC_TEST_CASES=1000000 turns each property test into a long sweep.
+UOPC_TEST_CASES=1000000 turns each property test into a long sweep. UOPC_TEST_SEED varies it.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from uopc.ir.interpreter.arithmetic import NUMPY_TYPES
 from uopc.ir.ops import ELEMENTWISE, TRANSCENDENTAL
 
 CASES = int(os.environ.get("UOPC_TEST_CASES", "1500"))
+SEED = os.environ.get("UOPC_TEST_SEED", "0")
 BATCH = 50  # Cases for each seed that Hypothesis draws, which costs as much as a case does.
 TYPES = [dtype for dtype in DTYPES.values() if dtype is not dtypes.void]
 INTEGERS = [dtype for dtype in TYPES if dtype.is_int]
@@ -43,7 +44,7 @@ def seeded(share=1.0):
         @given(st.integers(0, 1 << 64))
         def test(seed):
             for case in range(BATCH):
-                check(random.Random(seed * BATCH + case))
+                check(random.Random(f"{SEED} {seed} {case}"))
 
         test.__name__ = check.__name__
         return test
@@ -110,7 +111,7 @@ def index_expression(rng):
     """What addresses are made of: sums, quotients and remainders, mostly by small constants."""
     dtype = rng.choice([dtypes.i32, dtypes.i64, dtypes.i8, dtypes.u8, rng.choice(INTEGERS)])
     nodes = [variable(rng, name, dtype) for name in "ijk"]
-    factors = [1, 2, 2, 3, 4, 4, 6, 8, 8, 12, 16, 32, -1, -2, -4, number(rng, dtype)]
+    factors = [1, 2, 2, 3, 4, 4, 6, 7, 8, 8, 9, 12, 16, 32, -1, -2, -4, number(rng, dtype)]
     for _ in range(rng.randint(2, 9)):
         x, y = rng.choice(nodes[-2:]), rng.choice(nodes)
         a, b = (convert(rng.choice(factors), dtype) or 1 for _ in "ab")
@@ -132,6 +133,7 @@ _INDEX_STEPS = [
     lambda x, y, a, b, n: (x * a + y) % b,
     lambda x, y, a, b, n: x // a * a + x % a,
     lambda x, y, a, b, n: x // a % b * a + x % a,
+    lambda x, y, a, b, n: x % convert(a * b or 1, x.dtype) // a,
     lambda x, y, a, b, n: x.maximum(y) if a % 3 else x.minimum(b),
     lambda x, y, a, b, n: (x * n + y) // n if a % 3 else (y + n * x) % n,
 ]

@@ -1,6 +1,6 @@
 """Random programs against the interpreter and NumPy. See `programs` for longer sweeps."""
 
-import contextlib
+import operator
 
 import numpy as np
 from programs import (
@@ -23,34 +23,64 @@ from uopc.ir import Ops, UOp, dtypes, run, simplify, sink, to_python, to_uir
 from uopc.ir.interpreter import interpret
 from uopc.ir.interpreter.arithmetic import NUMPY_TYPES
 
+ARITHMETIC = {
+    Ops.ADD: operator.add,
+    Ops.MUL: operator.mul,
+    Ops.MAX: max,
+    Ops.XOR: operator.xor,
+    Ops.CMPLT: operator.lt,
+    Ops.CMPNE: operator.ne,
+    Ops.FLOORDIV: operator.floordiv,
+    Ops.FLOORMOD: operator.mod,
+}
 
-def check_simplify(rng, graph, tries):
+
+def simplified(graph):
     simple = simplify(graph)
     assert (simple.dtype, simple.shape) == (graph.dtype, graph.shape)
-    assert simplify(simple) is simple
-    for _ in range(tries if simple is not graph else 0):
-        given = inputs(rng, graph)
-        assert outcome(simple, **given) == outcome(graph, **given), (to_uir(graph), given)
+    assert simple is graph or simplify(simple) is simple
+    return simple
 
 
 @seeded()
-def test_simplify_keeps_the_bits_of_any_expression(rng):
-    check_simplify(rng, expression(rng), 2)
+def test_simplify_keeps_the_bits_of_any_expression_and_bounds_hold(rng):
+    graph = expression(rng)
+    simple, nodes, given = simplified(graph), graph.toposort(), inputs(rng, graph)
+    try:
+        values = interpret(sink(*nodes), **given)
+    except ZeroDivisionError:
+        assert outcome(simple, **given) is ZeroDivisionError, (to_uir(graph), given)
+        return
+    assert simple is graph or outcome(simple, **given) == bits(values[-1]), (to_uir(graph), given)
+    for node, value in zip(nodes, values, strict=True):
+        for element in value.ravel().tolist():
+            assert not (element < node.vmin or element > node.vmax), (to_uir(node), given)
+
+
+def index_value(nodes, variables):
+    """The value of the last node, from Python's integers. Every node must keep to its bounds."""
+    values = {}
+    for node in nodes:
+        if node.src:
+            try:
+                value = ARITHMETIC[node.op](values[node.src[0]], values[node.src[1]])
+            except ZeroDivisionError:
+                return None
+            value = (value - node.dtype.min) % (1 << 8 * node.dtype.itemsize) + node.dtype.min
+        else:
+            value = variables[node.arg.name] if node.op is Ops.VAR else node.arg
+        assert node.vmin <= value <= node.vmax, (to_uir(node), variables)
+        values[node] = value
+    return value
 
 
 @seeded()
-def test_simplify_keeps_the_value_of_an_index(rng):
-    check_simplify(rng, index_expression(rng), 3)
-
-
-@seeded()
-def test_bounds_hold(rng):
-    graph = rng.choice([expression, index_expression])(rng)
-    nodes, given = graph.toposort(), inputs(rng, graph)
-    with contextlib.suppress(ZeroDivisionError):
-        for node, value in zip(nodes, interpret(sink(*nodes), **given), strict=True):
-            for element in value.ravel().tolist():
-                assert not (element < node.vmin or element > node.vmax), (to_uir(node), given)
+def test_simplify_keeps_the_value_of_an_index_and_bounds_hold(rng):
+    graph = index_expression(rng)
+    before, after = graph.toposort(), simplified(graph).toposort()
+    for _ in range(4):
+        given = inputs(rng, graph)["variables"]
+        assert index_value(after, given) == index_value(before, given), (to_uir(graph), given)
 
 
 def evaluated(graph):

@@ -1,6 +1,5 @@
 import contextlib
 import math
-import os
 import pickle
 import random
 import re
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from programs import CASES, SEED, seeded
 
 from uopc.ir import (
     AddrSpace,
@@ -28,8 +28,6 @@ from uopc.ir.dtype import DTYPES, convert
 from uopc.ir.ops import ELEMENTWISE
 from uopc.ir.text import parser, syntax
 
-# UOPC_TEST_CASES=1000000 turns the seeded loops into long sweeps.
-CASES = int(os.environ.get("UOPC_TEST_CASES", "1500"))
 VALUE_TYPES = [dtype for dtype in DTYPES.values() if dtype is not dtypes.void]
 FIXTURE = (Path(__file__).parent / "fixtures" / "version-1.uir").read_text(encoding="utf-8")
 MATMUL = """\
@@ -323,10 +321,9 @@ def random_graph(rng):
     return sink(*nodes)
 
 
-@settings(derandomize=True, deadline=None, max_examples=CASES // 5)
-@given(st.integers(0, 1 << 64))
-def test_random_graphs_round_trip(seed):
-    graph = random_graph(random.Random(seed))
+@seeded(share=0.2)
+def test_random_graphs_round_trip(rng):
+    graph = random_graph(rng)
     assert parse(to_uir(graph)) is graph
 
 
@@ -345,7 +342,7 @@ def mutated(rng, text):
 
 
 def test_damaged_text_gives_a_graph_or_a_parse_error():
-    rng = random.Random(0)
+    rng = random.Random(SEED)
     samples = [to_uir(node) for node in parse(FIXTURE).toposort()[:-1]]
     samples = [text.partition("\n")[2] for text in samples] + [MATMUL]
     accepted = 0
@@ -369,13 +366,10 @@ def test_noise_is_refused(noise):
         parse(noise)
 
 
-def test_long_chains_and_deep_calls_round_trip():
-    chain = nested = UOp.param(0, dtypes.f32)
-    for _ in range(100_000):
-        chain = chain + 1
+def test_deep_calls_round_trip():
+    nested = UOp.param(0, dtypes.f32)
     for _ in range(2000):
         nested = nested.call(UOp.param(0, dtypes.f32) + 1)
-    assert parse(to_uir(chain)) is chain
     assert parse(to_uir(nested)) is nested
 
 

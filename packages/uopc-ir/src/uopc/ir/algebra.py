@@ -76,6 +76,11 @@ def drop_comparison_with_false(x: UOp) -> UOp:
     return x
 
 
+def fold_complement(x: UOp, result: UOp) -> UOp | None:
+    """b & ~b is false, and b | ~b is true."""
+    return None if has_effect(x) else result.const_like(result.op is Ops.OR)
+
+
 def merge_constants(result: UOp) -> UOp | None:
     """(x + a) + b is x + (a + b), and likewise for products: integers wrap around alike."""
     inner, b = result.src
@@ -102,6 +107,11 @@ def pick_branch(condition: UOp, yes: UOp, no: UOp) -> UOp | None:
     if (truth := uniform_value(condition)) is not None:
         return None if has_effect(no if truth else yes) else yes if truth else no
     return yes if yes is no and not has_effect(condition) else None
+
+
+def keep_condition(x: UOp) -> UOp:
+    """where(b, true, false) is b."""
+    return x
 
 
 def swap_branches(condition: UOp, yes: UOp, no: UOp) -> UOp:
@@ -162,10 +172,12 @@ _EXACT = (
             (-_negated, drop_double_negation),
             (~~_x, drop_double_negation),
             (UPat.var("x", dtypes.bool).ne(False), drop_comparison_with_false),
+            (UPat((Ops.AND, Ops.OR), src=[_x, ~_x], name="result"), fold_complement),
             (UPat((Ops.ADD, Ops.MUL, Ops.XOR), INTEGERS, name="result"), merge_constants),
             (_x / UPat.var("divisor"), multiply_by_reciprocal),
             (UPat.var("x", _DISCRETE).maximum(UPat.var("y")), pick_maximum),
             (_condition.where(_yes, _no), pick_branch),
+            (UPat(Ops.WHERE, dtypes.bool, _x.where(True, False).src), keep_condition),
             ((~_condition).where(_yes, _no), swap_branches),
             (_condition.where(_yes, _no), drop_nested_where),
             (UPat((Ops.CAST, Ops.BITCAST), src=(_x,), name="result"), drop_idle_cast),

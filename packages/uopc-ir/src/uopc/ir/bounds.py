@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, Final
 
-from uopc.ir.dtype import Number, dtypes
+from uopc.ir.dtype import dtypes
 from uopc.ir.ops import ELEMENTWISE, VIEWS, Ops
 
 if TYPE_CHECKING:
@@ -19,37 +19,40 @@ Interval = tuple[Any, Any]
 
 _SAME_ELEMENTS: Final = VIEWS | {Ops.INDEX, Ops.STAGE, Ops.DETACH, Ops.CHECK}
 _FROM_SOURCES: Final = ELEMENTWISE | _SAME_ELEMENTS | {Ops.PAD, Ops.STACK, Ops.CAT, Ops.RANGE}
+_ARITHMETIC: Final = frozenset(
+    {Ops.ADD, Ops.MUL, Ops.MAX, Ops.FLOORDIV, Ops.FLOORMOD}
+    | {Ops.AND, Ops.OR, Ops.XOR, Ops.SHL, Ops.SHR}
+)
 
 
-def vmin(node: UOp) -> Number:
+def vmin(node: UOp) -> Any:
     """A value that no element of `node` is below."""
     return node.vmin
 
 
-def vmax(node: UOp) -> Number:
+def vmax(node: UOp) -> Any:
     """A value that no element of `node` is above."""
     return node.vmax
 
 
 def bounds(root: UOp) -> Interval:
     """The least and the greatest value that an element of `root` can have."""
-    if (known := root._bounds) is not None:
-        return known
     stack = [root]
-    while stack:
+    while root._bounds is None:
         node = stack[-1]
-        follows = node.op in _FROM_SOURCES and not node.dtype.is_float
-        missing = [source for source in node.src if source._bounds is None] if follows else []
-        if missing:
-            stack += missing
-            continue
-        stack.pop()
-        if node._bounds is None:
-            low, high = node.dtype.min, node.dtype.max
-            found = _derived(node) if follows else _leaf(node)
-            fits = found is not None and low <= found[0] <= found[1] <= high
-            object.__setattr__(node, "_bounds", found if fits else (low, high))
-    return bounds(root)
+        dtype, waiting, sources = node.dtype, len(stack), []
+        follows = node.op in _FROM_SOURCES and not dtype.is_float
+        for source in node.src if follows else ():
+            if source._bounds is None:
+                stack.append(source)
+            else:
+                sources.append(source._bounds)
+        if len(stack) == waiting:
+            found = _derived(node, sources) if follows else _leaf(node)
+            if found is None or not dtype.min <= found[0] <= found[1] <= dtype.max:
+                found = dtype.min, dtype.max
+            object.__setattr__(stack.pop(), "_bounds", found)
+    return root._bounds
 
 
 def _leaf(node: UOp) -> Interval | None:
@@ -60,9 +63,11 @@ def _leaf(node: UOp) -> Interval | None:
     return (0, node.arg.size - 1) if node.op is Ops.ARANGE else None
 
 
-def _derived(node: UOp) -> Interval | None:
+def _derived(node: UOp, sources: list[Interval]) -> Interval | None:
     """The interval before any wrap-around, or None if nothing is known."""
-    op, sources = node.op, [bounds(source) for source in node.src]
+    op = node.op
+    if op in _ARITHMETIC and node.dtype.is_int:
+        return _arithmetic(op, *sources[0], *sources[1])
     if op in _SAME_ELEMENTS:
         return sources[0]
     if op is Ops.RANGE:
@@ -83,8 +88,6 @@ def _derived(node: UOp) -> Interval | None:
         return b < c, a < d
     if op is Ops.CMPNE:
         return b < c or d < a, not a == b == c == d
-    if node.dtype is not dtypes.bool:
-        return _arithmetic(op, a, b, c, d)
     if op is Ops.XOR:
         return (a != c, a != c) if a == b and c == d else None
     return (a and c, b and d) if op in (Ops.AND, Ops.MUL) else (a or c, b or d)
@@ -98,6 +101,8 @@ def _arithmetic(op: Ops, a: int, b: int, c: int, d: int) -> Interval | None:
     """The bounds of `x op y` for x in [a, b] and y in [c, d]."""
     if op is Ops.ADD:
         return a + c, b + d
+    if op is Ops.MUL and a >= 0 and c >= 0:
+        return a * c, b * d
     if op is Ops.MAX:
         return max(a, c), max(b, d)
     if op is Ops.FLOORMOD:

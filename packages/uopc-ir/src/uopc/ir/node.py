@@ -10,7 +10,7 @@ import itertools
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Final, NoReturn
+from typing import TYPE_CHECKING, Any, Final, Literal, NoReturn
 
 from uopc.ir import traversal
 from uopc.ir.bounds import Interval, bounds
@@ -35,11 +35,14 @@ from uopc.ir.ops import (
     WindowArg,
 )
 
+if TYPE_CHECKING:
+    from uopc.ir.linear import Linear
+
 _KEEP: Final[Any] = object()
 _CONST, _ADD, _MUL = Ops.CONST, Ops.ADD, Ops.MUL
 _REPR_PART: Final = 80  # Characters of the argument, and of the shape.
 # What analyses have worked out about a node, and its age.
-_NOTES: Final = ("_bounds", "_effects", "_rank", "_serial")
+_NOTES: Final = ("_bounds", "_effects", "_linear", "_rank", "_serial")
 
 
 class _Entry(weakref.ref["UOp"]):
@@ -72,6 +75,7 @@ class _Fields:
     addrspace: AddrSpace | None
     _bounds: Interval | None
     _effects: int | None
+    _linear: Linear | Literal[False] | None
     _rank: Any
     _serial: int
 
@@ -415,7 +419,7 @@ def _const(value: Any, dtype: DType | None) -> UOp:
 
 def _entered(node: Any, key: object) -> UOp:
     """Freeze a new node and enter it in the table, unless another thread's came first."""
-    node._bounds = node._effects = node._rank = None
+    node._bounds = node._effects = node._linear = node._rank = None
     node._serial = next(_serials)
     node.__class__ = UOp
     entry = _Entry(node, _forget)

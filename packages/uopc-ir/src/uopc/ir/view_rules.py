@@ -53,7 +53,7 @@ def index_stack(index: UOp) -> UOp | None:
     stack, first, *others = index.src
     if stack.op is not Ops.STACK or first.op is not Ops.CONST or has_effect(index):
         return None
-    return stack.src[first.arg].index(*others)
+    return stack.src[int(first.arg)].index(*others)
 
 
 def index_arange(positions: UOp, i: UOp, index: UOp) -> UOp | None:
