@@ -196,7 +196,9 @@ def test_text_reads_the_same_however_it_was_saved(text, data):
 
 def test_an_encoding_that_cannot_be_told_is_asked_for(refusal, text):
     text.write_bytes("Съешь ещё булок\n".encode("cp1251"))
-    assert "on line 1 is not utf-8; if it is text, name its --encoding" in refusal("gpt", "--data", text)
+    assert "on line 1 is not utf-8; if it is text, name its --encoding" in refusal(
+        "gpt", "--data", text
+    )
     assert corpus.read_text(text, "cp1251")[0] == "Съешь ещё булок\n"
     text.write_bytes(TEXT.encode() + b"\xff")
     assert "byte 0xff on line 41" in refusal("gpt", "--data", text)
@@ -231,7 +233,7 @@ def test_a_mistake_gets_one_line(refusal, text, monkeypatch, command, message):
 
 def test_gpt_learns_a_text_and_samples_from_its_checkpoint(uopc, text, saved):
     output = uopc("gpt", "--data", text, *TINY, "--checkpoint", saved, "--sample", 40)
-    loss, sample = re.search(r"^val loss (\d\.\d{3})\n(.*)", output, re.M | re.S).groups()
+    loss, sample = re.search(r"^val loss (\d\.\d{3})\n(.*)", output, re.MULTILINE | re.DOTALL).groups()
     assert float(loss) < 0.5 and len(sample) == 41
     resume = ["gpt", "--checkpoint", saved, "--resume"]
     assert uopc(*resume, "--sample", 40) == sample

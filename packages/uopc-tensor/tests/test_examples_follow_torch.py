@@ -75,7 +75,9 @@ def assert_follows(model, reference, batches, lr, decay):
     np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize(("build", "reference", "batch"), [(MLP, torch_mlp, 128), (CNN, torch_cnn, 64)])
+@pytest.mark.parametrize(
+    ("build", "reference", "batch"), [(MLP, torch_mlp, 128), (CNN, torch_cnn, 64)]
+)
 def test_the_digit_models_follow_torch(build, reference, batch):
     images, labels = read_sample()[0]
     rows = np.arange(STEPS * batch).reshape(STEPS, batch)

@@ -61,6 +61,10 @@ class TensorBase:
     def device(self) -> str:
         raise NotImplementedError
 
+    @property
+    def requires_grad(self) -> bool:
+        raise NotImplementedError
+
     def numel(self) -> int:
         raise NotImplementedError
 

@@ -1,0 +1,43 @@
+"""Devices by name. Any installed package can add one to the entry-point group `uopc.devices`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+from uopc.ir.abi import Device, DeviceOptions
+from uopc.tensor.config import current
+
+
+def device_name(name: str | None) -> str:
+    """The name of an installed device: by default, that of the settings."""
+    if name is None:
+        name = current().device
+    if not isinstance(name, str):
+        raise TypeError(f"device: expected a name such as 'cpu', got {name!r}")
+    if name not in _entry_points():
+        installed = ", ".join(sorted(_entry_points())) or "none; install uopc-runtime-cpu"
+        raise ValueError(f"there is no device {name!r} (installed: {installed})")
+    return name
+
+
+def open_device(name: str) -> Device:
+    """The device under the current settings. Devices of one name can use each other's buffers."""
+    chosen = current()
+    return _open(name, chosen.threads, chosen.cache, chosen.cc, chosen.cflags)
+
+
+@lru_cache(maxsize=16)
+def _open(
+    name: str, threads: int | None, folder: str | None, compiler: str | None, flags: tuple[str, ...]
+) -> Device:
+    factory: Callable[[DeviceOptions], Device] = _entry_points()[name].load()
+    return factory(DeviceOptions(threads=threads, cache=folder, compiler=compiler, flags=flags))
+
+
+@cache
+def _entry_points() -> dict[str, Any]:
+    metadata = importlib.import_module("importlib.metadata")  # It is slow to import.
+    return {point.name: point for point in metadata.entry_points(group="uopc.devices")}

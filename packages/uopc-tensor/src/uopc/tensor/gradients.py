@@ -1,0 +1,209 @@
+"""`backward`: one lazy value that holds all the gradients, computed by one memoized operation.
+
+Each operation is differentiated by itself, and the shares are added up along the edges between
+values. So a gradient belongs to a value, not to a UOp that several equal values might share. The
+result is an ordinary operation on the forward values, and can be differentiated in turn.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, NamedTuple
+
+from uopc.ir import Ops, UOp, dtypes, gradient, sink
+from uopc.tensor.handle import TRACE, Handle, gradient_of, local, set_gradient
+from uopc.tensor.operations import apply
+from uopc.tensor.realize import realize
+from uopc.tensor.values import (
+    CONSTANT,
+    DERIVED,
+    LEAF,
+    LOCK,
+    Kind,
+    Operation,
+    Pick,
+    Same,
+    Step,
+    Value,
+    operation_of,
+    pick,
+)
+
+_MAX_STRUCTURES: Final = 256
+_EXPIRED: Final = (
+    "backward: the loss depends on a result from before a parameter was assigned; "
+    "compute it again, or detach() it to use it as a constant"
+)
+
+
+class _Node(NamedTuple):
+    """A value in a history, without its identity. One that is not derived has no step."""
+
+    kind: Kind
+    step: Step | None = None
+    sources: tuple[int, ...] = ()
+
+
+def backward(
+    loss: Handle, params: Sequence[Handle] | None, seed: Handle | None, differentiable: bool
+) -> None:
+    """Add the gradient of `loss` to each of `params`, or to every leaf that it depends on."""
+    root = local(loss)._value
+    if not root.role:
+        raise ValueError(
+            "backward: the loss depends on no tensor that requires a gradient; "
+            "check requires_grad, detach() and no_grad()"
+        )
+    with LOCK:
+        order, nodes, positions = _history(root)
+    owners = [value.owner() for value in order if value.role == LEAF and value.owner]
+    leaves = [leaf for leaf in owners if leaf is not None and leaf._value in positions]
+    targets = leaves if params is None else _targets(params)
+    if TRACE.get() is None:
+        realize(leaves)  # Or a loop of updates that never looks at a value would be unrolled.
+    else:
+        _require_whole_history(order, targets)
+    if not targets:
+        return
+    wanted = tuple([(positions.get(each._value), each._value.kind) for each in targets])
+    operation, read = _differentiate(nodes, wanted, seed is not None)
+    if seed is not None:
+        order.append(local(seed)._value)
+    sources = tuple([order[at] for at in read])
+    role = DERIVED if differentiable else CONSTANT
+    whole = Value(operation.kind, role, None, operation, sources)
+    # Computing the gradients one by one, or the loss later, would repeat most of the work.
+    companions: list[Any] = [weakref.ref(root)] if root.kind.size == 1 else []
+    whole.companions = companions
+    for index, target in enumerate(targets):
+        value = Value(operation.kinds[index], role, None, pick(index), (whole,))
+        if (earlier := gradient_of(target)) is not None:
+            value = apply(_sum, [local(earlier)._value, value], {}, tracked=differentiable)
+        set_gradient(target, total := type(target)._of(value))
+        companions.append(weakref.ref(total))
+    companions.reverse()
+
+
+def _sum(earlier: UOp, later: UOp) -> UOp:
+    return earlier + later
+
+
+def _targets(params: Sequence[Handle]) -> list[Handle]:
+    distinct = {id(handle): handle for handle in map(local, params)}
+    targets = [handle for handle in distinct.values() if handle._value.role]
+    if params and not targets:
+        raise ValueError("backward: none of the given tensors has requires_grad set")
+    return targets
+
+
+def _require_whole_history(order: list[Value], targets: list[Handle]) -> None:
+    wanted = {target._value for target in targets}
+    for value in order:
+        if value.role == DERIVED and value.step is None and value not in wanted:
+            raise RuntimeError(
+                f"jit: backward cannot follow a {value.kind} tensor to the parameters that it was "
+                "computed from outside the function; compute it inside, or detach() it"
+            )
+
+
+def _history(root: Value) -> tuple[list[Value], tuple[Any, ...], dict[Value, int]]:
+    """The values that `root` was derived from, each after its sources, and their structure."""
+    order: list[Value] = []
+    nodes: list[Any] = []
+    positions: dict[Value, int] = {}
+    stack: list[tuple[Value | None, Iterator[Value]]] = [(None, iter((root,)))]
+    while stack:
+        value, pending = stack[-1]
+        for source in pending:
+            if source in positions:
+                continue
+            if source.expired:
+                raise RuntimeError(_EXPIRED)
+            if source.role == DERIVED and source.step is not None:
+                stack.append((source, iter(source.sources)))
+                break
+            positions[source] = len(order)
+            order.append(source)
+            nodes.append((source.kind,))
+        else:
+            stack.pop()
+            if value is not None:
+                nodes.append((value.kind, value.step, tuple([positions[s] for s in value.sources])))
+                positions[value] = len(order)
+                order.append(value)
+    return order, tuple(nodes), positions
+
+
+@functools.lru_cache(maxsize=_MAX_STRUCTURES)
+def _differentiate(
+    structure: tuple[Any, ...], targets: tuple[tuple[int | None, Kind], ...], seeded: bool
+) -> tuple[Operation, list[int]]:
+    """The operation that gives the targets' gradients, and the positions of its operands.
+
+    The root is the last node. If `seeded`, its own gradient is at the position after it.
+    """
+    nodes = [_Node(*node) for node in structure]
+    moving = {at for at, _ in targets if at is not None}
+    for at, node in enumerate(nodes):
+        if not moving.isdisjoint(node.sources):
+            moving.add(at)
+
+    def operand(at: int) -> UOp:
+        kind = nodes[min(at, len(nodes) - 1)].kind
+        return UOp.param(at, kind.dtype, kind.shape)
+
+    # For each node, the gradient of each of its results.
+    found: dict[int, dict[int, UOp]] = {}
+
+    def add(at: int, result: int, share: UOp) -> None:
+        shares = found.setdefault(at, {})
+        shares[result] = shares[result] + share if result in shares else share
+
+    last = len(nodes) - 1
+    add(last, 0, operand(last + 1) if seeded else operand(last).const_like(1))
+    for at in reversed(range(len(nodes))):
+        _, step, sources = nodes[at]
+        slots = tuple([slot for slot, source in enumerate(sources) if source in moving])
+        if at not in found or not slots or step is None:
+            continue
+        if isinstance(step, Pick | Same):
+            add(sources[0], step.index if isinstance(step, Pick) else 0, found[at][0])
+            continue
+        results = tuple(sorted(found[at]))
+        operands = [operand(source) for source in sources]
+        derivative = _derivative(step, operands, slots, results)
+        shares = derivative.apply([*operands, *[found[at][result] for result in results]])
+        for slot, share in zip(slots, shares.src, strict=True):
+            if share is not share.const_like(0):
+                add(sources[slot], 0, share)
+
+    zeros = [UOp.const(0, kind.dtype).expand(kind.shape) for _, kind in targets]
+    body = sink(*[found[at][0] if at in found else zero for (at, _), zero in zip(targets, zeros)])
+    params = [node for node in body.toposort(enter_calls=False) if node.op is Ops.PARAM]
+    renamed = {old: UOp.param(new, old.dtype, old.shape) for new, old in enumerate(params)}
+    operation = operation_of("backward", body.substitute(renamed), nodes[last].kind.device)
+    return operation, [param.arg.slot for param in params]
+
+
+def _derivative(
+    operation: Operation, operands: list[UOp], slots: tuple[int, ...], results: tuple[int, ...]
+) -> Operation:
+    """From the operands and then the gradients of `results`, to those of the operands in `slots`."""
+    key = (slots, results, *[(operand.dtype, operand.shape) for operand in operands])
+    if (known := operation.derivatives.get(key)) is not None:
+        return known
+    body = operation.body
+    outputs = [body.src[result] for result in results] if operation.kinds else [body]
+    seeds = [UOp.param(len(operands) + k, out.dtype, out.shape) for k, out in enumerate(outputs)]
+    params = [UOp.param(slot, operands[slot].dtype, operands[slot].shape) for slot in slots]
+    if len(outputs) == 1:
+        shares = gradient(outputs[0], params, seeds[0])
+    else:
+        # One sweep serves all the results. This sum is never computed, only differentiated.
+        terms = [(out * seed).reduce(Ops.ADD, len(out.shape)) for out, seed in zip(outputs, seeds)]
+        total = functools.reduce(_sum, [term.cast(dtypes.f64) for term in terms])
+        shares = gradient(total, params)
+    operation.derivatives[key] = Operation(operation.name, sink(*shares), operation.kind.device)
+    return operation.derivatives[key]

@@ -1,0 +1,113 @@
+"""The mutable part of a tensor: which value it has now, and which gradient.
+
+While `jit` traces, every read and write of a tensor goes to its stand-in, which `local` returns.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from contextvars import ContextVar
+from typing import Final, Protocol, Self, TypeVar
+
+from uopc.tensor.history import expire
+from uopc.tensor.values import ASSIGN, CONSTANT, LEAF, LOCK, Value
+
+_Handle = TypeVar("_Handle", bound="Handle")
+
+
+class Tracer(Protocol):
+    """What tensors ask of the trace that is in progress."""
+
+    kept: list[Value]
+
+    def adopt(self, handle: Handle) -> None: ...
+
+    def local(self, handle: _Handle) -> _Handle: ...
+
+    def load_gradient(self, handle: Handle, *, needed: bool) -> None: ...
+
+    def draw(self) -> Value: ...
+
+    def seed(self, state: int) -> None: ...
+
+
+TRACE: Final[ContextVar[Tracer | None]] = ContextVar("uopc.trace", default=None)
+
+
+class _Assigned(threading.local):
+    """The tensors that this thread has assigned lazily. Its next plan computes them as well."""
+
+    def __init__(self) -> None:
+        self.handles: list[weakref.ref[Handle]] = []
+
+
+ASSIGNED: Final = _Assigned()
+
+
+class Handle:
+    """A name for a value."""
+
+    __slots__ = ("__weakref__", "_grad", "_value")
+    _value: Value
+    _grad: Self | None
+
+    @classmethod
+    def _of(cls, value: Value) -> Self:
+        handle = object.__new__(cls)
+        handle._start(value)
+        return handle
+
+    def _start(self, value: Value) -> None:
+        self._value, self._grad = value, None
+        if value.role == LEAF:
+            value.owner = weakref.ref(self)
+        if (trace := TRACE.get()) is not None:
+            trace.adopt(self)
+
+
+def local(handle: _Handle) -> _Handle:
+    """The tensor to read or write in place of `handle`: itself, except in a trace."""
+    trace = TRACE.get()
+    return handle if trace is None else trace.local(handle)
+
+
+def gradient_of(handle: _Handle) -> _Handle | None:
+    if (trace := TRACE.get()) is not None:
+        trace.load_gradient(handle := trace.local(handle), needed=True)
+    return handle._grad
+
+
+def set_gradient(handle: _Handle, gradient: _Handle | None) -> None:
+    if (trace := TRACE.get()) is not None:
+        trace.load_gradient(handle := trace.local(handle), needed=False)
+        gradient = None if gradient is None else trace.local(gradient)
+    handle._grad = gradient
+
+
+def assign(handle: Handle, source: Value, *, urgent: bool = True) -> None:
+    """Give a local tensor the elements of `source`, without their history. A leaf stays one.
+
+    If `urgent`, the next plan computes it, so that state that nobody reads grows no chain.
+    """
+    with LOCK:
+        old, data = handle._value, source.data
+        role = LEAF if old.role == LEAF else CONSTANT
+        if data is not None:
+            new = Value(old.kind, role, data)
+        else:
+            new = Value(old.kind, role, None, ASSIGN, (source, old))
+            if urgent and TRACE.get() is None:
+                ASSIGNED.handles.append(weakref.ref(handle))
+        if role == LEAF:
+            new.owner = old.owner
+            expire(old)
+        handle._value = new
+
+
+def undo_assign(handle: Handle) -> None:
+    """Take back a tensor's last assignment, unless that has been computed."""
+    with LOCK:
+        if handle._value.step is ASSIGN and handle._value.data is None:
+            handle._value = old = handle._value.sources[1]
+            old.expired = old.expired and old.role != LEAF

@@ -1,0 +1,117 @@
+"""`jit`: trace a function once for each kind of call, and replay the plan from then on."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, Final, ParamSpec, TypeVar, overload
+
+from uopc.tensor import reports, trees
+from uopc.tensor.config import current
+from uopc.tensor.handle import TRACE, Handle
+from uopc.tensor.modes import GRADIENTS, TRAINING
+from uopc.tensor.replay import Replay, difference
+from uopc.tensor.tracing import Recording, record
+from uopc.tensor.values import LOCK
+
+_Arguments = ParamSpec("_Arguments")
+_Returned = TypeVar("_Returned")
+
+MAX_SIGNATURES: Final = 64
+# Recordings for one signature differ in the state that they found, such as gradients or none.
+_MAX_VARIANTS: Final = 4
+# A full garbage collection is slow, so a function that keeps tensors every time is spared it.
+_MAX_COLLECTIONS: Final = 2
+
+
+@overload
+def jit(function: Callable[_Arguments, _Returned], /) -> Callable[_Arguments, _Returned]: ...
+@overload
+def jit(
+    *, check: bool = False
+) -> Callable[[Callable[_Arguments, _Returned]], Callable[_Arguments, _Returned]]: ...
+def jit(function: Any = None, /, *, check: bool = False) -> Any:
+    """Make a function of tensors run as one plan, without running its Python code again.
+
+    The tensors that it reads and assigns, their gradients and the random state are found by
+    themselves. Shapes, dtypes, Python arguments and the modes select the plan. Any other Python
+    value is fixed at the first call. With `check`, or the setting `check_jit`, every call is traced
+    anew, and raises `RuntimeError` if the replay would have been stale.
+    """
+    if function is None:
+        return functools.partial(jit, check=check)
+    if not callable(function):
+        raise TypeError(f"jit: expected a function, got a {type(function).__name__}")
+    call = _Jitted(function, check).call
+
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        return call(args, kwargs)
+
+    return functools.update_wrapper(jitted, function, updated=())
+
+
+class _Jitted:
+    def __init__(self, function: Callable[..., Any], check: bool) -> None:
+        self._function, self._check = function, check
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._replays: OrderedDict[object, tuple[Replay, ...]] = OrderedDict()
+        # The ids of tensors that the function gets as an argument and also finds by itself.
+        self._pinned: set[int] = set()
+        self._collections = 0
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if TRACE.get() is not None:
+            return self._function(*args, **kwargs)
+        chosen = current()
+        arguments: list[Handle] = []
+        signature = trees.signature((args, kwargs) if kwargs else args, arguments, self._pinned)
+        key = (signature, not kwargs, TRAINING.get(), GRADIENTS.get(), chosen.key, chosen.device)
+        try:
+            replays = self._replays.get(key, ())
+        except TypeError:  # An array, say, could change without the key changing.
+            self._report("runs without a trace, since an argument is not hashable")
+            return self._function(*args, **kwargs)
+        for replay in replays:
+            if (handles := replay.bind(arguments)) is not None:
+                if self._check or chosen.check_jit:
+                    self._require_fresh(replay.recording, self._record(args, kwargs, arguments))
+                return replay.run(handles)
+
+        self._report(f"is traced for {'its new state' if replays else 'new arguments or modes'}")
+        recording = self._record(args, kwargs, arguments)
+        captured, recording.alive = recording.alive, []
+        if twice := set(map(id, captured)).intersection(map(id, arguments)):
+            self._pinned |= twice
+            return self.call(args, kwargs)
+        replay = Replay(recording)
+        if recording.escaped:
+            self._collections += 1
+            self._report("keeps a tensor that it made, so it will be traced again")
+        else:
+            with LOCK:
+                self._replays[key] = (replay, *replays)[:_MAX_VARIANTS]
+                while len(self._replays) > MAX_SIGNATURES:
+                    self._replays.popitem(last=False)
+        if (handles := replay.bind(arguments)) is None:
+            raise RuntimeError(
+                f"jit: another thread changed the state of {self._name} in its trace"
+            )
+        return replay.run(handles)
+
+    def _record(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: list[Handle]
+    ) -> Recording:
+        collect = self._collections < _MAX_COLLECTIONS
+        return record(self._function, (args, kwargs), arguments, collect=collect)
+
+    def _require_fresh(self, old: Recording, new: Recording) -> None:
+        if (change := difference(old, new)) is not None:
+            raise RuntimeError(
+                f"jit: a replay of {self._name} would be stale, since {change}; "
+                "pass what changes as an argument, or keep it in a tensor and assign() to that"
+            )
+
+    def _report(self, text: str) -> None:
+        if current().debug:
+            reports.say(f"{self._name} {text}")

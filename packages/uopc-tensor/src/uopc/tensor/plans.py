@@ -1,0 +1,158 @@
+"""Compiled plans, and the bounded cache that finds one by the structure of an expression.
+
+A Python number is compiled in as a constant until it is seen with a second value. From then on it
+is a run-time argument, so it costs one recompile at most.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, Final
+
+from uopc.ir import Ops, UOp, sink
+from uopc.ir.abi import Buffer, Executable, Kernel, Program
+from uopc.lower import Options
+from uopc.tensor import reports
+from uopc.tensor.config import current
+from uopc.tensor.devices import open_device
+from uopc.tensor.graph import Entries, Graph, buffers, build, number_kinds
+from uopc.tensor.programs import program_for
+from uopc.tensor.values import KEY, LOCK
+
+# A program uses a handful of plans. This leaves room for many shapes, in some tens of megabytes.
+MAX_PLANS: Final = 256
+
+# Attributes to set once a run has succeeded: an object, a name and a value for each.
+Changes = Sequence[tuple[object, str, object]]
+
+
+class Plan:
+    """The compiled form of some tensors.
+
+    `kernels` run in order, and each has a `name`, its `src` and its `flops`. `arena_bytes` is the
+    temporary memory that a run needs.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        device: str,
+        donated: frozenset[int],
+        constants: dict[int, Any],
+        reason: str,
+    ) -> None:
+        started = time.perf_counter()
+        entries = tuple(graph.entries)
+        results = _results(entries, graph.roots, constants)
+        # Equal results share a buffer, and so does a result that is an input in another shape.
+        copies = {node: _input_slot(node) for node in results}
+        computed = {node: None for node, slot in copies.items() if slot is None}
+        places = {node: place for place, node in enumerate(computed)}
+        places |= {node: len(computed) + slot for node, slot in copies.items() if slot is not None}
+        self._places = [places[node] for node in results]
+        self._constants = constants
+        self._device = open_device(device)
+        self._program: Program | None = None
+        self._executable: Executable | None = None
+        self._outputs: list[tuple[int, int | None]] = []
+        self._compilation: reports.Compilation | None = None
+        if computed:
+            chosen, whole = current(), sink(*computed)
+            nodes = whole.toposort(enter_calls=False)
+            read = {node.arg.slot for node in nodes if node.op is Ops.BUFFER}
+            free = (donated & read).difference(copies.values())
+            options = Options(opt=chosen.opt, fuse_reduce=chosen.fuse_reduce)
+            self._program, recalled = program_for(whole, self._device, options, free)
+            self._executable = self._device.load(self._program)
+            self._outputs = [(out.layout.nbytes, out.reuses) for out in self._program.outputs]
+            seconds = time.perf_counter() - started
+            built = self._executable.compiled
+            self._compilation = reports.Compilation(seconds, recalled, built, reason)
+        self._overwritten = [slot for _, slot in self._outputs if slot is not None]
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return self._program.kernels if self._program else ()
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._program.arena_bytes if self._program else 0
+
+    def __repr__(self) -> str:
+        names = " ".join(kernel.name for kernel in self.kernels)
+        return f"<Plan [{names}], arena of {self.arena_bytes:,} bytes>"
+
+    def _allocate(self, inputs: list[Buffer]) -> list[Buffer]:
+        """The program's outputs and then the inputs. `_places` has each root's place among them."""
+        allocate = self._device.allocate
+        outputs = [allocate(n) if slot is None else inputs[slot] for n, slot in self._outputs]
+        return outputs + inputs
+
+    def _run(
+        self, inputs: list[Buffer], outputs: list[Buffer], numbers: Sequence[Any], changes: Changes
+    ) -> None:
+        """Run, and make the changes. Even under Ctrl-C, both happen or neither does."""
+        finished = bytearray(1)
+        try:
+            if self._executable is None or self._program is None:
+                finished[0] = 1
+            elif level := current().debug:
+                run = reports.Run(self._executable, inputs, outputs, numbers)
+                reports.run_and_report(level, self._program, run, self._compilation, finished)
+            else:
+                self._executable.run(inputs, outputs, numbers, finished)
+            for target, name, value in changes:
+                setattr(target, name, value)
+        except BaseException:
+            if finished[0]:
+                for target, name, value in changes:
+                    setattr(target, name, value)
+            raise
+        self._compilation = None
+
+
+def _results(entries: Entries, roots: Sequence[int], constants: dict[int, Any]) -> list[UOp]:
+    numbers = [
+        UOp.const(constants[slot], kind.dtype) if slot in constants else UOp.param(slot, kind.dtype)
+        for slot, kind in enumerate(number_kinds(entries))
+    ]
+    nodes = build(entries, buffers(entries), numbers)
+    return [nodes[root] for root in roots]
+
+
+def _input_slot(node: UOp) -> int | None:
+    while node.op in (Ops.RESHAPE, Ops.STAGE, Ops.DETACH):
+        node = node.src[0]
+    return node.arg.slot if node.op is Ops.BUFFER else None
+
+
+_PLANS: Final[OrderedDict[tuple[Any, ...], Plan]] = OrderedDict()
+
+
+def plan_for(graph: Graph, device: str, donated: frozenset[int] = frozenset()) -> Plan:
+    """The plan for a graph's roots. It may overwrite the inputs in the `donated` slots."""
+    chosen = current()
+    key = (tuple(graph.entries), tuple(graph.roots), donated, chosen.key)
+    numbers = graph.numbers
+    with LOCK:
+        if (known := _PLANS.get(key)) is not None:
+            _PLANS.move_to_end(key)
+        reason = reports.difference(key, reversed(_PLANS)) if chosen.debug and not known else ""
+    if known is None:
+        kinds = number_kinds(key[0])
+        constants = {slot: numbers[slot] for slot, kind in enumerate(kinds) if kind is not KEY}
+    else:
+        old = known._constants
+        if [numbers[slot] for slot in old] == list(old.values()):
+            return known
+        constants = {slot: old[slot] for slot in old if [old[slot]] == [numbers[slot]]}
+        slot = min(old.keys() - constants.keys())
+        reason = f"the number {old[slot]} became {numbers[slot]}, and is now a run-time argument"
+    plan = Plan(graph, device, donated, constants, reason)
+    with LOCK:
+        _PLANS[key] = plan
+        while len(_PLANS) > MAX_PLANS:
+            _PLANS.popitem(last=False)
+    return plan

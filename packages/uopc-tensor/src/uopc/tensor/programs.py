@@ -1,0 +1,55 @@
+"""Lowering with a memory: a `Program` is kept in the device's disk cache, for later processes.
+
+Its name there is a hash of all that lowering depends on, including the compiler's own source files.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pickle
+import sys
+from functools import cache
+
+import uopc.ir
+import uopc.lower
+from uopc.ir import UOp
+from uopc.ir.abi import Device, Program
+from uopc.lower import Options
+
+
+def program_for(
+    graph: UOp, device: Device, options: Options, donated: frozenset[int]
+) -> tuple[Program, bool]:
+    """The lowered graph, and whether the disk cache held it."""
+    name = _name(graph, repr((_compiler_version(), device.target, options, sorted(donated))))
+    if (data := device.recall(name)) is not None:
+        stored: Program = pickle.loads(data)
+        return stored, True
+    program = uopc.lower.lower(graph, device.target, options, donated=donated)
+    device.remember(name, pickle.dumps(program))
+    return program, False
+
+
+def _name(graph: UOp, context: str) -> str:
+    numbers: dict[UOp, int] = {}
+    lines = [context]
+    for node in graph.toposort():
+        numbers[node] = len(numbers)
+        sources = [numbers[source] for source in node.src]
+        lines.append(f"{node.op.name} {node.dtype} {node.arg!r} {sources}")
+    return hashlib.sha256("\n".join(lines).encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+@cache
+def _compiler_version() -> str:
+    """A version number would miss edits to the passes, which users are invited to make."""
+    digest = hashlib.sha256(sys.version.encode())
+    for root in (*uopc.ir.__path__, *uopc.lower.__path__):
+        for folder, subfolders, names in os.walk(root):
+            subfolders.sort()
+            for name in sorted(names):
+                if name.endswith(".py"):
+                    with open(os.path.join(folder, name), "rb") as file:
+                        digest.update(file.read())
+    return digest.hexdigest()

@@ -1,0 +1,192 @@
+"""Computing values: choose what else to compute with them, find the plan, and run it.
+
+A plan may write an assigned tensor's new elements over its old ones. If anything else can still
+reach the old ones, the plan gets a copy to overwrite, so it is the same plan either way.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, Final
+
+from uopc.ir.abi import CHECK_ERRORS
+from uopc.tensor.graph import Graph
+from uopc.tensor.handle import ASSIGNED, Handle, undo_assign
+from uopc.tensor.history import watch
+from uopc.tensor.plans import plan_for
+from uopc.tensor.values import ASSIGN, DERIVED, KEY, LOCK, Value
+
+_FAILED_CHECKS: Final = tuple(CHECK_ERRORS.values())
+
+
+def references(objects: Sequence[object]) -> list[int]:
+    """Each object's reference count. Subtract `ALONE` for those besides the one in `objects`."""
+    return list(map(sys.getrefcount, objects))
+
+
+ALONE: Final = references([object()])[0]
+
+
+def realize(handles: Iterable[Handle]) -> None:
+    """Compute these tensors, and those that this thread has assigned lazily.
+
+    If a check fails, the assignments that cannot be computed are taken back.
+    """
+    handles = [handle for handle in handles if handle._value.data is None]
+    if not handles:
+        return
+    waiting = [handle for reference in ASSIGNED.handles if (handle := reference()) is not None]
+    handles += [handle for handle in waiting if handle._value.step is ASSIGN]
+    try:
+        _compute([handle._value for handle in handles])
+    except _FAILED_CHECKS as error:
+        ASSIGNED.handles.clear()
+        if type(error) in _FAILED_CHECKS:
+            _undo_failing(handles)
+        raise
+    ASSIGNED.handles.clear()
+
+
+def realize_update(assigned: Sequence[Handle], extra: Sequence[Handle]) -> None:
+    """Compute tensors that were just assigned, and more. On any failure, assign none of them."""
+    try:
+        realize([*extra, *assigned])
+    except BaseException:
+        for handle in assigned:
+            undo_assign(handle)
+        raise
+
+
+def _undo_failing(handles: list[Handle]) -> None:
+    for handle in handles:
+        while handle._value.step is ASSIGN and handle._value.data is None:
+            if not _fails(handle._value):
+                break
+            undo_assign(handle)
+
+
+def _fails(value: Value) -> bool:
+    try:
+        _compute([value.alias()], alone=True)
+    except _FAILED_CHECKS:
+        return True
+    return False
+
+
+def _compute(values: list[Value], *, alone: bool = False) -> None:
+    """Give the values data, after any parameters that they read have been initialized."""
+    stack = [values]
+    while stack:
+        wanted = [value for value in dict.fromkeys(stack[-1]) if value.data is None]
+        if not wanted:
+            stack.pop()
+            continue
+        device = wanted[0].kind.device
+        graph = _gather([value for value in wanted if value.kind.device == device], alone)
+        if missing := _missing_inputs(graph):
+            stack.append(missing)
+        else:
+            _run(graph, device)
+        del graph, missing  # They would count as references.
+
+
+def _gather(wanted: list[Value], alone: bool) -> Graph:
+    graph, seen = Graph(), set(wanted)
+    with LOCK:
+        while wanted:
+            graph.add(wanted, stop_at_parameters=True)
+            wanted = []
+            while graph.companions and not alone:
+                found = graph.companions.pop()()
+                value = found._value if isinstance(found, Handle) else found
+                if value is not None and value.data is None and value not in seen:
+                    seen.add(value)
+                    wanted.append(value)
+    return graph
+
+
+def _missing_inputs(graph: Graph) -> list[Value]:
+    missing = [value for at in graph.inputs if (value := graph.order[at]).data is None]
+    if any(value.step is None for value in missing):
+        raise RuntimeError(
+            "this tensor was made in a jit trace that did not finish: it has no value"
+        )
+    return missing
+
+
+def _run(graph: Graph, device: str) -> None:
+    plan = plan_for(graph, device, _replaced_inputs(graph))
+    with LOCK:
+        order = graph.order
+        inputs = [order[at].data for at in graph.inputs]
+        for at in graph.roots:
+            if order[at].role == DERIVED:
+                watch(order[at])
+        if plan._overwritten:
+            counts, reachable = references(inputs), _reachable_afterwards(graph)
+            for slot in plan._overwritten:
+                # Its value holds each buffer once.
+                if counts[slot] > ALONE + 1 or id(order[graph.inputs[slot]]) in reachable:
+                    inputs[slot] = inputs[slot].copy()
+        outputs = plan._allocate(inputs)
+        changes: list[tuple[object, str, Any]] = []
+        for at, place in zip(graph.roots, plan._places, strict=True):
+            changes.append((order[at], "data", outputs[place]))
+            if not _keeps_history(order[at]):
+                changes += (order[at], "step", None), (order[at], "sources", ())
+        if plan._overwritten:
+            plan._run(inputs, outputs, graph.numbers, changes)
+            return
+    plan._run(inputs, outputs, graph.numbers, ())
+    with LOCK:
+        for target, name, value in changes:
+            setattr(target, name, value)
+
+
+def _keeps_history(value: Value) -> bool:
+    return value.role == DERIVED and not value.expired
+
+
+def _replaced_inputs(graph: Graph) -> frozenset[int]:
+    """The slots of the inputs that are what the assigned roots held before."""
+    replaced = set()
+    for at in graph.roots:
+        while type(entry := graph.entries[at]) is tuple and entry[0] is ASSIGN:
+            replaced.add(at := entry[2])
+    if not replaced:
+        return frozenset()
+    return frozenset([slot for slot, at in enumerate(graph.inputs) if at in replaced])
+
+
+def _reachable_afterwards(graph: Graph) -> set[int]:
+    """The ids of the values that something could still read once the roots have their data.
+
+    A value with more references than edges in the graph is held from outside it, and so is all that
+    it would be computed from. A stray reference can only cause a needless copy.
+    """
+    order = graph.order
+    counts = references(order)
+    sources = itertools.chain.from_iterable([node.sources for node in order if node.data is None])
+    edges = Counter(map(id, sources))
+    cut = {id(order[at]) for at in graph.roots if not _keeps_history(order[at])}
+    stack = [node for node, count in zip(order, counts) if count - edges[id(node)] > ALONE]
+    reachable = set()
+    while stack:
+        if id(node := stack.pop()) not in reachable:
+            reachable.add(id(node))
+            if node.data is None and id(node) not in cut:
+                stack += node.sources
+    return reachable
+
+
+def is_known(value: Value) -> bool:
+    """Whether a value in a trace depends on nothing that can differ from call to call."""
+    graph = Graph()
+    with LOCK:
+        graph.add([value])
+    return not any(
+        node.kind is KEY or (node.data, node.step) == (None, None) for node in graph.order
+    )

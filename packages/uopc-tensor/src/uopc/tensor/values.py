@@ -1,0 +1,195 @@
+"""What tensors are made of: a `Value` is one result, and an `Operation` says how to compute it.
+
+A UOp is equal to any other of its structure, but two results that are computed alike have separate
+gradients and storage. So each result is a light node with an identity, which points to a shared
+UOp body. The UOp graph of a whole expression is put together only when no cached plan fits it.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+from uopc.ir import DType, Ops, UOp, dtypes
+from uopc.ir.dtype import Number
+from uopc.ir.ops import Shape
+
+# Held while following or cutting the edges between values, and while a plan overwrites its inputs.
+LOCK: Final = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
+    )
+
+# A value's role in differentiation: none, computed from a parameter, or a parameter.
+CONSTANT, DERIVED, LEAF = range(3)
+
+
+class Kind:
+    """A dtype, a shape and a device. Each exists once. A Python number is on no device."""
+
+    __slots__ = ("__weakref__", "device", "dtype", "nbytes", "shape", "size")
+
+    def __init__(self, dtype: DType, shape: Shape, device: str) -> None:
+        self.dtype, self.shape, self.device = dtype, shape, device
+        self.size = math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+_KINDS: Final[weakref.WeakValueDictionary[object, Kind]] = weakref.WeakValueDictionary()
+# The kind of a random key, which is never a constant of a plan.
+KEY: Final = Kind(dtypes.u64, (), "")
+
+
+def kind_of(dtype: DType, shape: Shape, device: str) -> Kind:
+    if (kind := _KINDS.get((dtype, shape, device))) is None:
+        with LOCK:
+            kind = _KINDS.setdefault((dtype, shape, device), Kind(dtype, shape, device))
+    return kind
+
+
+class Operation:
+    """A UOp `body` over a PARAM for each operand. A SINK has several results, read by `Pick`s."""
+
+    __slots__ = ("__weakref__", "_steps", "body", "derivatives", "kind", "kinds", "name")
+
+    def __init__(self, name: str, body: UOp, device: str) -> None:
+        self.name, self.body = name, body
+        self.kind = kind_of(body.dtype, body.shape, device)
+        results = body.src if body.op is Ops.SINK else ()
+        self.kinds = [kind_of(result.dtype, result.shape, device) for result in results]
+        self.derivatives: dict[object, Operation] = {}
+        self._steps: list[UOp] | None = None
+
+    def apply(self, operands: Sequence[UOp]) -> UOp:
+        """The body on these operands, which are put in all at once and not looked into."""
+        if self._steps is None:
+            self._steps = self.body.toposort(enter_calls=False)
+        new: dict[UOp, UOp] = {}
+        for node in self._steps:
+            if node.op is Ops.PARAM:
+                new[node] = operands[node.arg.slot]
+                continue
+            fixed = node.src[:1] if node.op is Ops.CALL else ()
+            src = (*fixed, *[new[source] for source in node.src[len(fixed) :]])
+            new[node] = node if src == node.src else UOp(node.op, src, node.arg)
+        return new[self.body]
+
+
+class Pick:
+    """The operation that reads one of several results."""
+
+    __slots__ = ("index", "name")
+
+    def __init__(self, index: int) -> None:
+        self.index, self.name = index, f"result {index}"
+
+    def apply(self, operands: Sequence[UOp]) -> UOp:
+        return operands[0].src[self.index]
+
+
+class Same:
+    """An operation whose result is its first operand."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def apply(self, operands: Sequence[UOp]) -> UOp:
+        return operands[0]
+
+
+Step = Operation | Pick | Same
+
+ALIAS: Final = Same("alias")
+# Its second operand is what the tensor held before: storage to reuse, or a value to go back to.
+ASSIGN: Final = Same("assign")
+
+_OPERATIONS: Final[weakref.WeakValueDictionary[object, Operation]] = weakref.WeakValueDictionary()
+_PICKS: Final[dict[int, Pick]] = {}
+
+
+def operation_of(name: str, body: UOp, device: str) -> Operation:
+    """The one operation with this body, so that plans can compare operations by identity."""
+    with LOCK:
+        if (known := _OPERATIONS.get((body, device))) is None:
+            known = _OPERATIONS[body, device] = Operation(name, body, device)
+        return known
+
+
+def pick(index: int) -> Pick:
+    return _PICKS.get(index) or _PICKS.setdefault(index, Pick(index))
+
+
+class Value:
+    """A result: `step` applied to `sources`, until `data` holds it.
+
+    `data` is a device buffer, or a Python number. A value with neither step nor data is a
+    placeholder in a trace. A DERIVED value keeps its step and sources once it has data, as its
+    history, until it expires. `owner` is a weak reference to the tensor whose LEAF this is.
+    `companions` give values to compute whenever this one is, if they are still alive.
+    """
+
+    __slots__ = (
+        *("__weakref__", "companions", "data", "dependents", "expired"),
+        *("kind", "owner", "role", "sources", "step"),
+    )
+
+    def __init__(
+        self,
+        kind: Kind,
+        role: int = CONSTANT,
+        data: Any = None,
+        step: Step | None = None,
+        sources: tuple[Value, ...] = (),
+    ) -> None:
+        self.kind = kind
+        self.role = role
+        self.data = data
+        self.step = step
+        self.sources = sources
+        self.expired = False
+        self.owner: Callable[[], Any] | None = None
+        self.dependents: list[weakref.ref[Value]] | None = None
+        self.companions: Sequence[Callable[[], Any]] = ()
+
+    def alias(self, role: int = CONSTANT) -> Value:
+        """The same elements under a new identity. Only a DERIVED alias passes gradients on."""
+        data = self.data
+        if data is None or role == DERIVED:
+            return Value(self.kind, role, data, ALIAS, (self,))
+        return Value(self.kind, role, data)
+
+
+class _NegativeZero(float):
+    """-0.0, but unequal to 0.0, so that a plan with one as a constant is not run for the other."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    __hash__ = float.__hash__
+
+
+_NEGATIVE_ZERO: Final = _NegativeZero(-0.0)
+_NUMBER_KINDS: Final[dict[DType, Kind]] = {}
+
+
+def number_value(number: Number, dtype: DType) -> Value:
+    """A Python number as an operand. Lists of such numbers are equal only if their bits are."""
+    if number != number:
+        number = math.nan
+    elif not number and math.copysign(1, number) < 0:
+        number = _NEGATIVE_ZERO
+    kind = _NUMBER_KINDS.get(dtype) or _NUMBER_KINDS.setdefault(dtype, Kind(dtype, (), ""))
+    return Value(kind, CONSTANT, number)
