@@ -73,6 +73,10 @@ def _split(end: UOp) -> UOp:
         if (last - first).high > 0:
             part = UOp(Ops.RANGE, ((last - first).node(), *done), RangeArg(*loop.arg))
             known = dict.fromkeys(decided if steady else (), TRUE)
+            if (last - first).high == 1:
+                # The counter can only be 0, so it folds away. Accesses must stay in the loop.
+                memories = [x.src[0] for x in inside if x.op is Ops.INDEX and x.addrspace]
+                known |= {x: x.after(part) for x in memories if loop not in scopes[x]}
             new = rebind(inside, {**known, loop: part + first.node()})
             done = (new.get(body, body).end(part),)
     return done[0]

@@ -22,10 +22,10 @@ from uopc.lower.codegen.expressions import SUM, Code, expression, lanes_of, oper
 from uopc.lower.codegen.intrinsics import INLINE, Intrinsics
 from uopc.lower.codegen.linearize import Order, linearize
 from uopc.lower.costs import ceil_div
-from uopc.lower.indices import extent
+from uopc.lower.indices import extent, is_sum
 
 _MAX_LOCAL_BYTES: Final = 2048  # The widest register file.
-_MAX_INLINED_TEXT: Final = 56
+_MAX_INLINED_TEXT: Final = 64
 _MAX_UNROLLED: Final = 256
 # A longer function is called, since copies of it would cost gcc more than the call costs the CPU.
 _MAX_INLINED_NODES: Final = 160
@@ -186,12 +186,11 @@ class _Writer:
                 self.line(self.code(node).text)
             elif node.dtype is not dtypes.void and not node.addrspace and node.op is not Ops.PARAM:
                 code = self.code(node)
-                once = (
-                    uses.get(node, [effects]) == [effects] and len(code.text) <= _MAX_INLINED_TEXT
-                )
-                self.codes[node] = (
-                    code if once or uniform_value(node) is not None else self.named(node, code)
-                )
+                # An index reads best in full where it is used, and gcc hoists its parts anyway.
+                once = uses.get(node, [effects]) == [effects] or is_sum(node)
+                short = once and len(code.text) <= _MAX_INLINED_TEXT
+                is_constant = uniform_value(node) is not None
+                self.codes[node] = code if short or is_constant else self.named(node, code)
             effects += node.op in (Ops.STORE, Ops.END)
 
     def named(self, node: UOp, code: Code) -> Code:
