@@ -64,10 +64,6 @@ def _eye(shape: Shape, dtype: DType) -> UOp:
     return rows.eq(columns).cast(dtype)
 
 
-def _clone(x: UOp) -> UOp:
-    return x
-
-
 class Creation(TensorBase):
     """Constants and ranges. A shape may be spread out or given as one tuple."""
 
@@ -202,7 +198,3 @@ class Creation(TensorBase):
     def ones_like(self, dtype: DType | None = None) -> Self:
         """`ones` with this tensor's shape and device, and by default its dtype."""
         return self.ones(self.shape, dtype=dtype or self.dtype, device=self.device)
-
-    def clone(self) -> Self:
-        """A new tensor of the same value, which passes its gradient on to this one."""
-        return self._apply(_clone)

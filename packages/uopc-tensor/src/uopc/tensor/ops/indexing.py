@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any, Final, Self
 
 from uopc.ir import Ops, UOp, dtypes
@@ -80,6 +81,11 @@ class Indexing(Pieces):
             parsed, operands = self._parsed(items)
             self._assign(self._apply(setitem, value, *operands, key=parsed))
 
+    def __iter__(self) -> Iterator[Self]:
+        if not self.shape:
+            raise TypeError("iter: a tensor of shape () has no rows")
+        return map(self.__getitem__, range(self.shape[0]))
+
     def nonzero(self) -> Self:
         """The i64 indices of the nonzero elements, of shape (count, ndim), in row-major order.
 
@@ -150,7 +156,7 @@ class Indexing(Pieces):
         """Whether to take the offset at run time. Where a gradient is wanted, a view is faster."""
         if start is None or start < 0 or not 0 < span.width * _MAX_FIXED_SLICES < length:
             return False
-        return not (GRADIENTS.get() and getattr(self, "requires_grad", False))
+        return not (GRADIENTS.get() and self.requires_grad)
 
 
 def _span(item: Any, axis: int, shape: tuple[int, ...]) -> tuple[Span, int | None]:
