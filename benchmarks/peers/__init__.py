@@ -1,0 +1,28 @@
+"""The contestants. Each module has `build(workload, compiled)` and `to_numpy(result)`.
+
+`build` returns a function that runs the workload once, to its end, and returns the result.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Peer(NamedTuple):
+    """`library` is what it imports, and `kinds` what it can run if that is not everything."""
+
+    library: str
+    compiled: bool
+    kinds: tuple[str, ...] = ()
+
+
+PEERS = {
+    "uopc": Peer("uopc", compiled=True),
+    "uopc-eager": Peer("uopc", compiled=False),
+    "torch": Peer("torch", compiled=False),
+    "torch.compile": Peer("torch", compiled=True),
+    "jax": Peer("jax", compiled=True),
+    "numpy": Peer("numpy", compiled=False, kinds=("matmul",)),
+    "tinygrad": Peer("tinygrad", compiled=True),
+}
+RIVALS = tuple(name for name, peer in PEERS.items() if peer.library != "uopc")

@@ -1,0 +1,89 @@
+"""PyTorch, with its fused attention, LayerNorm and AdamW, eager or through `torch.compile`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from benchmarks import workloads
+from benchmarks.peers import models
+from benchmarks.workloads import Workload
+
+
+def matmul(a: Any, b: Any, transpose_left: int = 0, transpose_right: int = 0) -> Any:
+    return (a.mT if transpose_left else a) @ (b.mT if transpose_right else b)
+
+
+def attention(q: Any, k: Any, v: Any, causal: int = True) -> Any:
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=bool(causal))
+
+
+def attention_gradient(*operands: Any) -> Any:
+    q, k, v = (x.detach().requires_grad_() for x in operands)
+    return sum(torch.autograd.grad(attention(q, k, v).square().sum(), (q, k, v)))
+
+
+LAYERS = models.Layers(
+    linear=functional.linear,
+    layer_norm=lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
+    conv_relu_pool=lambda x, w, b: functional.max_pool2d(
+        functional.conv2d(x, w, b, padding=1).relu(), 2
+    ),
+    relu=functional.relu,
+    gelu=lambda x: functional.gelu(x, approximate="tanh"),
+    embedding=functional.embedding,
+    self_attention=lambda qkv: attention(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2),
+    cross_entropy=functional.cross_entropy,
+)
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "matmul": matmul,
+    "softmax": lambda x: x.softmax(-1),
+    "layernorm": LAYERS.layer_norm,
+    "gelu": lambda x, bias: LAYERS.gelu(x + bias),
+    "attention": attention,
+    "attention-gradient": attention_gradient,
+    "conv": functional.conv2d,
+    "sum": lambda x, axis=None: x.sum(axis),
+}
+
+
+def build(workload: Workload, compiled: bool) -> Callable[[], Any]:
+    def prepared(function: Callable[..., Any]) -> Any:
+        if not compiled:
+            return function
+        torch.compiler.reset()  # After a few shapes of one function, it would stop compiling.
+        return torch.compile(function, dynamic=False, fullgraph=True)
+
+    # Cloned, they have the alignment that PyTorch gives its own tensors.
+    operands = [torch.from_numpy(array).clone() for array in workloads.operands(workload)]
+    if not workload.trains:
+        operation = OPERATIONS[workload.kind]
+        return partial(prepared(lambda *xs: operation(*xs, **workload.options)), *operands)
+
+    weights = {}
+    for name, array in workloads.weights(workload).items():
+        linear = array.ndim == 2 and name not in ("tokens.weight", "positions.weight")
+        weights[name] = torch.tensor(array.T.copy() if linear else array, requires_grad=True)
+    optimizer = torch.optim.AdamW(
+        weights.values(), workloads.LEARNING_RATE, weight_decay=workloads.WEIGHT_DECAY, fused=True
+    )
+    forward = prepared(lambda x, y: models.loss(LAYERS, workload, weights, x, y))
+    labels = itertools.cycle([torch.tensor(array).long() for array in workloads.labels(workload)])
+
+    def step() -> Any:
+        loss = forward(*operands, next(labels))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def to_numpy(result: Any) -> Any:
+    return result.detach().numpy()

@@ -1,0 +1,90 @@
+"""The machine's FMA peak and memory bandwidth, and the time that each of uopc's kernels takes.
+
+The two probes are written by hand, since they are the yardstick for the generated kernels.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+from uopc.ir.abi import Argument, DeviceOptions, Kernel, Layout, Output, Program, Region, dtypes
+from uopc.runtime.cpu import CPUDevice
+from uopc.runtime.cpu.executable import CPUExecutable
+
+CHAINS = 12  # Independent sums: more than the FMA units can have in flight.
+ITERATIONS = 200_000
+STREAM_BYTES = 256 << 20  # Each way. More than a last-level cache.
+CHUNKS_PER_THREAD = 8
+TRIES = 12
+
+FMA_PROBE = """
+typedef float vector __attribute__((vector_size({width})));
+void probe(void *const *arguments, char *scratch, long long chunk) {{
+    vector *data = (vector *)arguments[0] + chunk, half = *data * 0 + 0.5f, sums[{chains}];
+    for (int j = 0; j < {chains}; j++) sums[j] = half + (float)j;
+    for (int i = 0; i < {iterations}; i++) {{
+        _Pragma("GCC unroll {chains}")
+        for (int j = 0; j < {chains}; j++) sums[j] = sums[j] * half + half;
+    }}
+    for (int j = 0; j < {chains}; j++) *data += sums[j];
+}}"""
+STREAM_PROBE = """
+typedef int vector __attribute__((vector_size({width})));
+void probe(void *const *arguments, char *scratch, long long chunk) {{
+    vector *to = (vector *)arguments[0] + 2 * chunk * {count}, *from = to + {count};
+    for (long long i = 0; i < {count}; i++) to[i] = from[i] + 1;
+}}"""
+
+
+def peaks(threads: int | None) -> tuple[float, float]:
+    """The most f32 operations, and the most bytes read plus written, per second."""
+    device = CPUDevice(DeviceOptions(threads=threads, flags=("-ffp-contract=fast",)))
+    width, chunks = device.target.vector_bytes, device.target.threads * CHUNKS_PER_THREAD
+
+    def seconds(source: str, nbytes: int) -> float:
+        arguments = (Argument(Region.OUTPUT),)
+        kernel = Kernel(
+            name="probe", symbol="probe", src=source, arguments=arguments, chunks=chunks
+        )
+        outputs = (Output(Layout(dtypes.u8, nbytes)),)
+        program = Program(
+            target=device.target,
+            kernels=(kernel,),
+            inputs=(),
+            scalars=(),
+            outputs=outputs,
+            arena_bytes=0,
+        )
+        loaded, buffer = device.load(program), device.allocate(nbytes)
+        buffer.write(memoryview(bytes(nbytes)))
+        return min(loaded.profile([], [buffer])[0] for _ in range(TRIES))
+
+    source = FMA_PROBE.format(width=width, chains=CHAINS, iterations=ITERATIONS)
+    flops = 2 * (width // 4) * CHAINS * ITERATIONS * chunks / seconds(source, width * chunks)
+    count = STREAM_BYTES // width // chunks
+    moved = 2 * count * width * chunks
+    return flops, moved / seconds(STREAM_PROBE.format(width=width, count=count), moved)
+
+
+def profile(run: Callable[[], object], seconds: float) -> list[tuple[Kernel, float]]:
+    """Every kernel that a call launches, in order, with its median time over repeated calls."""
+    original = CPUExecutable._run
+    calls: list[list[tuple[Kernel, float]]] = []
+
+    def profiled(self: CPUExecutable, *arguments: Any) -> None:
+        inputs, outputs, scalars, _, finished = arguments
+        with mock.patch.object(CPUExecutable, "_run", original):
+            times = self.profile(inputs, outputs, scalars, finished)
+        calls[-1] += zip(self._program.kernels, times)
+
+    deadline = time.perf_counter() + seconds
+    with mock.patch.object(CPUExecutable, "_run", profiled):
+        while len(calls) < 3 or time.perf_counter() < deadline:
+            calls.append([])
+            run()
+    columns = zip(*(call for call in calls if len(call) == len(calls[-1])))
+    return [(column[0][0], statistics.median(took for _, took in column)) for column in columns]

@@ -1,0 +1,312 @@
+"""The benchmark's sections. Each measures one thing and adds its table to the report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from benchmarks import roofline
+from benchmarks.race import ROOT, Effort, PeerError, Remote, environment, race, remotes
+from benchmarks.report import Report, number, verdict
+from benchmarks.sweep import sweep
+from benchmarks.workloads import CNN, LARGE_GPT, MLP, SMALL_GPT, TABLE, Workload, attention, gpt
+from uopc.ir.abi import Kernel
+
+MILLI, MEGA, GIGA = 1e3, 1e-6, 1e-9
+MEMORY_LIMIT = 6 << 30  # A T×T buffer is then an error, and not the end of the machine's memory.
+
+
+@dataclass
+class Context:
+    """What was asked for. `ratios` collects the main table's (workload, ratio, target)."""
+
+    report: Report
+    rivals: Sequence[str]
+    effort: Effort
+    patterns: Sequence[str] = ()
+    seed: int = 0
+    ratios: list[tuple[str, float, float]] = field(default_factory=list)
+
+    def chosen(self, workloads: Iterable[Workload]) -> list[Workload]:
+        patterns = self.patterns or [""]
+        return [each for each in workloads if any(text in each.name for text in patterns)]
+
+    def table(self, workloads: Iterable[Workload], *titles: str) -> list[Workload]:
+        """Start a table with a row for each chosen workload, and return those."""
+        if chosen := self.chosen(workloads):
+            self.report.table([each.name for each in chosen], "workload", *titles)
+        return chosen
+
+    @contextlib.contextmanager
+    def noting(self, peer: str, workload: Workload) -> Iterator[None]:
+        """Turn a peer's failure into a note."""
+        try:
+            yield
+        except PeerError as error:
+            self.report.problem(peer, workload.name, str(error))
+
+
+def _ratio(above: float | None, below: float | None) -> float | None:
+    return above / below if above and below else None
+
+
+def _compare(
+    context: Context, workloads: Iterable[Workload], names: Sequence[str]
+) -> list[tuple[str, float, float]]:
+    """Race the first name against the others."""
+    ratios = []
+    with remotes(names) as entrants:
+        for workload in context.table(workloads, *names, "ratio", "target", "met"):
+            outcome = race(workload, entrants, context.effort)
+            times, problems = outcome.times, outcome.problems
+            best = min((times[name] for name in names[1:] if name in times), default=None)
+            if ratio := _ratio(best, times.get(names[0])):
+                ratios.append((workload.name, ratio, workload.target))
+            cells = [
+                "failed" if name in problems else number(times.get(name), MILLI) for name in names
+            ]
+            value, target, met = verdict(ratio, workload.target)
+            marked = ["~" * (name in outcome.disturbed) + cell for name, cell in zip(names, cells)]
+            context.report.row(
+                workload.name, *marked, value, target, "?" if outcome.disturbed else met
+            )
+            if outcome.disturbed:
+                context.report.note("~ marks a time taken while other processes used the machine.")
+            for name, message in problems.items():
+                context.report.problem(name, workload.name, message)
+    return ratios
+
+
+def speed(context: Context) -> None:
+    """the workloads, against every peer"""
+    text = "Milliseconds per call in f32. The ratio is the best peer's time ÷ uopc's."
+    context.report.heading("Speed", text)
+    context.ratios = _compare(context, TABLE, ["uopc", *context.rivals])
+
+
+def eager(context: Context) -> None:
+    """training steps without jit, against eager PyTorch"""
+    text = "Milliseconds per step. The ratio is eager PyTorch's time ÷ uopc's."
+    context.report.heading("Without jit", text)
+    workloads = [dataclasses.replace(MLP, target=0.5), dataclasses.replace(SMALL_GPT, target=1.0)]
+    _compare(context, workloads, ["uopc-eager", *{"torch"}.intersection(context.rivals)])
+
+
+def untuned(context: Context) -> None:
+    """a seeded sweep of random shapes"""
+    text = f"Milliseconds per call, for seed {context.seed}. Targets are 80% of those for the kind."
+    context.report.heading("Untuned shapes", text)
+    if ratios := _compare(context, sweep(context.seed), ["uopc", *context.rivals]):
+        met = sum(ratio >= target for _, ratio, target in ratios)
+        mean = statistics.geometric_mean(ratio for _, ratio, _ in ratios)
+        name, lowest, _ = min(ratios, key=lambda row: row[1])
+        context.report.write(
+            f"\n{met} of {len(ratios)} meet their target. The geometric mean is {mean:.2f}, "
+            f"and the lowest is {lowest:.2f} ({name})."
+        )
+
+
+def compiling(context: Context) -> None:
+    """the first step with an empty and a warm cache, and 24 layers against 2"""
+    report, tries = context.report, min(3, context.effort.rounds)
+    report.heading(
+        "Compile time",
+        "Seconds to build the model and take the first step, with empty caches, after imports.\n"
+        "A warm start is a whole new process, from its launch to the end of that step.",
+    )
+    deep = gpt("gpt-24-layers", layers=24, dim=64, context=64, batch=16)
+    rivals = [name for name in context.rivals if name in ("jax", "torch.compile")]
+    cold: dict[tuple[str, str], float] = {}
+    warm: dict[str, float] = {}
+    kernels: dict[str, list[Kernel]] = {}
+
+    def measure(name: str, workload: Workload) -> None:
+        with context.noting(name, workload), tempfile.TemporaryDirectory() as folder:
+            caches = dict.fromkeys(("UOPC_CACHE", "TORCHINDUCTOR_CACHE_DIR"), folder)
+            with Remote(name, **caches) as remote:
+                took = remote.ask("first_call", workload)
+            cold[name, workload.name] = min(took, cold.get((name, workload.name), took))
+            if name == "uopc":
+                with Remote(name, **caches) as remote:
+                    began = time.perf_counter()
+                    remote.ask("first_call", workload)
+                    took = time.perf_counter() - began
+                    warm[workload.name] = min(took, warm.get(workload.name, took))
+                    kernels[workload.name] = [kernel for kernel, _ in remote.ask("kernels", 0)]
+
+    titles = ("uopc", *rivals, "warm start", "kernels", "distinct")
+    for workload in context.table([MLP, SMALL_GPT, deep], *titles):
+        for attempt in range(1 if workload is deep else tries):
+            for name in ["uopc", *rivals] if workload is not deep else ["uopc"]:
+                if not attempt or name != "torch.compile":  # It is many times slower than the rest.
+                    measure(name, workload)
+        launched = kernels.get(workload.name, [])
+        report.row(
+            workload.name,
+            *(number(cold.get((name, workload.name))) for name in ("uopc", *rivals)),
+            number(warm.get(workload.name)),
+            str(len(launched)),
+            str(len({kernel.symbol for kernel in launched})),
+        )
+
+    def against(workload: Workload, name: str, other: Workload) -> float | None:
+        return _ratio(cold.get(("uopc", workload.name)), cold.get((name, other.name)))
+
+    goals = {
+        "MLP's first step ÷ JAX's": (against(MLP, "jax", MLP), 2),
+        "small GPT's first step ÷ JAX's": (against(SMALL_GPT, "jax", SMALL_GPT), 1.5),
+        "small GPT's warm start, seconds": (warm.get(SMALL_GPT.name), 1),
+        "24 layers ÷ 2 layers": (against(deep, "uopc", SMALL_GPT), 12),
+    }
+    report.table(list(goals), "figure", "value", "target", "met")
+    for label, (value, target) in goals.items():
+        report.row(label, *verdict(value, target, at_most=True))
+
+
+def memory(context: Context) -> None:
+    """peak memory beside PyTorch's, and attention over 16,384 positions"""
+    text = "Peak resident MB of a process that runs the workload, and of one that only imports."
+    context.report.heading("Memory", text)
+    long = attention("attention-16384", (1, 8, 16384, 64))
+    gradients = [
+        Workload(f"attention-gradient-{length}", "attention-gradient", ((1, 8, length, 64),) * 3)
+        for length in (4096, 8192)
+    ]
+    names = ["uopc", *{"torch"}.intersection(context.rivals)]
+    titles = [title for name in names for title in (name, f"{name} imports")]
+    workloads = [MLP, CNN, SMALL_GPT, LARGE_GPT, long, *gradients]
+    for workload in context.table(workloads, *titles, "target", "met"):
+        cells: dict[str, float] = {}
+        for name in names:
+            with context.noting(name, workload), Remote(name) as remote:
+                remote.ask("limit_memory", MEMORY_LIMIT)
+                cells[f"{name} imports"] = remote.ask("peak_bytes") * MEGA
+                remote.ask("first_call", workload)
+                if workload.trains:  # The first step creates the optimizer's state.
+                    remote.ask("times", context.effort.seconds)
+                cells[name] = remote.ask("peak_bytes") * MEGA
+        goal = verdict(cells.get("uopc"), 300, at_most=True)[1:] if workload is long else ("", "")
+        context.report.row(workload.name, *(number(cells.get(title)) for title in titles), *goal)
+
+
+@contextlib.contextmanager
+def _busy_process() -> Iterator[None]:
+    loop = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**5))"
+    with subprocess.Popen([sys.executable, "-c", loop]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def sharing(context: Context) -> None:
+    """a step beside a busy process, and the CPU that an idle process uses"""
+    context.report.heading(
+        "Sharing the machine",
+        "Mean milliseconds per step: on one thread alone, and on all beside one busy process.\n"
+        "Idle is the share of a core used in the half second after a step.",
+    )
+    titles = ("one thread", "beside", "ratio", "target", "met", "idle", "torch's ratio")
+    seconds = 2 * context.effort.seconds
+    for workload in context.table([MLP, CNN, SMALL_GPT], *titles):
+        alone: dict[str, float] = {}
+        beside: dict[str, float] = {}
+        idle = "-"
+        for name in ("uopc", *{"torch"}.intersection(context.rivals)):
+            single = Remote(name, UOPC_THREADS="1", OMP_NUM_THREADS="1")
+            with context.noting(name, workload), single, Remote(name) as shared:
+                single.ask("prepare", workload)
+                shared.ask("prepare", workload)
+                rounds = []
+                for _ in range(context.effort.rounds):
+                    quiet = statistics.mean(single.ask("times", seconds)[0])
+                    with _busy_process():
+                        busy = statistics.mean(shared.ask("times", seconds)[0])
+                    rounds.append((quiet, busy))
+                alone[name], beside[name] = map(statistics.median, zip(*rounds))
+                if name == "uopc":
+                    idle = f"{shared.ask('idle_share', 0.5):.1%}"
+        context.report.row(
+            workload.name,
+            number(alone.get("uopc"), MILLI),
+            number(beside.get("uopc"), MILLI),
+            *verdict(_ratio(beside.get("uopc"), alone.get("uopc")), 1.3, at_most=True),
+            idle,
+            number(_ratio(beside.get("torch"), alone.get("torch"))),
+        )
+
+
+def kernel_shares(context: Context) -> None:
+    """each kernel's share of the measured FMA peak or memory bandwidth"""
+    report = context.report
+    flops, bandwidth = roofline.peaks(int(os.environ.get("UOPC_THREADS") or 0) or None)
+    report.heading(
+        "Kernels",
+        f"The FMA peak is {flops * GIGA:.0f} GFLOP/s, "
+        f"and memory streams {bandwidth * GIGA:.0f} GB/s.\n"
+        "A kernel whose data stays in a cache can pass 100%. "
+        "Equal kernels share a row, with their total time.",
+    )
+    titles = ("calls", "chunks", "µs", "of all", "GFLOP/s", "of peak", "GB/s", "of stream")
+    # Untuned shapes are many, so they are shown only when asked for by name.
+    asked = [each for each in sweep(context.seed) if each.name in context.patterns]
+    with Remote("uopc") as remote:
+        for workload in [*context.chosen(TABLE), *asked]:
+            with context.noting("uopc", workload):
+                remote.ask("prepare", workload)
+                launches = remote.ask("kernels", 2 * context.effort.seconds)
+                groups: dict[str, tuple[Kernel, list[float]]] = {}
+                for kernel, took in launches:
+                    groups.setdefault(kernel.symbol, (kernel, []))[1].append(took)
+                total = sum(took for _, took in launches)
+                title = f"{workload.name}: {len(launches)} in {number(total, MILLI)} ms"
+                report.table([kernel.name for kernel, _ in groups.values()], title, *titles)
+                for kernel, times in groups.values():
+                    each = max(statistics.mean(times), 1e-9)
+                    report.row(
+                        kernel.name,
+                        str(len(times)),
+                        str(kernel.chunks),
+                        number(sum(times), 1e6),
+                        f"{sum(times) / total:.0%}",
+                        number(kernel.flops / each, GIGA),
+                        f"{kernel.flops / each / flops:.0%}",
+                        number(kernel.bytes_moved / each, GIGA),
+                        f"{kernel.bytes_moved / each / bandwidth:.0%}",
+                    )
+
+
+def _include(context: Context, title: str, module: str) -> None:
+    """Add the output of a benchmark that is a program of its own."""
+    command = [sys.executable, "-m", f"benchmarks.{module}"]
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment(), stdout=subprocess.PIPE, text=True, check=False
+    )
+    context.report.heading(title, done.stdout.strip())
+    if done.returncode:
+        context.report.problem("uopc", module, f"it ended with status {done.returncode}")
+
+
+def ladder(context: Context) -> None:
+    """a matrix product, from naive loops to the full schedule"""
+    _include(context, "GEMM ladder", "ladder")
+
+
+SECTIONS: dict[str, Callable[[Context], None]] = {
+    "speed": speed,
+    "eager": eager,
+    "sweep": untuned,
+    "compile": compiling,
+    "memory": memory,
+    "sharing": sharing,
+    "kernels": kernel_shares,
+    "ladder": ladder,
+}
