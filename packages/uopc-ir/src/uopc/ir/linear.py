@@ -173,12 +173,7 @@ class Linear:
             return others + (whole - quotient * n) * factor
         for digit, k in others.terms.items():
             m = _divisor(digit, _FLOORMOD) if k == n * factor else 0
-            if (
-                m
-                and m * n <= self.dtype.max
-                and digit.src[0] is quotient.node()
-                and quotient.fits()
-            ):
+            if 0 < m * n <= self.dtype.max and quotient.fits() and digit.src[0] is quotient.node():
                 both = whole % (m * n)
                 if len(both.terms) == 1:
                     return others - Linear(self.dtype, {digit: k}) + both * factor
