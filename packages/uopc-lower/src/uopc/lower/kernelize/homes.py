@@ -156,7 +156,7 @@ def worth_storing(value: UOp, uses: list[Use], options: Options) -> bool:
     if options.opt == 0:
         return False
     along_rows = any(
-        use.within and not use.moved and not is_contraction(use.within) for use in uses
+        use.within is not None and not use.moved and not is_contraction(use.within) for use in uses
     )
     byte = _CACHED if along_rows else 1
     read = sum([min(size(load) / size(value), 1) * load.dtype.itemsize for load in loads])
