@@ -18,7 +18,11 @@ from pathlib import Path
 import nox
 
 nox.needs_version = ">=2025.2.9"
-nox.options.default_venv_backend = "venv"
+nox.options.default_venv_backend = "uv|virtualenv"  # uv makes an environment in a second.
+os.environ["UV_NO_SOURCES"] = "1"  # Test built packages, and not the workspace's editable ones.
+os.environ.pop(
+    "PYTHONDONTWRITEBYTECODE", None
+)  # Many tests start Python, which would compile anew.
 
 ROOT = Path(__file__).parent.resolve()
 PACKAGES = {
@@ -47,10 +51,16 @@ def from_checkout(requirements: Iterable[str]) -> list[str]:
 
 
 def install_small_torch(session: nox.Session) -> bool:
-    """Install PyTorch if pip can find its CPU build. On Linux the plain one is gigabytes of CUDA."""
+    """Install PyTorch if pip finds its CPU build. On Linux the plain one is gigabytes of CUDA."""
     requirement = f"{TORCH}+cpu" if sys.platform == "linux" else TORCH
-    pip = ("python", "-m", "pip", "install", "-q", "--no-compile", requirement)
-    return "ERROR" not in str(session.run(*pip, silent=True, success_codes=[0, 1]))
+    folder = Path(session.create_tmp(), "torch").resolve()
+    session.install("pip")  # uv does not read pip's settings, which may say where that build is.
+    download = ("python", "-m", "pip", "download", "--no-deps", "-d", folder, requirement)
+    session.run_install(*download, silent=True, success_codes=[0, 1])
+    wheels = [str(wheel) for wheel in folder.glob("*.whl")]
+    if wheels:
+        session.install(*wheels)
+    return bool(wheels)
 
 
 @nox.session
@@ -78,15 +88,19 @@ def types(session: nox.Session) -> None:
 
 def add_test_session(name: str) -> None:
     def test(session: nox.Session) -> None:
-        session.install(
-            *from_checkout([name, *nox.project.dependency_groups(PACKAGES[name], "test")])
-        )
+        needs = nox.project.dependency_groups(PACKAGES[name], "test")
+        session.install(*from_checkout([name, *needs]), "pytest-xdist")
         if name == "uopc-tensor" and not install_small_torch(session):
             session.warn(f"pip finds no CPU build of {TORCH}, so comparisons with it are skipped")
-        environment = {"UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve())}
-        session.run("pytest", "-q", f"packages/{name}", *session.posargs, env=environment)
-        if name == "uopc-tensor" and not session.posargs:  # The one session with all it needs.
-            session.run("python", "-m", "pytest", "-q", "benchmarks", env=environment)
+        environment = {
+            "UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve()),
+            "OMP_NUM_THREADS": "1",  # PyTorch's threads crawl when every core has a test on it.
+        }
+        folders = [f"packages/{name}"]
+        if name == "uopc-tensor":  # The one session with all that the harness needs.
+            folders.append("benchmarks")
+        parallel = ("-n", "auto", "--maxprocesses", "8", "--dist", "worksteal")
+        session.run("pytest", "-q", *parallel, *folders, *session.posargs, env=environment)
 
     test.__doc__ = f"Test {name}, with only what it declares installed."
     nox.session(name=name)(test)
@@ -123,7 +137,7 @@ def build(session: nox.Session) -> None:
                     session.error(f"{wheel.name} lacks {top[0]}{marker}")
 
 
-@nox.session
+@nox.session(venv_backend="venv")  # With the pip that comes with Python, as most users have.
 def install(session: nox.Session) -> None:
     """Install in each supported way, outside the checkout, and use what was installed."""
     with tempfile.TemporaryDirectory() as temporary, session.chdir(temporary):
@@ -163,20 +177,12 @@ def snapshot(session: nox.Session, folder: Path) -> str:
     def git(*arguments: str | Path) -> str:
         return str(session.run("git", *arguments, external=True, silent=True, log=False))
 
-    shutil.copytree(
-        ROOT, folder, ignore=shutil.ignore_patterns(".git", ".nox", ".venv", "dist", ".*_cache")
-    )
+    ignored = (".git", ".nox", ".venv", "dist", ".*_cache", ".hypothesis", "__pycache__")
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(*ignored))
     git("init", "-q", folder)
     git("-C", folder, "add", ".")
-    settings = (
-        "-c",
-        "user.name=nox",
-        "-c",
-        "user.email=nox@localhost",
-        "-c",
-        "commit.gpgsign=false",
-    )
-    git("-C", folder, *settings, "commit", "-qm", "Snapshot")
+    author = ("-c", "user.name=nox", "-c", "user.email=nox@localhost")
+    git("-C", folder, *author, "commit", "--no-gpg-sign", "--no-verify", "-qm", "Snapshot")
     return git("-C", folder, "rev-parse", "HEAD").strip()
 
 

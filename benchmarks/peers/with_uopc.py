@@ -26,7 +26,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: int) -> Tensor:
-    scores = q @ k.transpose() * q.shape[-1] ** -0.5
+    scores = q @ k.transpose() * (1 / math.sqrt(q.shape[-1]))
     if causal:
         positions = Tensor.arange(q.shape[-2])
         scores = (positions.unsqueeze(0) <= positions.unsqueeze(1)).where(scores, -math.inf)

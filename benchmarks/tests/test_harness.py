@@ -1,0 +1,96 @@
+import dataclasses
+import importlib.util
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from benchmarks import workloads
+from benchmarks.__main__ import main
+from benchmarks.race import Effort, PeerError, Remote, disagreements, race, remotes
+from benchmarks.report import draw_chart, number, verdict
+from benchmarks.sweep import sweep
+from benchmarks.workloads import Workload
+
+BRIEF = Effort(rounds=1, seconds=0.001)
+PRODUCT = Workload(
+    "product", "matmul", ((2, 7, 5), (2, 3, 7)), {"transpose_left": 1, "transpose_right": 1}
+)
+SMALL = [
+    PRODUCT,
+    *(workloads.rows(kind, kind, (5, 19)) for kind in ("softmax", "layernorm", "gelu")),
+    workloads.attention("attention", (1, 2, 9, 4)),
+    Workload("attention-gradient", "attention-gradient", ((1, 2, 9, 4),) * 3),
+    workloads.convolution("depthwise", (2, 3, 9, 9), (3, 1, 3, 3), stride=2),
+    Workload("sum", "sum", ((9, 5),), {"axis": 0}),
+    dataclasses.replace(workloads.MLP, shapes=((4, 784),)),
+    dataclasses.replace(workloads.CNN, shapes=((2, 784),)),
+    workloads.gpt("gpt", layers=1, dim=8, context=4, batch=2),
+]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+def test_uopc_and_pytorch_compute_the_same_workloads():
+    with remotes(["uopc", "torch"]) as entrants:
+        for workload in SMALL:
+            outcome = race(workload, entrants, BRIEF)
+            assert (workload.name, outcome.problems) == (workload.name, {})
+            assert outcome.times.keys() == {"uopc", "torch"}
+
+
+def test_the_command_prints_and_writes_its_tables(tmp_path, capsys):
+    file = tmp_path / "report.md"
+    flags = ["--quick", "-w", "matmul-1x", "-p", "numpy", "--markdown", str(file)]
+    assert main(["speed", "kernels", *flags]) == 0
+    text = file.read_text(encoding="utf-8")
+    assert text == capsys.readouterr().out
+    row = next(line for line in text.splitlines() if line.startswith("| matmul-1x768x3072 "))
+    ours, theirs, ratio = (float(cell.strip(" ~")) for cell in row.split("|")[2:5])
+    assert ratio == pytest.approx(theirs / ours, rel=0.02, abs=0.01)
+    assert "| r_1_3072" in text
+
+
+@pytest.mark.parametrize("arguments", [["fast"], ["-p", "torhc"], ["memory", "--chart", "a.svg"]])
+def test_bad_arguments_are_refused(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+
+
+@pytest.mark.parametrize("wrong", [[1, 2.01], [1, np.nan], [[1, 2]]])
+def test_a_different_result_is_caught(wrong):
+    results = {"uopc": np.array(wrong), "torch": np.array([1, 2.0]), "jax": np.array([1, 2.00001])}
+    assert list(disagreements(results)) == ["uopc"]
+
+
+def test_a_peer_that_fails_or_dies_is_reported_and_started_again():
+    with Remote("numpy") as remote:
+        outcome = race(Workload("bad", "matmul", ((2, 3), (4, 5))), [remote], BRIEF)
+        assert not outcome.times
+        assert outcome.problems["numpy"].startswith("ValueError: matmul")
+        os.kill(remote._process.pid, signal.SIGKILL)
+        with pytest.raises(PeerError, match="ended with status -9"):
+            remote.ask("prepare", PRODUCT)
+        assert remote.ask("prepare", PRODUCT).shape == (2, 5, 3)
+
+
+def test_the_sweep_follows_its_seed():
+    assert sweep(1) == sweep(1) != sweep(2)
+    assert {workload.kind for workload in sweep(1)} == {
+        *("matmul", "softmax", "layernorm", "gelu", "attention", "conv", "sum")
+    }
+
+
+def test_figures_and_verdicts():
+    assert [number(x) for x in (None, 0.12345, 1.2345, 12.345, 1234.5)] == [
+        *("-", "0.123", "1.23", "12.3", "1234")
+    ]
+    assert verdict(1.49, 1.5) == ("1.49", "≥ 1.5", "MISSED")
+    assert verdict(1.49, 1.5, at_most=True) == ("1.49", "≤ 1.5", "yes")
+
+
+def test_the_chart_names_each_workload(tmp_path):
+    pytest.importorskip("matplotlib")
+    draw_chart(tmp_path / "chart.svg", "A CPU", [("softmax", 1.7, 1.2), ("conv", 0.8, 0.9)])
+    text = (tmp_path / "chart.svg").read_text(encoding="utf-8")
+    assert all(word in text for word in ("A CPU", "softmax", "1.70×", "conv", "0.80×"))
