@@ -40,8 +40,12 @@ class MultiheadAttention:
         """
         key = query if key is None else key
         value = key if value is None else value
+        dim = len(self.q_proj.weight)
+        for x in (query, key, value):
+            if x.ndim < 2 or x.shape[-1] != dim:
+                raise ValueError(f"MultiheadAttention: needs (..., length, {dim}), got {x.shape}")
         q, k, v = (
-            project(x).unflatten(-1, (self.heads, x.shape[-1] // self.heads)).transpose(-2, -3)
+            project(x).unflatten(-1, (self.heads, dim // self.heads)).transpose(-2, -3)
             for project, x in ((self.q_proj, query), (self.k_proj, key), (self.v_proj, value))
         )
         p = self.dropout if is_training() else 0.0

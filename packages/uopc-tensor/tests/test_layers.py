@@ -1,0 +1,104 @@
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+
+from uopc import nn
+from uopc.tensor import Tensor, eval_mode, jit
+
+
+def sample(*shape):
+    return np.random.default_rng(0).normal(1, 2, shape).astype(np.float32)
+
+
+def assert_close(got, want):
+    np.testing.assert_allclose(got.numpy(), want, rtol=1e-4, atol=1e-5)
+
+
+def test_the_walk_is_ordered_and_visits_each_tensor_once():
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        inner: object
+
+    class Model:
+        def __init__(self):
+            self.z = nn.Linear(2, 3, bias=False)
+            self.parts = [{"norm": nn.BatchNorm(3)}, Slotted((Tensor.ones(1, requires_grad=True),))]
+            self.tied, self.itself, self.library = self.z.weight, self, np
+
+    model = Model()
+    norm = [f"parts.0.norm.{name}" for name in ("weight", "bias", "running_mean", "running_var")]
+    tensors = nn.named_tensors(model)
+    assert list(tensors) == ["z.weight", *norm, "parts.1.inner.0"]
+    learned = [tensor for name, tensor in tensors.items() if "running" not in name]
+    assert list(map(id, nn.parameters(model))) == list(map(id, learned))
+
+
+def test_two_tensors_with_one_path_are_refused():
+    with pytest.raises(ValueError, match=r"two tensors have the path 'a\.b'"):
+        nn.named_tensors({"a.b": Tensor(1.0), "a": {"b": Tensor(2.0)}})
+
+
+def test_weights_start_within_their_bound_and_biases_at_zero():
+    for layer, shape, fan_in in [
+        (nn.Linear(100, 30), (100, 30), 100),
+        (nn.Conv2d(8, 32, (3, 5), groups=2), (32, 4, 3, 5), 60),
+        (nn.Conv1d(8, 64, 3), (64, 8, 3), 24),
+    ]:
+        assert layer.weight.shape == shape
+        assert 0.98 < np.abs(layer.weight.numpy()).max() * math.sqrt(fan_in) <= 1
+        assert not layer.bias.numpy().any()
+
+
+def test_layers_apply_their_settings():
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3, 1, 2),
+        nn.GroupNorm(2, 4),
+        Tensor.relu,
+        lambda x: x.flatten(2),
+        nn.Conv1d(4, 5, 2, dilation=3),
+        nn.LayerNorm(13),
+        nn.Dropout(0.1),
+        nn.Linear(13, 2),
+        nn.RMSNorm(2),
+    )
+    result = model(Tensor(sample(2, 3, 8, 8)))
+    assert len(nn.parameters(model)) == 11
+    assert_close(result.square().mean(-1), np.ones((2, 5)))
+
+
+def test_the_padding_row_of_an_embedding_stays_zero():
+    layer = nn.Embedding(4, 2, padding_idx=1)
+    rows = layer(Tensor([[1, 3, 3]]))
+    rows.sum().backward()
+    assert rows.tolist()[0][:2] == [[0, 0], layer.weight[3].tolist()]
+    assert layer.weight.grad.tolist() == [[0, 0], [0, 0], [0, 0], [2, 2]]
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jit])
+def test_batch_norm_learns_in_training_and_uses_that_in_evaluation(wrap):
+    layer, mean, var = nn.BatchNorm(3), np.zeros(3), np.ones(3)
+    run = wrap(lambda x: layer(x))  # noqa: PLW0108
+    for x in sample(4, 5, 3, 7):
+        centred = x - x.mean((0, 2), keepdims=True)
+        assert_close(run(Tensor(x)), centred / np.sqrt(x.var((0, 2), keepdims=True) + 1e-5))
+        mean, var = 0.9 * mean + 0.1 * x.mean((0, 2)), 0.9 * var + 0.1 * x.var((0, 2), ddof=1)
+    with eval_mode():
+        assert_close(run(Tensor(x)), (x - mean[:, None]) / np.sqrt(var[:, None] + 1e-5))
+    assert_close(layer.running_mean, mean)
+    assert_close(layer.running_var, var)
+
+
+def test_multihead_attention_agrees_with_its_formula():
+    layer, x, memory = nn.MultiheadAttention(6, 2, dropout=0.5), sample(2, 3, 6), sample(2, 5, 6)
+    q, k, v = (
+        (source @ part.weight.numpy()).reshape(2, -1, 2, 3)
+        for part, source in ((layer.q_proj, x), (layer.k_proj, memory), (layer.v_proj, memory))
+    )
+    allowed = np.array([True, True, False, True, False])
+    weights = np.exp(np.einsum("blhe,bshe->bhls", q, k) / math.sqrt(3)) * allowed
+    attended = np.einsum("bhls,bshe->blhe", weights / weights.sum(-1, keepdims=True), v)
+    with eval_mode():
+        got = layer(Tensor(x), Tensor(memory), mask=Tensor(allowed))
+    assert_close(got, attended.reshape(2, 3, 6) @ layer.out_proj.weight.numpy())
