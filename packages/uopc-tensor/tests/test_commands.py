@@ -233,7 +233,9 @@ def test_a_mistake_gets_one_line(refusal, text, monkeypatch, command, message):
 
 def test_gpt_learns_a_text_and_samples_from_its_checkpoint(uopc, text, saved):
     output = uopc("gpt", "--data", text, *TINY, "--checkpoint", saved, "--sample", 40)
-    loss, sample = re.search(r"^val loss (\d\.\d{3})\n(.*)", output, re.MULTILINE | re.DOTALL).groups()
+    loss, sample = re.search(
+        r"^val loss (\d\.\d{3})\n(.*)", output, re.MULTILINE | re.DOTALL
+    ).groups()
     assert float(loss) < 0.5 and len(sample) == 41
     resume = ["gpt", "--checkpoint", saved, "--resume"]
     assert uopc(*resume, "--sample", 40) == sample

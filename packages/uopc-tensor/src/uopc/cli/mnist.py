@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from pathlib import Path
 
 from uopc.cli.arguments import amount, count, seed, size
@@ -12,7 +13,10 @@ from uopc.tensor import Tensor
 SUMMARY = "Train a classifier of handwritten digits, and test it."
 
 # Each model, with its default steps and batch.
-_MODELS = {"mlp": (mnist.MLP, 600, 128), "cnn": (mnist.CNN, 1500, 64)}
+_MODELS: dict[str, tuple[Callable[[], mnist.Model], int, int]] = {
+    "mlp": (mnist.MLP, 600, 128),
+    "cnn": (mnist.CNN, 1500, 64),
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:

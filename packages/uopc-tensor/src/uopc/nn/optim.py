@@ -77,7 +77,7 @@ def _require_known(names: Iterable[str], known: Iterable[str]) -> None:
 
 
 class Optimizer:
-    """What the optimizers share. `params` are tensors, or groups such as `{"params": ..., "lr": 1}`.
+    """What the optimizers share. `params` are tensors, or groups like `{"params": ..., "lr": 1}`.
 
     Each parameter is set to require a gradient. One that has no gradient at a step is left alone.
     """
@@ -128,7 +128,7 @@ class Optimizer:
             param.grad = None
 
     def step(self, *extra: Tensor) -> None:
-        """Update the parameters, and compute `extra` in the same plan. A failure changes nothing."""
+        """Update the parameters, and compute `extra` in the same plan. A failure changes none."""
         gradients = [param.grad for param in self.params]
         if all(gradient is None for gradient in gradients):
             raise ValueError("step: no parameter has a gradient; call backward() first")

@@ -106,8 +106,8 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
             if text not in spellings:
                 raise ValueError(f"{variable} {_must_be(allowed, text)}")
             fields[name] = spellings[text]
-        elif name in ("opt", "debug") and (text := given.get(name.upper(), "")) in spellings:
-            fields[name] = spellings[text]  # Other programs use these names for other things.
+        elif name in ("opt", "debug") and (plain := given.get(name.upper(), "")) in spellings:
+            fields[name] = spellings[plain]  # Other programs use these names for other things.
     try:
         flags = tuple(shlex.split(given.get("CFLAGS", "")))
     except ValueError as error:

@@ -74,16 +74,18 @@ def backward(
     sources = tuple([order[at] for at in read])
     role = DERIVED if differentiable else CONSTANT
     whole = Value(operation.kind, role, None, operation, sources)
-    # Computing the gradients one by one, or the loss later, would repeat most of the work.
-    companions: list[Any] = [weakref.ref(root)] if root.kind.size == 1 else []
-    whole.companions = companions
+    companions: list[Any] = []
     for index, target in enumerate(targets):
         value = Value(operation.kinds[index], role, None, pick(index), (whole,))
         if (earlier := gradient_of(target)) is not None:
             value = apply(_sum, [local(earlier)._value, value], {}, tracked=differentiable)
         set_gradient(target, total := type(target)._of(value))
         companions.append(weakref.ref(total))
-    companions.reverse()
+    # Computing the gradients and the loss one by one would repeat most of the work each time.
+    whole.companions = companions
+    if root.kind.size == 1 and root.data is None:
+        companions.append(weakref.ref(root))
+        root.companions = companions
 
 
 def _sum(earlier: UOp, later: UOp) -> UOp:
@@ -190,7 +192,7 @@ def _differentiate(
 def _derivative(
     operation: Operation, operands: list[UOp], slots: tuple[int, ...], results: tuple[int, ...]
 ) -> Operation:
-    """From the operands and then the gradients of `results`, to those of the operands in `slots`."""
+    """From the operands and the gradients of `results`, to those of the operands in `slots`."""
     key = (slots, results, *[(operand.dtype, operand.shape) for operand in operands])
     if (known := operation.derivatives.get(key)) is not None:
         return known

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Final, TypeVar
 
@@ -23,19 +23,25 @@ def scoped(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
         variable.reset(token)
 
 
-def no_grad() -> AbstractContextManager[None]:
+@contextmanager
+def no_grad() -> Iterator[None]:
     """A block, or a decorator, within which results keep no history and pass no gradient."""
-    return scoped(GRADIENTS, False)
+    with scoped(GRADIENTS, False):
+        yield
 
 
-def train_mode(enabled: bool = True) -> AbstractContextManager[None]:
+@contextmanager
+def train_mode(enabled: bool = True) -> Iterator[None]:
     """A block, or a decorator, within which dropout drops and BatchNorm learns: the default."""
-    return scoped(TRAINING, bool(enabled))
+    with scoped(TRAINING, bool(enabled)):
+        yield
 
 
-def eval_mode() -> AbstractContextManager[None]:
+@contextmanager
+def eval_mode() -> Iterator[None]:
     """`train_mode(False)`: dropout is off, and BatchNorm uses its running statistics."""
-    return scoped(TRAINING, False)
+    with scoped(TRAINING, False):
+        yield
 
 
 def is_training() -> bool:

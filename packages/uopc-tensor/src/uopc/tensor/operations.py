@@ -1,4 +1,4 @@
-"""Applying a function of UOps to values. It runs once for each set of kinds and static arguments."""
+"""Applying a function of UOps to values. It runs once for given kinds and static arguments."""
 
 from __future__ import annotations
 

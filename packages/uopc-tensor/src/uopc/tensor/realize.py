@@ -17,7 +17,7 @@ from uopc.tensor.graph import Graph
 from uopc.tensor.handle import ASSIGNED, Handle, undo_assign
 from uopc.tensor.history import watch
 from uopc.tensor.plans import plan_for
-from uopc.tensor.values import ASSIGN, DERIVED, KEY, LOCK, Value
+from uopc.tensor.values import ASSIGN, DERIVED, KEY, LOCK, Same, Value
 
 _FAILED_CHECKS: Final = tuple(CHECK_ERRORS.values())
 
@@ -30,33 +30,25 @@ def references(objects: Sequence[object]) -> list[int]:
 ALONE: Final = references([object()])[0]
 
 
-def realize(handles: Iterable[Handle]) -> None:
+def realize(handles: Iterable[Handle], together: Sequence[Handle] = ()) -> None:
     """Compute these tensors, and those that this thread has assigned lazily.
 
-    If a check fails, the assignments that cannot be computed are taken back.
+    If a check fails, the assignments that cannot be computed are taken back. `together` are more
+    tensors, just assigned, whose assignments are all taken back on any failure.
     """
-    handles = [handle for handle in handles if handle._value.data is None]
+    handles = [handle for handle in (*handles, *together) if handle._value.data is None]
     if not handles:
         return
     waiting = [handle for reference in ASSIGNED.handles if (handle := reference()) is not None]
+    ASSIGNED.handles.clear()
     handles += [handle for handle in waiting if handle._value.step is ASSIGN]
     try:
         _compute([handle._value for handle in handles])
-    except _FAILED_CHECKS as error:
-        ASSIGNED.handles.clear()
+    except BaseException as error:
+        for handle in together:
+            undo_assign(handle)
         if type(error) in _FAILED_CHECKS:
             _undo_failing(handles)
-        raise
-    ASSIGNED.handles.clear()
-
-
-def realize_update(assigned: Sequence[Handle], extra: Sequence[Handle]) -> None:
-    """Compute tensors that were just assigned, and more. On any failure, assign none of them."""
-    try:
-        realize([*extra, *assigned])
-    except BaseException:
-        for handle in assigned:
-            undo_assign(handle)
         raise
 
 
@@ -99,8 +91,9 @@ def _gather(wanted: list[Value], alone: bool) -> Graph:
         while wanted:
             graph.add(wanted, stop_at_parameters=True)
             wanted = []
-            while graph.companions and not alone:
-                found = graph.companions.pop()()
+            companions, graph.companions = graph.companions, []
+            for reference in () if alone else companions:
+                found = reference()
                 value = found._value if isinstance(found, Handle) else found
                 if value is not None and value.data is None and value not in seen:
                     seen.add(value)
@@ -120,30 +113,45 @@ def _missing_inputs(graph: Graph) -> list[Value]:
 def _run(graph: Graph, device: str) -> None:
     plan = plan_for(graph, device, _replaced_inputs(graph))
     with LOCK:
-        order = graph.order
+        order, results = graph.order, _results(graph, plan._places)
         inputs = [order[at].data for at in graph.inputs]
-        for at in graph.roots:
+        for at in results:
             if order[at].role == DERIVED:
                 watch(order[at])
         if plan._overwritten:
-            counts, reachable = references(inputs), _reachable_afterwards(graph)
+            counts, reachable = references(inputs), _reachable_afterwards(order, results)
             for slot in plan._overwritten:
                 # Its value holds each buffer once.
                 if counts[slot] > ALONE + 1 or id(order[graph.inputs[slot]]) in reachable:
                     inputs[slot] = inputs[slot].copy()
         outputs = plan._allocate(inputs)
         changes: list[tuple[object, str, Any]] = []
-        for at, place in zip(graph.roots, plan._places, strict=True):
-            changes.append((order[at], "data", outputs[place]))
-            if not _keeps_history(order[at]):
-                changes += (order[at], "step", None), (order[at], "sources", ())
+        for at, place in results.items():
+            changes.append((value := order[at], "data", outputs[place]))
+            if not _keeps_history(value):
+                changes += (value, "step", None), (value, "sources", ())
         if plan._overwritten:
             plan._run(inputs, outputs, graph.numbers, changes)
             return
     plan._run(inputs, outputs, graph.numbers, ())
     with LOCK:
-        for target, name, value in changes:
-            setattr(target, name, value)
+        for target, name, new in changes:
+            setattr(target, name, new)
+
+
+def _results(graph: Graph, places: Sequence[int]) -> dict[int, int]:
+    """The position of each value that gets data, with the place of its buffer.
+
+    These are the roots and the values that they are aliases of, as `y` is after `x.assign(y)`.
+    """
+    results, entries = {}, graph.entries
+    for at, place in zip(graph.roots, places, strict=True):
+        while type(entry := entries[at]) is tuple:
+            results[at] = place
+            if type(entry[0]) is not Same:
+                break
+            at = entry[1]
+    return results
 
 
 def _keeps_history(value: Value) -> bool:
@@ -161,17 +169,16 @@ def _replaced_inputs(graph: Graph) -> frozenset[int]:
     return frozenset([slot for slot, at in enumerate(graph.inputs) if at in replaced])
 
 
-def _reachable_afterwards(graph: Graph) -> set[int]:
-    """The ids of the values that something could still read once the roots have their data.
+def _reachable_afterwards(order: list[Value], results: Iterable[int]) -> set[int]:
+    """The ids of the values that something could still read once the results have their data.
 
     A value with more references than edges in the graph is held from outside it, and so is all that
     it would be computed from. A stray reference can only cause a needless copy.
     """
-    order = graph.order
     counts = references(order)
     sources = itertools.chain.from_iterable([node.sources for node in order if node.data is None])
     edges = Counter(map(id, sources))
-    cut = {id(order[at]) for at in graph.roots if not _keeps_history(order[at])}
+    cut = {id(order[at]) for at in results if not _keeps_history(order[at])}
     stack = [node for node, count in zip(order, counts) if count - edges[id(node)] > ALONE]
     reachable = set()
     while stack:

@@ -36,7 +36,8 @@ class Replay:
         if len(devices) > 1:
             raise ValueError(f"jit: the results are on {' and '.join(sorted(devices))}")
         self.recording = recording
-        self._plan = plan = plan_for(graph, *devices, frozenset(w.slot for w in recording.writes))
+        written = frozenset(write.slot for write in recording.writes)
+        self._plan = plan = plan_for(graph, devices.pop(), written)
         self._captured_ids = frozenset(id(reference()) for reference in recording.captured)
         self._types = list(map(_TYPE, inputs[:count]))
         self._constants = inputs[count:]

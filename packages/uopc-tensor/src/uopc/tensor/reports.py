@@ -14,7 +14,7 @@ _WARM_RUNS: Final = 5
 
 
 class Compilation(NamedTuple):
-    """How a plan came to be: in what time, whether from disk, building how many kernels, and why."""
+    """How a plan came to be: in what time, whether from disk, with how many builds, and why."""
 
     seconds: float
     recalled: bool

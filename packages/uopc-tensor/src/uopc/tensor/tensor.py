@@ -98,13 +98,14 @@ class Tensor(Handle, Operations):
     def _computed(self) -> Value:
         if (trace := TRACE.get()) is not None and not is_known(trace.local(self)._value):
             raise RuntimeError(
-                "jit: a tensor's value was read during a trace, and a replay could not repeat that; "
+                "jit: a tensor's value was read during a trace, which a replay could not repeat; "
                 "return the tensor and read it outside, or choose with where()"
             )
-        if self._value.data is None:
+        while True:
+            with LOCK:  # It waits for a plan that is overwriting the elements in another thread.
+                if self._value.data is not None:
+                    return self._value
             realize([self])
-        with LOCK:  # It waits for a plan that is overwriting the elements in another thread.
-            return self._value
 
     def numpy(self) -> NDArray[Any]:
         """The elements, as a new array. bf16 becomes f32."""
@@ -412,7 +413,7 @@ def plan(*tensors: Tensor) -> Plan:
     graph = Graph()
     with LOCK:
         graph.add([value for value in values if value.data is None], stop_at_parameters=True)
-    return plan_for(graph, *devices)
+    return plan_for(graph, devices.pop())
 
 
 def custom_kernel(

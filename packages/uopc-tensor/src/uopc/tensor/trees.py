@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Container, Hashable
-from types import MethodType
+from collections.abc import Callable, Container
 from typing import Any
 
 from uopc.tensor.handle import Handle
@@ -26,7 +25,7 @@ def replace(tree: Any, leaf: type, function: Callable[[Any], Any]) -> Any:
     return tree
 
 
-def signature(tree: Any, tensors: list[Any], pinned: Container[int] = ()) -> Hashable:
+def signature(tree: Any, tensors: list[Any], pinned: Container[int] = ()) -> object:
     """All of `tree` but its tensors' elements. Each distinct tensor is appended to `tensors`.
 
     A tensor whose id is `pinned` counts by its identity instead, as other objects do.
@@ -39,7 +38,7 @@ def signature(tree: Any, tensors: list[Any], pinned: Container[int] = ()) -> Has
                 return "again", position
         tensors.append(tree)
         return tree._value.kind
-    kind = type(tree)
+    kind: Any = type(tree)
     if kind is tuple or _is_sequence(tree):
         return kind, *[signature(item, tensors, pinned) for item in tree]
     if kind is dict:
@@ -48,6 +47,6 @@ def signature(tree: Any, tensors: list[Any], pinned: Container[int] = ()) -> Has
         return kind, tree.hex()
     if kind is slice:
         return kind, signature((tree.start, tree.stop, tree.step), tensors, pinned)
-    if kind.__weakrefoffset__ and kind.__eq__ is object.__eq__ and kind is not MethodType:
+    if kind.__weakrefoffset__ and kind.__eq__ is object.__eq__:
         return weakref.ref(tree)  # So that a cache does not keep a model alive.
     return kind, tree

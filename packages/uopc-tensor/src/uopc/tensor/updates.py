@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from uopc.tensor.handle import TRACE, assign, local
 from uopc.tensor.operations import apply, results
 from uopc.tensor.ops.base import Function
-from uopc.tensor.realize import realize_update
+from uopc.tensor.realize import realize
 from uopc.tensor.tensor import Tensor, operand_values, require_tensors
 
 Update = tuple[Tensor, Tensor]
@@ -35,4 +35,4 @@ def update(updates: Sequence[Update], *extra: Tensor) -> None:
     if is_tracing():
         Tensor.realize_all(*extra)
     else:
-        realize_update([target for target, _ in updates], extra)
+        realize(extra, together=[target for target, _ in updates])

@@ -1,0 +1,339 @@
+"""`jit` gives what the plain function gives, or says why it cannot."""
+
+import collections
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+from uopc import nn
+from uopc.tensor import Tensor, dtypes, eval_mode, is_training, jit, no_grad, settings
+
+
+def counted(function):
+    """The jitted function, and a list that grows each time its Python code runs."""
+    traces = []
+
+    def traced(*args, **kwargs):
+        traces.append(None)
+        return function(*args, **kwargs)
+
+    return jit(traced), traces
+
+
+def same_with_and_without(program):
+    Tensor.manual_seed(0)
+    plain = program(lambda function: function)
+    Tensor.manual_seed(0)
+    assert program(jit) == plain
+    return plain
+
+
+def test_shapes_dtypes_arguments_and_modes_select_the_plan():
+    f, traces = counted(lambda x, k=1: x * k * (2 if is_training() else 3))
+    for _ in range(2):
+        assert f(Tensor([1.0])).tolist() == [2]
+        assert f(Tensor([1.0, 2.0])).tolist() == [2, 4]
+        assert f(Tensor([1])).dtype is dtypes.i32
+        assert f(Tensor([1]), 1.0).dtype is dtypes.f32
+        assert f(Tensor([1]), 1).dtype is dtypes.i32
+        assert f(Tensor([1.0]), k=5).tolist() == [10]
+        assert [np.signbit(f(Tensor([1.0]), k).item()) for k in (0.0, -0.0)] == [False, True]
+        with eval_mode():
+            assert f(Tensor([1.0])).tolist() == [3]
+    assert len(traces) == 9
+
+
+def test_arguments_and_results_may_be_nested():
+    Pair = collections.namedtuple("Pair", "low high")
+    f, traces = counted(lambda xs: {"pair": Pair(xs["a"][0] - 1, xs["b"] + 1), "rest": [None, 7]})
+    for n in (1, 2):
+        result = f({"a": [Tensor(n)], "b": Tensor(10 * n)})
+        assert (result["pair"].low.item(), result["pair"].high.item()) == (n - 1, 10 * n + 1)
+        assert result["rest"] == [None, 7]
+    assert len(traces) == 1
+
+
+def test_state_is_found_and_followed():
+    scale, total = Tensor(2.0), Tensor(0.0)
+    f, traces = counted(lambda x: total.assign(total + x * scale))
+    results = [f(Tensor(1.0)), f(Tensor(1.0))]
+    scale.assign(scale * 5)
+    total.assign(100.0)
+    results.append(f(Tensor(1.0)))
+    assert [result.item() for result in results] == [2, 4, 110]
+    assert (total.item(), len(traces)) == (110, 1)
+
+
+def test_state_is_updated_in_place():
+    cache = Tensor(np.zeros(8, "f"))
+    storage = weakref.ref(cache._value.data)
+
+    @jit
+    def put(position, value):
+        cache[position] = value
+
+    for position in range(3):
+        put(Tensor(position), Tensor(position + 1.0))
+    assert cache.tolist() == [1, 2, 3, 0, 0, 0, 0, 0] and cache._value.data is storage()
+
+
+def test_an_argument_may_be_assigned():
+    f = jit(lambda x, y: x.assign(x + 1) * y)
+    a, b = Tensor(1.0), Tensor(5.0)
+    assert [f(a, b).item(), f(b, a).item(), f(a, a).item()] == [10, 12, 9]
+    assert (a.item(), b.item()) == (3, 6)
+
+
+def test_an_argument_that_is_also_state():
+    def program(wrap):
+        base, other = Tensor(1.0), Tensor(10.0)
+        f = wrap(lambda x: base.assign(base * 2) + x)
+        return [f(x).item() for x in (base, other, base, other, base)]
+
+    assert same_with_and_without(program) == [4, 14, 16, 26, 64]
+
+
+def test_state_can_trade_places_and_its_old_value_be_returned():
+    def program(wrap):
+        a, b = Tensor([1.0, 2.0]), Tensor([3.0, 4.0])
+
+        @wrap
+        def step():
+            old = a.detach()
+            a.assign(b)
+            b.assign(old + b.flip(0))
+            return old
+
+        return [x.tolist() for x in (step(), step(), step(), a, b)]
+
+    assert same_with_and_without(program)[:3] == [[1, 2], [3, 4], [5, 5]]
+
+
+def test_a_constant_of_the_function_starts_anew_each_call():
+    @jit
+    def f(x):
+        start = Tensor([1.0])
+        return start.assign(start + x), Tensor([7.0])
+
+    for _ in range(3):
+        moved, constant = f(Tensor([1.0]))
+        assert (moved.item(), constant.item()) == (2, 7)
+        constant.assign(constant + 1).realize()
+
+
+def test_a_tensor_that_the_function_keeps_is_kept():
+    class Filter:
+        def __init__(self):
+            self.level, self.seen, self.offset = Tensor(0.0), [], None
+
+        @jit
+        def __call__(self, x):
+            self.level = self.level * 0.5 + x
+            self.seen.append(x)
+            return self.level
+
+    smooth = Filter()
+    assert [smooth(Tensor(x)).item() for x in (4.0, 2.0, 1.0)] == [4, 4, 3]
+    assert [x.item() for x in smooth.seen] == [4, 2, 1]
+
+
+def test_state_may_be_made_by_the_first_call():
+    state = {}
+
+    def count():
+        if not state:
+            state["count"] = Tensor.zeros(())
+        return state["count"].assign(state["count"] + 1)
+
+    f, traces = counted(count)
+    assert [f().item() for _ in range(4)] == [1, 2, 3, 4] and len(traces) == 2
+
+
+def test_replacing_a_captured_tensor_is_noticed():
+    model = {"w": Tensor(2.0)}
+    f = jit(lambda x: x * model["w"])
+    assert f(Tensor(1.0)).item() == 2
+    model["w"] = Tensor(3.0)
+    assert f(Tensor(1.0)).item() == 3
+
+
+def test_a_jitted_method_keeps_no_model_alive():
+    class Model:
+        def __init__(self, w):
+            self.w = Tensor(w)
+
+        @jit
+        def __call__(self, x):
+            return x * self.w
+
+    first, second = Model(2.0), Model(3.0)
+    assert [model(Tensor(1.0)).item() for model in (first, second, first)] == [2, 3, 2]
+    storage = weakref.ref(first.w._value.data)
+    del first
+    gc.collect(0)
+    assert storage() is None
+
+
+def test_random_numbers_are_the_same_as_without():
+    def program(wrap):
+        f = wrap(lambda: Tensor.uniform(3) - Tensor.uniform(3))
+        reseeding = wrap(lambda: (f(), Tensor.manual_seed(5), f())[::2])
+        results = [f(), Tensor.uniform(3), f(), *reseeding(), f(), *reseeding(), f()]
+        return [tuple(x.tolist()) for x in results]
+
+    assert len(set(same_with_and_without(program))) == 7
+
+
+def test_gradients_accumulate_across_calls():
+    def program(wrap):
+        w = Tensor([1.0, 2.0], requires_grad=True)
+        opt = nn.SGD([w], lr=0.5)
+        accumulate = wrap(lambda x: (w * w * x).sum().backward())
+        apply = wrap(lambda: (opt.step(), opt.zero_grad()))
+        seen = []
+        for _ in range(2):
+            for x in (1.0, 0.5, 0.25):
+                accumulate(Tensor(x))
+                seen.append(w.grad.tolist())
+            apply()
+            seen.append((w.tolist(), w.grad))
+        return seen
+
+    assert same_with_and_without(program)[:4] == [[2, 4], [3, 6], [3.5, 7], ([-0.75, -1.5], None)]
+
+
+def test_a_result_can_be_differentiated():
+    def program(wrap):
+        w = Tensor([1.0, 2.0], requires_grad=True)
+        f = wrap(lambda x: (w * x * w.detach()).dropout(0.5))
+        seen = []
+        for _ in range(3):
+            x = Tensor([3.0, 4.0], requires_grad=True)
+            w.grad = None
+            f(x * 2).sum().backward()
+            seen += w.grad.tolist(), x.grad.tolist()
+            w.assign(w + 1)
+        with no_grad():
+            assert not f(x).requires_grad
+        return seen
+
+    assert any(map(any, same_with_and_without(program)))
+
+
+def test_the_gradient_of_an_argument():
+    f, traces = counted(lambda x: (x * x).sum().backward())
+    for value in (1.0, 2.0):
+        f(x := Tensor([value], requires_grad=True))
+        assert x.grad.tolist() == [2 * value]
+    assert len(traces) == 1
+    with pytest.raises(RuntimeError, match="computed from outside the function"):
+        f(x * 2)
+
+
+def test_freezing_a_parameter_is_noticed():
+    a, b = Tensor(1.0, requires_grad=True), Tensor(1.0, requires_grad=True)
+    opt = nn.SGD([a, b], lr=1.0)
+    step = jit(lambda: (opt.zero_grad(), (a + b).backward(opt.params), opt.step()))
+    step()
+    b.requires_grad = False
+    step()
+    assert (a.item(), b.item()) == (-1, 0)
+
+
+def test_a_replayed_update_expires_earlier_results():
+    w = Tensor(2.0, requires_grad=True)
+    halve = jit(lambda: w.assign(w / 2) is None)
+    halve()
+    loss = (w * w).realize()
+    halve()
+    with pytest.raises(RuntimeError, match="before a parameter was assigned"):
+        loss.backward()
+    (w * w).backward()
+    assert (loss.item(), w.grad.item()) == (1, 1)
+
+
+def test_a_failed_call_changes_nothing():
+    total = Tensor([8, 8])
+    f = jit(lambda divisor: total.assign(total // divisor))
+    f(Tensor([2, 2]))
+    with pytest.raises(ZeroDivisionError):
+        f(Tensor([2, 0]))
+    assert total.tolist() == [4, 4]
+
+    leaked = []
+
+    @jit
+    def broken():
+        leaked.append(total.assign(total + 1) * 2)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        broken()
+    assert total.tolist() == [4, 4]
+    with pytest.raises(RuntimeError, match="trace that did not finish"):
+        leaked[0].tolist()
+
+
+def test_realizing_in_a_trace_keeps_the_checks():
+    f = jit(lambda x: (x // x).realize() is None)
+    with pytest.raises(ZeroDivisionError):
+        f(Tensor(0))
+
+
+@pytest.mark.parametrize("read", [Tensor.item, Tensor.numpy, bool, float, np.asarray])
+@pytest.mark.parametrize("source", ["argument", "state", "random"])
+def test_reading_a_value_in_a_trace_is_an_error(read, source):
+    state = Tensor(1.0)
+    f = jit(lambda x: read({"argument": x, "state": state, "random": Tensor.randn()}[source]))
+    with pytest.raises(RuntimeError, match="read during a trace"):
+        f(Tensor(1.0))
+
+
+def test_a_constant_can_be_read_in_a_trace():
+    assert jit(lambda x: x * (Tensor(2.0) + 1).item())(Tensor(1.0)).item() == 3
+
+
+def test_an_array_argument_is_never_stale():
+    f, array = jit(lambda array: Tensor(array) * 2), np.float32([1])
+    first = f(array)
+    array[:] = 5
+    assert (first.item(), f(array).item()) == (2, 10)
+
+
+def test_changing_a_list_argument_is_refused():
+    with pytest.raises(RuntimeError, match="changed a list or a dictionary"):
+        jit(lambda xs: xs.append(xs[0] + 1))([Tensor(1.0)])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"scale": 3.0}, "the number 2.0 became 3.0"),
+        ({"data": [5.0]}, r"the data of a f32\[1\] tensor changed"),
+        ({"function": Tensor.relu}, "it does other operations"),
+        ({"tensor": Tensor(9.0)}, "it uses other tensors"),
+        ({"label": "b"}, "it returns something else"),
+    ],
+)
+def test_checking_catches_what_a_trace_cannot_see(change, message):
+    first = {
+        "scale": 2.0,
+        "data": [1.0],
+        "function": Tensor.abs,
+        "tensor": Tensor(1.0),
+        "label": "",
+    }
+    now = dict(first)
+
+    def f(x):
+        return now["function"](x * now["scale"] + Tensor(now["data"]) + now["tensor"]), now["label"]
+
+    checked, unchecked = jit(f, check=True), jit(f)
+    assert [g(Tensor(1.0))[0].item() for g in (checked, checked, unchecked)] == [4, 4, 4]
+    now |= change
+    with pytest.raises(RuntimeError, match=f"f would be stale, since {message}"):
+        checked(Tensor(1.0))
+    with settings(check_jit=True), pytest.raises(RuntimeError, match=message):
+        unchecked(Tensor(1.0))
