@@ -69,6 +69,7 @@ CASES = {
     "FMA": X.apply(Ops.FMA, Y, X * X),
     "WHERE": (X < Y).where(X * Y, X - Y),
     "CAST": UOp(Ops.CAST, (X,), F64) * Y.cast(dtypes.i32).cast(F64),
+    "DETACH": (X * X * Y).apply(Ops.DETACH, X.apply(Ops.POW, 2) * Y) * Y,
     "CHECK": X.check(Y > 0, "positive") * Y,
     "views": X.permute((1, 0)).reshape((6, 1)).expand((6, 2)).flip([0]).shrink([(1, 5), (0, 2)]),
     "PAD": X.pad([(1, 0), (0, 2)]) * Y.pad([(0, 1), (1, 1)]),
@@ -160,6 +161,17 @@ def test_detach_stops_a_gradient_and_a_cast_does_not():
     assert slopes(lambda x: x * x.apply(Ops.DETACH), 3) == [3]
     assert slopes(lambda x: x.cast(dtypes.f16) * 2, 3) == [2]
     assert slopes(lambda x: x.bitcast(dtypes.i32).bitcast(dtypes.f32), 3) == [0]
+
+
+def test_a_carrier_takes_the_gradient_and_is_never_computed():
+    assert slopes(lambda x: (x * x).apply(Ops.DETACH, x * 7), 3) == [7]
+    assert slopes(lambda x: x.apply(Ops.DETACH, 1) * x, 3) == [3]
+    assert slopes(lambda x: x.apply(Ops.FLOOR).apply(Ops.DETACH, x) * x, 2.5) == [4.5]
+    unknown = UOp.param(0, dtypes.f32).check(UOp.const(False), "computed")
+    value = UOp.const(2.0).apply(Ops.DETACH, unknown)
+    assert interpret(value) == to_python(run(value)) == 2
+    with pytest.raises(UOpError, match="detach: dtypes and shapes must be equal"):
+        X.apply(Ops.DETACH, unknown)
 
 
 def test_any_node_can_be_a_target():

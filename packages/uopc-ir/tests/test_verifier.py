@@ -70,7 +70,7 @@ def test_scaling_by_an_element_read_once_is_no_accumulator():
 @pytest.mark.parametrize(
     ("graph", "stage", "message"),
     [
-        (X, "tensor", "one of shaped, ranged, loops"),
+        (X, "tensor", "one of shaped, kernels, ranged, loops"),
         (LOOPS, "shaped", "belongs in a loop program"),
         (sink(sink(X)), "shaped", "only the root may be a SINK"),
         (X, "loops", "a loop program is an effect"),
@@ -111,3 +111,29 @@ def test_nothing_recurses_on_depth():
         value, nested = value + 1, nested.call(UOp.param(0, f32))
     verify(sink(value, nested), "shaped")
     verify(each_row(value + nested), "loops")
+
+
+SCRATCH = UOp.alloc(0, f32, 4)
+FILL = sink(SCRATCH.store(X.reshape((4, 3)).reduce(Ops.ADD, 1)))
+USE = sink(OUT.store(SCRATCH * 2))
+
+
+def test_each_kernel_numbers_its_own_buffers():
+    verify(sink(sink(FILL, USE), LOOPS, sink(sink(UOp.buffer(0, f32, 2).store(1)))), "kernels")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "problem"),
+    [
+        (X, "expected a SINK of kernels"),
+        (sink(USE, FILL), "ALLOC 0 is read before any step has stored to it"),
+        (sink(sink(X)), "must be a SINK of STOREs"),
+        (sink(FILL, sink(UOp.buffer(0, f32, 4).store(SCRATCH))), "BUFFER 0 is declared as both"),
+        (sink(sink(X.store(X.check(X < 1, "large")))), "a CHECK must have become"),
+        (OUT.index(ROW).store(0), "never closed"),
+    ],
+    ids=lambda value: "",
+)
+def test_faulty_kernels(kernel, problem):
+    with pytest.raises(UOpError, match=problem):
+        verify(sink(kernel), "kernels")

@@ -13,7 +13,7 @@ from uopc.lower import Options, lower
 
 STAGES = {
     **dict.fromkeys(("inline", "prepare", "spread"), "shaped"),
-    "kernelize": None,  # Stores of shaped values: neither a pure graph nor yet a loop program.
+    "kernelize": "kernels",
     **dict.fromkeys(("rangeify", "schedule", "normalize", "accumulate", "partition"), "ranged"),
     **dict.fromkeys(("vectorize", "expand", "render"), "loops"),
 }
@@ -86,8 +86,7 @@ def test_every_pass_leaves_a_valid_graph_that_round_trips(name, setting):
     for step, result in seen:
         assert parse(to_uir(result)) is result, step
         assert pickle.loads(pickle.dumps(result)) is result, step
-        if STAGES[step]:
-            verify(result, STAGES[step])
+        verify(result, STAGES[step])
 
 
 def filled(buffer):

@@ -19,7 +19,7 @@ from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
 from uopc.ir.scopes import CLOSERS
 
-_STOPS: Final = frozenset({Ops.DETACH, Ops.FLOOR, Ops.BITCAST})
+_STOPS: Final = frozenset({Ops.FLOOR, Ops.BITCAST})
 _REARRANGEMENTS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE})
 
 
@@ -113,13 +113,15 @@ def _moving(root: UOp, targets: set[UOp]) -> tuple[dict[UOp, bool], set[UOp]]:
     """
     moving: dict[UOp, bool] = {}
     broadcasts: set[UOp] = set()
-    unmoved, void, call, expand = moving.keys().isdisjoint, dtypes.void, Ops.CALL, Ops.EXPAND
+    unmoved, void = moving.keys().isdisjoint, dtypes.void
+    call, detach, expand = Ops.CALL, Ops.DETACH, Ops.EXPAND
     for node in root.toposort():
         op, dtype = node.op, node.dtype
         # An effect passes dependence on, so that reading what it stored is refused, not zero.
         passes = (dtype.is_float or dtype is void) and op not in _STOPS and not unmoved(node.src)
-        if passes and op is call and node.arg.result is not None:
-            passes = not unmoved(node.src[1:])  # The buffers of a loop program are its own.
+        # The buffers of a loop program are its own.
+        if passes and (op is detach or (op is call and node.arg.result is not None)):
+            passes = not unmoved(node.src[1:])
         if passes or node in targets:
             moving[node] = passes
         if passes and (op is expand or (op in _REARRANGEMENTS and node.src[0] in broadcasts)):

@@ -98,6 +98,11 @@ def _add(y: UOp, g: UOp) -> Shares:
     return lambda _: g
 
 
+@_derivative(Ops.DETACH)
+def _detach(y: UOp, g: UOp) -> Shares:
+    return lambda k: g if k else None
+
+
 @_derivative(Ops.MUL)
 @_derivative(Ops.FMA)
 def _product(y: UOp, g: UOp) -> Shares:

@@ -31,6 +31,7 @@ def run(root: UOp, *, trace: Trace | None = None) -> UOp:
     It fails as compiled code would, on a CHECK, an index out of range or a zero divisor.
     See `graph_rewrite` for `trace`.
     """
+    root = graph_rewrite(root, _DETACHING, trace=trace)
     return graph_rewrite(root, _RULES, trace=trace, enter_calls=False)
 
 
@@ -132,6 +133,11 @@ def _combined(op: Ops, like: UOp, terms: Sequence[Any]) -> Any:
     return total
 
 
+def drop_detach(x: UOp) -> UOp:
+    """A DETACH is its first source. It goes beforehand, so that its carrier is not evaluated."""
+    return x.src[0]
+
+
 def fold_elements(x: UOp) -> UOp:
     """An elementwise operation is folded for each element."""
     operands = [_elements(source) for source in x.src]
@@ -146,7 +152,7 @@ def count_up(x: UOp) -> UOp:
 
 
 def regroup_elements(x: UOp) -> UOp:
-    """RESHAPE, STAGE and DETACH keep the elements in their order."""
+    """RESHAPE and STAGE keep the elements in their order."""
     return _literal(x, _elements(x.src[0]))
 
 
@@ -220,11 +226,12 @@ def _refuse_loops(x: UOp) -> None:
         raise UOpError(f"run: {x!r} belongs to a loop program; use uopc.ir.interpreter")
 
 
+_DETACHING: Final = PatternMatcher([(UPat(Ops.DETACH, name="x"), drop_detach)])
 _RULES: Final = PatternMatcher(
     [
         (UPat(ELEMENTWISE, name="x"), fold_elements),
         (UPat(Ops.ARANGE, name="x"), count_up),
-        (UPat((Ops.RESHAPE, Ops.STAGE, Ops.DETACH), name="x"), regroup_elements),
+        (UPat((Ops.RESHAPE, Ops.STAGE), name="x"), regroup_elements),
         (UPat(VIEWS - {Ops.RESHAPE} | {Ops.PAD}, name="x"), move_elements),
         (UPat(Ops.CAT, name="x"), join_parts),
         (UPat(Ops.INDEX, name="x"), gather_elements),

@@ -354,9 +354,18 @@ def _wmma(op: Ops, src: Sources, arg: Any) -> Inferred:
     return c.dtype, c.shape, None, None
 
 
-@_rule(Ops.STAGE, Ops.DETACH)
+@_rule(Ops.DETACH)
+def _detach(op: Ops, src: Sources, arg: Any) -> Inferred:
+    _values(op, src, 1, 2)
+    _no_arg(op, arg)
+    if src[-1].dtype is not src[0].dtype or src[-1].shape != src[0].shape:
+        raise _error(op, f"dtypes and shapes must be equal, got {_types(src)}")
+    return src[0].dtype, src[0].shape, None, None
+
+
+@_rule(Ops.STAGE)
 def _stage(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 1, math.inf if op is Ops.STAGE else 1)
+    _values(op, src, 1, math.inf)
     _no_arg(op, arg)
     _ranges(op, src[1:])
     extents = [max(0, int(loop.src[0].vmax)) for loop in src[1:]]

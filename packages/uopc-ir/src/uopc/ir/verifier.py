@@ -11,13 +11,13 @@ from typing import Final
 from uopc.ir.dtype import dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.linear import Linear
-from uopc.ir.node import UOp
+from uopc.ir.node import UOp, sink
 from uopc.ir.ops import AxisType, Ops
 from uopc.ir.scopes import closed_ranges, memory_root, open_ranges
 
 Scopes = dict[UOp, frozenset[UOp]]
 
-_STAGES: Final = ("shaped", "ranged", "loops")
+_STAGES: Final = ("shaped", "kernels", "ranged", "loops")
 _LOOP_OPS: Final = frozenset(
     {Ops.RANGE, Ops.END, Ops.ALLOC, Ops.LOAD, Ops.STORE, Ops.AFTER, Ops.BARRIER}
 )
@@ -28,11 +28,17 @@ def verify(root: UOp, stage: str) -> None:
     """Raise `UOpError` unless the graph is well formed at `stage`.
 
     - "shaped": a pure graph of tensors, or a SINK of them. A CALL in it may hold a loop program.
+    - "kernels": a SINK of kernels, each a loop program or a SINK of SINKs of shaped STOREs.
     - "ranged": a loop program that may still have REDUCE and STAGE over ranges, and VECTOR ranges.
     - "loops": a loop program of scalars and vectors, whose only loops are closed by END.
     """
+    if not isinstance(root, UOp):
+        raise TypeError(f"verify: expected a UOp, got a {type(root).__name__}")
     if stage not in _STAGES:
         raise UOpError(f"verify: the stage must be one of {', '.join(_STAGES)}, got {stage!r}")
+    if stage == "kernels":
+        _verify_kernels(root)
+        return
     if stage != "shaped" and root.dtype is not dtypes.void:
         raise UOpError(f"verify: a loop program is an effect, such as a SINK, got {root!r}")
     # The body of a pure CALL shares its caller's buffers. A loop program has its own.
@@ -43,6 +49,36 @@ def verify(root: UOp, stage: str) -> None:
             if (entry := (kernel, "ranged")) not in known:
                 known.add(entry)
                 programs.append(entry)
+
+
+def _verify_kernels(root: UOp) -> None:
+    if root.op is not Ops.SINK or any(kernel.dtype is not dtypes.void for kernel in root.src):
+        raise UOpError(f"verify: expected a SINK of kernels, which are effects, got {root!r}")
+    for kernel in dict.fromkeys(root.src):
+        nodes = kernel.toposort()
+        grouped = all(node.op is Ops.SINK for node in (kernel, *kernel.src))
+        if not grouped or any(node.op in _LOOP_OPS - {Ops.STORE, Ops.ALLOC} for node in nodes):
+            verify(kernel, "ranged")
+            continue
+        declared: dict[tuple[Ops, object], UOp] = {}
+        for node in nodes:
+            if node.op in (Ops.PARAM, Ops.BUFFER, Ops.ALLOC):
+                _declare(node, declared)
+            elif node.op is Ops.CHECK:
+                raise UOpError("verify: in a kernel, a CHECK must have become a stored flag")
+        _check_steps(kernel.src)
+
+
+def _check_steps(steps: tuple[UOp, ...]) -> None:
+    """Each step is a group of STOREs, and reads only the scratch that earlier ones wrote."""
+    written: set[UOp] = set()
+    for step in steps:
+        if any(store.op is not Ops.STORE for store in step.src):
+            raise UOpError("verify: each step of a kernel must be a SINK of STOREs")
+        for node in sink(*[store.src[1] for store in step.src]).toposort():
+            if node.op is Ops.ALLOC and node not in written:
+                raise UOpError(f"verify: {_name(node)} is read before any step has stored to it")
+        written.update(memory_root(store) for store in step.src)
 
 
 def _verify_program(root: UOp, stage: str) -> list[UOp]:

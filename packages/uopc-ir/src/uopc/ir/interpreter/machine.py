@@ -27,6 +27,7 @@ Values = dict[UOp, Any]
 Task = Generator["Task", Any, Any]
 
 _MEMORY_OPS: Final = frozenset({Ops.ALLOC, Ops.LOAD, Ops.STORE, Ops.AFTER})
+_DETACH: Final = Ops.DETACH
 _INPUTS: Final = frozenset({Ops.BUFFER, Ops.PARAM, Ops.VAR})
 
 
@@ -198,7 +199,8 @@ class _Machine:
         steps = scope.steps
         for node in nodes:
             if (step := steps.get(node)) is not None:
-                values[node] = step(*[values[source] for source in node.src])
+                sources = node.src[:1] if node.op is _DETACH else node.src
+                values[node] = step(*[values[source] for source in sources])
             elif node.op is Ops.CALL:
                 values[node] = yield self._call(node, frame, values)
             elif node.src:

@@ -46,6 +46,8 @@ class Order:
         """What must have run before `node`, in the body that holds it or further out."""
         if node in self.nests:
             return self.nests[node].inputs
+        if node.op is Ops.DETACH:
+            return node.src[:1]
         return () if node.op is Ops.RANGE else node.src[node.op is Ops.CALL :]
 
     def _walk(self, roots: Iterable[UOp], within: set[UOp] | None, seen: set[UOp]) -> Iterator[UOp]:

@@ -17,7 +17,7 @@ from uopc.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Ops, Shape
 Operand = UOp | Number
 
 _FLOAT_ONLY: Final = TRANSCENDENTAL | {Ops.DIV, Ops.FMOD, Ops.FMA, Ops.RECIP, Ops.SQRT, Ops.FLOOR}
-_ALIKE: Final = ELEMENTWISE | {Ops.STACK, Ops.CAT}
+_ALIKE: Final = ELEMENTWISE | {Ops.STACK, Ops.CAT, Ops.DETACH}
 
 
 def sources(
