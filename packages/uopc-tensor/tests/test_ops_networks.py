@@ -1,4 +1,4 @@
-from math import inf
+from math import inf, nan
 
 from torch_cases import Case, bools, compare, floats, indices, ints, torch
 
@@ -58,6 +58,17 @@ test_convolution = compare(
         function(
             "conv2d", "w, padding='valid'", x=floats(3, 5, 7, strided=True), w=floats(2, 3, 1, 1)
         ),
+        function("conv2d", "w, padding=1", order=2, x=floats(2, 9, 5, 7), w=floats(5, 9, 3, 3)),
+        function(
+            "conv2d", "w, padding=(0, 3), groups=2", x=floats(1, 16, 5, 7), w=floats(6, 8, 3, 2)
+        ),
+        Case(
+            "x.conv1d(w, padding='same', dilation=3)",
+            "F.conv1d(F.pad(x, (1, 2)), w, dilation=3)",
+            1,
+            x=floats(8, 13),
+            w=floats(3, 8, 2),
+        ),
         function("conv2d", "w", x=floats(0, 2, 5, 5), w=floats(3, 2, 3, 3)),
         function("conv1d", "w, b, stride=2", x=floats(2, 3, 37), w=floats(5, 3, 4), b=floats(5)),
         function("conv1d", "w, padding='same', dilation=2", x=floats(3, 13), w=floats(2, 3, 4)),
@@ -81,6 +92,7 @@ test_pooling = compare(
     ]
     + [
         function("max_pool2d", "2, 1, dilation=3", x=IMAGES),
+        function("max_pool2d", "2, 1", x=[[[1.0, 3.0, 3.0], [3.0, 3.0, 3.0], [nan, 0.0, 3.0]]]),
         function("max_pool2d", "2, padding=1", x=ints(1, 2, 5, 5, high=0)),
         function("max_pool2d", "3, 2, ceil_mode=True", x=floats(1, 2, 2)),
         function("avg_pool2d", "3, 2, 1, True, False", x=floats(2, 8, 6)),
@@ -95,7 +107,14 @@ test_attention = compare(
         function(ATTEND, "k, v", order=2, **HEADS),
         function(ATTEND, "k, v, is_causal=True, scale=0.3", **HEADS),
         function(ATTEND, "k, v, m", m=floats(3, 1, 11), **HEADS),
-        function(ATTEND, "k, v, m | ~m.any(1, True)", m=bools(7, 11), **HEADS),
+        function(ATTEND, "k, v, m & n", m=bools(7, 11), n=bools(2, 1, 7, 1), **HEADS),
+        function(ATTEND, "k, v, m.masked_fill(n, -inf)", m=floats(7, 11), n=bools(7, 1), **HEADS),
+        function(
+            ATTEND,
+            "k, v, Tensor.arange(11) > 2, is_causal=True",
+            "k, v, (torch.arange(11) > 2).expand(7, 11).tril()",
+            **HEADS,
+        ),
         function(ATTEND, "x, x, is_causal=True", x=floats(37, 8, strided=True)),
         function(ATTEND, "k, v, enable_gqa=True", **HEADS | {"x": floats(2, 6, 7, 5)}),
         function(ATTEND, "k, v", **HEADS | {"x": floats(2, 3, 0, 5)}),

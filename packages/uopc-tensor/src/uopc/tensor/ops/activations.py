@@ -16,8 +16,9 @@ _GELU_CUBIC: Final = 0.044715 * _GELU_LINEAR
 
 
 def _relu(x: UOp) -> UOp:
-    # MAX would pass half the gradient at zero, where relu passes none.
-    return (x <= 0).where(0, x)
+    y = x.maximum(0)
+    # MAX's own gradient would be a half at zero, and would need x to be kept as well as y.
+    return UOp(Ops.DETACH, (y, y.ne(0).where(x, 0))) if x.dtype.is_float else y
 
 
 def _leaky_relu(x: UOp, slope: UOp) -> UOp:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Self
 
-from uopc.ir import UOp, dtypes
+from uopc.ir import UOp
+from uopc.ir.ops import Shape
 from uopc.tensor.ops.alignment import broadcast_shape, float_dtype, stretched
 from uopc.tensor.ops.arguments import described, probability, real
 from uopc.tensor.ops.axes import moved, positions
@@ -13,6 +15,7 @@ from uopc.tensor.ops.base import Operand, TensorBase
 from uopc.tensor.ops.normalization import softmax
 from uopc.tensor.ops.products import product
 from uopc.tensor.ops.randomness import dropout
+from uopc.tensor.ops.reductions import any_
 
 _NAME = "scaled_dot_product_attention"
 
@@ -40,36 +43,52 @@ def _operands(q: UOp, k: UOp, v: UOp, grouped: bool) -> tuple[UOp, UOp]:
     return k, v
 
 
-def _weights(q: UOp, k: UOp, scale: UOp, masks: tuple[UOp, ...], causal: bool) -> UOp:
-    rank = len(k.shape)
-    scores = product(_NAME, q, moved(k, rank - 1, rank - 2), float_dtype(q, k))
-    scores = scores * scale.cast(scores.dtype).expand(scores.shape)
-    for mask in masks:
-        if mask.dtype is dtypes.bool:
-            scores = stretched(_NAME, mask, scores.shape).where(scores, -math.inf)
-        elif mask.dtype.is_float:
-            scores = scores + stretched(_NAME, mask.cast(scores.dtype), scores.shape)
-        else:
-            raise TypeError(f"{_NAME}: the mask must be bool or float, got {described(mask)}")
-    if causal:
-        query, key = (positions(scores.shape[-2:], axis) for axis in (0, 1))
-        scores = (query < key).expand(scores.shape).where(-math.inf, scores)
-    return softmax(scores, (len(scores.shape) - 1,))
+def _future(shape: Shape) -> UOp:
+    """Where the key comes after the query."""
+    return (positions(shape[-2:], 0) < positions(shape[-2:], 1)).expand(shape)
 
 
-def _attention(q: UOp, k: UOp, v: UOp, scale: UOp, *masks: UOp, causal: bool, grouped: bool) -> UOp:
-    k, v = _operands(q, k, v, grouped)
-    dtype = float_dtype(q, k, v)
-    return product(_NAME, _weights(q, k, scale, masks, causal), v, dtype).cast(dtype)
+def _masked(scores: UOp, mask: UOp, causal: bool) -> tuple[UOp, UOp]:
+    """The masked scores, and which queries see a key. The others stay unmasked, to give no NaN."""
+    if mask.dtype.is_int:
+        raise TypeError(f"{_NAME}: the mask must be bool or float, got {described(mask)}")
+    stretched(_NAME, mask, scores.shape)
+    mask = mask.expand(broadcast_shape(_NAME, mask.shape, scores.shape[-2:] if causal else (1, 1)))
+    visible = mask.ne(-math.inf) if mask.dtype.is_float else mask
+    sees = any_(visible & ~_future(mask.shape) if causal else visible, (len(mask.shape) - 1,))
+    mask = sees.expand(mask.shape).where(mask, not mask.dtype.is_float)
+    if mask.dtype.is_float:
+        return scores + mask.cast(scores.dtype).expand(scores.shape), sees
+    return mask.expand(scores.shape).where(scores, -math.inf), sees
 
 
-def _attention_with_dropout(
-    key: UOp, q: UOp, k: UOp, v: UOp, scale: UOp, p: UOp, *masks: UOp, causal: bool, grouped: bool
+def _attention(
+    q: UOp,
+    k: UOp,
+    v: UOp,
+    scale: UOp,
+    *masks: UOp,
+    causal: bool,
+    grouped: bool,
+    thinned: Callable[[UOp], UOp] | None = None,
 ) -> UOp:
     k, v = _operands(q, k, v, grouped)
-    dtype = float_dtype(q, k, v)
-    weights = dropout(key, _weights(q, k, scale, masks, causal), p)
-    return product(_NAME, weights, v, dtype).cast(dtype)
+    dtype, rank = float_dtype(q, k, v), len(k.shape)
+    scores = product(_NAME, q, moved(k, rank - 1, rank - 2), dtype)
+    scores, sees = scores * scale.cast(scores.dtype).expand(scores.shape), None
+    if masks:
+        scores, sees = _masked(scores, masks[0], causal)
+    if causal:
+        scores = _future(scores.shape).where(-math.inf, scores)
+    weights = softmax(scores, (len(scores.shape) - 1,))
+    result = product(_NAME, thinned(weights) if thinned else weights, v, dtype).cast(dtype)
+    return result if sees is None else sees.expand(result.shape).where(result, 0)
+
+
+def _attention_with_dropout(key: UOp, p: UOp, *operands: UOp, causal: bool, grouped: bool) -> UOp:
+    return _attention(
+        *operands, causal=causal, grouped=grouped, thinned=lambda x: dropout(key, x, p)
+    )
 
 
 class Attention(TensorBase):
@@ -92,7 +111,7 @@ class Attention(TensorBase):
         Queries (..., L, E), keys (..., S, E) and values (..., S, V) give (..., L, V). `scale` is
         1/sqrt(E) by default. `attn_mask` broadcasts to (..., L, S): a float is added, and a bool
         is true where a query may attend. With `is_causal`, query i attends to keys 0 to i. A query
-        with no key to attend to gives NaN. `dropout_p` drops weights in any mode. With
+        with no key to attend to gives zeros. `dropout_p` drops weights in any mode. With
         `enable_gqa`, groups of query heads (axis -3) share a head of keys and values.
         """
         if scale is None:
@@ -105,5 +124,5 @@ class Attention(TensorBase):
             return self._apply(
                 _attention, key, value, factor, *masks, causal=causal, grouped=grouped
             )
-        operands = (self, key, value, factor, p, *masks)
+        operands = (p, self, key, value, factor, *masks)
         return self._draw(_attention_with_dropout, *operands, causal=causal, grouped=grouped)

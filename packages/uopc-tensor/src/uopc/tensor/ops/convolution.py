@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Self
+from collections.abc import Sequence
+from typing import Final, Self
 
 from uopc.ir import Ops, UOp
 from uopc.ir.ops import WindowArg
 from uopc.tensor.ops.alignment import common_dtype, total_dtype
 from uopc.tensor.ops.arguments import Sizes, one_of, per_axis
-from uopc.tensor.ops.axes import along
+from uopc.tensor.ops.axes import along, moved
 from uopc.tensor.ops.base import Operand, TensorBase
 from uopc.tensor.ops.products import contracted
 
 _Sizes = tuple[int, ...]
+
+# The gradient of `_spread` is a product with the input channels among its results. With fewer than
+# these it cannot fill a register tile, and that of `_gathered` is faster.
+_MIN_TURNED_INPUTS: Final = 8
 
 
 def _batched(name: str, x: UOp, w: UOp, rank: int) -> UOp:
@@ -33,6 +38,51 @@ def _finished(name: str, total: UOp, x: UOp, w: UOp, bias: tuple[UOp, ...]) -> U
     return total.cast(dtype).reshape(total.shape[-len(x.shape) :])
 
 
+def _gathered(images: UOp, w: UOp, stride: _Sizes, dilation: _Sizes, groups: int) -> UOp:
+    """Each output is the product of a window and a filter, for `w` of (C_out, C / groups, ...)."""
+    rank, batch, (outputs, inputs, *taps) = len(stride), images.shape[0], w.shape
+    for k in range(rank):
+        images = images.window(2 + k, taps[k], stride[k], dilation[k])
+    places = images.shape[2 : 2 + rank]
+    # Both operands get the axes (batch, group, output, *places, input, *taps).
+    windows = images.reshape((batch, groups, 1, inputs, *places, *taps))
+    windows = windows.permute([0, 1, 2, *range(4, 4 + rank), 3, *range(4 + rank, 4 + 2 * rank)])
+    filters = w.reshape((1, groups, outputs // groups, *[1] * rank, inputs, *taps))
+    return contracted(windows, filters, 1 + rank, w.dtype).reshape((batch, outputs, *places))
+
+
+def _spread(images: UOp, w: UOp, stride: _Sizes, dilation: _Sizes, groups: int) -> UOp:
+    """Each input adds its multiple of a filter to a window, for `w` of (C, C_out / groups, ...)."""
+    rank, (batch, inputs, *places), (outputs, *taps) = len(stride), images.shape, w.shape[1:]
+    # Both operands get the axes (batch, group, output, *places, *taps, input).
+    ones, order = [1] * rank, [0, 1, *range(3, 4 + 2 * rank), 2]
+    images = images.reshape((batch, groups, inputs // groups, 1, *places, *ones)).permute(order)
+    filters = w.reshape((1, groups, inputs // groups, outputs, *ones, *taps)).permute(order)
+    total = contracted(images, filters, 1, w.dtype).reshape(
+        (batch, groups * outputs, *places, *taps)
+    )
+    for k in reversed(range(rank)):
+        length = (places[k] - 1) * stride[k] + (taps[k] - 1) * dilation[k] + 1
+        total = UOp(Ops.UNWINDOW, (total,), WindowArg(2 + k, length, stride[k], dilation[k]))
+    return total
+
+
+def _turned(w: UOp, groups: int) -> UOp:
+    """The filters with which `_spread` computes what `_gathered` does with `w`, at stride 1."""
+    outputs, inputs, *taps = w.shape
+    grouped = moved(
+        w.flip(range(2, len(w.shape))).reshape((groups, outputs // groups, inputs, *taps)), 2, 1
+    )
+    return grouped.reshape((groups * inputs, outputs // groups, *taps))
+
+
+def _resized(images: UOp, margins: Sequence[tuple[int, int]]) -> UOp:
+    """The images with margins of zeros. A negative one crops."""
+    pairs = [(0, 0), (0, 0), *margins]
+    images = images.pad([(max(before, 0), max(after, 0)) for before, after in pairs])
+    return images.shrink([(max(-a, 0), n + min(b, 0)) for (a, b), n in zip(pairs, images.shape)])
+
+
 def _convolve(
     x: UOp,
     w: UOp,
@@ -42,11 +92,9 @@ def _convolve(
     dilation: _Sizes,
     groups: int,
 ) -> UOp:
-    rank = len(stride)
-    name = f"conv{rank}d"
-    windows = _batched(name, x, w, rank)
-    (batch, channels), (outputs, inputs, *taps) = windows.shape[:2], w.shape
-    if channels != inputs * groups or outputs % groups:
+    name = f"conv{len(stride)}d"
+    images, (outputs, inputs, *taps) = _batched(name, x, w, len(stride)), w.shape
+    if images.shape[1] != inputs * groups or outputs % groups:
         raise ValueError(
             f"{name}: channels differ, input {x.shape}, weight {w.shape}, groups={groups}"
         )
@@ -54,20 +102,24 @@ def _convolve(
     margins = (
         [(n // 2, n - n // 2) for n in reach] if padding is None else [(n, n) for n in padding]
     )
-    windows = windows.pad([(0, 0), (0, 0), *margins])
-    if any(n >= length for n, length in zip(reach, windows.shape[2:], strict=True)):
+    padded = _resized(images, margins)
+    if any(n >= length for n, length in zip(reach, padded.shape[2:], strict=True)):
         raise ValueError(
-            f"{name}: the weight {w.shape} is larger than the padded input {windows.shape}"
+            f"{name}: the weight {w.shape} is larger than the padded input {padded.shape}"
         )
-    for axis in range(rank):
-        windows = windows.window(2 + axis, taps[axis], stride[axis], dilation[axis])
-    places = windows.shape[2 : 2 + rank]
-    # Both operands get the axes (batch, group, output, *places, input, *taps).
-    windows = windows.reshape((batch, groups, 1, inputs, *places, *taps))
-    windows = windows.permute([0, 1, 2, *range(4, 4 + rank), 3, *range(4 + rank, 4 + 2 * rank)])
-    filters = w.reshape((1, groups, outputs // groups, *[1] * rank, inputs, *taps))
-    total = contracted(windows, filters, 1 + rank, common_dtype(name, x, w, *bias))
-    return _finished(name, total.reshape((batch, outputs, *places)), x, w, bias)
+    filters = w.cast(common_dtype(name, x, w, *bias))
+    total = _gathered(padded, filters, stride, dilation, groups)
+    if (
+        total.dtype.is_float
+        and max(stride) == 1
+        and inputs >= _MIN_TURNED_INPUTS
+        and all(images.shape)
+    ):
+        # The same function in its other form, whose gradient is a plain convolution again.
+        full = _spread(images, _turned(filters, groups), stride, dilation, groups)
+        carrier = _resized(full, [(a - n, b - n) for (a, b), n in zip(margins, reach, strict=True)])
+        total = UOp(Ops.DETACH, (total, carrier))
+    return _finished(name, total, x, w, bias)
 
 
 def _convolve_transposed(
@@ -80,35 +132,20 @@ def _convolve_transposed(
     groups: int,
     extra: _Sizes,
 ) -> UOp:
-    rank = len(stride)
-    name = f"conv_transpose{rank}d"
-    images = _batched(name, x, w, rank)
-    (batch, channels, *places), (inputs, outputs, *taps) = images.shape, w.shape
-    if channels != inputs or inputs % groups:
+    name = f"conv_transpose{len(stride)}d"
+    images = _batched(name, x, w, len(stride))
+    if images.shape[1] != w.shape[0] or w.shape[0] % groups:
         raise ValueError(
             f"{name}: channels differ, input {x.shape}, weight {w.shape}, groups={groups}"
         )
     if any(n >= max(step, gap) for n, step, gap in zip(extra, stride, dilation, strict=True)):
         raise ValueError(f"{name}: output_padding {extra} must be below the stride or the dilation")
-    lengths = [(places[k] - 1) * stride[k] + (taps[k] - 1) * dilation[k] + 1 for k in range(rank)]
-    if 0 in places or any(lengths[k] + extra[k] <= 2 * padding[k] for k in range(rank)):
-        raise ValueError(f"{name}: the input {x.shape} and padding {padding} leave no output")
-    # Each input element gives a window: the axes are (batch, group, output, *places, *taps, input).
-    ones, each = [1] * rank, inputs // groups
-    images = images.reshape((batch, groups, each, 1, *places, *ones))
-    filters = w.reshape((1, groups, each, outputs, *ones, *taps))
-    order = [0, 1, *range(3, 4 + 2 * rank), 2]
-    total = contracted(
-        images.permute(order), filters.permute(order), 1, common_dtype(name, x, w, *bias)
-    )
-    total = total.reshape((batch, groups * outputs, *places, *taps))
-    for k in reversed(range(rank)):
-        total = UOp(Ops.UNWINDOW, (total,), WindowArg(2 + k, lengths[k], stride[k], dilation[k]))
-    total = total.pad([(0, n) for n in (0, 0, *extra)])
-    total = total.shrink(
-        [(cut, n - cut) for cut, n in zip((0, 0, *padding), total.shape, strict=True)]
-    )
-    return _finished(name, total, x, w, bias)
+    margins = [(-cut, n - cut) for cut, n in zip(padding, extra, strict=True)]
+    if all(images.shape[2:]):
+        full = _spread(images, w.cast(common_dtype(name, x, w, *bias)), stride, dilation, groups)
+        if all(n + sum(pair) > 0 for n, pair in zip(full.shape[2:], margins, strict=True)):
+            return _finished(name, _resized(full, margins), x, w, bias)
+    raise ValueError(f"{name}: the input {x.shape} and padding {padding} leave no output")
 
 
 class Convolution(TensorBase):

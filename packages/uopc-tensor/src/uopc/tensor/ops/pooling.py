@@ -69,7 +69,16 @@ def _slid(
 
 def _max_pool(x: UOp, windows: _Windows, ceil_mode: bool) -> UOp:
     rank, lowest = len(windows), x.dtype.min
-    return _slid(f"max_pool{rank}d", x, windows, ceil_mode, lowest, lowest).reduce(Ops.MAX, rank)
+    slid = _slid(f"max_pool{rank}d", x, windows, ceil_mode, lowest, lowest)
+    top = slid.reduce(Ops.MAX, rank)
+    if not x.dtype.is_float:
+        return top
+    # The gradient goes to the first maximum alone, so the way back needs its place, and not x.
+    taps, column = slid.shape[-rank:], top.shape + (1,) * rank
+    from_end = (math.prod(taps) - UOp.arange(math.prod(taps))).reshape(taps).expand(slid.shape)
+    wins = slid.eq(top.reshape(column).expand(slid.shape)) | slid.ne(slid)
+    first = wins.where(from_end, 0).reduce(Ops.MAX, rank).reshape(column).expand(slid.shape)
+    return UOp(Ops.DETACH, (top, from_end.eq(first).where(slid, 0).reduce(Ops.ADD, rank)))
 
 
 def _avg_pool(x: UOp, windows: _Windows, ceil_mode: bool, counts_padding: bool) -> UOp:
@@ -131,7 +140,7 @@ class Pooling(TensorBase):
         dilation: Sizes = 1,
         ceil_mode: bool = False,
     ) -> Self:
-        """The maximum of each window of size `k`. Ties share the gradient, and padding never wins.
+        """The maximum of each window of size `k`, padding aside. The first gets the gradient.
 
         (..., H, W) gives H' = (H + 2 * padding - dilation * (k - 1) - 1) / stride + 1, rounded
         down, or up with `ceil_mode`. `stride` is `k` by default.

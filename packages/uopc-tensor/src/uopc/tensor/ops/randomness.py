@@ -114,7 +114,17 @@ class Randomness(TensorBase):
             dtype=_float_type("uniform", dtype),
         )
 
-    rand = uniform
+    @classmethod
+    def rand(
+        cls,
+        *shape: Sizes,
+        dtype: DType = dtypes.f32,
+        requires_grad: bool = False,
+        device: str | None = None,
+    ) -> Self:
+        """`uniform` over [0, 1)."""
+        sizes, dtype = new_shape("rand", shape), _float_type("rand", dtype)
+        return cls.uniform(sizes, dtype=dtype, requires_grad=requires_grad, device=device)
 
     @classmethod
     def normal(
@@ -139,7 +149,17 @@ class Randomness(TensorBase):
             dtype=_float_type("normal", dtype),
         )
 
-    randn = normal
+    @classmethod
+    def randn(
+        cls,
+        *shape: Sizes,
+        dtype: DType = dtypes.f32,
+        requires_grad: bool = False,
+        device: str | None = None,
+    ) -> Self:
+        """`normal` with mean 0 and variance 1."""
+        sizes, dtype = new_shape("randn", shape), _float_type("randn", dtype)
+        return cls.normal(sizes, dtype=dtype, requires_grad=requires_grad, device=device)
 
     @classmethod
     def kaiming(

@@ -114,12 +114,13 @@ def _argmin(x: UOp, axes: _Axes) -> UOp:
     return argmax(reversed_order(x), axes, "argmin")
 
 
-def _any(x: UOp, axes: _Axes) -> UOp:
+def any_(x: UOp, axes: _Axes) -> UOp:
+    """Whether some element along `axes` is nonzero. They stay with size 1."""
     return reduced(x.cast(dtypes.bool), Ops.MAX if _count(x, axes) else Ops.ADD, axes)
 
 
 def _all(x: UOp, axes: _Axes) -> UOp:
-    return ~_any(~x.cast(dtypes.bool), axes)
+    return ~any_(~x.cast(dtypes.bool), axes)
 
 
 def _logsumexp(x: UOp, axes: _Axes) -> UOp:
@@ -135,7 +136,7 @@ def _logsumexp(x: UOp, axes: _Axes) -> UOp:
 def _reduce(
     x: UOp, rule: Callable[..., UOp], axes: _Axes | None, keepdim: bool, **settings: Hashable
 ) -> UOp:
-    axes = axes_in(rule.__name__.lstrip("_"), axes, x.shape)
+    axes = axes_in(rule.__name__.strip("_"), axes, x.shape)
     result = rule(x, axes, **settings)
     return result if keepdim else without(result, axes)
 
@@ -148,7 +149,7 @@ class Reductions(TensorBase):
     def _along(
         self, rule: Callable[..., UOp], axis: Axes, keepdim: bool, **settings: Hashable
     ) -> Self:
-        name = rule.__name__.lstrip("_")
+        name = rule.__name__.strip("_")
         if isinstance(axis, TensorBase) and name in ("max", "min"):
             raise TypeError(f"{name}: takes an axis; to compare two tensors, use {name}imum")
         axes = some_axes(name, axis)
@@ -209,7 +210,7 @@ class Reductions(TensorBase):
     @axis_or_dim
     def any(self, axis: Axes = None, keepdim: bool = False) -> Self:
         """Whether some element is nonzero."""
-        return self._along(_any, axis, keepdim)
+        return self._along(any_, axis, keepdim)
 
     @axis_or_dim
     def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
