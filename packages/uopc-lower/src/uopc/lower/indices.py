@@ -11,7 +11,7 @@ from typing import Final
 from uopc.ir import AxisType, Ops, UOp, dtypes, range_
 from uopc.ir.folding import fold
 from uopc.ir.linear import Linear
-from uopc.ir.scopes import CLOSERS
+from uopc.ir.scopes import CLOSERS, open_ranges
 
 INDEX: Final = dtypes.i64
 TRUE: Final = UOp.const(True)
@@ -68,29 +68,35 @@ def gated(access: UOp, gate: UOp) -> UOp:
 
 
 def counters_in(node: UOp) -> set[UOp]:
-    """The RANGEs in an expression, not counting those that only their counts depend on."""
-    if node.op is Ops.RANGE:
-        return {node}
+    """The RANGEs that an expression's value varies with, not counting those in their counts."""
     found, seen, stack = set(), {node}, [node]
     while stack:
-        for source in stack.pop().src:
-            if source.op is Ops.RANGE:
-                found.add(source)
-            elif source not in seen and source.op is not Ops.AFTER:
-                seen.add(source)
-                stack.append(source)
+        node = stack.pop()
+        if node.op is Ops.RANGE:
+            found.add(node)
+        elif node.op in CLOSERS:
+            found |= open_ranges(node)[node]
+        elif node.op is not Ops.AFTER:
+            stack += [source for source in node.src if source not in seen]
+            seen.update(node.src)
     return found
 
 
-def strides(index: UOp) -> dict[UOp, int | None]:
-    """How far an index moves with each RANGE in it, or None where that is not a constant."""
-    result: dict[UOp, int | None] = {}
+def strides(index: UOp) -> dict[UOp, float | None]:
+    """How far an index moves with each RANGE in it, on average, or None if irregularly."""
+    result: dict[UOp, float | None] = {}
     terms = Linear.of(index).terms
     for term, factor in terms.items():
         if term.op is Ops.RANGE:
             result.setdefault(term, factor)
         else:
-            result.update(dict.fromkeys(counters_in(term)))
+            halved = (
+                term.op is Ops.FLOORDIV and term.src[1].op is Ops.CONST and term.src[1].arg == 2
+            )
+            if halved and factor == 1 and term.src[0].op is Ops.RANGE and term.src[0] not in terms:
+                result.setdefault(term.src[0], 0.5)
+            else:
+                result.update(dict.fromkeys(counters_in(term)))
     return result
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from uopc.ir import AddrSpace, Ops, UOp, sink
-from uopc.ir.scopes import memory_root
+from uopc.ir.scopes import open_ranges
 from uopc.lower.indices import both, gate_of, gated, strides
 
 
@@ -19,8 +19,17 @@ class LoopNest:
     body: UOp
 
     @cached_property
+    def scopes(self) -> dict[UOp, frozenset[UOp]]:
+        return open_ranges(self.body)
+
+    @cached_property
     def nodes(self) -> list[UOp]:
-        return self.body.toposort()
+        return list(self.scopes)
+
+    @cached_property
+    def loops(self) -> set[UOp]:
+        """Its axes, and those of its reductions."""
+        return {*self.axes, *[axis for node in self.reductions for axis in node.src[1:]]}
 
     @cached_property
     def reductions(self) -> list[UOp]:
@@ -28,7 +37,7 @@ class LoopNest:
         return [node for node in self.nodes if node.op is Ops.REDUCE]
 
     @cached_property
-    def accesses(self) -> dict[UOp, dict[UOp, int | None]]:
+    def accesses(self) -> dict[UOp, dict[UOp, float | None]]:
         """Each LOAD and STORE, with the strides of its address."""
         found = [node for node in self.nodes if node.op in (Ops.LOAD, Ops.STORE)]
         return {node: strides(node.src[0].src[1]) for node in found}
@@ -54,14 +63,15 @@ class RowKernel:
         return chain(nest.body.end(*nest.axes) for nest in self.nests).end(*self.rows)
 
 
-def chain(effects: Iterable[UOp]) -> UOp:
-    """A SINK of the effects, in which each reads scratch memory after those that wrote it."""
-    written: dict[UOp, UOp] = {}
+def chain(effects: Iterable[UOp], first: Mapping[UOp, UOp] | None = None) -> UOp:
+    """A SINK of the effects, in which each uses scratch memory after the earlier ones that do.
+
+    `first` says what an ALLOC stands for in the first effect that uses it.
+    """
+    latest = dict(first or {})
     linked = []
     for effect in effects:
-        stores = [node for node in effect.toposort() if node.op is Ops.STORE]
-        linked.append(effect.substitute(written))
-        for memory in {memory_root(store) for store in stores}:
-            if memory.op is Ops.ALLOC:
-                written[memory] = memory.after(linked[-1])
+        allocations = [node for node in effect.toposort() if node.op is Ops.ALLOC]
+        linked.append(effect.substitute(latest))
+        latest |= {memory: memory.after(linked[-1]) for memory in allocations}
     return linked[0] if len(linked) == 1 else sink(*linked)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp, sink
 from uopc.ir.linear import Linear
@@ -33,6 +33,9 @@ from uopc.lower.indices import (
 )
 from uopc.lower.kernelize.extract import ShapedKernel
 from uopc.lower.nests import LoopNest, RowKernel
+
+# A last loop is not split into so short a one, since a vector can repeat elements among its lanes.
+_MAX_UNSPLIT: Final = 2
 
 
 class _Element(NamedTuple):
@@ -64,6 +67,7 @@ class _Pusher:
         self.splits = splits
         self.origins: dict[UOp, tuple[Hashable, int]] = {}
         self.values: dict[_Element, UOp] = {}
+        self.innermost: set[UOp] = set()
         self.row = ZERO
         self.row_count = 1
         self.reductions = 0
@@ -84,6 +88,8 @@ class _Pusher:
             if term in self.origins and not rest and 1 < inner < extent(term):
                 if extent(term) % inner == 0:
                     key, part = self.origins[term]
+                    if inner <= _MAX_UNSPLIT and term in self.innermost and factor == 1:
+                        continue
                     self.splits[key][part : part + 1] = [extent(term) // inner, inner]
                     raise _SplitError
         return form // divisor, form % divisor
@@ -127,6 +133,7 @@ class _Pusher:
         width = size(first) // self.row_count // listed
         ordered, position = self.loops((number, "ordered"), listed, AxisType.REDUCE)
         columns, column = self.loops((number, "columns"), width, AxisType.LOOP)
+        self.innermost.update(columns[-1:])
         flat = (self.row + position) * width + column
         scalar_stores = []
         for store in stores:

@@ -15,11 +15,18 @@ from uopc.lower.codegen.vectorize import broadcast_scalar
 # How tightly an expression binds. Whatever binds less than a sum is always put in parentheses.
 LOOSE, SUM, PRODUCT, TIGHT = range(4)
 _OPERATORS: Final = {
-    **{Ops.ADD: ("+", SUM), Ops.MUL: ("*", PRODUCT), Ops.DIV: ("/", PRODUCT)},
-    **{Ops.FLOORDIV: ("/", PRODUCT), Ops.FLOORMOD: ("%", PRODUCT)},
-    **{Ops.AND: ("&", LOOSE), Ops.OR: ("|", LOOSE), Ops.XOR: ("^", LOOSE)},
-    **{Ops.SHL: ("<<", LOOSE), Ops.SHR: (">>", LOOSE)},
-    **{Ops.CMPLT: ("<", LOOSE), Ops.CMPNE: ("!=", LOOSE)},
+    Ops.ADD: ("+", SUM),
+    Ops.MUL: ("*", PRODUCT),
+    Ops.DIV: ("/", PRODUCT),
+    Ops.FLOORDIV: ("/", PRODUCT),
+    Ops.FLOORMOD: ("%", PRODUCT),
+    Ops.AND: ("&", LOOSE),
+    Ops.OR: ("|", LOOSE),
+    Ops.XOR: ("^", LOOSE),
+    Ops.SHL: ("<<", LOOSE),
+    Ops.SHR: (">>", LOOSE),
+    Ops.CMPLT: ("<", LOOSE),
+    Ops.CMPNE: ("!=", LOOSE),
 }
 _ON_BOOLS: Final = {Ops.ADD: Ops.OR, Ops.MAX: Ops.OR, Ops.MUL: Ops.AND, Ops.CMPNE: Ops.XOR}
 _LIBRARY: Final = TRANSCENDENTAL | {Ops.SQRT, Ops.FMA, Ops.FMOD}

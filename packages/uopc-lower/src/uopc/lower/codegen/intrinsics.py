@@ -15,9 +15,17 @@ from uopc.ir.dtype import DTYPES
 
 INLINE: Final = "static inline __attribute__((always_inline))"
 _C_TYPES: Final = {
-    **{"i8": "signed char", "i16": "short", "i32": "int", "i64": "long long"},
-    **{"u8": "unsigned char", "u16": "unsigned short", "u32": "unsigned"},
-    **{"u64": "unsigned long long", "f32": "float", "f64": "double", "b32": "int"},
+    "i8": "signed char",
+    "i16": "short",
+    "i32": "int",
+    "i64": "long long",
+    "u8": "unsigned char",
+    "u16": "unsigned short",
+    "u32": "unsigned",
+    "u64": "unsigned long long",
+    "f32": "float",
+    "f64": "double",
+    "b32": "int",
 }
 _X86_BYTES: Final = {"sse2": 16, "avx2": 32, "avx512": 64}
 _SHUFFLE: Final = """\

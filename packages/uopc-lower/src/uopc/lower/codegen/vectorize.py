@@ -209,9 +209,15 @@ class _Lanes:
         valid, outer = ZERO + span, self.new.get(gate, TRUE)
         if outer.shape:
             kept, step = self.lanes_below(gate, lane), offsets[1] - offsets[0]
-            if kept is None or step < 1 or offsets != list(range(low, low + span, step)):
+            if kept is None or offsets != sorted(offsets):
                 return None
-            valid, outer = (kept - 1) * step + 1, TRUE
+            if step and offsets == list(range(low, low + span, step)):
+                valid = (kept - 1) * step + 1
+            elif offsets == [low + at // 2 for at in range(lanes)]:
+                valid = (kept + 1) // 2
+            else:
+                return None
+            outer = TRUE
         starts = [0] if span <= lanes else [0, span - lanes]
         parts = []
         for start in starts:

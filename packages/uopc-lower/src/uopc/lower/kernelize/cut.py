@@ -108,7 +108,7 @@ def cut(graph: UOp, options: Options) -> Cut:
 
 
 def _unreshaped(node: UOp) -> UOp:
-    while node.op in (Ops.RESHAPE, Ops.DETACH):
+    while node.op is Ops.RESHAPE:
         node = node.src[0]
     return node
 

@@ -195,7 +195,7 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> bool:
     ):
         return False
     vectors = sum([nest.work for nest in nests]) * 4 // target.vector_bytes
-    if rows < target.threads and vectors > 2 * CYCLES_PER_CHUNK:
+    if rows < max(target.threads, 2) and vectors > 2 * CYCLES_PER_CHUNK:
         return False
     for writer, reader, home in edges:
         if writer.contracts and reader.contracts:

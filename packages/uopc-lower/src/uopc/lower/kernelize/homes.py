@@ -13,7 +13,13 @@ from typing import Final, NamedTuple
 from uopc.ir import Ops, UOp
 from uopc.ir.ops import ELEMENTWISE
 from uopc.lower.costs import instructions, size
-from uopc.lower.kernelize.shapes import REARRANGEMENTS, is_contraction, is_reduction, leading_rows
+from uopc.lower.kernelize.shapes import (
+    REARRANGEMENTS,
+    is_batched,
+    is_contraction,
+    is_reduction,
+    leading_rows,
+)
 from uopc.lower.options import Options
 
 # One loop body holds at most this many nodes, which keeps gcc's time linear in a long chain.
@@ -42,6 +48,7 @@ class Use(NamedTuple):
     home: object
     repeats: float = 1  # how often each element is read
     whole: bool = True  # through rearrangements only
+    once: bool = True  # through those, slices and flips only
     moved: bool = False  # with its leading axis no longer first
     within: UOp | None = None  # inside this reduction
 
@@ -91,11 +98,12 @@ def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list
 def _through(node: UOp, source: UOp, use: Use) -> Use:
     """How a view or a reduction that is read as `use` reads its source."""
     if is_reduction(node):
-        return Use(use.home, use.repeats, False, False, node)
+        return Use(use.home, use.repeats, whole=False, once=False, within=node)
     moved = use.moved or (node.op is Ops.PERMUTE and _moves_rows(node, source))
     copies = 1 if node.op is Ops.PAD else max(size(node) / size(source), 1)
     whole = use.whole and node.op in REARRANGEMENTS
-    return Use(use.home, use.repeats * copies, whole, moved, use.within)
+    once = use.once and (node.op in REARRANGEMENTS or node.op in (Ops.SHRINK, Ops.FLIP))
+    return Use(use.home, use.repeats * copies, whole, once, moved, use.within)
 
 
 def _moves_rows(node: UOp, source: UOp) -> bool:
@@ -107,26 +115,11 @@ def _must_cut(
 ) -> bool:
     if is_reduction(node) and not options.fuse_reduce:
         # A reduction joins its reader only as that loop's one reduction, with the rest as epilogue.
-        if len(uses) > 1 or not uses[0].whole or uses[0].home in reducing:
+        if len(uses) > 1 or not uses[0].once or uses[0].home in reducing:
             return True
         # A batched product keeps its rows in order, so that it can fuse with what feeds it.
-        return uses[0].moved and is_contraction(node) and _is_batched(node)
+        return uses[0].moved and is_contraction(node) and is_batched(node)
     return node.op in ELEMENTWISE and any(body_nodes[use.home] > MAX_BODY_NODES for use in uses)
-
-
-def _is_batched(node: UOp) -> bool:
-    """Whether both operands of a product vary along the first axis of its result."""
-    view = node.src[0]
-    while view.op is not Ops.MUL and leading_rows(view) > 1:
-        view = view.src[0]
-    if view.op is not Ops.MUL:
-        return False
-    for view in view.src:  # noqa: B020 - each operand is followed down its own views
-        while view.src and view.op not in (Ops.EXPAND, *ELEMENTWISE):
-            view = view.src[0]
-        if view.op is Ops.EXPAND and leading_rows(view) == 1:
-            return False
-    return True
 
 
 def _might_cut(node: UOp, uses: list[Use]) -> bool:

@@ -1,6 +1,6 @@
 """Bring a shaped graph to the smaller language that the rest of lowering handles.
 
-Afterwards there is no CHECK, STACK, WMMA or empty source, no index can leave its array, and no
+Afterwards there is no CHECK, DETACH, STACK, WMMA or empty source, no index can leave its array, and no
 reduction accumulates in 16 bits. Each check has become a flag, which is true if it fails.
 """
 
@@ -44,7 +44,9 @@ def prepare(graph: UOp) -> tuple[UOp, list[CheckArg]]:
         new[node] = _guarded(node if src == node.src else node.replace(src=src), require)
     flags = [(~ok).reshape((size(ok),)).reduce(Ops.MAX, 1) for ok in conditions]
     guarded = sink(*new[graph].src, *flags)
-    return simplify_exactly(graph_rewrite(guarded, _DESUGAR)), list(conditions.values())
+    return simplify_exactly(graph_rewrite(guarded, _DESUGAR, enter_calls=False)), list(
+        conditions.values()
+    )
 
 
 def _refuse_unshaped(node: UOp) -> None:
@@ -58,6 +60,8 @@ def _refuse_unshaped(node: UOp) -> None:
 
 def _guarded(node: UOp, require: Require) -> UOp:
     """A node that cannot go wrong, and equals `node` where the conditions it requires hold."""
+    if node.op is Ops.DETACH:
+        return node.src[0]
     if node.op is Ops.CHECK:
         require(node.src[1], *node.arg)
         return node.src[0]

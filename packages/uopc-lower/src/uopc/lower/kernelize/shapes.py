@@ -10,7 +10,7 @@ from uopc.ir.ops import VIEWS
 from uopc.lower.costs import size
 
 # Views that show every element of their source exactly once.
-REARRANGEMENTS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE, Ops.DETACH})
+REARRANGEMENTS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE})
 
 
 def is_reduction(node: UOp) -> bool:
@@ -36,6 +36,33 @@ def _is_broadcast(operand: UOp) -> bool:
         source = source.src[0]
         if size(source) < size(operand):
             return True
+    return False
+
+
+def is_batched(product: UOp) -> bool:
+    """Whether both operands of a contraction vary along the first axis of its result."""
+    first = next((axis for axis, length in enumerate(product.shape) if length > 1), None)
+    term = product.src[0]
+    return first is not None and term.op is Ops.MUL and all(varies(x, first) for x in term.src)
+
+
+def varies(node: UOp, axis: int) -> bool:
+    """Whether the elements may differ along an axis. They do not if it comes from an EXPAND."""
+    while node.shape[axis] > 1:
+        source = node.src[0] if node.src else node
+        if node.op is Ops.PERMUTE:
+            axis = node.arg[axis]
+        elif node.op is Ops.RESHAPE:
+            place = math.prod(node.shape[:axis]), node.shape[axis]
+            same = [
+                i for i, n in enumerate(source.shape) if (math.prod(source.shape[:i]), n) == place
+            ]
+            if not same:
+                return True
+            axis = same[0]
+        elif node.op not in (Ops.EXPAND, Ops.CAST):
+            return True
+        node = source
     return False
 
 

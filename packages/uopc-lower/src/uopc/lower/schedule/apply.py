@@ -21,6 +21,7 @@ from uopc.lower.indices import (
     extent,
     least,
     rebind,
+    rebound,
 )
 from uopc.lower.kernelize.prepare import identity
 from uopc.lower.nests import LoopNest
@@ -30,40 +31,45 @@ from uopc.lower.schedule.loops import IN_REGISTERS, Loop, Pack, Schedule
 class Counters:
     """The RANGEs of a list of loops, and where they put each axis. A single pass needs no RANGE."""
 
-    def __init__(self, loops: Sequence[Loop], first_idx: int, *, unrolled: bool = True) -> None:
+    def __init__(
+        self, loops: Sequence[Loop], first_idx: int, *, unrolled: bool = True, in_full: bool = False
+    ) -> None:
+        """With `in_full`, an axis whose length varies takes its greatest."""
         self.loops = loops
-        self.ranges: list[UOp | None] = []
+        self.ranges: list[UOp | None] = [None] * len(loops)
+        self.positions: dict[UOp, UOp] = {}
         self.masks: dict[UOp, UOp] = {}
         self.is_new = TRUE  # false for the elements of a tile that the tile before it covered
-        bases: dict[UOp, Linear] = {}
-        spans: dict[UOp, int] = {}
-        tiles: dict[UOp, int] = {}
-        moved_from: dict[UOp, Linear] = {}
-        vector = {loop.axis for loop in loops if loop.kind is AxisType.VECTOR}
-        for position, loop in enumerate(loops):
-            axis, kind, length = loop.axis, loop.kind, extent(loop.axis)
-            base, span = bases.get(axis, ZERO), spans.get(axis, length)
-            count = ZERO + ceil_div(span, loop.step)
-            if base.high + span > length and kind not in IN_REGISTERS:
-                count = least(count, (base * -1 + (length + loop.step - 1)) // loop.step)
-            elif base.high + span > length >= span and axis not in vector and not loop.sums:
-                moved_from[axis], base = base, least(base, ZERO + (length - span))
-            if kind is AxisType.LOOP and loop.sums:
-                kind = AxisType.REDUCE
-            elif kind is AxisType.UPCAST and not unrolled:
-                kind = AxisType.LOOP
-            made = counter(count.node(), first_idx + position, kind) if count.high > 1 else None
-            self.ranges.append(made)
-            bases[axis] = base if made is None else base + Linear.of(made) * loop.step
-            spans[axis] = loop.step
-            if loop.kind not in IN_REGISTERS:
-                tiles[axis] = loop.step
-        self.positions = {axis: base.node() for axis, base in bases.items()}
-        for axis, base in bases.items():
-            if axis in moved_from:
-                self.is_new = both(self.is_new, (moved_from[axis] - base).below(1))
-            elif extent(axis) % tiles[axis]:
-                self.masks[axis] = base.below(extent(axis))
+        for axis in dict.fromkeys(loop.axis for loop in loops):
+            length = ZERO + extent(axis) if in_full else Linear.of(axis.src[0])
+            self._split(axis, length, first_idx, unrolled)
+
+    def _split(self, axis: UOp, length: Linear, first_idx: int, unrolled: bool) -> None:
+        mine = {at: loop for at, loop in enumerate(self.loops) if loop.axis is axis}
+        tile = min(loop.step for loop in mine.values() if loop.kind not in IN_REGISTERS)
+        is_vector = any(loop.kind is AxisType.VECTOR for loop in mine.values())
+        overruns = length.low < 1 or any(
+            n % tile for n in (length.constant, *length.terms.values())
+        )
+        can_move = not length.terms and length.low >= tile and not is_vector
+        base, span, nominal = ZERO, extent(axis), None
+        for at, loop in mine.items():
+            count, kind = ZERO + ceil_div(span, loop.step), loop.kind
+            if kind not in IN_REGISTERS:
+                count = least(count, (length - base + (loop.step - 1)) // loop.step)
+                kind = AxisType.REDUCE if loop.sums else kind
+            elif overruns and can_move and not loop.sums:
+                nominal, base, overruns = base, least(base, length - tile), False
+            if count.high > 1:
+                kind = AxisType.LOOP if kind is AxisType.UPCAST and not unrolled else kind
+                self.ranges[at] = made = counter(count.node(), first_idx + at, kind)
+                base += Linear.of(made) * loop.step
+            span = loop.step
+        self.positions[axis] = base.node()
+        if nominal is not None:
+            self.is_new = both(self.is_new, (nominal - base).below(1))
+        elif overruns:
+            self.masks[axis] = (base - length).below(0)
 
     def where(self, chosen: Sequence[bool]) -> list[UOp]:
         """The RANGEs of the chosen loops."""
@@ -75,17 +81,14 @@ def apply(nest: LoopNest, schedule: Schedule, first_idx: int) -> UOp:
     loops = schedule.loops
     inner = Counters(loops, first_idx)
     new, done = dict(inner.positions), 0
-    packs = {pack.value: pack for pack in schedule.packs}
+    for pack in schedule.packs:
+        # A pack ahead of all loops is made in full, so that it can leave the loops around them too.
+        filling = inner if pack.level else Counters(loops, first_idx, in_full=True)
+        new[pack.value] = _packed(pack, filling, inner)
     for position, node in enumerate(nest.nodes):
-        if node in packs or node.op is Ops.REDUCE:
-            new, done = (
-                rebind(nest.nodes[done : position + (node in packs)], new, inner.masks),
-                position,
-            )
-            if node in packs:
-                new[node] = _packed(new.get(node, node), packs[node], inner)
-            else:
-                new[node] = _reduced(node, new.get(node.src[0], node.src[0]), inner)
+        if node.op is Ops.REDUCE:
+            new, done = rebind(nest.nodes[done:position], new, inner.masks), position
+            new[node] = _reduced(node, new.get(node.src[0], node.src[0]), inner)
     outer, parallel = inner, [loop.axis in nest.axes for loop in loops]
     results = {node: new[node] for node in nest.reductions}
     if not schedule.unroll_epilogue:
@@ -105,25 +108,25 @@ def _staged(value: UOp, ranges: Sequence[UOp], at: Sequence[UOp] | None = None) 
     )
 
 
-def _packed(value: UOp, pack: Pack, counters: Counters) -> UOp:
+def _packed(pack: Pack, filling: Counters, reading: Counters) -> UOp:
     used = counters_in(pack.value)
-    chosen = [at >= pack.level and loop.axis in used for at, loop in enumerate(counters.loops)]
-    ranges = counters.where(chosen)
-    loops = dict(zip(counters.ranges, counters.loops))
+    chosen = [at >= pack.level and loop.axis in used for at, loop in enumerate(filling.loops)]
+    ranges = filling.where(chosen)
+    axes = {made: loop.axis for made, loop in zip(filling.ranges, filling.loops)}
 
     def rank(made: UOp) -> tuple[bool, int]:
-        axis = loops[made].axis
-        return made.arg.kind is AxisType.VECTOR, pack.order.index(
-            axis
-        ) if axis in pack.order else -1
+        place = pack.order.index(axes[made]) if axes[made] in pack.order else -1
+        return made.arg.kind is AxisType.VECTOR, place
 
-    filling: dict[UOp, UOp] = {}
-    for made, old in zip(sorted(ranges, key=rank), ranges):
+    renamed: dict[UOp, UOp] = {}
+    for made, other in zip(sorted(ranges, key=rank), ranges):
         kind = AxisType.LOOP if made.arg.kind is AxisType.REDUCE else made.arg.kind
-        filling[made] = UOp(
-            Ops.RANGE, (made.src[0].substitute(filling),), RangeArg(old.arg.idx, kind)
-        )
-    return _staged(value.substitute(filling), [filling[made] for made in ranges], ranges)
+        count = made.src[0].substitute(renamed)
+        renamed[made] = UOp(Ops.RANGE, (count,), RangeArg(other.arg.idx, kind))
+    value = rebound(pack.value, filling.positions, filling.masks).substitute(renamed)
+    read = dict(zip(filling.ranges, reading.ranges))
+    at = [ZERO.node() if (index := read[made]) is None else index for made in ranges]
+    return _staged(value, [renamed[made] for made in ranges], at)
 
 
 def _reduced(reduction: UOp, value: UOp, counters: Counters) -> UOp:

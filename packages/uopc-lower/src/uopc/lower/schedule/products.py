@@ -108,7 +108,15 @@ def _pack_cycles(traits: Traits, wide: Part, tile: _Tile) -> float:
     counts = _counts(traits, tile)
     tiles = math.prod(n for axis, n in counts.items() if axis in wide.axes)
     each = wide.cycles(tile.axis, traits.lanes(tile.axis)) + STORE + 1
-    return tiles * tile.vectors * tile.copies * volume(traits.summed) * each * tile.packed
+    return (
+        tiles
+        * tile.vectors
+        * tile.copies
+        * volume(traits.summed)
+        * each
+        * tile.packed
+        / traits.reuses(wide)
+    )
 
 
 def _tile_cycles(traits: Traits, parts: dict[UOp, Part], tile: _Tile) -> float:
@@ -126,7 +134,7 @@ def _tile_cycles(traits: Traits, parts: dict[UOp, Part], tile: _Tile) -> float:
     extra = (
         tile.rows * narrow.instructions + vectors * wide.instructions * (not tile.packed)
     ) * INSTRUCTION
-    step = max(tile.rows * vectors / 2 + extra, loads, LATENCY) + 0.15 * loads
+    step = max(tile.rows * vectors / 2 + extra, loads, 1.25 * LATENCY) + 0.15 * loads
     overhead = summing_loops(traits.summed, step)[1]
     epilogue = tile.rows * vectors * (traits.epilogue.cycles(tile.axis, lanes) + 0.25) + 2 * LATENCY
     tiles = math.prod(_counts(traits, tile).values())
@@ -156,7 +164,8 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
     wanted, given = chunk_count(cycles, traits.threads), math.prod(counts[axis] for axis in outer)
     columns, row_tiles = counts[tile.axis], math.prod(counts[axis] for axis in row_axes)
     reread = given * volume(row_axes + traits.summed) * itemsize / _BYTES_PER_CYCLE
-    repack = _pack_cycles(traits, wide, tile)
+    hoisted = traits.reuses(wide) > 1
+    repack = 0 if hoisted else _pack_cycles(traits, wide, tile)
     options = []
     for across in {min(fits, _even_share(columns, ceil_div(columns, 1 << n))) for n in range(9)}:
         across = _even_share(columns, across)
@@ -200,7 +209,7 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
     packs = []
     if tile.packed:
         by_rows = wide.stride(tile.axis) < wide.stride(traits.summed[-1])
-        level = len(loops) - 1 - loops[::-1].index(within[0])
+        level = 0 if hoisted else len(loops) - 1 - loops[::-1].index(within[0])
         packs.append(Pack(tile.wide, level, (*traits.summed, tile.axis) if by_rows else ()))
     work = tile.rows * tile.vectors * tile.copies * traits.epilogue.cycles(tile.axis, lanes)
     unroll = work <= _MAX_UNROLLED_EPILOGUE and not sliced

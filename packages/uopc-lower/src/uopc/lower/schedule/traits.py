@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Final
+from typing import Final, NamedTuple
 
-from uopc.ir import AxisType, Ops, UOp, dtypes
+from uopc.ir import AddrSpace, AxisType, Ops, UOp, dtypes
 from uopc.ir.abi import Target
-from uopc.ir.scopes import open_ranges
 from uopc.lower.costs import instructions
 from uopc.lower.indices import INDEX, TRUE, extent, gate_of, is_sum
 from uopc.lower.nests import LoopNest
@@ -35,6 +34,7 @@ class Part:
 
     def __init__(self, nodes: list[UOp], nest: LoopNest) -> None:
         self.axes = {node for node in nodes if node.op is Ops.RANGE}
+        nodes = [node for node in nodes if not nest.loops.isdisjoint(nest.scopes[node])]
         self.accesses = {node: nest.accesses[node] for node in nodes if node in nest.accesses}
         self.instructions = instructions(node for node in nodes if not is_sum(node))
         self.is_gated = any(gate_of(node) is not TRUE for node in self.accesses)
@@ -49,7 +49,7 @@ class Part:
             elif node.op is Ops.STORE:
                 total += lanes * _SCATTERED_LANE
             else:
-                total += _SHUFFLED_LOAD if stride in (-1, 2, -2) else lanes * _GATHERED_LANE
+                total += _SHUFFLED_LOAD if stride in (0.5, -1, 2, -2) else lanes * _GATHERED_LANE
         return total
 
     def stride(self, axis: UOp) -> float:
@@ -62,28 +62,44 @@ class Part:
         )
 
 
-class Traits:
-    """A nest with one reduction at most, on a target that gives it `threads` threads."""
+class Setting(NamedTuple):
+    """Where a nest runs. In a row kernel it runs for `blocks` blocks, whose own loop is `rows`."""
 
-    def __init__(self, nest: LoopNest, target: Target, threads: int) -> None:
-        self.nest, self.target, self.threads = nest, target, threads
+    target: Target
+    threads: int
+    rows: UOp | None = None
+    blocks: int = 1
+
+
+class Traits:
+    """A nest with one reduction at most, in its setting."""
+
+    def __init__(self, nest: LoopNest, setting: Setting) -> None:
+        self.nest, self.setting = nest, setting
+        self.target, self.threads = setting.target, setting.threads
         self.reduction = nest.reductions[0] if nest.reductions else None
         self.parallel = [axis for axis in nest.axes if axis.arg.kind is not AxisType.REDUCE]
         self.ordered = [axis for axis in nest.axes if axis.arg.kind is AxisType.REDUCE]
         self.summed = [] if self.reduction is None else list(self.reduction.src[1:])
         self.term = self.part(None if self.reduction is None else self.reduction.src[0])
-        after = {nest.body}
-        for node in reversed(nest.nodes):
-            if node in after and node is not self.reduction:
-                after.update(node.src)
-        self.epilogue = Part([node for node in nest.nodes if node in after], nest)
+        self.epilogue = self.part(nest.body, without=self.reduction)
         self._widest: dict[UOp, int] = {}
-        for node, ranges in open_ranges(nest.body).items():
+        for node, ranges in nest.scopes.items():
             if node.dtype.itemsize > 4 and not _narrows(node):
                 self._widest.update(dict.fromkeys(ranges, node.dtype.itemsize))
 
-    def part(self, root: UOp | None) -> Part:
-        return Part([] if root is None else root.toposort(), self.nest)
+    def part(self, root: UOp | None, without: UOp | None = None) -> Part:
+        """The nodes under `root`, but for loop counts and for those that only `without` needs."""
+        inside = {root}
+        for node in reversed(self.nest.nodes):
+            if node in inside and node is not without and node.op is not Ops.RANGE:
+                inside.update(node.src)
+        return Part([node for node in self.nest.nodes if node in inside], self.nest)
+
+    def reuses(self, part: Part) -> int:
+        """For how many blocks of rows a part stays the same, so that it is packed only once."""
+        in_scratch = any(x.src[0].addrspace is not AddrSpace.GLOBAL for x in part.accesses)
+        return 1 if in_scratch or self.setting.rows in part.axes else self.setting.blocks
 
     def lanes(self, axis: UOp) -> int:
         """The lanes of a vector along `axis`: a register's worth, or fewer if it is that short."""
