@@ -131,7 +131,7 @@ def simplify_indices(library: Library) -> Prepared:
             counter = library.variable(f"i{number}_{axis}", size - 1)
             flat, values[counter] = flat * size + counter, rng.randrange(size)
         for _ in range(2):
-            positions = []
+            positions: list[tuple[Any, int]] = []
             for size in reversed(shape):
                 flat, positions = flat // size, [(flat % size, size), *positions]
             rng.shuffle(positions)

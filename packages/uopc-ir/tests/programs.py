@@ -84,7 +84,9 @@ def grow(rng, nodes, ops, types):
         if op in (Ops.CAST, Ops.BITCAST):
             # Casts that do nothing are kept, but the bits of a NaN are not defined.
             x = x.ne(x).where(1, x) if op is Ops.BITCAST and x.dtype.is_float else x
-            nodes.append(UOp(op, (x,), rng.choice(types)))
+            nodes.append(UOp(op, (x,), rng.choice([*types, *rng.sample(TYPES, 3)])))
+        elif op is Ops.MUL and rng.random() < 0.4:
+            nodes.append(~x if x.dtype is dtypes.bool else -x)
         elif op is Ops.WHERE:
             flags = [node for node in nodes if node.dtype is dtypes.bool and node.shape == x.shape]
             condition = rng.choice([*flags, x < others[1]])
@@ -101,7 +103,8 @@ def expression(rng):
     nodes += [nodes[-1].const_like(number(rng, types[0]))]
     if types[0].is_int:
         nodes += [variable(rng, name, types[0]).expand(shape) for name in "ij"]
-    ops = rng.choice([EXACT_OPS, rng.sample(EXACT_OPS, 5)])
+    casts = [Ops.CAST, Ops.CAST, Ops.BITCAST, Ops.ADD]
+    ops = rng.choice([EXACT_OPS, rng.sample(EXACT_OPS, 5), rng.sample(EXACT_OPS, 3), casts])
     for _ in range(rng.randint(2, 16)):
         grow(rng, nodes, ops, types)
     return nodes[-1]
@@ -116,8 +119,9 @@ def index_expression(rng):
         x, y = rng.choice(nodes[-2:]), rng.choice(nodes)
         a, b = (convert(rng.choice(factors), dtype) or 1 for _ in "ab")
         nodes.append(rng.choice(_INDEX_STEPS)(x, y, a, b, nodes[0]))
-    x, y, limit = nodes[-1], rng.choice(nodes), convert(rng.randint(-9, 40), dtype)
-    return rng.choice([x, x, x, x < y, x < limit, x > limit, x.ne(y)])
+    x, y = nodes[-1], rng.choice(nodes)
+    limit = rng.randint(x.vmin, x.vmax)
+    return rng.choice([x, x, x, x < y, x + y < y, x < limit, x > limit, x.ne(y)])
 
 
 _INDEX_STEPS = [

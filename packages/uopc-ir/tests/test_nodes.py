@@ -48,6 +48,8 @@ def test_types_are_inferred():
     total = X.permute((1, 0)).reduce(Ops.ADD, 1)
     assert (total.dtype, total.shape, total.addrspace) == (dtypes.f32, (3,), None)
     assert (X < 1).dtype is dtypes.bool
+    choices = [(X < 1).where(*pair) for pair in ((0, 1), (0, 2**40), (1, 0.5), (True, False))]
+    assert [x.dtype for x in choices] == [dtypes.i32, dtypes.i64, dtypes.f32, dtypes.bool]
     assert MEMORY.index(0).addrspace is AddrSpace.GLOBAL
     assert MEMORY.index(0).load().addrspace is None
     assert MEMORY.index(0).store(1).dtype is dtypes.void

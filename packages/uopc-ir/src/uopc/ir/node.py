@@ -301,8 +301,9 @@ class UOp(_Fields):
         if isinstance(no, UOp):
             yes = no._like(yes)
         elif not isinstance(yes, UOp):
-            yes = UOp.const(yes, UOp.const(yes + no).dtype if type(yes) is not type(no) else None)
-            yes = yes.expand(self.shape)
+            kinds = [UOp.const(number).dtype for number in (yes, no)]
+            wider = max(kinds, key=lambda dtype: (dtype.is_float, dtype.itemsize))
+            yes = UOp.const(yes, wider).expand(self.shape)
         return build(Ops.WHERE, (self, yes, yes._like(no)))
 
     def cast(self, dtype: DType) -> UOp:

@@ -5,7 +5,6 @@ Nothing recurses, and each node is visited once. Rules that never settle raise `
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final
@@ -35,10 +34,13 @@ class _Entry:
         if not (is_pair and isinstance(rule[0], UPat) and callable(rule[1])):
             raise TypeError(f"PatternMatcher: a rule is a (UPat, function), got {rule!r}")
         self.pattern, self.function = rule
+        self._compiled: tuple[Attempt, str] | None = None
 
-    @functools.cached_property
     def compiled(self) -> tuple[Attempt, str]:
-        return compile_pattern(self.pattern, self.function), _name(self.function)
+        # Racing threads may both compile it. A lock could be left held in a forked child.
+        if self._compiled is None:
+            self._compiled = compile_pattern(self.pattern, self.function), _name(self.function)
+        return self._compiled
 
 
 class PatternMatcher:
@@ -70,7 +72,7 @@ class PatternMatcher:
         by_dtype = self._index.setdefault(op, {})
         if dtype not in by_dtype:
             by_dtype[dtype] = [
-                entry.compiled
+                entry.compiled()
                 for entry in self._entries
                 if entry.pattern.op is None or op in entry.pattern.op
                 if entry.pattern.dtype is None or dtype in entry.pattern.dtype
