@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not DOCS.is_dir(), reason="the docs come only wi
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page):
     text = page.read_text(encoding="utf-8")
-    blocks, names = list(re.finditer(r"^```python\n(.*?)^```", text, re.M | re.S)), {}
+    blocks, names = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)), {}
     assert blocks
     for block in blocks:
         lines_before = "\n" * text.count("\n", 0, block.start(1))
