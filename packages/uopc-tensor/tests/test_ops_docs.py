@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not PAGE.exists(), reason="the docs come only wi
 
 
 def test_the_example_runs():
-    (example,) = re.findall(r"^```python\n(.*?)^```", PAGE.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    (example,) = re.findall(r"(?ms)^```python\n(.*?)^```", PAGE.read_text("utf-8"))
     names = {}
     exec(example, names)
     assert names["model"].norm.running_var.tolist() != [1] * 8

@@ -21,6 +21,8 @@ test_views = compare(
         "x.unfold(1, 2, 2)",
         "x.flatten(0, 1).unflatten(0, (-1, 3))",
     )
+    + [Case("x.t().expand_as(y).contiguous().view_as(y[None])", x=floats(3, 1), y=ints(2, 3))]
+    + [Case("y.type_as(x)", x=floats(3), y=ints(2, 3))]
     + [Case(e, x=floats()) for e in ("x.flatten()", "x.squeeze()", "x.broadcast_to((2, 3))")]
 )
 

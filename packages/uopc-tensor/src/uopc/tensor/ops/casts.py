@@ -26,6 +26,10 @@ class Casts(TensorBase):
         """
         return self._apply(_cast, dtype=element_type("cast", dtype))
 
+    def type_as(self, other: TensorBase) -> Self:
+        """`cast(other.dtype)`."""
+        return self.cast(other.dtype)
+
     def float(self) -> Self:
         """The elements as f32."""
         return self.cast(dtypes.f32)

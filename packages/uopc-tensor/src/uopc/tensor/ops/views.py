@@ -131,6 +131,10 @@ class Views(TensorBase):
 
     view = reshape
 
+    def view_as(self, other: TensorBase) -> Self:
+        """`reshape(other.shape)`."""
+        return self.reshape(other.shape)
+
     def flatten(self, start: int = 0, end: int = -1) -> Self:
         """The axes from `start` to `end`, both included, as one."""
         return self._apply(_flatten, start=integer("flatten", start), end=integer("flatten", end))
@@ -164,6 +168,10 @@ class Views(TensorBase):
         """With the last two axes exchanged. A vector or a scalar stays as it is."""
         return self._apply(_swap_last)
 
+    def t(self) -> Self:
+        """`T`, as a method."""
+        return self.T
+
     def movedim(self, source: int, destination: int) -> Self:
         """With axis `source` at `destination`, and the others in their order."""
         source, destination = integers("movedim", (source, destination))
@@ -172,6 +180,10 @@ class Views(TensorBase):
     def expand(self, *shape: Sizes) -> Self:
         """Broadcast to `shape`: leading axes are added, and axes of size 1 repeat. -1 keeps one."""
         return self._apply(_expand, shape=unpacked("expand", shape), name="expand")
+
+    def expand_as(self, other: TensorBase) -> Self:
+        """`expand(other.shape)`."""
+        return self.expand(other.shape)
 
     def broadcast_to(self, *shape: Sizes) -> Self:
         """`expand`, by NumPy's name."""
