@@ -1,0 +1,278 @@
+"""Compiles random graphs, and compares their results with what the interpreter allows.
+
+    python differential.py 0 100       seeds 0 to 99; each failure is shrunk to a .uir file
+    python differential.py FILE.uir    such a file again; with --source, print its C too
+
+CFLAGS adds flags for the compiler, such as those of the sanitizers.
+"""
+
+import argparse
+import ast
+import concurrent.futures
+import dataclasses
+import functools
+import multiprocessing
+import random
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from allowed import RUN_ERRORS, Reference, UndecidedError
+from lowering import target
+from random_graphs import Builder
+from random_inputs import data, numpy_type, size_of
+from toolchains import HOST, TOOLCHAINS
+
+from uopc.ir import Ops, UOp, dtypes, parse, sink, to_uir
+from uopc.lower import Options, lower
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A graph, its data, and how to compile it."""
+
+    graph: UOp
+    seed: int = 0
+    styles: dict = dataclasses.field(default_factory=dict)
+    scalars: tuple = ()
+    donated: tuple = ()
+    target: dict = dataclasses.field(default_factory=dict)
+    options: dict = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def arrays(self):
+        buffers = {x.arg.slot: x.arg for x in self.graph.toposort() if x.op is Ops.BUFFER}
+        return [
+            data(self.seed, *buffers[slot], self.styles.get(slot, "small"))
+            if slot in buffers
+            else None
+            for slot in range(1 + max(buffers, default=-1))
+        ]
+
+    @functools.cached_property
+    def reference(self):
+        return Reference(self.arrays, self.scalars)
+
+    def program(self):
+        machine = target(**self.target)
+        return lower(self.graph, machine, Options(**self.options), donated=self.donated)
+
+    def text(self):
+        used = [slot for slot, array in enumerate(self.arrays) if array is not None]
+        fields = {
+            "seed": self.seed,
+            "styles": {x: self.styles[x] for x in used if self.styles.get(x, "small") != "small"},
+            "scalars": tuple(x if np.isfinite(float(x)) else str(x) for x in self.scalars),
+            **{name: getattr(self, name) for name in ("donated", "target", "options")},
+        }
+        return f"# { {name: x for name, x in fields.items() if x} }\n{to_uir(self.graph)}"
+
+    @staticmethod
+    def parse(text):
+        fields = ast.literal_eval(text.splitlines()[0].lstrip("# "))
+        scalars = [float(x) if isinstance(x, str) else x for x in fields.pop("scalars", ())]
+        graph = parse(text)
+        return Case(
+            graph if graph.op is Ops.SINK else sink(graph), scalars=tuple(scalars), **fields
+        )
+
+
+def random_case(seed, toolchain=HOST):
+    builder, rng = Builder(seed), random.Random(f"settings {seed}")
+    graph = builder.graph()
+    machine = {"threads": rng.choice([1, 2, 2, 3, 8, 64])}
+    machine |= rng.choice([{}, {}, {"bits": 128}, {"bits": 256}, {"bits": 512}])
+    machine |= {"fma": False} if rng.random() < 0.2 else {}
+    machine["l1_bytes"], machine["l2_bytes"] = rng.choice(
+        [(32 << 10, 512 << 10)] * 2 + [(4096, 32 << 10), (1024, 8192), (256, 2048)]
+    )
+    if toolchain.target:
+        machine = {name: x for name, x in machine.items() if name not in ("bits", "fma")}
+        machine |= toolchain.target
+    options = rng.choice([{}] * 8 + [{"opt": 0}])
+    if rng.random() < 0.12 and nested_work(graph) < 2e7:
+        options = options | {"fuse_reduce": True}
+    donated = tuple(slot for slot in range(len(builder.arrays)) if rng.random() < 0.6)
+    styles = dict(enumerate(builder.styles))
+    case = Case(graph, seed, styles, tuple(builder.scalars), donated, machine, options)
+    case.reference.known = builder.reference.known
+    return case
+
+
+def nested_work(graph):
+    """Roughly how many operations it takes if nothing is stored, and each path is a copy."""
+    work, copies = {}, {}
+    for node in graph.toposort():
+        terms = 1
+        if node.op in (Ops.REDUCE, Ops.UNWINDOW):
+            terms = max(size_of(node.src[0]) // max(size_of(node), 1), 1)
+        work[node] = 1 + terms * sum(work[source] for source in node.src)
+        copies[node] = 1 + sum(copies[source] for source in node.src)
+    return max(sum(work[x] * size_of(x) for x in graph.src), copies[graph] * 1e4)
+
+
+def to_bytes(array, dtype):
+    return ((array.view("u4") >> 16).astype("u2") if dtype is dtypes.bf16 else array).tobytes()
+
+
+def from_bytes(raw, dtype):
+    if dtype is dtypes.bf16:
+        return (np.frombuffer(raw, "u2").astype("u4") << 16).view("f4")
+    return np.frombuffer(raw, "u1" if dtype is dtypes.bool else numpy_type(dtype))
+
+
+class MismatchError(AssertionError):
+    """The first word tells what kind of thing went wrong."""
+
+
+def check(case, run=HOST.run):
+    """Raise unless the compiled graph is right. Return how many elements could show a fault."""
+    expected, error = [], None
+    try:
+        expected = [case.reference(result) for result in case.graph.src]
+    except UndecidedError:
+        return 0
+    except RUN_ERRORS as raised:
+        error = raised
+    program = case.program()
+    inputs = [
+        b"" if x is None else to_bytes(a, x.dtype) for x, a in zip(program.inputs, case.arrays)
+    ]
+    outcome = run(program, inputs, case.scalars)
+    if outcome is None:
+        return 0
+    # When several checks fail, any of them may be the one reported.
+    rivals = sum(kernel.check is not None for kernel in program.kernels) > 1
+    if type(outcome.error) is not type(error) and not (error and outcome.error and rivals):
+        raise MismatchError(f"outcome: expected {error!r}, got {outcome.error!r}")
+    reused = [] if error else [x.reuses for x in program.outputs if x.reuses is not None]
+    if not set(reused) <= set(case.donated) or len(set(reused)) < len(reused):
+        raise MismatchError(f"reuse: of {reused}, when {case.donated} were donated")
+    for slot, (before, after) in enumerate(zip(inputs, outcome.inputs, strict=True)):
+        if before != after and slot not in reused:
+            raise MismatchError(f"overwritten: input {slot}")
+    for number, (result, allowed) in enumerate(zip(case.graph.src, expected)):
+        got = from_bytes(outcome.outputs[number], result.dtype).reshape(result.shape)
+        with np.errstate(all="ignore"):
+            wrong = np.argwhere(allowed.violations(got))
+        if len(wrong):
+            at = tuple(wrong[0].tolist())
+            raise MismatchError(
+                f"wrong: {len(wrong)} of output {number}, {result.dtype}{list(result.shape)}; "
+                f"at {at} got {got[at]}, allowed {allowed.low[at]} to {allowed.high[at]}"
+            )
+    return 1 if error else sum(int(allowed.telling.sum()) for allowed in expected)
+
+
+class Failure(NamedTuple):
+    kind: str
+    message: str
+
+
+def failure_of(case, run=HOST.run):
+    try:
+        check(case, run)
+    except MismatchError as error:
+        return Failure(str(error).split(":")[0], str(error))
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = [*frames, *[x for x in frames if "/uopc/lower/" in x.filename]][-1]
+        kind = f"{type(error).__name__} in {Path(frame.filename).name}:{frame.lineno}"
+        return Failure(kind, f"{kind}: {str(error)[:300]}")
+    return None
+
+
+def simpler(case):
+    """Cases a step simpler than this one, those that gain most first."""
+    graph, change = case.graph, functools.partial(dataclasses.replace, case)
+    results = graph.src
+    if len(results) > 1:
+        yield from (change(graph=sink(result)) for result in results)
+        yield from (
+            change(graph=sink(*results[:at], *results[at + 1 :])) for at in range(len(results))
+        )
+    nodes = [x for x in graph.toposort(enter_calls=False)[:-1] if len(x.toposort()) > 3]
+    work = [x for x in nodes if x.op not in (Ops.RESHAPE, Ops.EXPAND)]
+    if len(results) == 1:
+        yield from (change(graph=sink(node)) for node in work if node is not results[0])
+    for node in reversed(work):
+        fresh = UOp.buffer(len(case.arrays), node.dtype, size_of(node)).reshape(node.shape)
+        alike = [x for x in node.src if (x.shape, x.dtype) == (node.shape, node.dtype)]
+        for other in [fresh, *alike] if node.op is not Ops.CALL else [fresh]:
+            yield change(graph=graph.substitute({node: other}))
+    for name in ("donated", "styles", "options", "target"):
+        if value := getattr(case, name):
+            yield change(**{name: type(value)()})
+    for key in case.target:
+        yield change(target={name: x for name, x in case.target.items() if name != key})
+
+
+def shrunk(case, failure, run=HOST.run, tries=120):
+    """A simpler case that fails in the same way, and its failure."""
+    seen = set()
+    while True:
+        for other in simpler(case):
+            if (text := other.text()) not in seen and len(seen) < tries:
+                seen.add(text)
+                if (found := failure_of(other, run)) and found.kind == failure.kind:
+                    case, failure = other, found
+                    break
+        else:
+            return case, failure
+
+
+class Isolated:
+    """Runs programs in another process, so that a crash is a failure like any other."""
+
+    def __init__(self, toolchain):
+        self.toolchain, self.pool = toolchain, None
+
+    def __call__(self, *arguments):
+        context = multiprocessing.get_context("spawn")
+        self.pool = self.pool or concurrent.futures.ProcessPoolExecutor(1, context)
+        try:
+            return self.pool.submit(self.toolchain.run, *arguments).result()
+        except concurrent.futures.BrokenExecutor:
+            self.pool = None
+            raise MismatchError("crash: the process died") from None
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("cases", nargs="+", help="the first seed and the one to stop at, or files")
+    parser.add_argument("--source", action="store_true", help="print each kernel's C")
+    parser.add_argument(
+        "--tries", type=int, default=60, help="the most cases tried in shrinking one"
+    )
+    parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir()) / "uopc-failures")
+    parser.add_argument("--on", choices=TOOLCHAINS, default="host")
+    given, failures, count = parser.parse_args(), [], 0
+    seeded, toolchain = given.cases[0].isdigit(), TOOLCHAINS[given.on]
+    run = Isolated(toolchain)
+    for name in range(int(given.cases[0]), int(given.cases[-1])) if seeded else given.cases:
+        case, count = (
+            random_case(name, toolchain) if seeded else Case.parse(Path(name).read_text()),
+            count + 1,
+        )
+        if given.source:
+            print(*[kernel.src for kernel in case.program().kernels], sep="\n")
+        if (failure := failure_of(case, run)) is None:
+            continue
+        # A second exception from one line is the same fault, and is not worth shrinking.
+        if seeded and (" in " not in failure.kind or failure.kind not in failures):
+            case, failure = shrunk(case, failure, run, given.tries)
+            given.out.mkdir(exist_ok=True)
+            (name := given.out / f"{name}.uir").write_text(case.text())
+        failures.append(failure.kind)
+        print(f"{name}: {failure.message}", flush=True)
+    print(f"{len(failures)} of {count} programs failed")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,194 @@
+"""Ways to build and run a program: with another compiler, for another CPU, or in an emulator."""
+
+import dataclasses
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+from allowed import RUN_ERRORS
+
+from uopc.ir.abi import CHECK_ERRORS, CompileError, DeviceOptions, Region
+from uopc.runtime.cpu import CPUDevice
+from uopc.runtime.cpu.compiler import FLAGS
+from uopc.runtime.cpu.elements import ScalarPacker
+
+POISON = 0x7B  # Repeated, it is a large number of every type.
+
+
+class Outcome(NamedTuple):
+    """The bytes of the inputs and the outputs after a run, and the error that ended it."""
+
+    inputs: list
+    outputs: list
+    error: Exception | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Toolchain:
+    """`target` has the fields that it needs in a Target. Without `runs`, it only compiles."""
+
+    compiler: str | None = None
+    flags: tuple = ()
+    target: dict = dataclasses.field(default_factory=dict)
+    emulator: str | None = None
+    runs: bool = True
+
+    @property
+    def missing(self):
+        """Why this machine cannot use it."""
+        if any(flag.startswith("-march") for flag in self.flags) and platform.machine() != "x86_64":
+            return "needs an x86-64 machine"
+        absent = [
+            tool for tool in (self.compiler, self.emulator) if tool and not shutil.which(tool)
+        ]
+        return absent and f"needs {' and '.join(absent)}"
+
+    def run(self, program, inputs, scalars):
+        if not self.runs:
+            return self.build(source_of(program), "-c", "-o", os.devnull)
+        program = dataclasses.replace(program, kernels=tuple(map(unsettled, program.kernels)))
+        if not self.emulator:
+            return on_device(device(self.compiler, self.flags), program, inputs, scalars)
+        with tempfile.TemporaryDirectory() as folder:
+            standalone = Standalone(program, inputs, scalars)
+            self.build(standalone.source(), "-static", "-o", f"{folder}/main", "-lm")
+            command = [self.emulator, f"{folder}/main"]
+            done = subprocess.run(command, input=standalone.memory, capture_output=True, check=True)
+        return standalone.outcome(done.stdout)
+
+    def build(self, source, *more):
+        command = [self.compiler, *FLAGS, *self.flags, "-Werror", "-x", "c", "-", *more]
+        done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise CompileError(done.stderr)
+
+
+def vectors(isa, nbytes, registers, fma=True):
+    return {"isa": isa, "vector_bytes": nbytes, "registers": registers, "fma": fma}
+
+
+HOST = Toolchain()
+SSE2, NEON, AVX512 = (
+    vectors("sse2", 16, 16, False),
+    vectors("neon", 16, 32),
+    vectors("avx512", 64, 32),
+)
+TOOLCHAINS = {
+    "host": HOST,
+    "clang": Toolchain("clang"),
+    "sse2": Toolchain("gcc", ("-march=x86-64",), SSE2),
+    "sse2-clang": Toolchain("clang", ("-march=x86-64",), SSE2),
+    "neon": Toolchain("aarch64-linux-gnu-gcc", (), NEON, "qemu-aarch64"),
+    "avx512": Toolchain("gcc", ("-march=skylake-avx512",), AVX512, runs=False),
+    "avx512-clang": Toolchain("clang", ("-march=skylake-avx512",), AVX512, runs=False),
+}
+
+
+def unsettled(kernel):
+    """The kernel with its chunks in reverse and its scratch poisoned, as neither may matter."""
+    symbol = f"{kernel.symbol}_reversed"
+    wrapper = (
+        f"void {symbol}(void *const *arguments, char *scratch, long long chunk) {{\n"
+        f"  for (long long i = 0; i < {kernel.scratch_bytes}; i++) scratch[i] = {POISON};\n"
+        f"  {kernel.symbol}(arguments, scratch, {kernel.chunks - 1} - chunk);\n}}\n"
+    )
+    if kernel.chunks == 1 and not kernel.scratch_bytes:
+        return kernel
+    source = f"__attribute__((noinline)) static\n{kernel.src}{wrapper}"
+    return dataclasses.replace(kernel, symbol=symbol, src=source)
+
+
+@functools.cache
+def device(compiler, flags):
+    flags = (*flags, *shlex.split(os.environ.get("CFLAGS", "")))
+    return CPUDevice(DeviceOptions(compiler=compiler, flags=flags))
+
+
+def on_device(device, program, inputs, scalars):
+    def filled(raw):
+        buffer = device.allocate(len(raw))
+        buffer.write(memoryview(raw))
+        return buffer
+
+    def read(buffer):
+        buffer.read(memoryview(raw := bytearray(buffer.nbytes)))
+        return bytes(raw)
+
+    executable, given, error = device.load(program), [filled(raw) for raw in inputs], None
+    outputs = [
+        filled(bytes([POISON]) * x.layout.nbytes) if x.reuses is None else given[x.reuses]
+        for x in program.outputs
+    ]
+    try:
+        executable.run(given, outputs, scalars)
+    except RUN_ERRORS as raised:
+        error = raised.with_traceback(None)
+    return Outcome([*map(read, given)], [*map(read, outputs)], error)
+
+
+def source_of(program):
+    declarations = [text for kernel in program.kernels for text in kernel.declarations]
+    return "\n".join(
+        dict.fromkeys([*declarations, *[kernel.src for kernel in program.kernels], ""])
+    )
+
+
+class Standalone:
+    """A program as a process that reads all its memory, runs the kernels, and writes it back.
+
+    The first int of the memory becomes the number, from 1, of the kernel whose check failed.
+    """
+
+    def __init__(self, program, inputs, scalars):
+        self.program, self.memory, self.spans = program, bytearray(64), {}
+        poison, packer = bytes([POISON]), ScalarPacker(program.scalars)
+        for slot, raw in enumerate(inputs):
+            self.spans[Region.INPUT, slot] = self.add(raw)
+        for slot, output in enumerate(program.outputs):
+            reused = self.spans.get((Region.INPUT, output.reuses))
+            self.spans[Region.OUTPUT, slot] = reused or self.add(poison * output.layout.nbytes)
+        cells = packer.pack(scalars)
+        for slot, offset in packer.offsets.items():
+            self.spans[Region.SCALAR, slot] = self.add(cells[offset:])
+        self.spans[Region.ARENA, 0] = self.add(poison * program.arena_bytes)
+        self.scratch = self.add(bytes(max([0, *[x.scratch_bytes for x in program.kernels]]))).start
+
+    def add(self, raw):
+        start = len(self.memory)
+        self.memory += raw + bytes(-len(raw) % 64)
+        return slice(start, start + len(raw))
+
+    def source(self):
+        size = len(self.memory)
+        lines = [
+            f"static char memory[{size}] __attribute__((aligned(64)));",
+            "static int run(void) {",
+        ]
+        for number, kernel in enumerate(self.program.kernels, 1):
+            starts = [self.spans[x.region, x.index].start + x.offset for x in kernel.arguments]
+            table = ", ".join(f"memory + {start}" for start in starts)
+            lines.append(f"for (long long chunk = 0; chunk < {kernel.chunks}; chunk++)")
+            lines.append(f"{kernel.symbol}((void *[]){{{table}}}, memory + {self.scratch}, chunk);")
+            lines += [f"if (memory[{starts[0]}]) return {number};"] if kernel.check else []
+        lines += [
+            "return 0; }",
+            "#include <stdio.h>",
+            f"int main(void) {{ if (!fread(memory, {size}, 1, stdin)) return 1;",
+            f"*(int *)memory = run(); return !fwrite(memory, {size}, 1, stdout); }}",
+        ]
+        return source_of(self.program) + "\n".join(lines)
+
+    def outcome(self, memory):
+        def held(region):
+            return [memory[span] for (where, _), span in self.spans.items() if where is region]
+
+        failed, error = int.from_bytes(memory[:4], "little"), None
+        if failed:
+            check = self.program.kernels[failed - 1].check
+            error = CHECK_ERRORS[check.kind](check.message)
+        return Outcome(held(Region.INPUT), held(Region.OUTPUT), error)
