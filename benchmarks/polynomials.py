@@ -1,4 +1,4 @@
-"""Derive the coefficients in `uopc.lower.codegen.elementary`, and print them with their worst errors.
+"""Derive the coefficients in `uopc.lower.codegen.elementary`, and print them with their errors.
 
 Each is a weighted minimax fit, found by Lawson's iteration: least squares on a grid, reweighted by
 the error until that is level. For f32, coefficients are rounded one at a time from the lowest
@@ -20,7 +20,7 @@ erfc: Function = np.vectorize(math.erfc)
 
 def minimax(basis: Array, target: Array) -> Array:
     """The c that makes the largest element of |basis @ c - target| least."""
-    emphasis = np.ones(len(target))
+    emphasis: Array = np.ones(len(target))
     for _ in range(400):
         root = np.sqrt(emphasis)
         solution: Array = np.linalg.lstsq(basis * root[:, None], target * root, rcond=None)[0]

@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 
 import numpy as np
@@ -32,6 +33,23 @@ def test_freed_memory_is_reused_and_live_memory_is_not(device):
     assert freed != address(second)
     del first
     assert address(device.allocate(1000)) == freed
+
+
+@pytest.mark.parametrize("size", [40, 2 * MEGABYTE])
+def test_memory_that_the_cycle_collector_returns_to_the_pool_is_not_also_freed(
+    device, monkeypatch, size
+):
+    freed = []
+    monkeypatch.setattr(memory, "free", freed.append)
+    memory.POOL.trim(0)
+    cycle = [device.allocate(size)]
+    cycle.append(cycle)
+    first, mappings = address(cycle[0]), set(memory.POOL._mappings)
+    del cycle
+    gc.collect()
+    assert not freed
+    assert mappings == set(memory.POOL._mappings)
+    assert first in {memory.RECORD.unpack(block[0])[0] for block in memory.POOL.spare[size]}
 
 
 def test_the_pool_is_bounded():

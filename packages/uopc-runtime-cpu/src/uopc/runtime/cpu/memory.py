@@ -40,6 +40,9 @@ class Pool:
         self.limit = limit
         self.spare: dict[int, list[Block]] = {}
         self.spare_bytes = 0
+        # The blocks that buffers have, by record. Were a block reachable only through its buffer,
+        # the cycle collector would free it in the same pass in which the buffer gives it back.
+        self.lent: dict[bytes, Block] = {}
         self._unchecked = 0
         self._mappings: dict[weakref.ref[mmap.mmap], int] = {}
 
@@ -121,19 +124,20 @@ POOL = Pool(0 if sanitizer.ACTIVE else POOL_BYTES)
 class CPUBuffer:
     """`nbytes` of aligned memory, which go back to the pool with this object."""
 
-    __slots__ = ("__weakref__", "_block", "nbytes", "record")
+    __slots__ = ("__weakref__", "_pointer", "nbytes", "record")
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
-        self._block = block = POOL.take(nbytes)
-        self.record = block[0]
+        record, self._pointer, _ = block = POOL.take(nbytes)
+        POOL.lent[record] = block
+        self.record = record
 
     def __del__(self, pool: Pool = POOL) -> None:  # Bound here, as globals vanish at exit.
         try:
-            block = self._block
+            record = self.record
         except AttributeError:  # The allocation failed.
             return
-        pool.give(self.nbytes, block)
+        pool.give(self.nbytes, pool.lent.pop(record))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a buffer cannot be copied or pickled; read its bytes instead")
@@ -141,20 +145,20 @@ class CPUBuffer:
     def copy(self) -> CPUBuffer:
         """A new buffer with the same bytes."""
         other = CPUBuffer(self.nbytes)
-        ffi.memmove(other._block[1], self._block[1], self.nbytes)
+        ffi.memmove(other._pointer, self._pointer, self.nbytes)
         return other
 
     def write(self, data: memoryview) -> None:
         """Fill the buffer from `nbytes` contiguous bytes."""
         self._check("write", data)
-        ffi.memmove(self._block[1], data, self.nbytes)
+        ffi.memmove(self._pointer, data, self.nbytes)
 
     def read(self, into: memoryview) -> None:
         """Copy the buffer to `nbytes` contiguous bytes."""
         self._check("read", into)
         if into.readonly:
             raise ValueError("read: the destination is read-only")
-        ffi.memmove(into, self._block[1], self.nbytes)
+        ffi.memmove(into, self._pointer, self.nbytes)
 
     def _check(self, action: str, view: memoryview) -> None:
         if view.nbytes != self.nbytes:
