@@ -137,6 +137,7 @@ class CPUBuffer:
             record = self.record
         except AttributeError:  # The allocation failed.
             return
+        del self.record, self._pointer  # Another finalizer may yet reach this object.
         pool.give(self.nbytes, pool.lent.pop(record))
 
     def __reduce__(self) -> NoReturn:
