@@ -1,11 +1,12 @@
 """Walks over a graph: ordering it, rebuilding it, and writing it as a flat table.
 
-None recurses, and each visits a node once. They are the inner loops of most passes.
+None recurses, and each visits a node once. They are the inner loops of most passes. A stack holds
+each waiting node above its unvisited sources: a pair for each would keep the cycle collector busy.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Final
 
 from uopc.ir.ops import Ops
@@ -23,14 +24,15 @@ def toposort(root: UOp, enter_calls: bool) -> list[UOp]:
     order: list[UOp] = []
     seen: set[UOp] = set()
     opaque = None if enter_calls else _CALL
-    stack: list[tuple[UOp, Iterator[UOp]]] = []
+    stack: list[Any] = []
     node, pending = root, iter(root.src[1:] if root.op is opaque else root.src)
     while True:
         for source in pending:
             if source not in seen:
                 seen.add(source)
                 if src := source.src:
-                    stack.append((node, pending))
+                    stack.append(pending)
+                    stack.append(node)
                     node, pending = source, iter(src[1:] if source.op is opaque else src)
                     break
                 order.append(source)
@@ -38,7 +40,7 @@ def toposort(root: UOp, enter_calls: bool) -> list[UOp]:
             order.append(node)
             if not stack:
                 return order
-            node, pending = stack.pop()
+            node, pending = stack.pop(), stack.pop()
 
 
 def substitute(
@@ -49,13 +51,14 @@ def substitute(
     if root in new:
         return new[root]
     final = new.__getitem__
-    stack: list[tuple[UOp, Iterator[UOp]]] = []
+    stack: list[Any] = []
     node, pending = root, iter(root.src[1:] if root.op is _CALL else root.src)
     while True:
         for source in pending:
             if source not in new:
                 if src := source.src:
-                    stack.append((node, pending))
+                    stack.append(pending)
+                    stack.append(node)
                     node, pending = source, iter(src[1:] if source.op is _CALL else src)
                     break
                 new[source] = source
@@ -65,7 +68,7 @@ def substitute(
             new[node] = result = node if src == old else build(op, src, node.arg)
             if not stack:
                 return result
-            node, pending = stack.pop()
+            node, pending = stack.pop(), stack.pop()
 
 
 def rows(root: UOp) -> list[Row]:
