@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from benchmarks import roofline
-from benchmarks.race import ROOT, Effort, PeerError, Remote, environment, race, remotes
+from benchmarks.race import QUIET_CORES, ROOT, Effort, PeerError, Remote, environment, race, remotes
 from benchmarks.report import Report, number, verdict
 from benchmarks.sweep import sweep
 from benchmarks.workloads import CNN, LARGE_GPT, MLP, SMALL_GPT, TABLE, Workload, attention, gpt
@@ -22,6 +22,7 @@ from uopc.ir.abi import Kernel
 
 MILLI, MEGA, GIGA = 1e3, 1e-6, 1e-9
 MEMORY_LIMIT = 6 << 30  # A T×T buffer is then an error, and not the end of the machine's memory.
+DISTURBED = "~ and ? mark what was timed beside other work. Charts and summaries leave it out."
 
 
 @dataclass
@@ -68,7 +69,8 @@ def _compare(
             outcome = race(workload, entrants, context.effort)
             times, problems = outcome.times, outcome.problems
             best = min((times[name] for name in names[1:] if name in times), default=None)
-            if ratio := _ratio(best, times.get(names[0])):
+            ratio = _ratio(best, times.get(names[0]))
+            if ratio and not outcome.disturbed:
                 ratios.append((workload.name, ratio, workload.target))
             cells = [
                 "failed" if name in problems else number(times.get(name), MILLI) for name in names
@@ -79,7 +81,7 @@ def _compare(
                 workload.name, *marked, value, target, "?" if outcome.disturbed else met
             )
             if outcome.disturbed:
-                context.report.note("~ marks a time taken while other processes used the machine.")
+                context.report.note(DISTURBED)
             for name, message in problems.items():
                 context.report.problem(name, workload.name, message)
     return ratios
@@ -219,7 +221,7 @@ def sharing(context: Context) -> None:
     for workload in context.table([MLP, CNN, SMALL_GPT], *titles):
         alone: dict[str, float] = {}
         beside: dict[str, float] = {}
-        idle = "-"
+        idle, disturbed = "-", False
         for name in ("uopc", *{"torch"}.intersection(context.rivals)):
             single = Remote(name, UOPC_THREADS="1", OMP_NUM_THREADS="1")
             with context.noting(name, workload), single, Remote(name) as shared:
@@ -227,18 +229,23 @@ def sharing(context: Context) -> None:
                 shared.ask("prepare", workload)
                 rounds = []
                 for _ in range(context.effort.rounds):
-                    quiet = statistics.mean(single.ask("times", seconds)[0])
+                    quiet, others = single.ask("times", seconds)
                     with _busy_process():
-                        busy = statistics.mean(shared.ask("times", seconds)[0])
-                    rounds.append((quiet, busy))
-                alone[name], beside[name] = map(statistics.median, zip(*rounds))
+                        busy, _ = shared.ask("times", seconds)
+                    rounds.append((statistics.mean(quiet), statistics.mean(busy), others))
+                alone[name], beside[name], others = map(statistics.median, zip(*rounds))
+                disturbed |= others > QUIET_CORES
                 if name == "uopc":
                     idle = f"{shared.ask('idle_share', 0.5):.1%}"
+        *figures, met = verdict(_ratio(beside.get("uopc"), alone.get("uopc")), 1.3, at_most=True)
+        if disturbed:
+            context.report.note(DISTURBED)
         context.report.row(
             workload.name,
             number(alone.get("uopc"), MILLI),
             number(beside.get("uopc"), MILLI),
-            *verdict(_ratio(beside.get("uopc"), alone.get("uopc")), 1.3, at_most=True),
+            *figures,
+            "?" if disturbed else met,
             idle,
             number(_ratio(beside.get("torch"), alone.get("torch"))),
         )
@@ -300,6 +307,12 @@ def ladder(context: Context) -> None:
     _include(context, "GEMM ladder", "ladder")
 
 
+def rewriting(context: Context) -> None:
+    """building and rewriting graphs, beside tinygrad"""
+    if "tinygrad" in context.rivals:
+        _include(context, "The IR", "ir")
+
+
 SECTIONS: dict[str, Callable[[Context], None]] = {
     "speed": speed,
     "eager": eager,
@@ -309,4 +322,5 @@ SECTIONS: dict[str, Callable[[Context], None]] = {
     "sharing": sharing,
     "kernels": kernel_shares,
     "ladder": ladder,
+    "ir": rewriting,
 }
