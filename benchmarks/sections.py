@@ -297,7 +297,8 @@ def _include(context: Context, title: str, module: str) -> None:
     done = subprocess.run(
         command, cwd=ROOT, env=environment(), stdout=subprocess.PIPE, text=True, check=False
     )
-    context.report.heading(title, done.stdout.strip())
+    text = done.stdout.strip()
+    context.report.heading(title, text if "\n|" in text else f"```\n{text}\n```")
     if done.returncode:
         context.report.problem("uopc", module, f"it ended with status {done.returncode}")
 
