@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -36,20 +37,32 @@ def test_freed_memory_is_reused_and_live_memory_is_not(device):
 
 
 @pytest.mark.parametrize("size", [40, 2 * MEGABYTE])
-def test_memory_that_the_cycle_collector_returns_to_the_pool_is_not_also_freed(
+def test_a_buffer_in_a_cycle_lasts_through_finalizers_and_is_then_reused_not_freed(
     device, monkeypatch, size
 ):
-    freed = []
+    class Holder:
+        def __del__(self):
+            seen.extend([address(self.buffer), address(device.allocate(size))])
+
+    seen, freed = [], []
     monkeypatch.setattr(memory, "free", freed.append)
-    memory.POOL.trim(0)
-    cycle = [device.allocate(size)]
-    cycle.append(cycle)
-    first, mappings = address(cycle[0]), set(memory.POOL._mappings)
-    del cycle
+    monkeypatch.setattr(memory, "POOL", memory.Pool(memory.POOL_BYTES))
+    holder = Holder()
+    holder.buffer, holder.cycle = device.allocate(size), holder
+    del holder
     gc.collect()
+    assert len(set(seen)) == 2
     assert not freed
-    assert mappings == set(memory.POOL._mappings)
-    assert first in {memory.RECORD.unpack(block[0])[0] for block in memory.POOL.spare[size]}
+    assert set(map(address, [device.allocate(size), device.allocate(size)])) == set(seen)
+    assert len(memory.POOL._mappings) == (0 if size == 40 else 2)
+
+
+def test_freeing_a_small_buffer_runs_no_python_that_could_swallow_ctrl_c(device):
+    buffer, calls = device.allocate(4), []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame))
+    del buffer
+    sys.setprofile(None)
+    assert not calls
 
 
 def test_the_pool_is_bounded():

@@ -40,13 +40,33 @@ class Pool:
         self.limit = limit
         self.spare: dict[int, list[Block]] = {}
         self.spare_bytes = 0
-        # The blocks that buffers have, by record. Were a block reachable only through its buffer,
-        # the cycle collector would free it in the same pass in which the buffer gives it back.
-        self.lent: dict[bytes, Block] = {}
+        self._lent: dict[weakref.ref[Any], tuple[int, Block]] = {}
+        self._ended: list[weakref.ref[Any]] = []
         self._unchecked = 0
         self._mappings: dict[weakref.ref[mmap.mmap], int] = {}
 
+    def lend(self, nbytes: int) -> tuple[bytes, Any]:
+        """A block's record, and a pointer to it. The block comes back when that pointer is freed.
+
+        The cycle collector does not track a pointer, so it lasts while any finalizer can use it.
+        """
+        block = self.take(nbytes)
+        pointer = block[1] + 0
+        # Python drops a Ctrl-C that lands in a callback, so the frequent one runs no Python code.
+        callback = self._ended.append if nbytes < HUGE_PAGE else self._take_back
+        self._lent[weakref.ref(pointer, callback)] = nbytes, block
+        return block[0], pointer
+
+    def _take_back(self, loan: weakref.ref[Any]) -> None:
+        self.give(*self._lent.pop(loan))
+
     def take(self, nbytes: int) -> Block:
+        while self._ended:
+            try:
+                loan = self._ended.pop()
+            except IndexError:  # Another thread was quicker.
+                break
+            self.give(*self._lent.pop(loan))
         try:
             block = self.spare[nbytes].pop()
         except (KeyError, IndexError):
@@ -127,18 +147,8 @@ class CPUBuffer:
     __slots__ = ("__weakref__", "_pointer", "nbytes", "record")
 
     def __init__(self, nbytes: int) -> None:
+        self.record, self._pointer = POOL.lend(nbytes)
         self.nbytes = nbytes
-        record, self._pointer, _ = block = POOL.take(nbytes)
-        POOL.lent[record] = block
-        self.record = record
-
-    def __del__(self, pool: Pool = POOL) -> None:  # Bound here, as globals vanish at exit.
-        try:
-            record = self.record
-        except AttributeError:  # The allocation failed.
-            return
-        del self.record, self._pointer  # Another finalizer may yet reach this object.
-        pool.give(self.nbytes, pool.lent.pop(record))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a buffer cannot be copied or pickled; read its bytes instead")
