@@ -223,7 +223,7 @@ def test_a_bad_checkpoint_is_named_and_changes_nothing(path, fault):
 
 
 def test_a_version_1_checkpoint_still_loads():
-    """The file was saved after one step of the loop below from [1, 2], with seed 7. Never redo it."""
+    """Saved after one step of the loop below, from [1, 2] with seed 7. Never redo the file."""
     model = {"w": Tensor([0.0, 0.0], requires_grad=True), "h": Tensor([0.0], dtypes.bf16)}
     optimizer = nn.AdamW([model["w"]], lr=1.0)
     schedule = nn.StepLR(optimizer, 2, 0.5)
@@ -239,4 +239,4 @@ def test_a_version_1_checkpoint_still_loads():
         model["w"].square().sum().backward()
         optimizer.step()
         schedule.step()
-    assert model["w"].tolist() == pytest.approx(WANT)
+    assert model["w"].tolist() == pytest.approx([0.7509993, 1.7503949])  # As in PyTorch.

@@ -99,10 +99,10 @@ def assign(handle: Handle, source: Value, *, urgent: bool = True) -> None:
             new = Value(old.kind, role, None, ASSIGN, (source, old))
             if urgent and TRACE.get() is None:
                 ASSIGNED.handles.append(weakref.ref(handle))
-        if role == LEAF:
-            new.owner = old.owner
-            expire(old)
+        new.owner = old.owner
         handle._value = new
+        if role == LEAF:
+            expire(old)
 
 
 def undo_assign(handle: Handle) -> None:

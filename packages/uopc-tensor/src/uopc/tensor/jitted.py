@@ -65,8 +65,10 @@ class _Jitted:
             return self._function(*args, **kwargs)
         chosen = current()
         arguments: list[Handle] = []
-        signature = trees.signature((args, kwargs) if kwargs else args, arguments, self._pinned)
-        key = (signature, not kwargs, TRAINING.get(), GRADIENTS.get(), chosen.key, chosen.device)
+        pinned = self._pinned
+        named = trees.signature(kwargs, arguments, pinned) if kwargs else None
+        given = [trees.signature(argument, arguments, pinned) for argument in args]
+        key = (named, TRAINING.get(), GRADIENTS.get(), chosen.key, chosen.device, *given)
         try:
             replays = self._replays.get(key, ())
         except TypeError:  # An array, say, could change without the key changing.

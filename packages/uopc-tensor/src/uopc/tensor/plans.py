@@ -6,8 +6,9 @@ is a run-time argument, so it costs one recompile at most.
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -103,14 +104,18 @@ class Plan:
                 reports.run_and_report(level, self._program, run, self._compilation, finished)
             else:
                 self._executable.run(inputs, outputs, numbers, finished)
-            for target, name, value in changes:
-                setattr(target, name, value)
+            if changes:
+                commit(changes)
         except BaseException:
             if finished[0]:
-                for target, name, value in changes:
-                    setattr(target, name, value)
+                commit(changes)
             raise
         self._compilation = None
+
+
+def commit(changes: Changes) -> None:
+    """Set the attributes. The loop runs in C, so that no signal handler can stop it halfway."""
+    deque(itertools.starmap(setattr, changes), maxlen=0)
 
 
 def _results(entries: Entries, roots: Sequence[int], constants: dict[int, Any]) -> list[UOp]:

@@ -14,9 +14,9 @@ from typing import Any, Final
 
 from uopc.ir.abi import CHECK_ERRORS
 from uopc.tensor.graph import Graph
-from uopc.tensor.handle import ASSIGNED, Handle, undo_assign
+from uopc.tensor.handle import ASSIGNED, Handle, assign, undo_assign
 from uopc.tensor.history import watch
-from uopc.tensor.plans import plan_for
+from uopc.tensor.plans import commit, plan_for
 from uopc.tensor.values import ASSIGN, DERIVED, KEY, LOCK, Same, Value
 
 _FAILED_CHECKS: Final = tuple(CHECK_ERRORS.values())
@@ -30,23 +30,27 @@ def references(objects: Sequence[object]) -> list[int]:
 ALONE: Final = references([object()])[0]
 
 
-def realize(handles: Iterable[Handle], together: Sequence[Handle] = ()) -> None:
+def realize(handles: Iterable[Handle], updates: Sequence[tuple[Handle, Value]] = ()) -> None:
     """Compute these tensors, and those that this thread has assigned lazily.
 
-    If a check fails, the assignments that cannot be computed are taken back. `together` are more
-    tensors, just assigned, whose assignments are all taken back on any failure.
+    If a check fails, the assignments that cannot be computed are taken back. `updates` are lazy
+    values to assign and compute too. On any failure, none of them is assigned.
     """
-    handles = [handle for handle in (*handles, *together) if handle._value.data is None]
+    handles = [handle for handle in handles if handle._value.data is None]
+    handles += [handle for handle, _ in updates]
     if not handles:
         return
     waiting = [handle for reference in ASSIGNED.handles if (handle := reference()) is not None]
     ASSIGNED.handles.clear()
     handles += [handle for handle in waiting if handle._value.step is ASSIGN]
     try:
+        for handle, value in updates:
+            assign(handle, value, urgent=False)
         _compute([handle._value for handle in handles])
     except BaseException as error:
-        for handle in together:
-            undo_assign(handle)
+        for handle, value in updates:
+            if handle._value.sources[:1] == (value,):
+                undo_assign(handle)
         if type(error) in _FAILED_CHECKS:
             _undo_failing(handles)
         raise
@@ -135,8 +139,7 @@ def _run(graph: Graph, device: str) -> None:
             return
     plan._run(inputs, outputs, graph.numbers, ())
     with LOCK:
-        for target, name, new in changes:
-            setattr(target, name, new)
+        commit(changes)
 
 
 def _results(graph: Graph, places: Sequence[int]) -> dict[int, int]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable
-from typing import Any, Final
+from typing import Any
 
 from uopc.ir import Ops, UOp, sink
 from uopc.tensor import arrays, trees
@@ -13,16 +12,12 @@ from uopc.tensor.devices import device_name
 from uopc.tensor.graph import Graph, build
 from uopc.tensor.handle import Handle
 from uopc.tensor.history import expire, watch
-from uopc.tensor.plans import plan_for
+from uopc.tensor.plans import Plan, plan_for
 from uopc.tensor.randomness import COUNTER, STATES
 from uopc.tensor.realize import ALONE, realize, references
 from uopc.tensor.tensor import Tensor
 from uopc.tensor.tracing import Recording, Result
-from uopc.tensor.values import CONSTANT, DERIVED, KEY, LEAF, LOCK, Value, operation_of, pick
-
-_TYPE: Final = operator.attrgetter("kind", "role")
-_VALUE: Final = operator.attrgetter("_value")
-_DATA: Final = operator.attrgetter("data")
+from uopc.tensor.values import CONSTANT, DERIVED, KEY, LEAF, LOCK, Kind, Value, operation_of, pick
 
 
 class Replay:
@@ -39,24 +34,16 @@ class Replay:
         written = frozenset(write.slot for write in recording.writes)
         self._plan = plan = plan_for(graph, devices.pop(), written)
         self._captured_ids = frozenset(id(reference()) for reference in recording.captured)
-        self._types = list(map(_TYPE, inputs[:count]))
+        self._kinds = [value.kind for value in inputs[:count]]
+        self._roles = [value.role for value in inputs[:count]]
         self._constants = inputs[count:]
-        self._constant_data = list(map(_DATA, self._constants))
         self._roots = [(root.kind, root.role, place) for root, place in zip(roots, plan._places)]
         self._history = _History(graph) if any(map(_has_history, roots)) else None
-        # A result that lands where its tensor's old elements were needs no new value at all.
-        reuses = [slot for _, slot in plan._outputs]
-        places = plan._places
-        self._moved = [
-            write
-            for write in recording.writes
-            if reuses[places[write.root] : places[write.root] + 1] != [write.slot]
-            or not inputs[write.slot].role == roots[write.root].role != DERIVED
-        ]
-        self._overwritten: Callable[[list[int]], Any] | None = None
-        if plan._overwritten:
-            self._overwritten = operator.itemgetter(*plan._overwritten)
-            self._unshared = self._overwritten([ALONE + 1] * count)
+        keeps_roles = all(
+            inputs[slot].role == roots[root].role != DERIVED for slot, root, _ in recording.writes
+        )
+        simple = keeps_roles and not recording.escaped and self._history is None
+        self._recycler = _Recycler(recording, plan, self._roots) if simple else None
 
     def bind(self, arguments: list[Handle]) -> list[Handle] | None:
         """The tensors that the function would touch now, if they are like the recorded ones."""
@@ -67,15 +54,17 @@ class Replay:
                     return None
                 if present:
                     handles.append(handles[slot]._grad)
-            if list(map(_TYPE, map(_VALUE, handles))) != self._types:
+            if [handle._value.kind for handle in handles] != self._kinds:
                 return None
         except AttributeError:  # A captured tensor has died, so the function reads another.
+            return None
+        if [handle._value.role for handle in handles] != self._roles:
             return None
         return handles if self._captured_ids.isdisjoint(map(id, arguments)) else None
 
     def run(self, handles: list[Handle]) -> Any:
         """Compute the results, and change the tensors as the function would."""
-        recording, plan = self.recording, self._plan
+        recording = self.recording
         numbers = recording.graph.numbers
         if recording.drawn:
             numbers, first = numbers.copy(), COUNTER.take(recording.drawn)
@@ -85,68 +74,136 @@ class Replay:
             COUNTER.state = recording.final_seed
         while True:
             with LOCK:
-                values = list(map(_VALUE, handles))
-                inputs = list(map(_DATA, values))
+                inputs = [handle._value.data for handle in handles]
                 if None not in inputs:
-                    inputs += self._constant_data
-                    outputs, changes, returned = self._prepare(handles, values, inputs, numbers)
-                    if changes or self._overwritten:
-                        plan._run(inputs, outputs, numbers, changes)
-                        for old in self._assigned(values, handles) if changes else ():
-                            expire(old)
-                        return returned
+                    if self._constants:
+                        inputs += [constant.data for constant in self._constants]
+                    if recording.writes or recording.gradients_set or not self._recycler:
+                        return self._update(handles, inputs, numbers)
                     break
-            del values, inputs
+            del inputs
             realize(handles)
-        plan._run(inputs, outputs, numbers, ())
+        outputs = self._plan._allocate(inputs)
+        self._plan._run(inputs, outputs, numbers, ())
+        return self._returned(outputs, None)
+
+    def _update(self, handles: list[Handle], inputs: list[Any], numbers: list[Any]) -> Any:
+        """Run with `LOCK` held, giving each tensor that changes a new value if it needs one."""
+        recording, plan = self.recording, self._plan
+        if self._recycler and (outputs := self._recycler.run(handles, inputs, numbers)):
+            return self._returned(outputs, None)
+        values = [handle._value for handle in handles]
+        whole = self._history and self._history.value(values + self._constants, numbers)
+        value_counts, buffer_counts = references(values), references(inputs)
+        for slot in plan._overwritten:
+            # A tensor holds each value once, and a value each buffer.
+            if max(value_counts[slot], buffer_counts[slot]) > ALONE + 1:
+                inputs[slot] = inputs[slot].copy()
+        outputs = plan._allocate(inputs)
+        changes: list[tuple[object, str, object]] = []
+        written = [(handles[slot], root) for slot, root, _ in recording.writes]
+        for handle, root in written + recording.escaped:
+            changes.append((handle, "_value", _owned(self._value(root, outputs, whole), handle)))
+        for slot, gradient in recording.gradients_set:
+            new = None if gradient is None else Tensor._of(self._value(gradient, outputs, whole))
+            changes.append((handles[slot], "_grad", new))
+        returned = self._returned(outputs, whole)
+        plan._run(inputs, outputs, numbers, changes)
+        for slot, _, expires in recording.writes:
+            if expires:
+                expire(values[slot])
         return returned
 
-    def _assigned(self, values: list[Value], handles: list[Handle]) -> list[Value]:
-        return [
-            values[slot]
-            for slot, _, expires in self.recording.writes
-            if expires and handles[slot]._value is not values[slot]
-        ]
-
-    def _prepare(
-        self, handles: list[Handle], values: list[Value], inputs: list[Any], numbers: list[Any]
-    ) -> tuple[list[Any], list[tuple[object, str, object]], Any]:
-        """The buffers to run with, the changes to make if that succeeds, and what to return."""
-        recording, history, roots = self.recording, self._history, self._roots
-        whole = history and history.value(values + self._constants, numbers)
-        writes = self._moved
-        if (overwritten := self._overwritten) is not None:
-            counts = references(values), references(inputs)
-            if not overwritten(counts[0]) == overwritten(counts[1]) == self._unshared:
-                writes = recording.writes
-                for slot in self._plan._overwritten:
-                    if max(counts[0][slot], counts[1][slot]) > ALONE + 1:
-                        inputs[slot] = inputs[slot].copy()
-        outputs = self._plan._allocate(inputs)
-
-        def value_of(root: int) -> Value:
-            kind, role, place = roots[root]
-            value = Value(kind, role, outputs[place])
-            if role == DERIVED:
-                if history and whole and root in history.picks:
-                    value.step, value.sources = pick(history.picks[root]), (whole,)
+    def _value(self, root: int, outputs: list[Any], whole: Value | None) -> Value:
+        kind, role, place = self._roots[root]
+        value = Value(kind, role, outputs[place])
+        if role == DERIVED:
+            value.expired = True
+            if self._history and whole and root in self._history.picks:
+                watch(whole)
+                if not whole.expired:
+                    value.step, value.sources = pick(self._history.picks[root]), (whole,)
+                    value.expired = False
                     watch(value)
-                else:
-                    value.expired = True
-                if value.expired:
-                    value.step, value.sources = None, ()
-            return value
+        return value
 
+    def _returned(self, outputs: list[Any], whole: Value | None) -> Any:
+        returned = self.recording.returned
+        if type(returned) is Result:
+            return Tensor._of(self._value(returned.root, outputs, whole))
+        return trees.replace(
+            returned, Result, lambda each: Tensor._of(self._value(each.root, outputs, whole))
+        )
+
+
+class _Recycler:
+    """The quick way to change state: keep the old values and gradients, and replace their elements.
+
+    While nothing else refers to them, nobody can tell them from new ones.
+    """
+
+    def __init__(
+        self, recording: Recording, plan: Plan, roots: list[tuple[Kind, int, int]]
+    ) -> None:
+        self._plan = plan
+        self._written = [write.slot for write in recording.writes]
+        gradients = recording.gradients_set
+        self._cleared = [slot for slot, root in gradients if root is None]
+        self._graded = [slot for slot, root in gradients if root is not None]
+        results = [roots[root] for _, root in gradients if root is not None]
+        self._states = [(role, role == DERIVED) for _, role, _ in results]
+        # A run's buffers are picked from a row: its inputs, the old gradients', and new ones.
+        count = len(recording.graph.inputs)
+        sources = {place: slot for place, (_, slot) in enumerate(plan._outputs) if slot is not None}
+        sources |= {len(plan._outputs) + slot: slot for slot in range(count)}
+        self._moved = [
+            (position, roots[root][2])
+            for position, (slot, root, _) in enumerate(recording.writes)
+            if sources.get(roots[root][2]) != slot
+        ]
+        for position, (_, _, place) in enumerate(results):
+            if sources.setdefault(place, count + position) != count + position:
+                self._moved.append((len(self._written) + position, place))
+        fresh = [place for place in range(len(plan._outputs)) if place not in sources]
+        self._sizes = [plan._outputs[place][0] for place in fresh]
+        sources |= {place: count + len(results) + k for k, place in enumerate(fresh)}
+        self._sources = [sources[place] for place in range(len(sources))]
+        # Each is held by its owner. A written buffer is among the inputs too.
+        owned = len(self._written) + len(results)
+        self._unshared = [ALONE + 1] * (owned + len(results))
+        self._unshared += [ALONE + 2] * len(self._written) + [ALONE + 1] * len(results)
+
+    def run(self, handles: list[Any], inputs: list[Any], numbers: list[Any]) -> list[Any] | None:
+        """Run, and return the buffers, or do nothing if some old value can still be seen."""
+        gradients = [handles[slot]._grad for slot in self._graded]
+        try:
+            values = [gradient._value for gradient in gradients]
+        except AttributeError:
+            return None
+        if [(value.role, value.expired) for value in values] != self._states:
+            return None
+        things = [handles[slot]._value for slot in self._written] + values
+        things += gradients + [value.data for value in things]
+        del gradients, values
+        if references(things) != self._unshared:
+            return None
+        allocate = self._plan._device.allocate
+        row = inputs + things[len(things) - len(self._graded) :]
+        row += [allocate(nbytes) for nbytes in self._sizes]
+        outputs = [row[source] for source in self._sources]
         changes: list[tuple[object, str, object]] = []
-        for slot, root, _ in writes:
-            changes.append((handles[slot], "_value", _owned(value_of(root), handles[slot])))
-        for slot, gradient in recording.gradients_set:
-            new = None if gradient is None else Tensor._of(value_of(gradient))
-            changes.append((handles[slot], "_grad", new))
-        for handle, root in recording.escaped:
-            changes.append((handle, "_value", _owned(value_of(root), handle)))
-        returned = trees.replace(recording.returned, Result, lambda x: Tensor._of(value_of(x.root)))
-        return outputs, changes, returned
+        for position, place in self._moved:
+            changes.append((things[position], "data", outputs[place]))
+        for slot in self._cleared:
+            changes.append((handles[slot], "_grad", None))
+        try:
+            self._plan._run(inputs, outputs, numbers, changes)
+        except BaseException:
+            # They may be half written. The plain function would have dropped them by now too.
+            for slot in self._graded:
+                handles[slot]._grad = None
+            raise
+        return outputs
 
 
 def _owned(value: Value, handle: Handle) -> Value:

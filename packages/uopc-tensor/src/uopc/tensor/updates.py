@@ -30,9 +30,9 @@ def compute(
 def update(updates: Sequence[Update], *extra: Tensor) -> None:
     """Give each tensor its new value, and compute `extra` too, in one plan: all, or none."""
     require_tensors("step", extra)
-    for target, value in updates:
-        assign(local(target), local(value)._value, urgent=False)
     if is_tracing():
         Tensor.realize_all(*extra)
+        for target, value in updates:
+            assign(local(target), value._value)
     else:
-        realize(extra, together=[target for target, _ in updates])
+        realize(extra, [(target, value._value) for target, value in updates])
