@@ -160,7 +160,7 @@ def test_a_schedule_scales_each_group(make, want):
     ("misuse", "message"),
     [
         (lambda p: nn.SGD([]), "no parameters"),
-        (lambda p: nn.SGD(p), "a list of tensors"),
+        (nn.SGD, "a list of tensors"),
         (lambda p: nn.SGD([1.0]), "expected tensors, got a float"),
         (lambda p: nn.SGD([Tensor([1])]), "only floats"),
         (lambda p: nn.SGD([p], lr=math.nan), "lr must be at least 0"),

@@ -93,7 +93,7 @@ class Replay:
         if self._recycler and (outputs := self._recycler.run(handles, inputs, numbers)):
             return self._returned(outputs, None)
         values = [handle._value for handle in handles]
-        whole = self._history and self._history.value(values + self._constants, numbers)
+        whole = self._history.value(values + self._constants, numbers) if self._history else None
         value_counts, buffer_counts = references(values), references(inputs)
         for slot in plan._overwritten:
             # A tensor holds each value once, and a value each buffer.
