@@ -222,6 +222,18 @@ def test_a_result_can_be_differentiated():
     assert any(map(any, same_with_and_without(program)))
 
 
+def test_each_result_depends_on_its_own_parameters():
+    p, q = Tensor(1.0, requires_grad=True), Tensor(2.0, requires_grad=True)
+    f = jit(lambda carried: (p * q.detach(), q * carried.detach()))
+    of_p, of_q = f(Tensor(3.0))
+    of_q.backward()
+    assert (p.grad, q.grad.item()) == (None, 3)
+    q.assign(5.0)
+    of_p.backward()
+    f(of_q)[1].backward()
+    assert (p.grad.item(), q.grad.item()) == (2, 9)
+
+
 def test_the_gradient_of_an_argument():
     f, traces = counted(lambda x: (x * x).sum().backward())
     for value in (1.0, 2.0):

@@ -248,7 +248,7 @@ class AdamW(Optimizer):
 
 
 def _advance(powers: UOp, values: UOp) -> UOp:
-    return sink(UOp(Ops.STAGE, (powers * values.shrink([(1, 3)]),)))
+    return sink(powers * values.shrink([(1, 3)]))
 
 
 def _adam(values: UOp, powers: UOp, gradient: UOp, param: UOp, mean: UOp, square: UOp) -> UOp:

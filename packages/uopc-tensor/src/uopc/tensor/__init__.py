@@ -2,7 +2,7 @@
 
 from uopc.ir import dtypes
 from uopc.tensor.config import settings
-from uopc.tensor.jitted import jit
+from uopc.tensor.jitting.decorator import jit
 from uopc.tensor.modes import eval_mode, is_training, no_grad, train_mode
 from uopc.tensor.tensor import Tensor, custom_kernel, get_rng_state, plan, set_rng_state
 

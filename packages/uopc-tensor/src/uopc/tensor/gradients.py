@@ -27,7 +27,7 @@ from uopc.tensor.values import (
     Same,
     Step,
     Value,
-    operation_of,
+    operation_on_used,
     pick,
 )
 
@@ -183,10 +183,7 @@ def _differentiate(
 
     zeros = [UOp.const(0, kind.dtype).expand(kind.shape) for _, kind in targets]
     body = sink(*[found[at][0] if at in found else zero for (at, _), zero in zip(targets, zeros)])
-    params = [node for node in body.toposort(enter_calls=False) if node.op is Ops.PARAM]
-    renamed = {old: UOp.param(new, old.dtype, old.shape) for new, old in enumerate(params)}
-    operation = operation_of("backward", body.substitute(renamed), nodes[last].kind.device)
-    return operation, [param.arg.slot for param in params]
+    return operation_on_used("backward", body, nodes[last].kind.device)
 
 
 def _derivative(

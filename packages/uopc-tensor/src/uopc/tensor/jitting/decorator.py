@@ -7,12 +7,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Final, ParamSpec, TypeVar, overload
 
-from uopc.tensor import reports, trees
+from uopc.tensor import reports
 from uopc.tensor.config import current
 from uopc.tensor.handle import TRACE, Handle
+from uopc.tensor.jitting import trees
+from uopc.tensor.jitting.replay import Replay
+from uopc.tensor.jitting.staleness import difference
+from uopc.tensor.jitting.tracing import Recording, record
 from uopc.tensor.modes import GRADIENTS, TRAINING
-from uopc.tensor.replay import Replay, difference
-from uopc.tensor.tracing import Recording, record
 from uopc.tensor.values import LOCK
 
 _Arguments = ParamSpec("_Arguments")
@@ -64,10 +66,11 @@ class _Jitted:
         if TRACE.get() is not None:
             return self._function(*args, **kwargs)
         chosen = current()
-        arguments: list[Handle] = []
+        tensors: dict[int, Handle] = {}
         pinned = self._pinned
-        named = trees.signature(kwargs, arguments, pinned) if kwargs else None
-        given = [trees.signature(argument, arguments, pinned) for argument in args]
+        named = trees.signature(kwargs, tensors, pinned) if kwargs else None
+        given = [trees.signature(argument, tensors, pinned) for argument in args]
+        arguments = list(tensors.values())
         key = (named, TRAINING.get(), GRADIENTS.get(), chosen.key, chosen.device, *given)
         try:
             replays = self._replays.get(key, ())
@@ -83,7 +86,7 @@ class _Jitted:
         self._report(f"is traced for {'its new state' if replays else 'new arguments or modes'}")
         recording = self._record(args, kwargs, arguments)
         captured, recording.alive = recording.alive, []
-        if twice := set(map(id, captured)).intersection(map(id, arguments)):
+        if twice := set(map(id, captured)).intersection(tensors):
             self._pinned |= twice
             return self.call(args, kwargs)
         replay = Replay(recording)

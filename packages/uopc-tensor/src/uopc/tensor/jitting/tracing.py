@@ -12,10 +12,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
-from uopc.tensor import trees
 from uopc.tensor.graph import Graph
 from uopc.tensor.handle import TRACE, Handle
 from uopc.tensor.history import expire, watch
+from uopc.tensor.jitting import trees
 from uopc.tensor.modes import scoped
 from uopc.tensor.randomness import STATES
 from uopc.tensor.values import CONSTANT, DERIVED, KEY, LEAF, LOCK, Value
@@ -184,9 +184,9 @@ def _call(
     shadows = {id(cell.real): cell.shadow for cell in cells}
     args, kwargs = trees.replace(call, Handle, lambda handle: shadows.get(id(handle), handle))
     everything = {id(shadow) for shadow in shadows.values()}
-    before = trees.signature((args, kwargs), [], everything)
+    before = trees.signature((args, kwargs), {}, everything)
     returned = function(*args, **kwargs)
-    if trees.signature((args, kwargs), [], everything) != before:
+    if trees.signature((args, kwargs), {}, everything) != before:
         raise RuntimeError(
             "jit: the function changed a list or a dictionary among its arguments, which a replay "
             "could not repeat; return the new contents, or assign() to the tensors in it"

@@ -25,18 +25,17 @@ def replace(tree: Any, leaf: type, function: Callable[[Any], Any]) -> Any:
     return tree
 
 
-def signature(tree: Any, tensors: list[Any], pinned: Container[int] = ()) -> object:
-    """All of `tree` but its tensors' elements. Each distinct tensor is appended to `tensors`.
+def signature(tree: Any, tensors: dict[int, Handle], pinned: Container[int] = ()) -> object:
+    """All of `tree` but its tensors' elements. Each distinct tensor goes into `tensors`, by id.
 
     A tensor whose id is `pinned` counts by its identity instead, as other objects do.
     """
     if isinstance(tree, Handle):
         if id(tree) in pinned:
             return "pinned", id(tree)
-        for position, earlier in enumerate(tensors):
-            if earlier is tree:
-                return "again", position
-        tensors.append(tree)
+        if id(tree) in tensors:
+            return "again", list(tensors).index(id(tree))
+        tensors[id(tree)] = tree
         return tree._value.kind
     kind: Any = type(tree)
     if kind is tuple or _is_sequence(tree):
