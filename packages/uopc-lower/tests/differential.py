@@ -270,6 +270,8 @@ def main():
             (name := given.out / f"{name}.uir").write_text(case.text())
         failures.append(failure.kind)
         print(f"{name}: {failure.message}", flush=True)
+    if run.pool:
+        run.pool.shutdown()
     print(f"{len(failures)} of {count} programs failed")
     return bool(failures)
 

@@ -33,7 +33,7 @@ class Builder(Leaves):
         # Leaving out some kinds of step makes long runs of the others likely.
         self.steps = {name: weight for name, weight in STEPS.items() if self.chance(0.5)}
         self.steps = self.steps or STEPS
-        self.theme = self.choice([None, None, None, *THEMES])
+        self.theme = self.choice([None, None, None, None, *THEMES])
         if self.theme:
             self.steps = {name: weight / 8 for name, weight in self.steps.items()} | THEMES[
                 self.theme
@@ -304,6 +304,9 @@ class Builder(Leaves):
             other = self.choice([long, long, 4, 8, 16, 19, 32, self.length(200)])
             shape = [*self.choice([[], [], [2], [3], [2, 2]]), *self.sample([long, other], 2)]
             self.budget = 40_000
+        elif self.theme == "updates":
+            self.budget, self.dtype = self.choice([1, 4, 60, 500]), self.choice(KINDS)
+            shape = self.lengths(min(rank, 2), self.budget)
         elif self.theme:
             shape = self.lengths(self.choice([2, 2, 3, 4]), self.budget)
         self.values.append(self.array(shape, self.dtype))
@@ -348,6 +351,7 @@ class Builder(Leaves):
         if self.chance(0.5 if self.theme else 0.3):
             extra += self.gradients(self.values[-1])
         extra += [self.update() for _ in range(self.choice([0, 0, 0, 1, 2]))]
+        extra += self.values[1:] if self.theme == "updates" else []
         results = [self.values[-1], *filter(self.keeps, extra)]
         if self.chance(0.05):
             results.append(self.failure(self.choice(self.values)))
@@ -374,8 +378,9 @@ STEPS = {
     "convolve": 3,
     "attend": 2,
 }
-# Tiles, packing and row kernels have the most cases, and are reached by few mixed programs.
+# Tiles, updates in place and row kernels have the most cases, and few mixed programs reach them.
 THEMES = {
     "products": {"contract": 4, "layer": 4, "convolve": 3, "binary": 2, "view": 2, "pool": 1},
+    "updates": {"binary": 8, "select": 2, "convert": 2, "scatter": 1, "row_statistic": 1},
     "rows": {"attend": 3, "normalize": 4, "row_statistic": 3, "layer": 2, "binary": 2, "select": 1},
 }

@@ -95,7 +95,7 @@ class Leaves(random.Random):
 
     def number(self, dtype):
         usual = [0, 1, -1, 2, 3, -2, 4, 7, 0.5, 0.1]
-        rare = SPECIAL if dtype.is_float else [dtype.min, dtype.max, 8, 31, 32, 64, 1000]
+        rare = SPECIAL if dtype.is_float else [dtype.min, dtype.max, 8, 31, 32, 64, 2**31 - 9]
         return convert(self.choice(rare if self.chance(0.15) else usual), dtype)
 
     def scalar(self, value, dtype):

@@ -1,9 +1,12 @@
 """Hand-written loop programs compile to what they mean, or are refused with a reason."""
 
+import os
+
 import numpy as np
 import pytest
 from lowering import Inputs, device, target
 from random_inputs import data
+from random_loops import LoopWriter
 from toolchains import HOST
 
 from uopc.ir import AxisType, Ops, UOp, UOpError, dtypes, range_, sink
@@ -57,6 +60,12 @@ def test_every_kind_of_loop_nests(outer, inner):
     assert kernel.chunks == (1 if outer is not THREAD else 64 if inner is THREAD else 8)
     assert ("unroll" in kernel.src) == (UPCAST in (outer, inner))
     assert ("f32x8" in kernel.src) == (inner is VECTOR)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("UOPC_TEST_LOOPS", "12"))))
+def test_random_programs(seed):
+    writer = LoopWriter(seed)
+    check(writer.program(), scalars=writer.scalars)
 
 
 def test_invariant_loads_are_hoisted():
@@ -132,9 +141,10 @@ def test_a_staged_value_is_read_back_in_any_order():
     check(y.index(j).store(table.index(63 - j) + table.index(j // 2)).end(j))
 
 
-def test_loads_come_before_the_stores_of_their_pass():
-    i = range_(64, 0)
-    check(sink(y.index(i).store(at(x, i)), x.index(i).store(at(y, i))).end(i))
+@pytest.mark.parametrize("dtype", [f32, dtypes.i64])
+def test_loads_come_before_the_stores_of_their_pass(dtype):
+    a, b, i = UOp.buffer(0, dtype, 64), UOp.buffer(1, dtype, 64), range_(64, 0)
+    check(sink(a.index(i).store(at(b, i) + 1), b.index(i).store(at(a, i) + 2)).end(i))
 
 
 def test_a_pass_sees_what_earlier_passes_stored():
