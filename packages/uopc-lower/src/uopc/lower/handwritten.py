@@ -10,7 +10,7 @@ from uopc.ir import AxisType, Ops, UOp, UOpError, verify
 from uopc.ir.algebra import simplify_exactly
 from uopc.ir.calls import inline_calls
 from uopc.ir.linear import Linear
-from uopc.ir.scopes import memory_root
+from uopc.ir.scopes import memory_root, open_ranges
 from uopc.lower.indices import INDEX, TRUE, ZERO, as_index, both, gate_of, gated, tidy
 
 
@@ -46,11 +46,25 @@ def normalize(program: UOp) -> UOp:
         if node.op in (Ops.LOAD, Ops.STORE):
             src[0] = _flat(src[0])
         new[node] = node.replace(src=src)
-        if node.op is Ops.CMPLT and not node.shape:
+        if node.op is Ops.REDUCE and node.src[1:]:
+            new[node] = _by_lane(new[node])
+        elif node.op is Ops.CMPLT and not node.shape:
             new[node] = tidy(new[node])
         elif node.op is Ops.LOAD and may_skip and not src[0].shape:
             new[node] = gated(new[node], both(gate_of(new[node]), _in_range(new[node])))
     return new[nodes[-1]]
+
+
+def _by_lane(reduction: UOp) -> UOp:
+    """A reduction with an accumulator for each lane of the VECTOR range in or around it."""
+    value, *loops = reduction.src
+    around = [*loops, *open_ranges(reduction)[reduction]]
+    lane = next((loop for loop in around if loop.arg.kind is AxisType.VECTOR), None)
+    if lane is None or loops == [lane]:
+        return reduction
+    each = reduction.replace(src=(value, *[loop for loop in loops if loop is not lane]))
+    each = UOp(Ops.STAGE, (each, lane)).index(lane)
+    return reduction.replace(src=(each, lane)) if lane in loops else each
 
 
 def _index(value: UOp) -> Linear:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from uopc.ir import Ops, UOp
-from uopc.ir.abi import Target
+from uopc.ir.abi import Argument, CheckArg, Kernel, Target
 from uopc.ir.ops import ELEMENTWISE, Shape
 from uopc.ir.scopes import memory_root, open_ranges
 from uopc.lower.codegen.accumulate import accumulate
@@ -33,14 +34,41 @@ class Lowered(NamedTuple):
     flops: int
     bytes_moved: int
 
+    def launch(self, arguments: Iterable[Argument], check: CheckArg | None = None) -> Kernel:
+        return Kernel(
+            name=self.name,
+            symbol=self.source.symbol,
+            src=self.source.text,
+            declarations=self.source.declarations,
+            arguments=tuple(arguments),
+            chunks=self.source.chunks,
+            scratch_bytes=self.source.scratch_bytes,
+            flops=self.flops,
+            bytes_moved=self.bytes_moved,
+            check=check,
+        )
 
-def lower_kernel(kernel: ShapedKernel, target: Target, options: Options, passes: Passes) -> Lowered:
+
+class Variant(NamedTuple):
+    """Schedule as if for this target, and take the choice of this rank for each nest."""
+
+    target: Target
+    rank: int = 0
+
+
+def lower_kernel(
+    kernel: ShapedKernel,
+    target: Target,
+    options: Options,
+    passes: Passes,
+    variant: Variant | None = None,
+) -> Lowered:
     """The passes that each kernel goes through."""
     if kernel.name is None:
         rows = rangeify(kernel)
         plain = passes.done("rangeify", rows.program())
         name, heading = _described(kernel, plain)
-        program = passes.done("schedule", schedule(rows, target, options))
+        program = passes.done("schedule", schedule(rows, options, *(variant or Variant(target))))
     else:
         name = heading = re.sub(r"\W", "_", f"k_{kernel.name}", flags=re.ASCII)[:64]
         program = plain = passes.done("normalize", normalize(kernel.graph))
@@ -56,9 +84,11 @@ def lower_kernel(kernel: ShapedKernel, target: Target, options: Options, passes:
 
 
 @lru_cache(maxsize=1024)
-def lower_kernel_once(kernel: ShapedKernel, target: Target, options: Options) -> Lowered:
+def lower_kernel_once(
+    kernel: ShapedKernel, target: Target, options: Options, variant: Variant | None = None
+) -> Lowered:
     """`lower_kernel`, remembered from one program to the next."""
-    return lower_kernel(kernel, target, options, Passes(None))
+    return lower_kernel(kernel, target, options, Passes(None), variant)
 
 
 def _flops(program: UOp) -> int:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 class Options:
     """How to lower a graph. No option changes a result, beyond the order of sums.
 
-    opt: 0 gives plain scalar loops and a kernel at every reduction; 1 gives tuned kernels.
+    opt: 0 gives plain scalar loops and a kernel at every reduction; 1 gives tuned kernels;
+        2 also offers other schedules to the `measure` function that `lower` is given.
     fuse_reduce: nest reductions in one kernel, however much work that repeats.
     """
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeVar
 
 from uopc.ir import Ops, UOp, UOpError, dtypes, sink
-from uopc.ir.abi import Argument, CheckArg, Kernel, Layout, Output, Program, Region, Target
+from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Target
 from uopc.ir.calls import inline_calls
 from uopc.lower.costs import size
 from uopc.lower.handwritten import scalars_as_buffers
@@ -15,11 +15,13 @@ from uopc.lower.kernelize.extract import ShapedKernel, extract
 from uopc.lower.kernelize.fuse import fuse
 from uopc.lower.kernelize.order import order, update_in_place
 from uopc.lower.kernelize.prepare import prepare
+from uopc.lower.kernelize.recompute import recompute_products
 from uopc.lower.kernelize.spread import spread_reductions
 from uopc.lower.kernels import Lowered, lower_kernel, lower_kernel_once
 from uopc.lower.memory import plan_arena
 from uopc.lower.options import Options
 from uopc.lower.passes import Observer, Passes
+from uopc.lower.search import Candidates, Measure
 
 _Declared = TypeVar("_Declared")
 
@@ -37,6 +39,7 @@ def lower(
     *,
     donated: Collection[int] = frozenset(),
     observe: Observer | None = None,
+    measure: Measure | None = None,
 ) -> Program:
     """Compile a graph for a target. Nothing is run, and equal arguments give equal programs.
 
@@ -44,6 +47,9 @@ def lower(
     scalar PARAMs the run-time scalars, by slot. An output may overwrite an input whose slot is
     `donated`. The graph may also be a loop program: each BUFFER that it stores to is then an output
     that reuses its input. `observe(name, result, seconds)` is called after each pass.
+
+    With `opt=2`, `measure` gets a list of candidate programs for each distinct kernel, the default
+    first, and returns the position of the one to use in each list.
     """
     if not isinstance(graph, UOp) or not isinstance(target, Target):
         given = f"{type(graph).__name__} and {type(target).__name__}"
@@ -63,6 +69,10 @@ def lower(
             lowered[kernel] = lower_kernel_once(kernel, target, options)
         else:
             lowered[kernel] = lower_kernel(kernel, target, options, passes)
+    if options.opt == 2 and measure is not None:
+        lists = {x: Candidates(x, target, options) for x in lowered if x.name is None}
+        for kernel, winner in zip(lists, measure(list(lists.values())), strict=True):
+            lowered[kernel] = lists[kernel].lowered(winner)
     used = [
         [launch.places[slot] for slot in lowered[launch.kernel].source.slots] for launch in launches
     ]
@@ -73,23 +83,10 @@ def lower(
         offset = offsets.get(home, 0) + place.offset * home.layout.dtype.itemsize
         return Argument(home.region, home.index, offset)
 
-    kernels = []
-    for launch, places in zip(launches, used, strict=True):
-        name, source, flops, bytes_moved = lowered[launch.kernel]
-        kernels.append(
-            Kernel(
-                name=name,
-                symbol=source.symbol,
-                src=source.text,
-                declarations=source.declarations,
-                arguments=tuple(map(argument, places)),
-                chunks=source.chunks,
-                scratch_bytes=source.scratch_bytes,
-                flops=flops,
-                bytes_moved=bytes_moved,
-                check=launch.check,
-            )
-        )
+    kernels = [
+        lowered[launch.kernel].launch(map(argument, places), launch.check)
+        for launch, places in zip(launches, used, strict=True)
+    ]
     return Program(
         target=target,
         kernels=tuple(kernels),
@@ -115,6 +112,7 @@ def _kernelize(
     prepared, checks = prepare(graph)
     passes.done("prepare", prepared)
     if options.opt > 0:
+        prepared = passes.done("recompute", recompute_products(prepared))
         prepared = passes.done("spread", spread_reductions(prepared, target))
     writes = cut(prepared, options)
     results = writes.results[: len(graph.src)]
@@ -123,7 +121,10 @@ def _kernelize(
         home.region, home.index = Region.OUTPUT, index
     groups = fuse(writes, target, options)
     reuses = update_in_place(writes, groups, donated)
-    needed = {*writes.results, *[home for group in groups for home in group.reads - group.homes]}
+    needed = set(writes.results)
+    for group in groups:
+        # A scatter or a loop program also reads what was in the homes that it writes.
+        needed |= group.reads - group.homes if group.fusable else group.reads
     launches = []
     for group in order(groups):
         kernel, places = extract(writes, group, needed)

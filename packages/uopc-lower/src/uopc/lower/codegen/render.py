@@ -179,6 +179,7 @@ class _Writer:
                 uses.setdefault(source, []).append(effects)
             effects += node.op in (Ops.STORE, Ops.END)
         effects = 0
+        reading: set[UOp] = set()  # Their code reads memory, which an effect may change.
         for node in nodes:
             if node.op is Ops.END:
                 self.loop(node)
@@ -187,8 +188,11 @@ class _Writer:
             elif node.dtype is not dtypes.void and not node.addrspace and node.op is not Ops.PARAM:
                 code = self.code(node)
                 # An index reads best in full where it is used, and gcc hoists its parts anyway.
-                once = uses.get(node, [effects]) == [effects] or is_sum(node)
+                reads = node.op is Ops.LOAD or not reading.isdisjoint(self.sources(node))
+                once = uses.get(node, [effects]) == [effects] or (is_sum(node) and not reads)
                 short = once and len(code.text) <= _MAX_INLINED_TEXT
+                if short and reads:
+                    reading.add(node)
                 is_constant = uniform_value(node) is not None
                 self.codes[node] = code if short or is_constant else self.named(node, code)
             effects += node.op in (Ops.STORE, Ops.END)

@@ -18,16 +18,15 @@ from uopc.ir.scopes import memory_root
 from uopc.lower.costs import CYCLES_PER_CHUNK, size
 from uopc.lower.kernelize.cut import Cut, Home, stored_slots
 from uopc.lower.kernelize.homes import MAX_BODY_NODES
+from uopc.lower.kernelize.recompute import GROWTH
 from uopc.lower.kernelize.shapes import is_contraction, is_reduction, rows_read
 from uopc.lower.options import Options
 
 # More streams than these defeat the hardware prefetcher, or make kernels too unlike to be shared.
 _MAX_NEST_WRITES: Final = 8
 _MAX_NESTS: Final = 16
-# A product joins a row kernel if this many rows share each packed operand, and that fits in this
-# many times the second-level cache.
+# A product joins a row kernel if this many rows share each packed operand.
 _MIN_ROWS_PER_PACK: Final = 32
-_MAX_PACK_CACHES: Final = 16
 
 
 @dataclass(eq=False)
@@ -198,9 +197,9 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> bool:
     if rows < max(target.threads, 2) and vectors > 2 * CYCLES_PER_CHUNK:
         return False
     for writer, reader, home in edges:
-        if writer.contracts and reader.contracts:
-            return False
-        if any(nest.contracts and not _dominates(home, nest) for nest in (writer, reader)):
+        # Two products that fuse must both read their operands from further away.
+        times = GROWTH if writer.contracts and reader.contracts else 1
+        if any(nest.contracts and not _dominates(home, nest, times) for nest in (writer, reader)):
             return False
     if not all(_packs_well(nest, rows, target) for nest in nests if nest.contracts):
         return False
@@ -208,10 +207,18 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> bool:
     return True
 
 
-def _dominates(home: Home, product: Nest) -> bool:
+def _dominates(home: Home, product: Nest, times: int) -> bool:
     """Whether a value is most of what a product reads and writes. If not, it has little to gain."""
-    others = (product.homes | product.reads.keys()) - {home}
-    return home.layout.nbytes >= sum([other.layout.nbytes for other in others])
+    results = size(product.writes[0].src[1])
+    # If it is like the product's results, so is all else that the epilogue reads and writes.
+    alike = results if home.layout.size == results else None
+    homes = (product.homes | product.reads.keys()) - {home}
+    others = [
+        x.layout.nbytes
+        for x in homes
+        if x.layout.size != alike or product.reads.get(x, alike) != alike
+    ]
+    return home.layout.nbytes >= times * sum(others)
 
 
 def _packs_well(product: Nest, rows: int, target: Target) -> bool:
@@ -220,6 +227,6 @@ def _packs_well(product: Nest, rows: int, target: Target) -> bool:
         packs = math.gcd(followed, rows)
         nbytes = home.layout.nbytes // packs
         if packs < rows and nbytes > target.l1_bytes // 8:
-            if rows // packs < _MIN_ROWS_PER_PACK or nbytes > _MAX_PACK_CACHES * target.l2_bytes:
+            if rows // packs < _MIN_ROWS_PER_PACK:
                 return False
     return True

@@ -146,7 +146,7 @@ def worth_storing(value: UOp, uses: list[Use], options: Options) -> bool:
         return len(uses) > 1 or padded or work > _MAX_REPEATED or uses[0].repeats < _PACKED_REPEATS
     if repeated and work > (_MAX_REPEATED if loads else _MAX_REPEATED_MASK):
         return True
-    if options.opt == 0:
+    if options.opt == 0 or not loads:
         return False
     along_rows = any(
         use.within is not None and not use.moved and not is_contraction(use.within) for use in uses

@@ -18,6 +18,7 @@ from uopc.lower.costs import size
 # Up to this many parts, a CAT is a choice between them that fuses into its reader.
 _FUSED_CAT_PARTS: Final = 2
 _LOOP_OPS: Final = frozenset({Ops.ALLOC, Ops.STORE, Ops.AFTER, Ops.RANGE, Ops.END, Ops.BARRIER})
+_SUMS: Final = (Ops.REDUCE, Ops.UNWINDOW, Ops.SCATTER)
 
 Require = Callable[[UOp, str, str], None]
 
@@ -125,9 +126,13 @@ def wmma_as_product(x: UOp) -> UOp:
     return (c.cast(wide) + (rows * columns).reduce(Ops.ADD, 1)).cast(c.dtype)
 
 
-def accumulate_wide(x: UOp) -> UOp:
+def accumulate_wide(x: UOp) -> UOp | None:
     """16-bit floats are combined in f32, and rounded once."""
-    return x.replace(src=(x.src[0].cast(dtypes.f32), *x.src[1:])).cast(x.dtype)
+    if x.op is Ops.SCATTER and x.arg is None:
+        return None
+    summed = 2 if x.op is Ops.SCATTER else 1
+    wide = [source.cast(dtypes.f32) for source in x.src[:summed]]
+    return x.replace(src=(*wide, *x.src[summed:])).cast(x.dtype)
 
 
 def drop_single_reduction(x: UOp) -> UOp | None:
@@ -146,7 +151,7 @@ _DESUGAR: Final = PatternMatcher(
         (UPat(Ops.STACK, name="x"), stack_as_cat),
         (UPat(Ops.CAT, name="x"), cat_as_choice),
         (UPat(Ops.WMMA, name="x"), wmma_as_product),
-        (UPat(Ops.REDUCE, (dtypes.f16, dtypes.bf16), name="x"), accumulate_wide),
+        (UPat(_SUMS, (dtypes.f16, dtypes.bf16), name="x"), accumulate_wide),
         (UPat(Ops.REDUCE, name="x"), drop_single_reduction),
         (UPat(Ops.LOAD, name="x"), drop_load),
     ]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from uopc.ir import Ops, UOp
+from typing import Final
+
+from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.abi import Target
 from uopc.lower.costs import CHUNKS_PER_THREAD
 from uopc.lower.nests import LoopNest, RowKernel, chain
@@ -10,18 +12,25 @@ from uopc.lower.options import Options
 from uopc.lower.schedule.apply import apply
 from uopc.lower.schedule.loops import Choice, Loop, Schedule, blocked, threaded
 from uopc.lower.schedule.products import product_choices
-from uopc.lower.schedule.rows import Pick, by_rows
+from uopc.lower.schedule.rows import by_rows
 from uopc.lower.schedule.streams import stream_choices
 from uopc.lower.schedule.traits import Setting, Traits
 
+# A search tries no schedule that is expected to take this many times as long as the best.
+_HOPELESS: Final = 2
 
-def schedule(kernel: RowKernel, target: Target, options: Options, pick: Pick | None = None) -> UOp:
+
+def schedule(kernel: RowKernel, options: Options, target: Target, rank: int = 0) -> UOp:
     """The kernel as a loop program that may still hold STAGE, REDUCE and VECTOR ranges."""
     ranges = [node for nest in kernel.nests for node in nest.nodes if node.op is Ops.RANGE]
     first_idx = 1 + max([loop.arg.idx for loop in (*ranges, *kernel.rows)], default=-1)
     if options.opt == 0:
         return chain(apply(nest, plain(nest), first_idx) for nest in kernel.nests)
-    pick = pick or (lambda nest, setting: choices(nest, setting)[0].schedule)
+
+    def pick(nest: LoopNest, setting: Setting) -> Schedule:
+        ranked = choices(nest, setting)[: rank + 1]
+        return [x for x in ranked if x.cycles <= _HOPELESS * ranked[0].cycles][-1].schedule
+
     if kernel.rows:
         return by_rows(kernel, target, first_idx, pick)
     setting = Setting(target, target.threads if len(kernel.nests) == 1 else 1)
@@ -39,7 +48,8 @@ def plain(nest: LoopNest) -> Schedule:
 
 def choices(nest: LoopNest, setting: Setting) -> list[Choice]:
     """Schedules for a nest, the one expected to be fastest first."""
-    if len(nest.reductions) > 1:
+    is_scatter = any(axis.arg.kind is AxisType.REDUCE for axis in nest.axes)
+    if len(nest.reductions) + is_scatter > 1:
         chunks = setting.threads * CHUNKS_PER_THREAD if setting.threads > 1 else 1
         return [Choice(0, Schedule(tuple(threaded(plain(nest).loops, chunks))))]
     traits = Traits(nest, setting)
