@@ -15,7 +15,7 @@ from uopc.lower.indices import INDEX, TRUE, ZERO, as_index, both, gate_of, gated
 
 
 def scalars_as_buffers(program: UOp, first_slot: int) -> UOp:
-    """The program with each PARAM read from the one-element BUFFER `first_slot` slots further on."""
+    """The program with each PARAM read from a one-element BUFFER, `first_slot` slots on."""
     loads = {}
     for node in program.toposort(enter_calls=False):
         if node.op is Ops.VAR or (node.op is Ops.PARAM and node.shape):
@@ -75,7 +75,8 @@ def _flat(address: UOp) -> UOp:
     """An address as one index into flat memory, through any RESHAPE and partial INDEX."""
     if address.op is Ops.INDEX and address.src[1].shape and len(address.src[0].shape) == 1:
         return address  # a gather
-    offset, effects, node = ZERO, [], address
+    offset, node = ZERO, address
+    effects: list[UOp] = []
     while node.src:
         if node.op is Ops.INDEX and not node.src[1].shape:
             stride = 1

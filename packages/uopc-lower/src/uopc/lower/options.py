@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How to lower a graph. No option changes a result, beyond the order of sums.
+    """How to lower a graph. Options change how sums round, and whether masked weights are used.
 
     opt: 0 gives plain scalar loops and a kernel at every reduction; 1 gives tuned kernels;
         2 also offers other schedules to the `measure` function that `lower` is given.

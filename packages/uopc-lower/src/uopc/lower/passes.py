@@ -11,7 +11,7 @@ Observer = Callable[[str, UOp, float], object]
 
 
 class Passes:
-    """Tells an observer of each pass: its name, its result, and the seconds since the one before."""
+    """Tells an observer of each pass: its name, its result, and the seconds since the last."""
 
     def __init__(self, observe: Observer | None) -> None:
         self.observe = observe

@@ -43,8 +43,8 @@ def lower(
 ) -> Program:
     """Compile a graph for a target. Nothing is run, and equal arguments give equal programs.
 
-    The graph is a shaped value or a SINK of them, each an output. Its BUFFERs are the inputs and its
-    scalar PARAMs the run-time scalars, by slot. An output may overwrite an input whose slot is
+    The graph is a shaped value or a SINK of them, each an output. Its BUFFERs are the inputs and
+    its scalar PARAMs the run-time scalars, by slot. An output may overwrite an input whose slot is
     `donated`. The graph may also be a loop program: each BUFFER that it stores to is then an output
     that reuses its input. `observe(name, result, seconds)` is called after each pass.
 

@@ -42,7 +42,7 @@ class _Element(NamedTuple):
     """One element of a shaped node. Where `gate` is false its value is discarded."""
 
     node: UOp
-    index: tuple[UOp, ...]
+    position: tuple[UOp, ...]
     gate: UOp = TRUE
 
 
@@ -85,13 +85,13 @@ class _Pusher:
         """Quotient and remainder, first splitting any loop that straddles the divisor."""
         for term, factor in form.terms.items():
             inner, rest = divmod(divisor, abs(factor))
-            if term in self.origins and not rest and 1 < inner < extent(term):
-                if extent(term) % inner == 0:
-                    key, part = self.origins[term]
-                    if inner <= _MAX_UNSPLIT and term in self.innermost and factor == 1:
-                        continue
-                    self.splits[key][part : part + 1] = [extent(term) // inner, inner]
-                    raise _SplitError
+            if term not in self.origins or rest or not 1 < inner < extent(term):
+                continue
+            too_short = inner <= _MAX_UNSPLIT and term in self.innermost and factor == 1
+            if extent(term) % inner == 0 and not too_short:
+                key, part = self.origins[term]
+                self.splits[key][part : part + 1] = [extent(term) // inner, inner]
+                raise _SplitError
         return form // divisor, form % divisor
 
     def unravel(self, flat: Linear, shape: Shape) -> list[Linear]:
@@ -177,7 +177,8 @@ class _Pusher:
     def _sources(self, node: UOp, index: list[Linear]) -> tuple[list[Linear], UOp, list[UOp]]:
         """Which element of its source a node shows, where that exists, and the loops it sums."""
         op, arg, old = node.op, node.arg, node.src[0].shape
-        inside, ranges = TRUE, []
+        inside = TRUE
+        ranges: list[UOp] = []
         if op is Ops.RESHAPE:
             index = self.reshape(index, node.shape, old)
         elif op is Ops.EXPAND:

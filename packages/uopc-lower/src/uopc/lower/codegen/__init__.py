@@ -1,1 +1,1 @@
-"""From a scheduled loop program to C: accumulate, partition, vectorize, expand, linearize, render."""
+"""From a scheduled program to C: accumulate, partition, vectorize, expand, linearize, render."""

@@ -1,9 +1,9 @@
-"""The C for a LOAD or a STORE: of a scalar, of adjacent elements, or of one element for each lane."""
+"""The C for a LOAD or a STORE: of a scalar, of adjacent elements, or of one element per lane."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from uopc.ir import Ops, UOp, UOpError
 from uopc.ir.scopes import memory_root
@@ -13,7 +13,8 @@ from uopc.lower.codegen.vectorize import broadcast_scalar, prefix_count
 from uopc.lower.indices import TRUE, gate_of
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True)
+class Access:
     """A LOAD or a STORE taken apart. It happens where all `conditions` and `masks` hold."""
 
     memory: UOp
@@ -45,7 +46,10 @@ class Access(NamedTuple):
             value is None or c.target.isa == "avx512"
         ):
             count = None
-        return Access(*address.src, value, conditions, masks if count is None else [], count, lanes)
+        memory, index = address.src
+        return Access(
+            memory, index, value, conditions, masks if count is None else [], count, lanes
+        )
 
     @property
     def in_vectors(self) -> bool:

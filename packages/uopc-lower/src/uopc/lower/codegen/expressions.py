@@ -109,9 +109,9 @@ def expression(node: UOp, given: list[Code], c: Intrinsics) -> Code:
     if op is Ops.INDEX and not lanes and len(node.src) == 2:
         sign = "-" if dtype is dtypes.bool else ""
         return Code(f"{sign}({given[0].text})[{given[1].text}]")
-    if op is Ops.INDEX and all(pick.op is Ops.CONST for pick in node.src[1].src):
-        if node.src[1].op is Ops.STACK and {x.shape for x in operands(node)} == {node.shape}:
-            picks = [int(pick.arg) for pick in node.src[1].src]
+    if op is Ops.INDEX and node.src[1].op is Ops.STACK:
+        picks = [int(pick.arg) for pick in node.src[1].src if pick.op is Ops.CONST]
+        if len(picks) == lanes and {x.shape for x in operands(node)} == {node.shape}:
             return Code(c.shuffle(dtype, lanes, given[0].text, given[-1].text, picks))
     raise UOpError(f"lower: this {op.name} has no place in a loop program for a CPU: {node!r}")
 
@@ -145,9 +145,9 @@ def _binary(node: UOp, given: list[Code], c: Intrinsics) -> Code:
         sign, b = "-", Code(b.text[1:])
     elif op is Ops.MUL and uniform_value(node.src[1]) == -1 and node.src[0].op is not Ops.CONST:
         return _typed(Code(f"-{a.at(TIGHT) if a.text[0] != '-' else f'({a.text})'}"), node, c)
-    if dtype is dtypes.i64 and node.src[0].op is Ops.CONST:
-        if op in (Ops.SHL, Ops.SHR) or node.src[1].op is Ops.CONST:
-            a = Code(f"({c.type(dtype)}){a.at(TIGHT)}")
+    typed_by_left = op in (Ops.SHL, Ops.SHR) or node.src[1].op is Ops.CONST
+    if dtype is dtypes.i64 and node.src[0].op is Ops.CONST and typed_by_left:
+        a = Code(f"({c.type(dtype)}){a.at(TIGHT)}")
     left, right = (SUM, SUM) if sign in ("<", "!=") else (TIGHT, TIGHT)
     if binds != LOOSE:
         left, right = binds, binds + 1

@@ -1,8 +1,8 @@
 """The C types and the primitives that kernels are written in, each declared on first use.
 
-Vectors are GCC vector types, which clang has too, and a vector of bools is a mask of i32. A target's
-builtins stand in where plain C would be slow. Nothing needs a header, which would cost gcc more time
-than a kernel does.
+Vectors are GCC vector types, which clang has too, and a vector of bools is a mask of i32. A
+target's builtins stand in where plain C would be slow. Nothing needs a header, which would cost gcc
+more time than a kernel does.
 """
 
 from __future__ import annotations
@@ -212,7 +212,7 @@ class Intrinsics:
         )
 
     def first(self, dtype: DType, lanes: int, *, store: bool) -> str:
-        """A load or a store of the first n adjacent elements, in pieces whose sizes are n's bits."""
+        """A load or a store of the first n elements, in pieces whose sizes are n's bits."""
         vector, element = self.type(dtype, lanes), self.type(dtype)
         pieces = []
         for bit in reversed(range(lanes.bit_length() - 1)):

@@ -14,7 +14,7 @@ from uopc.ir.scopes import memory_root, open_ranges
 
 
 class Order(NamedTuple):
-    """The nodes outside every loop. For each END, those in its loop, and what it takes from outside."""
+    """The nodes outside every loop. For each END, those inside it and those it uses outside."""
 
     top: list[UOp]
     bodies: dict[UOp, list[UOp]]

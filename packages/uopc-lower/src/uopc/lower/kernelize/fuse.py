@@ -226,7 +226,6 @@ def _packs_well(product: Nest, rows: int, target: Target) -> bool:
     for home, followed in product.reads.items():
         packs = math.gcd(followed, rows)
         nbytes = home.layout.nbytes // packs
-        if packs < rows and nbytes > target.l1_bytes // 8:
-            if rows // packs < _MIN_ROWS_PER_PACK:
-                return False
+        if 1 < rows // packs < _MIN_ROWS_PER_PACK and nbytes > target.l1_bytes // 8:
+            return False
     return True

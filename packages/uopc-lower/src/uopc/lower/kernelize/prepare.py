@@ -1,7 +1,7 @@
 """Bring a shaped graph to the smaller language that the rest of lowering handles.
 
-Afterwards there is no CHECK, DETACH, STACK, WMMA or empty source, no index can leave its array, and no
-reduction accumulates in 16 bits. Each check has become a flag, which is true if it fails.
+Afterwards there is no CHECK, DETACH, STACK, WMMA or empty source, no index can leave its array,
+and no reduction accumulates in 16 bits. Each check has become a flag, which is true if it fails.
 """
 
 from __future__ import annotations

@@ -70,7 +70,7 @@ def recompute_products(graph: UOp) -> UOp:
 
 
 def _huge_values(nodes: list[UOp]) -> dict[UOp, _Roots]:
-    """The huge products and what follows from them, each with its products, if only sums read them."""
+    """Huge products and what follows from them, each with its products, if only sums read them."""
     roots: dict[UOp, _Roots] = {}
     kept: set[UOp] = set()
     for node in nodes:
@@ -111,7 +111,7 @@ def _long_axes(node: UOp) -> list[int]:
 
 
 def _term_order(total: UOp, roots: dict[UOp, _Roots]) -> _Order:
-    """First the kept axes along which the huge value varies, then other kept ones, then the summed."""
+    """The kept axes along which the huge value varies, other kept ones, then the summed ones."""
     term = total.src[0]
     huge = [x for x in term.src if x in roots] if term.op is Ops.MUL else [term]
 

@@ -88,9 +88,7 @@ def rows_read(value: UOp) -> dict[UOp, int]:
     rows = {value: size(value)}
     for node in reversed(value.toposort()):
         for position, source in enumerate(node.src):
-            if node.op is Ops.INDEX:
-                kept = size(source) if position else 1
-            else:
-                kept = leading_rows(node)
+            gathered = size(source) if position else 1
+            kept = gathered if node.op is Ops.INDEX else leading_rows(node)
             rows[source] = math.gcd(rows[node], kept, rows.get(source, 0))
     return {node: count for node, count in rows.items() if node.op is Ops.BUFFER}

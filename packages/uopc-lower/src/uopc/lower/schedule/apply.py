@@ -1,7 +1,7 @@
 """Apply a schedule to a nest: each of its loops becomes a RANGE, and each pack or tile a STAGE.
 
 Every size works. A plain loop counts only the passes that remain. A vector that runs past the end
-of its axis is masked. An unrolled tile that would do so moves back, and skips the stores it repeats.
+of its axis is masked. An unrolled tile that would do so moves back, and skips repeated stores.
 """
 
 from __future__ import annotations

@@ -79,7 +79,7 @@ def tiled(axis: UOp, copies: int, lanes: int = 1) -> list[Loop]:
 
 
 def blocked(loops: Sequence[Loop]) -> list[Loop]:
-    """The loops of one long float sum, split so that no accumulator takes over `MAX_TERMS` terms."""
+    """The loops of a long float sum, split so that no accumulator takes over `MAX_TERMS` terms."""
     result, position, terms = list(loops), len(loops) - 1, 1
     vector = next((loop.axis for loop in loops if loop.kind is AxisType.VECTOR), None)
     while position >= 0:

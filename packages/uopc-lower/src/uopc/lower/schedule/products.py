@@ -89,11 +89,11 @@ def _tiles(traits: Traits, parts: dict[UOp, Part]) -> Iterator[_Tile]:
                         min(_MAX_TILE_VECTORS // vectors, extent(other)) if other is not axis else 0
                     )
                     shapes += [(vectors, other, copies) for copies in range(2, most + 1)]
-            for (vectors, other, copies), packed in itertools.product(shapes, (False, True)):
+            for (vectors, copy_axis, copies), packed in itertools.product(shapes, (False, True)):
                 # Beside the accumulators, registers hold the wide vectors and one broadcast scalar.
                 most = (traits.target.registers - 1) // (vectors * copies) - 1
                 rows = _even_share(extent(row_axis), max(min(most, _MAX_TILE_ROWS), 1))
-                yield _Tile(wide, narrow, axis, vectors, row_axis, rows, other, copies, packed)
+                yield _Tile(wide, narrow, axis, vectors, row_axis, rows, copy_axis, copies, packed)
 
 
 def _counts(traits: Traits, tile: _Tile) -> dict[UOp, int]:
@@ -218,13 +218,14 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
 
 def _dot_tiles(traits: Traits, first: Part, second: Part) -> Iterator[Choice]:
     """The best tile of dot products along each summed axis."""
-    sides = [_own_axes(traits, first, second) or [None], _own_axes(traits, second, first) or [None]]
+    lefts: list[UOp | None] = [*_own_axes(traits, first, second)] or [None]
+    rights: list[UOp | None] = [*_own_axes(traits, second, first)] or [None]
     for axis in traits.summed:
         lanes, options = traits.lanes(axis), []
         others = [other for other in traits.summed if other is not axis]
         vectors = ceil_div(extent(axis), lanes)
         masked = LOAD * bool(extent(axis) % lanes) / vectors
-        for a, b, most in itertools.product(*sides, range(1, _MAX_TILE_VECTORS + 1)):
+        for a, b, most in itertools.product(lefts, rights, range(1, _MAX_TILE_VECTORS + 1)):
             n = 1 if b is None else _even_share(extent(b), most)
             m = (
                 1

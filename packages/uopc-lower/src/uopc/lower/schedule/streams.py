@@ -1,7 +1,7 @@
 """Schedules for nests that use each element about once: maps, scatters and plain reductions.
 
-The choice is which axis goes in the lanes of a vector. Along a summed axis, a few vectors of partial
-sums are combined at the end. Along any other, each lane has a result of its own.
+The choice is which axis goes in the lanes of a vector. Along a summed axis, a few vectors of
+partial sums are combined at the end. Along any other, each lane has a result of its own.
 """
 
 from __future__ import annotations
