@@ -23,10 +23,10 @@ def minimax(basis: Array, target: Array) -> Array:
     emphasis: Array = np.ones(len(target))
     for _ in range(400):
         root = np.sqrt(emphasis)
-        solution: Array = np.linalg.lstsq(basis * root[:, None], target * root, rcond=None)[0]
+        solution = np.linalg.lstsq(basis * root[:, None], target * root, rcond=None)[0]
         emphasis *= np.abs(basis @ solution - target) + 1e-30
         emphasis /= emphasis.sum()
-    return solution
+    return solution.astype(np.float64)
 
 
 def fit(

@@ -11,9 +11,16 @@ from uopc.lower import Options, lower
 from uopc.runtime.cpu import CPUDevice
 
 DTYPES = {
-    **{"float32": dtypes.f32, "float64": dtypes.f64, "float16": dtypes.f16, "bool": dtypes.bool},
-    **{"int8": dtypes.i8, "uint8": dtypes.u8, "int16": dtypes.i16, "int32": dtypes.i32},
-    **{"uint32": dtypes.u32, "int64": dtypes.i64},
+    "float32": dtypes.f32,
+    "float64": dtypes.f64,
+    "float16": dtypes.f16,
+    "bool": dtypes.bool,
+    "int8": dtypes.i8,
+    "uint8": dtypes.u8,
+    "int16": dtypes.i16,
+    "int32": dtypes.i32,
+    "uint32": dtypes.u32,
+    "int64": dtypes.i64,
 }
 NUMPY = {dtype: np.dtype(name) for name, dtype in DTYPES.items()}
 device = functools.cache(CPUDevice)

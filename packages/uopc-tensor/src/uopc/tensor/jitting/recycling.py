@@ -45,7 +45,7 @@ class Recycler:
         self._moved = [
             (k, place) for k, (own, place) in enumerate(homes) if columns.get(place) != own
         ]
-        self._alternating = []
+        self._alternating: list[int] = []
         for slot, place in homes[: len(self._written)]:
             free = place not in columns and slot not in in_use
             if free and plan._outputs[place][0] <= _SPARE_BYTES:
