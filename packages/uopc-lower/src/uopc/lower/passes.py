@@ -17,6 +17,10 @@ class Passes:
         self.observe = observe
         self._start = time.perf_counter()
 
+    def images(self) -> dict[UOp, UOp] | None:
+        """Where the next pass over the whole graph should note what each node became, if at all."""
+        return None
+
     def done(self, name: str, result: UOp) -> UOp:
         if self.observe is not None:
             self.observe(name, result, time.perf_counter() - self._start)

@@ -10,9 +10,9 @@ from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Tar
 from uopc.ir.calls import inline_calls
 from uopc.lower.costs import size
 from uopc.lower.handwritten import scalars_as_buffers
-from uopc.lower.kernelize.cut import Home, Place, cut, stored_slots
+from uopc.lower.kernelize.cut import Cut, Home, Place, cut, stored_slots
 from uopc.lower.kernelize.extract import ShapedKernel, extract
-from uopc.lower.kernelize.fuse import fuse
+from uopc.lower.kernelize.fuse import Group, fuse
 from uopc.lower.kernelize.order import order, update_in_place
 from uopc.lower.kernelize.prepare import prepare
 from uopc.lower.kernelize.recompute import recompute_products
@@ -26,10 +26,22 @@ from uopc.lower.search import Candidates, Measure
 _Declared = TypeVar("_Declared")
 
 
-class _Launch(NamedTuple):
+class Launch(NamedTuple):
+    """A kernel, and the place that each of its slots stands for. It came of `group` in `cut`."""
+
     kernel: ShapedKernel
     places: Sequence[Place]
     check: CheckArg | None = None
+    group: Group | None = None
+    cut: Cut | None = None
+
+
+class Lowering(NamedTuple):
+    """A program, with the launch behind each of its kernels and the places of its arguments."""
+
+    program: Program
+    launches: list[Launch]
+    arguments: list[list[Place]]
 
 
 def lower(
@@ -54,7 +66,18 @@ def lower(
     if not isinstance(graph, UOp) or not isinstance(target, Target):
         given = f"{type(graph).__name__} and {type(target).__name__}"
         raise TypeError(f"lower: takes a UOp and a Target, got {given}")
-    passes = Passes(observe)
+    return run_passes(graph, target, options, donated, Passes(observe), measure).program
+
+
+def run_passes(
+    graph: UOp,
+    target: Target,
+    options: Options,
+    donated: Collection[int],
+    passes: Passes,
+    measure: Measure | None = None,
+) -> Lowering:
+    """What `lower` does."""
     graph = passes.done("inline", inline_calls(graph if graph.op is Ops.SINK else sink(graph)))
     leaves = graph.toposort(enter_calls=False)
     inputs = _by_slot([(x, Layout(x.dtype, size(x))) for x in leaves if x.op is Ops.BUFFER])
@@ -65,7 +88,7 @@ def lower(
         launches, outputs = _kernelize(graph, target, options, donated, passes)
     lowered: dict[ShapedKernel, Lowered] = {}
     for kernel in dict.fromkeys(launch.kernel for launch in launches):
-        if observe is None:
+        if passes.observe is None:
             lowered[kernel] = lower_kernel_once(kernel, target, options)
         else:
             lowered[kernel] = lower_kernel(kernel, target, options, passes)
@@ -87,7 +110,7 @@ def lower(
         lowered[launch.kernel].launch(map(argument, places), launch.check)
         for launch, places in zip(launches, used, strict=True)
     ]
-    return Program(
+    program = Program(
         target=target,
         kernels=tuple(kernels),
         inputs=inputs,
@@ -95,6 +118,7 @@ def lower(
         outputs=tuple(outputs),
         arena_bytes=arena_bytes,
     )
+    return Lowering(program, launches, used)
 
 
 def _by_slot(leaves: list[tuple[UOp, _Declared]]) -> tuple[_Declared | None, ...]:
@@ -108,12 +132,12 @@ def _by_slot(leaves: list[tuple[UOp, _Declared]]) -> tuple[_Declared | None, ...
 
 def _kernelize(
     graph: UOp, target: Target, options: Options, donated: Collection[int], passes: Passes
-) -> tuple[list[_Launch], list[Output]]:
-    prepared, checks = prepare(graph)
+) -> tuple[list[Launch], list[Output]]:
+    prepared, checks = prepare(graph, passes.images())
     passes.done("prepare", prepared)
     if options.opt > 0:
-        prepared = passes.done("recompute", recompute_products(prepared))
-        prepared = passes.done("spread", spread_reductions(prepared, target))
+        prepared = passes.done("recompute", recompute_products(prepared, passes.images()))
+        prepared = passes.done("spread", spread_reductions(prepared, target, passes.images()))
     writes = cut(prepared, options)
     results = writes.results[: len(graph.src)]
     flags = dict(zip(writes.results[len(results) :], checks, strict=True))
@@ -129,9 +153,8 @@ def _kernelize(
     for group in order(groups):
         kernel, places = extract(writes, group, needed)
         if not _copies_onto_itself(kernel, places, reuses):
-            launches.append(
-                _Launch(kernel, places, next(filter(None, map(flags.get, group.homes)), None))
-            )
+            check = next(filter(None, map(flags.get, group.homes)), None)
+            launches.append(Launch(kernel, places, check, group, writes))
     passes.done("kernelize", sink(*[launch.kernel.graph for launch in launches]))
     return launches, [Output(x.layout, reuses[x].index if x in reuses else None) for x in results]
 
@@ -153,7 +176,7 @@ def _copies_onto_itself(
 
 def _loop_program(
     graph: UOp, inputs: Sequence[Layout | None], scalars: int
-) -> tuple[list[_Launch], list[Output]]:
+) -> tuple[list[Launch], list[Output]]:
     if any(result.dtype is not dtypes.void for result in graph.src):
         raise UOpError("lower: a SINK holds either results or the effects of a loop program")
     unused = Layout(dtypes.u8, 0)
@@ -161,4 +184,4 @@ def _loop_program(
     homes += [Home(unused, Region.SCALAR, slot) for slot in range(scalars)]
     outputs = [Output(homes[slot].layout, slot) for slot in sorted(stored_slots(graph))]
     kernel = ShapedKernel(scalars_as_buffers(graph, len(inputs)), name="program")
-    return [_Launch(kernel, list(map(Place, homes)))], outputs
+    return [Launch(kernel, list(map(Place, homes)))], outputs

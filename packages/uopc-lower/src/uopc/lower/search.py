@@ -38,14 +38,14 @@ class Candidates(Sequence[Program]):
             replace(target, l1_bytes=target.l1_bytes * 4, l2_bytes=target.l2_bytes * 4),
         ]
         ranked = [Variant(target, rank) for rank in range(1 + _RUNNERS_UP)]
-        self._variants = list(dict.fromkeys([*ranked[:2], *map(Variant, others), *ranked[2:]]))
+        self.variants = list(dict.fromkeys([*ranked[:2], *map(Variant, others), *ranked[2:]]))
 
     def lowered(self, position: int) -> Lowered:
-        variant = self._variants[position] if position else None
+        variant = self.variants[position] if position else None
         return lower_kernel_once(self._kernel, self._target, self._options, variant)
 
     def __len__(self) -> int:
-        return len(self._variants)
+        return len(self.variants)
 
     @overload
     def __getitem__(self, position: int) -> Program: ...

@@ -15,7 +15,7 @@ from uopc.ir.abi import Layout, Region
 from uopc.ir.scopes import memory_root
 from uopc.lower.costs import size
 from uopc.lower.handwritten import scalars_as_buffers
-from uopc.lower.kernelize.homes import ASSEMBLED, candidates, worth_storing
+from uopc.lower.kernelize.homes import ASSEMBLED, RESULT, candidates, why_store
 from uopc.lower.options import Options
 
 
@@ -27,6 +27,7 @@ class Home:
     region: Region = Region.ARENA
     index: int = 0
     sealed: bool = False
+    reason: str = RESULT  # why its value is stored
 
 
 class Place(NamedTuple):
@@ -38,11 +39,15 @@ class Place(NamedTuple):
 
 @dataclass
 class Cut:
-    """The writes in an order that works: STOREs, and CALLs of loop programs on BUFFERs."""
+    """The writes in an order that works: STOREs, and CALLs of loop programs on BUFFERs.
+
+    `origins` gives the node of the graph that each write, and each node in one, stands for.
+    """
 
     writes: list[UOp] = field(default_factory=list)
     places: dict[UOp, Place] = field(default_factory=dict)
     results: list[Home] = field(default_factory=list)
+    origins: dict[UOp, UOp] = field(default_factory=dict)
     next_slot: int = 0
 
     def buffer(self, home: Home, offset: int = 0, length: int | None = None) -> UOp:
@@ -52,18 +57,18 @@ class Cut:
         self.places[node] = Place(home, offset)
         return node
 
-    def store(self, value: UOp, sealed: bool = False) -> UOp:
+    def store(self, value: UOp, reason: str, sealed: bool = False) -> UOp:
         """Write a value to a new home, and return the BUFFER."""
-        buffer = self.buffer(Home(Layout(value.dtype, size(value)), sealed=sealed))
+        buffer = self.buffer(Home(Layout(value.dtype, size(value)), sealed=sealed, reason=reason))
         if size(value):
             self.writes.append(buffer.store(value.reshape(buffer.shape)))
         return buffer
 
-    def in_memory(self, value: UOp) -> UOp:
+    def in_memory(self, value: UOp, reason: str) -> UOp:
         """A sealed BUFFER with the value's elements, written only if there is none yet."""
         flat = _unreshaped(value)
         if flat.op is not Ops.BUFFER:
-            return self.store(value, sealed=True)
+            return self.store(value, reason, sealed=True)
         self.places[flat].home.sealed = True
         return flat
 
@@ -78,6 +83,7 @@ def cut(graph: UOp, options: Options) -> Cut:
     new: dict[UOp, UOp] = {}
     for node in order:
         src = tuple([new.get(source, source) for source in node.src])
+        written = len(result.writes)
         if node.op is Ops.BUFFER:
             layout = Layout(node.dtype, size(node))
             result.places[node] = Place(Home(layout, Region.INPUT, node.arg.slot))
@@ -92,16 +98,19 @@ def cut(graph: UOp, options: Options) -> Cut:
             value = _assemble(result, node, src)
         else:
             value = node if src == node.src else node.replace(src=src)
+            result.origins.setdefault(value, node)
             uses = stored.get(node)
-            if node in stored and (uses is None or worth_storing(value, uses, options)):
-                value = result.store(value)
+            if reason := why_store(value, uses, options) if isinstance(uses, list) else uses:
+                value = result.store(value, reason)
+        for write in result.writes[written:]:
+            result.origins[write] = node
         new[node] = value.reshape(node.shape)
     claimed: set[Home] = set()
     for value in graph.src:
         buffer = _unreshaped(new[_unreshaped(value)])
         home = result.places[buffer].home
         if home.region is not Region.ARENA or home in claimed:
-            home = result.places[result.store(buffer)].home
+            home = result.places[result.store(buffer, RESULT)].home
         claimed.add(home)
         result.results.append(home)
     return result
@@ -114,15 +123,16 @@ def _unreshaped(node: UOp) -> UOp:
 
 
 def _assemble(result: Cut, node: UOp, src: tuple[UOp, ...]) -> UOp:
+    reason = ASSEMBLED[node.op]
     if node.op is Ops.STAGE:
-        return result.in_memory(src[0])
+        return result.in_memory(src[0], reason)
     if node.op is Ops.SCATTER:
-        buffer = result.store(src[0], sealed=True)
+        buffer = result.store(src[0], reason, sealed=True)
         address = buffer.reshape(node.shape).index(*src[2:])
         result.writes.append(address.store(src[1] if node.arg is None else address + src[1]))
         return buffer
     # Each part of a CAT gets a BUFFER that starts where it does, so equal parts share a kernel.
-    home = Home(Layout(node.dtype, size(node)), sealed=True)
+    home = Home(Layout(node.dtype, size(node)), sealed=True, reason=reason)
     pitch = math.prod(node.shape[node.arg :])
     rows, offset = size(node) // pitch, 0
     for part in src:
@@ -142,9 +152,9 @@ def stored_slots(program: UOp) -> set[int]:
 def _call(result: Cut, node: UOp, arguments: tuple[UOp, ...]) -> list[UOp]:
     """Run a loop program on its arguments, or on copies of those that it writes."""
     body = scalars_as_buffers(node.src[0], 0)
-    written = stored_slots(body)
+    written, why = stored_slots(body), ASSEMBLED[Ops.CALL]
     buffers = [
-        result.store(value, sealed=True) if slot in written else result.in_memory(value)
+        result.store(value, why, sealed=True) if slot in written else result.in_memory(value, why)
         for slot, value in enumerate(arguments)
     ]
     shaped = [buffer.reshape(value.shape) for buffer, value in zip(buffers, arguments, strict=True)]

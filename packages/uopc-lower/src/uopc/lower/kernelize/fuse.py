@@ -3,6 +3,7 @@
 First, a write that reads another element for element joins its loop nest: that gives epilogues and
 kernels with several outputs. Then nests that read each other row by row share a loop over rows, and
 pass their values through the cache: that gives one-kernel softmax, LayerNorm and attention.
+Each refusal is kept with its reason, in words for users.
 """
 
 from __future__ import annotations
@@ -60,6 +61,8 @@ class Group:
     feeds: dict[Group, None] = field(default_factory=dict)
     members: int = 0  # a bit for each write in the group
     ancestors: int = 0  # a bit for each write that must come before it
+    # For a home that it reads and a round, "loop" or "rows": why the writer did not join it.
+    refusals: dict[tuple[Home, str], str] = field(default_factory=dict)
 
     @property
     def homes(self) -> set[Home]:
@@ -97,8 +100,8 @@ def fuse(cut: Cut, target: Target, options: Options) -> list[Group]:
         groups.append(group)
     if options.opt == 0:
         return groups
-    groups = _merge_all(groups, _join_nests)
-    return _merge_all(groups, lambda first, second: _join_rows(first, second, target))
+    groups = _merge_all(groups, "loop", _join_nests)
+    return _merge_all(groups, "rows", lambda first, second: _join_rows(first, second, target))
 
 
 def _group(cut: Cut, write: UOp, position: int) -> Group:
@@ -126,20 +129,32 @@ def _group(cut: Cut, write: UOp, position: int) -> Group:
     )
 
 
-def _merge_all(groups: list[Group], join: Callable[[Group, Group], bool]) -> list[Group]:
-    """Offer each group the groups that feed it. `join` moves the first's nests into the second."""
+def _merge_all(
+    groups: list[Group], name: str, join: Callable[[Group, Group], str | None]
+) -> list[Group]:
+    """Offer each group its feeders. `join` moves a feeder's nests into it, or says why not."""
     gone: set[Group] = set()
     for group in sorted(groups, key=lambda group: group.members):
-        if group in gone or not group.fusable:
+        if group in gone:
             continue
         for feeder in sorted(group.needs, key=lambda feeder: -feeder.members):
-            if not feeder.fusable or any(home.sealed for home in feeder.homes & group.reads):
-                continue
-            detour = any(other.ancestors & feeder.members for other in group.needs)
-            if not detour and join(feeder, group):
+            shared = feeder.homes & group.reads
+            if refusal := _obstacle(feeder, group, shared) or join(feeder, group):
+                group.refusals |= {(home, name): refusal for home in shared}
+            else:
                 _absorb(group, feeder)
                 gone.add(feeder)
     return [group for group in groups if group not in gone]
+
+
+def _obstacle(feeder: Group, group: Group, shared: set[Home]) -> str | None:
+    if not (feeder.fusable and group.fusable):
+        return "a scatter, a part of a join, a check or a hand-written kernel runs alone"
+    if any(home.sealed for home in shared):
+        return "the value must be whole in memory"
+    if any(other.ancestors & feeder.members for other in group.needs):
+        return "a third kernel must run between the two"
+    return None
 
 
 def _absorb(group: Group, feeder: Group) -> None:
@@ -150,23 +165,25 @@ def _absorb(group: Group, feeder: Group) -> None:
     for later in feeder.feeds:
         del later.needs[feeder]
         later.needs[group] = group.feeds[later] = None
+    group.refusals |= feeder.refusals
     group.members |= feeder.members
     group.ancestors &= ~group.members
     for later in group.feeds:
         later.inherit(group.ancestors | group.members)
 
 
-def _join_nests(feeder: Group, group: Group) -> bool:
+def _join_nests(feeder: Group, group: Group) -> str | None:
     (first,), (second,) = feeder.nests, group.nests
     shared = first.homes & second.reads.keys()
+    if feeder.rows != group.rows or any(second.reads[home] != group.rows for home in shared):
+        return "it is not read element for element"
+    if first.reduction is not None and second.reduction is not None:
+        return "both have a reduction"
     if (
-        feeder.rows != group.rows
-        or any(second.reads[home] != group.rows for home in shared)
-        or (first.reduction is not None and second.reduction is not None)
-        or first.nodes + second.nodes > MAX_BODY_NODES
+        first.nodes + second.nodes > MAX_BODY_NODES
         or len(first.writes) + len(second.writes) > _MAX_NEST_WRITES
     ):
-        return False
+        return "the loop would be too long, or write too many arrays"
     second.writes[:0] = first.writes
     second.homes |= first.homes
     second.nodes += first.nodes
@@ -175,10 +192,10 @@ def _join_nests(feeder: Group, group: Group) -> bool:
         del second.reads[home]
     for home, rows in first.reads.items():
         second.reads[home] = math.gcd(rows, second.reads.get(home, 0))
-    return True
+    return None
 
 
-def _join_rows(feeder: Group, group: Group, target: Target) -> bool:
+def _join_rows(feeder: Group, group: Group, target: Target) -> str | None:
     nests = feeder.nests + group.nests
     edges = [
         (writer, reader, home)
@@ -188,23 +205,22 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> bool:
     ]
     rows = math.gcd(feeder.rows, group.rows, *[reader.reads[home] for _, reader, home in edges])
     inside = {home for nest in nests for home in nest.homes} & {h for n in nests for h in n.reads}
-    if (
-        len(nests) > _MAX_NESTS
-        or max(h.layout.nbytes for h in inside) > rows * target.l2_bytes // 2
-    ):
-        return False
+    if len(nests) > _MAX_NESTS:
+        return "the kernel would have too many loop nests"
+    if max(h.layout.nbytes for h in inside) > rows * target.l2_bytes // 2:
+        return "a row would not fit in the cache"
     vectors = sum([nest.work for nest in nests]) * 4 // target.vector_bytes
     if rows < max(target.threads, 2) and vectors > 2 * CYCLES_PER_CHUNK:
-        return False
+        return "they share too few rows"
     for writer, reader, home in edges:
         # Two products that fuse must both read their operands from further away.
         times = GROWTH if writer.contracts and reader.contracts else 1
         if any(nest.contracts and not _dominates(home, nest, times) for nest in (writer, reader)):
-            return False
+            return "the value is too small a part of what the product reads and writes"
     if not all(_packs_well(nest, rows, target) for nest in nests if nest.contracts):
-        return False
+        return "a product would pack its other operand too often"
     group.nests, group.rows = nests, rows
-    return True
+    return None
 
 
 def _dominates(home: Home, product: Nest, times: int) -> bool:

@@ -1,8 +1,8 @@
 """Which values get a home in memory, rather than being computed wherever they are read.
 
 Fusing saves traffic and cutting saves recomputation. `candidates` walks from the results back and
-cuts wherever an element would be computed twice. `worth_storing` then prices each such cut, once
-everything before it is settled.
+cuts wherever an element would be computed twice. `why_store` then prices each such cut, once
+everything before it is settled. Every cut comes with its reason, in words for users.
 """
 
 from __future__ import annotations
@@ -39,7 +39,13 @@ _CACHED: Final = 0.25
 
 _COMPUTED: Final = ELEMENTWISE | {Ops.PAD, Ops.UNWINDOW, Ops.INDEX}
 # These are built in memory, from sources that are computed for them alone.
-ASSEMBLED: Final = frozenset({Ops.CAT, Ops.SCATTER, Ops.CALL, Ops.STAGE})
+ASSEMBLED: Final = {
+    Ops.CAT: "it is joined from parts, each written in its place",
+    Ops.SCATTER: "it is the target of a scatter",
+    Ops.CALL: "a hand-written kernel takes it",
+    Ops.STAGE: "a kernel boundary was asked for",
+}
+RESULT: Final = "it is a result"
 
 
 class Use(NamedTuple):
@@ -53,11 +59,11 @@ class Use(NamedTuple):
     within: UOp | None = None  # inside this reduction
 
 
-def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list[Use] | None]:
-    """The nodes to store. Those that could be recomputed instead come with their uses."""
+def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list[Use] | str]:
+    """The nodes to store, each with the reason, or with its uses if it could be recomputed."""
     uses: dict[UOp, dict[int, Use]] = {}
     paths: dict[object, int] = {}
-    stored: dict[UOp, list[Use] | None] = {}
+    stored: dict[UOp, list[Use] | str] = {}
     reducing: set[object] = set()
     body_nodes: Counter[object] = Counter()
 
@@ -67,7 +73,7 @@ def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list
     for node in reversed(graph.toposort(enter_calls=False)[:-1]):
         mine = uses.pop(node, {})
         if node.op in ASSEMBLED:
-            stored[node] = None
+            stored[node] = ASSEMBLED[node.op]
             for position, source in enumerate(node.src):
                 home = (node, position)
                 if node.op is Ops.SCATTER and position:
@@ -75,8 +81,10 @@ def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list
                 uses.setdefault(source, {})[path(home)] = Use(home)
             continue
         found = list(mine.values())
-        if node in wanted or _must_cut(node, found, reducing, body_nodes, options):
-            stored[node] = None
+        if node in wanted:
+            stored[node] = RESULT
+        elif reason := _why_cut(node, found, reducing, body_nodes, options):
+            stored[node] = reason
         elif not options.fuse_reduce and _might_cut(node, found):
             stored[node] = found
         if node in stored:
@@ -110,16 +118,22 @@ def _moves_rows(node: UOp, source: UOp) -> bool:
     return leading_rows(node) < size(source) // source.shape[-1]
 
 
-def _must_cut(
+def _why_cut(
     node: UOp, uses: list[Use], reducing: set[object], body_nodes: Counter[object], options: Options
-) -> bool:
+) -> str | None:
     if is_reduction(node) and not options.fuse_reduce:
         # A reduction joins its reader only as that loop's one reduction, with the rest as epilogue.
-        if len(uses) > 1 or not uses[0].once or uses[0].home in reducing:
-            return True
-        # A batched product keeps its rows in order, so that it can fuse with what feeds it.
-        return uses[0].moved and is_contraction(node) and is_batched(node)
-    return node.op in ELEMENTWISE and any(body_nodes[use.home] > MAX_BODY_NODES for use in uses)
+        if len(uses) > 1:
+            return "it is a reduction with several readers"
+        if uses[0].home in reducing:
+            return "it is a reduction, and the loop that reads it already has one"
+        if not uses[0].once:
+            return "it is a reduction that is read through a broadcast, a window or an index"
+        if uses[0].moved and is_contraction(node) and is_batched(node):
+            return "it is a batched product, which keeps its rows in order to fuse with its inputs"
+    if node.op in ELEMENTWISE and any(body_nodes[use.home] > MAX_BODY_NODES for use in uses):
+        return "the loop that reads it is already as long as compiles quickly"
+    return None
 
 
 def _might_cut(node: UOp, uses: list[Use]) -> bool:
@@ -129,29 +143,33 @@ def _might_cut(node: UOp, uses: list[Use]) -> bool:
     return node.op in REARRANGEMENTS and len(uses) > 1 and all(use.whole for use in uses)
 
 
-def worth_storing(value: UOp, uses: list[Use], options: Options) -> bool:
-    """Whether storing beats recomputing, for a value whose leaves are all in memory."""
+def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
+    """Why storing beats recomputing, if it does, for a value whose leaves are all in memory."""
     nodes = value.toposort()
     work = instructions(nodes)
     if work > _MAX_RECOMPUTED or any(is_reduction(node) for node in nodes):
-        return True
+        return "it is read more than once, and is too costly to compute again"
     loads = [node for node in nodes if node.op is Ops.BUFFER]
     if size(value) == 1 or all(
         node.op in (Ops.CAST, Ops.CONST) or node.op not in _COMPUTED for node in nodes
     ):
-        return False
+        return None
     repeated = [use for use in uses if use.repeats > 1]
     if any(use.within is not None and is_contraction(use.within) for use in repeated):
         padded = any(node.op in (Ops.PAD, Ops.INDEX) for node in nodes)
-        return len(uses) > 1 or padded or work > _MAX_REPEATED or uses[0].repeats < _PACKED_REPEATS
+        if len(uses) > 1 or padded or work > _MAX_REPEATED or uses[0].repeats < _PACKED_REPEATS:
+            return "it is an operand of a product, which would compute it many times"
+        return None
     if repeated and work > (_MAX_REPEATED if loads else _MAX_REPEATED_MASK):
-        return True
+        return "it is read through a broadcast, and would be computed for every copy"
     if options.opt == 0 or not loads:
-        return False
+        return None
     along_rows = any(
         use.within is not None and not use.moved and not is_contraction(use.within) for use in uses
     )
     byte = _CACHED if along_rows else 1
     read = sum([min(size(load) / size(value), 1) * load.dtype.itemsize for load in loads])
     once = work * _INSTRUCTION + read * byte
-    return once + (_WRITE + len(uses)) * value.dtype.itemsize * byte < once * len(uses)
+    if once + (_WRITE + len(uses)) * value.dtype.itemsize * byte < once * len(uses):
+        return "several loops read it, and loading it costs less than computing it in each"
+    return None

@@ -28,8 +28,11 @@ def identity(op: Ops, dtype: DType) -> Number:
     return dtype.min if op is Ops.MAX else int(op is Ops.MUL)
 
 
-def prepare(graph: UOp) -> tuple[UOp, list[CheckArg]]:
-    """A SINK of the graph's results and then its flags, and what each flag reports."""
+def prepare(graph: UOp, images: dict[UOp, UOp] | None = None) -> tuple[UOp, list[CheckArg]]:
+    """A SINK of the graph's results and then its flags, and what each flag reports.
+
+    `images` is filled with what each node became.
+    """
     conditions: dict[UOp, CheckArg] = {}
 
     def require(ok: UOp, message: str, kind: str) -> None:
@@ -44,10 +47,14 @@ def prepare(graph: UOp) -> tuple[UOp, list[CheckArg]]:
             src = (node.src[0], *src[1:])
         new[node] = _guarded(node if src == node.src else node.replace(src=src), require)
     flags = [(~ok).reshape((size(ok),)).reduce(Ops.MAX, 1) for ok in conditions]
-    guarded = sink(*new[graph].src, *flags)
-    return simplify_exactly(graph_rewrite(guarded, _DESUGAR, enter_calls=False)), list(
-        conditions.values()
-    )
+    results = new.pop(graph).src
+    if images is not None:
+        images |= zip(new, _simplified(sink(*new.values())).src, strict=True)
+    return _simplified(sink(*results, *flags)), list(conditions.values())
+
+
+def _simplified(graph: UOp) -> UOp:
+    return simplify_exactly(graph_rewrite(graph, _DESUGAR, enter_calls=False))
 
 
 def _refuse_unshaped(node: UOp) -> None:

@@ -24,8 +24,11 @@ _Order = tuple[int, ...]  # The axes of a node that are longer than 1, in the or
 _Roots = frozenset[UOp]
 
 
-def recompute_products(graph: UOp) -> UOp:
-    """The graph with a copy of each such product for every group of sums that reads it."""
+def recompute_products(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
+    """The graph with a copy of each such product for every group of sums that reads it.
+
+    `images` is filled with what each node became, if any changed.
+    """
     nodes = graph.toposort(enter_calls=False)
     roots = _huge_values(nodes)
     sums = [node for node in nodes if node.op is Ops.REDUCE and node.src[0] in roots]
@@ -40,7 +43,7 @@ def recompute_products(graph: UOp) -> UOp:
         for order, group in wanted.get(node, ()) if node.op is not Ops.REDUCE else ():
             for source in filter(roots.__contains__, node.src):
                 wanted.setdefault(source, {})[_source_order(node, order), group] = None
-    new: dict[UOp, UOp] = {}
+    new = {} if images is None else images
     copies: dict[tuple[UOp, _Order, _Roots], UOp] = {}
     for node in nodes:
         src = [new.get(source, source) for source in node.src]

@@ -19,9 +19,9 @@ _RESULTS_PER_THREAD: Final = 256
 _MIN_PART_LENGTH: Final = 64
 
 
-def spread_reductions(graph: UOp, target: Target) -> UOp:
-    """The graph with those reductions split."""
-    new: dict[UOp, UOp] = {}
+def spread_reductions(graph: UOp, target: Target, images: dict[UOp, UOp] | None = None) -> UOp:
+    """The graph with those reductions split. `images` is filled with what each node became."""
+    new = {} if images is None else images
     for node in graph.toposort(enter_calls=False):
         src = tuple([new.get(source, source) for source in node.src])
         if node.op is Ops.CALL:
