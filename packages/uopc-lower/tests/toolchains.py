@@ -13,9 +13,9 @@ from typing import NamedTuple
 from allowed import RUN_ERRORS
 
 from uopc.ir.abi import CHECK_ERRORS, CompileError, DeviceOptions, Region
+from uopc.ir.abi.elements import ScalarPacker
 from uopc.runtime.cpu import CPUDevice
 from uopc.runtime.cpu.compiler import FLAGS
-from uopc.runtime.cpu.elements import ScalarPacker
 
 POISON = 0x7B  # Repeated, it is a large number of every type.
 

@@ -9,8 +9,8 @@ import pytest
 from handwritten import OUT, constant, finish, kernel, output_of, program, start
 
 from uopc.ir.abi import DeviceOptions
+from uopc.ir.abi.disk import DiskCache, digest
 from uopc.runtime.cpu import CPUDevice, loader, machine
-from uopc.runtime.cpu.disk import DiskCache, digest
 
 
 def compiled(cache, made=None, **options):
@@ -121,7 +121,7 @@ def test_a_device_recalls_what_another_remembered(tmp_path):
 
 def test_the_disk_cache_is_bounded_and_keeps_what_is_used(tmp_path):
     (tmp_path / "other").write_bytes(bytes(2 << 20))
-    disk = DiskCache(str(tmp_path), limit=1 << 20)
+    disk = DiskCache(str(tmp_path), "cpu-v1", limit=1 << 20)
     disk.put(digest("used"), b"often")
     for number in range(600):
         disk.put(digest(str(number)), bytes(8000))

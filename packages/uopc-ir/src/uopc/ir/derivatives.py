@@ -13,6 +13,7 @@ from typing import Final
 
 from uopc.ir.constant import uniform_value
 from uopc.ir.dtype import dtypes
+from uopc.ir.fragments import require_matrices
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
 
@@ -229,6 +230,7 @@ def _product_of_others(x: UOp, kept: int) -> UOp:
 
 @_derivative(Ops.WMMA)
 def _matrix_product(y: UOp, g: UOp) -> Shares:
+    require_matrices(y, "gradient")
     a, b = (operand.cast(y.dtype).permute((1, 0)) for operand in y.src[:2])
 
     def share(k: int) -> UOp:

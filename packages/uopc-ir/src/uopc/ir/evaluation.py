@@ -16,6 +16,7 @@ from uopc.ir.constant import uniform_value
 from uopc.ir.dtype import convert, dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.folding import fold
+from uopc.ir.fragments import require_matrices
 from uopc.ir.node import UOp
 from uopc.ir.ops import CHECK_ERRORS, ELEMENTWISE, VIEWS, Ops, Shape
 from uopc.ir.pattern import UPat
@@ -204,6 +205,7 @@ def reduce_elements(x: UOp) -> UOp:
 
 def multiply_matrices(x: UOp) -> UOp:
     """A WMMA is c + a @ b."""
+    require_matrices(x, "run")
     (a, b, c), (depth, width) = map(_elements, x.src), x.src[1].shape
     for i, j in _coordinates(x.shape):
         c[i * width + j] += sum(a[i * depth + k] * b[k * width + j] for k in range(depth))

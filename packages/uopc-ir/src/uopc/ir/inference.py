@@ -348,6 +348,10 @@ def _wmma(op: Ops, src: Sources, arg: Any) -> Inferred:
     _values(op, src, 3, 3)
     _no_arg(op, arg)
     a, b, c = src
+    if (a.shape, b.shape, c.shape) == ((8,), (4,), (4,)):
+        if a.dtype is b.dtype in (dtypes.f16, dtypes.bf16) and c.dtype is dtypes.f32:
+            return c.dtype, c.shape, None, None
+        raise _error(op, f"fragments are two of f16 or bf16 and one of f32, got {_types(src)}")
     matrices = all(len(x.shape) == 2 and x.dtype.is_float for x in src) and a.dtype is b.dtype
     if not matrices or a.shape[1] != b.shape[0] or c.shape != (a.shape[0], b.shape[1]):
         raise _error(op, f"needs float matrices (m, k), (k, n) and (m, n), got {_types(src)}")

@@ -85,7 +85,7 @@ class Ops(_Named):
     REDUCE = auto()  # (x, *ranges), ReduceArg: over the last `pop` axes, or else over the ranges
     UNWINDOW = auto()  # (windows), WindowArg: adds every window back to where WINDOW read it
     SCATTER = auto()  # (base, values, *indices), ADD or None: base[indices] += or =, in order
-    WMMA = auto()  # (a, b, c): c + a @ b, on matrices, in the dtype of c
+    WMMA = auto()  # (a, b, c): c + a @ b in the dtype of c, on matrices or a warp's fragments
 
     # Identities on the value.
     STAGE = auto()  # (x, *ranges): write x to memory; each range adds a leading axis

@@ -10,6 +10,7 @@ from typing import Final
 
 from uopc.ir.dtype import dtypes
 from uopc.ir.errors import UOpError
+from uopc.ir.fragments import require_matrices
 from uopc.ir.linear import Linear
 from uopc.ir.node import UOp, sink
 from uopc.ir.ops import AxisType, Ops
@@ -122,6 +123,7 @@ def _declare(node: UOp, declared: dict[tuple[Ops, object], UOp]) -> None:
 def _check_shaped(node: UOp, root: UOp) -> None:
     if node.op in _LOOP_OPS:
         raise UOpError(f"verify: {node.op.name} belongs in a loop program, not a shaped graph")
+    require_matrices(node, "verify")
     if node.op is Ops.SINK and node is not root:
         raise UOpError("verify: in a shaped graph only the root may be a SINK")
 

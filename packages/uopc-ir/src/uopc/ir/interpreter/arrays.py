@@ -14,6 +14,7 @@ from typing import Any, Final
 import numpy as np
 
 from uopc.ir.dtype import DType, dtypes
+from uopc.ir.fragments import require_matrices
 from uopc.ir.interpreter.arithmetic import NUMPY_TYPES, Array, Function, narrow, widen
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops, Shape
@@ -160,6 +161,7 @@ def _unwindow(node: UOp, windows: Array) -> Array:
 
 
 def _wmma(node: UOp, a: Array, b: Array, c: Array) -> Array:
+    require_matrices(node, "interpret")
     products = widen(a)[:, None, :] * widen(b).T
     return narrow(widen(c) + reduce(products, Ops.ADD, 1, dtypes.f64), node.dtype)
 

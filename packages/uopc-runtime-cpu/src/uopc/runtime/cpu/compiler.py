@@ -18,8 +18,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from uopc.ir.abi import CompileError
+from uopc.ir.abi.disk import DiskCache, digest
 from uopc.runtime.cpu import machine, sanitizer
-from uopc.runtime.cpu.disk import DiskCache, digest
 
 COMPILERS = ("gcc", "cc", "clang")
 FLAGS = (

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Sequence
-from typing import Any
 
 from uopc.ir.abi import Buffer, CompileError, DeviceOptions, Executable, Number, Program, Target
+from uopc.ir.abi.disk import DiskCache, entry_for
+from uopc.ir.abi.elements import run_on_arrays
 from uopc.runtime.cpu import machine
 from uopc.runtime.cpu.compiler import INSTRUCTION_SETS, Compiler
-from uopc.runtime.cpu.disk import DiskCache
-from uopc.runtime.cpu.elements import checked_view, empty_view
 from uopc.runtime.cpu.executable import CPUExecutable
 from uopc.runtime.cpu.loader import Loader
 from uopc.runtime.cpu.memory import CPUBuffer
@@ -27,7 +25,7 @@ class CPUDevice:
         if options.threads is not None and options.threads < 1:
             raise ValueError(f"CPUDevice: threads must be at least 1, not {options.threads}")
         self._options = options
-        self._disk = DiskCache(options.cache)
+        self._disk = DiskCache(options.cache, "cpu-v1")
         self._ready: tuple[Target, Loader] | None = None
 
     @property
@@ -51,11 +49,11 @@ class CPUDevice:
 
     def recall(self, name: str) -> bytes | None:
         """What any process gave to `remember` under this name, if the cache still has it."""
-        return self._disk.get(_entry(name))
+        return self._disk.get(entry_for(name))
 
     def remember(self, name: str, data: bytes) -> None:
         """Keep bytes in the disk cache, if it can be written, under a hexadecimal digest."""
-        self._disk.put(_entry(name), data)
+        self._disk.put(entry_for(name), data)
 
     def run(
         self, program: Program, *arrays: object, scalars: Sequence[Number] = ()
@@ -67,30 +65,7 @@ class CPUDevice:
         that reuses an input is also written back into that array, unless the run fails.
         bf16 arrays are given as u16 bits, and both 16-bit floats are returned as u16 bits.
         """
-        layouts = {slot: layout for slot, layout in enumerate(program.inputs) if layout}
-        if len(arrays) <= max(layouts, default=-1):
-            raise TypeError(f"run: needs {max(layouts) + 1} arrays, got {len(arrays)}")
-        written = {output.reuses for output in program.outputs if output.reuses is not None}
-        views = {
-            slot: checked_view(arrays[slot], layout, slot, written=slot in written)
-            for slot, layout in layouts.items()
-        }
-        executable = self.load(program)
-        inputs: list[Any] = [None] * len(program.inputs)
-        for slot, view in views.items():
-            inputs[slot] = self.allocate(view.nbytes)
-            inputs[slot].write(view)
-        outputs = [
-            self.allocate(output.layout.nbytes) if output.reuses is None else inputs[output.reuses]
-            for output in program.outputs
-        ]
-        executable.run(inputs, outputs, scalars)
-        results = [empty_view(output.layout) for output in program.outputs]
-        for buffer, result in zip(outputs, results):
-            buffer.read(result)
-        for slot in written:
-            inputs[slot].read(views[slot])
-        return results
+        return run_on_arrays(self, program, arrays, scalars)
 
     def _start(self) -> tuple[Target, Loader]:
         compiler = Compiler(self._options.compiler, self._options.flags, self._disk)
@@ -107,9 +82,3 @@ class CPUDevice:
         )
         self._ready = target, Loader(compiler, self._disk)
         return self._ready
-
-
-def _entry(name: str) -> str:
-    if not re.fullmatch("[0-9a-f]{32,128}", name):
-        raise ValueError(f"a cache entry's name must be 32 to 128 hexadecimal digits, not {name!r}")
-    return f"{name}.data"

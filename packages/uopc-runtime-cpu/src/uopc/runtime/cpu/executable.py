@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from uopc.ir.abi import CHECK_ERRORS, Argument, Buffer, Kernel, Number, Program, Region
+from uopc.ir.abi.elements import ScalarPacker
 from uopc.runtime.cpu import sanitizer
-from uopc.runtime.cpu.elements import ScalarPacker
 from uopc.runtime.cpu.loader import Loader
 from uopc.runtime.cpu.memory import POOL, CPUBuffer
 from uopc.runtime.cpu.native import ffi, find_symbol

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from uopc.ir.abi import CompileError, Kernel
+from uopc.ir.abi.disk import DiskCache, digest
 from uopc.runtime.cpu import machine
 from uopc.runtime.cpu.compiler import Compiler
-from uopc.runtime.cpu.disk import DiskCache, digest
 from uopc.runtime.cpu.native import close_library, ffi, find_symbol, open_library
 
 RECENT_LIBRARIES = 64  # Kept though no executable needs them. Each is about five mappings.

@@ -14,6 +14,7 @@ import weakref
 from typing import Any, NoReturn
 
 from uopc.ir.abi import ALIGNMENT
+from uopc.ir.abi.elements import check_transfer
 from uopc.runtime.cpu import machine, sanitizer
 from uopc.runtime.cpu.native import ffi, free, posix_memalign
 
@@ -161,18 +162,10 @@ class CPUBuffer:
 
     def write(self, data: memoryview) -> None:
         """Fill the buffer from `nbytes` contiguous bytes."""
-        self._check("write", data)
+        check_transfer("write", data, self.nbytes)
         ffi.memmove(self._pointer, data, self.nbytes)
 
     def read(self, into: memoryview) -> None:
         """Copy the buffer to `nbytes` contiguous bytes."""
-        self._check("read", into)
-        if into.readonly:
-            raise ValueError("read: the destination is read-only")
+        check_transfer("read", into, self.nbytes)
         ffi.memmove(into, self._pointer, self.nbytes)
-
-    def _check(self, action: str, view: memoryview) -> None:
-        if view.nbytes != self.nbytes:
-            raise ValueError(f"{action}: the buffer has {self.nbytes} bytes, not {view.nbytes}")
-        if not view.c_contiguous:
-            raise ValueError(f"{action}: the memory is not contiguous")

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from uopc.ir.abi import DType, Layout, Number, dtypes
+from uopc.ir.abi import Device, DType, Layout, Number, Program, dtypes
 
 SCALAR_BYTES = 8  # Each scalar has a cell of the widest type's size.
 
@@ -83,7 +83,47 @@ def _bfloat16_bits(value: float) -> int:
     return int.from_bytes(struct.pack(">f", value)[:2])
 
 
-def checked_view(array: Any, layout: Layout, slot: int, *, written: bool) -> memoryview:
+def check_transfer(action: str, view: memoryview, nbytes: int) -> None:
+    """Refuse memory that a buffer of `nbytes` cannot "read" into or "write" from."""
+    if view.nbytes != nbytes:
+        raise ValueError(f"{action}: the buffer has {nbytes} bytes, not {view.nbytes}")
+    if not view.c_contiguous:
+        raise ValueError(f"{action}: the memory is not contiguous")
+    if action == "read" and view.readonly:
+        raise ValueError("read: the destination is read-only")
+
+
+def run_on_arrays(
+    device: Device, program: Program, arrays: Sequence[object], scalars: Sequence[Number]
+) -> list[memoryview]:
+    """Copy arrays to a device, run a program there, and copy back all that it wrote."""
+    layouts = {slot: layout for slot, layout in enumerate(program.inputs) if layout}
+    if len(arrays) <= max(layouts, default=-1):
+        raise TypeError(f"run: needs {max(layouts) + 1} arrays, got {len(arrays)}")
+    written = {output.reuses for output in program.outputs if output.reuses is not None}
+    views = {
+        slot: _checked_view(arrays[slot], layout, slot, written=slot in written)
+        for slot, layout in layouts.items()
+    }
+    executable = device.load(program)
+    inputs: list[Any] = [None] * len(program.inputs)
+    for slot, view in views.items():
+        inputs[slot] = device.allocate(view.nbytes)
+        inputs[slot].write(view)
+    outputs = [
+        device.allocate(output.layout.nbytes) if output.reuses is None else inputs[output.reuses]
+        for output in program.outputs
+    ]
+    executable.run(inputs, outputs, scalars)
+    results = [_empty_view(output.layout) for output in program.outputs]
+    for buffer, result in zip(outputs, results):
+        buffer.read(result)
+    for slot in written:
+        inputs[slot].read(views[slot])
+    return results
+
+
+def _checked_view(array: Any, layout: Layout, slot: int, *, written: bool) -> memoryview:
     """The memory of an array, once it is known to be what input `slot` needs."""
     try:
         view = memoryview(array)
@@ -105,7 +145,7 @@ def checked_view(array: Any, layout: Layout, slot: int, *, written: bool) -> mem
     return view
 
 
-def empty_view(layout: Layout) -> memoryview:
+def _empty_view(layout: Layout) -> memoryview:
     """New typed memory. A memoryview cannot hold 16-bit floats, so it holds their bits."""
     code: Any = CODES[layout.dtype.name].replace("e", "H")
     view: memoryview = memoryview(bytearray(layout.nbytes)).cast(code)

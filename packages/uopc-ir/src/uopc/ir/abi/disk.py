@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import tempfile
 from pathlib import Path
 
-FORMAT = "cpu-v1"  # The subfolder. Nothing outside it is ever read or removed.
 LIMIT_BYTES = 512 << 20
 FILE_OVERHEAD = 4096  # A small file still takes a block.
 SWEEPS_PER_LIMIT = 32  # A sweep lists every file, so it happens once per this share of the limit.
@@ -24,17 +24,27 @@ def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]
 
 
+def entry_for(name: str) -> str:
+    """The name under which a device keeps what it is asked to `remember`."""
+    if not re.fullmatch("[0-9a-f]{32,128}", name):
+        raise ValueError(f"a cache entry's name must be 32 to 128 hexadecimal digits, not {name!r}")
+    return f"{name}.data"
+
+
 def _checksum(name: str, data: bytes) -> bytes:
     return hashlib.sha256(name.encode() + data).digest()
 
 
 class DiskCache:
-    """Bytes by name, where a name starts with a `digest`. The least recently used go first."""
+    """Bytes by name, where a name starts with a `digest`. The least recently used go first.
 
-    def __init__(self, folder: str | None, limit: int = LIMIT_BYTES) -> None:
+    Nothing outside the subfolder `section` is ever read or removed.
+    """
+
+    def __init__(self, folder: str | None, section: str, limit: int = LIMIT_BYTES) -> None:
         if folder is None:
             folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "uopc")
-        self.folder = Path(os.path.abspath(os.path.expanduser(folder)), FORMAT)
+        self.folder = Path(os.path.abspath(os.path.expanduser(folder)), section)
         self.limit = limit
 
     def get(self, name: str) -> bytes | None:

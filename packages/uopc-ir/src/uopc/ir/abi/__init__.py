@@ -9,6 +9,12 @@ On a CPU each kernel is a C function that does one of `chunks` independent share
 
 `arguments` holds an address for each of `Kernel.arguments`. `scratch` is `scratch_bytes` of memory
 that no other running chunk uses. Scratch, the arena and buffers start on `ALIGNMENT` bytes.
+
+On a GPU each kernel is a CUDA kernel that takes each address as a parameter. It runs on a grid of
+`chunks` blocks of `block_threads` threads, both along x, with `shared_bytes` of dynamic shared
+memory. Each thread's own arrays take `scratch_bytes`.
+
+The submodules hold what every runtime does alike. They are not public.
 """
 
 from __future__ import annotations
@@ -55,6 +61,9 @@ class Target:
 
     `isa` selects the compiler builtins that generated code may use: "avx512", "avx2", "sse2" or
     "neon". "generic" uses none, so it builds anywhere with any `vector_bytes`.
+
+    A GPU is a target with `shared_bytes`, the most shared memory that a block can have. Its `isa`
+    is an architecture such as "sm_90", and its `threads` are its multiprocessors.
     """
 
     isa: str = "generic"
@@ -64,6 +73,7 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     threads: int = 1
+    shared_bytes: int = 0
 
 
 class Region(Enum):
@@ -122,6 +132,8 @@ class Kernel:
     arguments: tuple[Argument, ...] = ()
     chunks: int = 1
     scratch_bytes: int = 0
+    block_threads: int = 0
+    shared_bytes: int = 0
     flops: int = 0
     bytes_moved: int = 0
     check: CheckArg | None = None
