@@ -13,7 +13,6 @@ from uopc.ir import DType, dtypes
 from uopc.ir.abi import Target
 from uopc.ir.dtype import DTYPES
 
-INLINE: Final = "static inline __attribute__((always_inline))"
 _C_TYPES: Final = {
     "i8": "signed char",
     "i16": "short",
@@ -43,6 +42,9 @@ def integer(itemsize: int, *, signed: bool = True) -> DType:
 class Intrinsics:
     """Each method returns a C name or expression, and adds what that needs to `declarations`."""
 
+    inline = "static inline __attribute__((always_inline))"
+    outline = "static"
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.declarations: dict[str, None] = {}
@@ -61,7 +63,7 @@ class Intrinsics:
 
     def define(self, result: str, name: str, parameters: str, *lines: str) -> str:
         body = "".join(f"{line}\n" if line[0] == "#" else f"  {line}\n" for line in lines)
-        self.declarations[f"{INLINE} {result} {name}({parameters}) {{\n{body}}}"] = None
+        self.declarations[f"{self.inline} {result} {name}({parameters}) {{\n{body}}}"] = None
         return name
 
     def _x86(self, dtype: DType, lanes: int) -> tuple[str, int] | None:

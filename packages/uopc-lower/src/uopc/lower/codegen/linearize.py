@@ -7,10 +7,12 @@ nothing waits for come last. So an update in place reads all its old values firs
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from uopc.ir import Ops, UOp
 from uopc.ir.scopes import memory_root, open_ranges
+
+EFFECTS: Final = frozenset({Ops.STORE, Ops.END, Ops.BARRIER})
 
 
 class Order(NamedTuple):
@@ -56,7 +58,7 @@ def linearize(program: UOp, sources: Callable[[UOp], Sequence[UOp]]) -> Order:
         waits: dict[UOp, int] = {}  # For each node, a bit for each effect that it waits for.
         awaited = 0
         for position, node in enumerate(order):
-            waits[node] = 1 << position if node.op in (Ops.STORE, Ops.END) else 0
+            waits[node] = 1 << position if node.op in EFFECTS else 0
             for source in needs(node):
                 waits[node] |= waits.get(source, 0)
                 awaited |= 0 if node.op is Ops.SINK else waits.get(source, 0)

@@ -19,8 +19,8 @@ from uopc.ir.constant import uniform_value
 from uopc.ir.scopes import memory_root
 from uopc.lower.codegen.accesses import Access
 from uopc.lower.codegen.expressions import SUM, Code, expression, lanes_of, operands
-from uopc.lower.codegen.intrinsics import INLINE, Intrinsics
-from uopc.lower.codegen.linearize import Order, linearize
+from uopc.lower.codegen.intrinsics import Intrinsics
+from uopc.lower.codegen.linearize import EFFECTS, Order, linearize
 from uopc.lower.costs import ceil_div
 from uopc.lower.indices import extent, is_sum
 
@@ -41,36 +41,24 @@ class Source(NamedTuple):
     slots: tuple[int, ...]
     chunks: int
     scratch_bytes: int
+    block_threads: int = 0
+    shared_bytes: int = 0
 
 
 def render(program: UOp, target: Target, name: str, heading: str) -> Source:
     """The kernel `name`, which must be a C identifier."""
-    writer = _Writer(program, target)
+    writer = Writer(program, target)
     order = writer.order
-    nodes = [node for body in (order.top, *order.bodies.values()) for node in body]
-    written = {memory_root(node) for node in nodes if node.op is Ops.STORE}
-    buffers = sorted(
-        [node for node in order.top if node.op is Ops.BUFFER], key=lambda x: x.arg.slot
-    )
-    for position, buffer in enumerate(buffers):
-        const, stem = ("", "out") if buffer in written else ("const ", "in")
-        writer.codes[buffer] = Code(f"{stem}{position}")
-        writer.line(
-            f"{const}{writer.c.type(buffer.dtype)} *{stem}{position} = arguments[{position}];"
-        )
+    buffers = writer.buffers()
+    for position, declaration in enumerate(buffers.values()):
+        writer.line(f"{declaration} = arguments[{position}];")
     scratch_bytes = writer.allocate(node for node in order.top if node.op is Ops.ALLOC)
     writer.threads = _thread_loops(order)
     writer.body(order.top)
-    signature = "(void *const *arguments, char *scratch, long long chunk) {\n"
-    text = signature + "\n".join(writer.lines) + "\n}\n"
-    declarations = tuple(writer.c.declarations)
-    digest = hashlib.blake2b("\n".join([*declarations, heading, text]).encode(), digest_size=6)
-    symbol = f"{name}_{digest.hexdigest()}"
-    slots = tuple([buffer.arg.slot for buffer in buffers])
+    parameters = "void *const *arguments, char *scratch, long long chunk"
     chunks = math.prod(extent(end.src[1]) for end in writer.threads)
-    return Source(
-        symbol, f"// {heading}\nvoid {symbol}{text}", declarations, slots, chunks, scratch_bytes
-    )
+    source = writer.source(name, heading, "void ", parameters, buffers)
+    return source._replace(chunks=chunks, scratch_bytes=scratch_bytes)
 
 
 def _thread_loops(order: Order) -> list[UOp]:
@@ -108,9 +96,11 @@ def _stored(effect: UOp, order: Order) -> set[UOp]:
 
 
 @lru_cache(maxsize=256)
-def _function(body: UOp, name: str, target: Target) -> tuple[str, tuple[str, ...]]:
+def _function(
+    language: type[Writer], body: UOp, name: str, target: Target
+) -> tuple[str, tuple[str, ...]]:
     """The name of a CALL's body as a C function, and its definition after all that it needs."""
-    writer = _Writer(body, target)
+    writer = language(body, target)
     order = writer.order
     parameters = sorted((x for x in order.top if x.op is Ops.PARAM), key=lambda x: x.arg.slot)
     types = [writer.c.type(parameter.dtype, lanes_of(parameter)) for parameter in parameters]
@@ -118,17 +108,20 @@ def _function(body: UOp, name: str, target: Target) -> tuple[str, tuple[str, ...
     writer.body(order.top)
     name = f"{name}_{types[0]}"
     listed = ", ".join(f"{kind} x{slot}" for slot, kind in enumerate(types))
-    storage = INLINE if len(order.top) <= _MAX_INLINED_NODES else "static"
+    storage = writer.c.inline if len(order.top) <= _MAX_INLINED_NODES else writer.c.outline
     head = f"{storage} {writer.c.type(body.dtype, lanes_of(body))} {name}({listed}) {{"
     text = "\n".join([head, *writer.lines, f"  return {writer.codes[body].text};", "}"])
     return name, (*writer.c.declarations, text)
 
 
-class _Writer:
+class Writer:
     """Writes statements, and keeps the code that stands for each value in scope."""
 
+    intrinsics = Intrinsics
+    unroll = "#pragma GCC unroll"
+
     def __init__(self, root: UOp, target: Target) -> None:
-        self.c = Intrinsics(target)
+        self.c = self.intrinsics(target)
         self.accesses: dict[UOp, Access] = {}
         self.order = linearize(root, self.sources)
         self.codes: dict[UOp, Code] = {}
@@ -147,6 +140,29 @@ class _Writer:
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
+
+    def buffers(self) -> dict[UOp, str]:
+        """Name the BUFFERs in use, and return the declaration of each, in the order of slots."""
+        nodes = [node for body in (self.order.top, *self.order.bodies.values()) for node in body]
+        written = {memory_root(node) for node in nodes if node.op is Ops.STORE}
+        used = [node for node in self.order.top if node.op is Ops.BUFFER]
+        declared = {}
+        for position, buffer in enumerate(sorted(used, key=lambda x: x.arg.slot)):
+            const, stem = ("", "out") if buffer in written else ("const ", "in")
+            self.codes[buffer] = Code(f"{stem}{position}")
+            declared[buffer] = f"{const}{self.c.type(buffer.dtype)} *{stem}{position}"
+        return declared
+
+    def source(
+        self, name: str, heading: str, start: str, parameters: str, buffers: Iterable[UOp]
+    ) -> Source:
+        """The lines as a function, whose symbol is `name` and a hash of all its text."""
+        text = "\n".join([f"({parameters}) {{", *self.lines, "}\n"])
+        declarations = tuple(self.c.declarations)
+        whole = "\n".join([*declarations, heading, start, text])
+        symbol = f"{name}_{hashlib.blake2b(whole.encode(), digest_size=6).hexdigest()}"
+        slots = tuple([buffer.arg.slot for buffer in buffers])
+        return Source(symbol, f"// {heading}\n{start}{symbol}{text}", declarations, slots, 1, 0)
 
     def allocate(self, allocations: Iterable[UOp]) -> int:
         """Declare the ALLOCs, and return how much scratch space they take."""
@@ -177,13 +193,13 @@ class _Writer:
             sources = self.order.hoisted[node] * 2 if node.op is Ops.END else self.sources(node)
             for source in sources:
                 uses.setdefault(source, []).append(effects)
-            effects += node.op in (Ops.STORE, Ops.END)
+            effects += node.op in EFFECTS
         effects = 0
         reading: set[UOp] = set()  # Their code reads memory, which an effect may change.
         for node in nodes:
             if node.op is Ops.END:
                 self.loop(node)
-            elif node.op is Ops.STORE:
+            elif node.op in EFFECTS:
                 self.line(self.code(node).text)
             elif node.dtype is not dtypes.void and not node.addrspace and node.op is not Ops.PARAM:
                 code = self.code(node)
@@ -195,7 +211,7 @@ class _Writer:
                     reading.add(node)
                 is_constant = uniform_value(node) is not None
                 self.codes[node] = code if short or is_constant else self.named(node, code)
-            effects += node.op in (Ops.STORE, Ops.END)
+            effects += node.op in EFFECTS
 
     def named(self, node: UOp, code: Code) -> Code:
         name, self.variables = f"v{self.variables}", self.variables + 1
@@ -209,7 +225,7 @@ class _Writer:
         given = [self.codes[source] for source in operands(node)]
         if node.op is not Ops.CALL:
             return expression(node, given, self.c)
-        name, declarations = _function(node.src[0], node.arg.name, self.c.target)
+        name, declarations = _function(type(self), node.src[0], node.arg.name, self.c.target)
         self.c.declarations.update(dict.fromkeys(declarations))
         return Code(f"{name}({', '.join(code.text for code in given)})")
 
@@ -229,7 +245,7 @@ class _Writer:
             self.body(self.order.bodies[end])
             return
         if loop.arg.kind is AxisType.UPCAST and 1 < extent(loop) <= _MAX_UNROLLED:
-            self.line(f"#pragma GCC unroll {extent(loop)}")
+            self.line(f"{self.unroll} {extent(loop)}")
         self.line(f"for ({kind} {name} = 0; {name} < {count}; {name}++) {{")
         self.codes[loop] = Code(name)
         self.depth += 1

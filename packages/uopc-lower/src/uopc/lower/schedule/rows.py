@@ -52,7 +52,7 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
         count,
     )
     setting = Setting(target, threads=1, rows=within, blocks=blocks)
-    nests = _in_place(trim(nests, multiple=target.vector_bytes))
+    nests = in_place(trim(nests, multiple=target.vector_bytes))
     ranges = rows.where([True] * len(loops))
     # Each block fills the scratch memory anew, even with values that do not depend on its rows.
     anew = {x: x.after(*ranges) for nest in nests for x in nest.nodes if x.op is Ops.ALLOC}
@@ -60,7 +60,7 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
     return chain(effects, anew).end(*ranges)
 
 
-def _in_place(nests: Sequence[LoopNest]) -> list[LoopNest]:
+def in_place(nests: Sequence[LoopNest]) -> list[LoopNest]:
     """Let a map overwrite the scratch memory that it is the last to read, element by element."""
     nests = list(nests)
     for position in range(len(nests)):
@@ -89,10 +89,10 @@ def _work(nest: LoopNest) -> float:
 
 def _block_rows(kernel: RowKernel, target: Target) -> int:
     *outer, last = kernel.rows
-    allocations = {x for nest in _in_place(kernel.nests) for x in nest.nodes if x.op is Ops.ALLOC}
+    allocations = {x for nest in in_place(kernel.nests) for x in nest.nodes if x.op is Ops.ALLOC}
     row_bytes = sum([_pitch(memory) * memory.dtype.itemsize for memory in allocations])
     most = min(_BLOCK_ROWS, target.l1_bytes // 2 // row_bytes)
-    contracts = any(_shares_an_operand(nest, last) for nest in kernel.nests)
+    contracts = any(shares_an_operand(nest, last) for nest in kernel.nests)
     if contracts:
         fitting = target.l2_bytes // 2 // row_bytes // _MIN_PRODUCT_BLOCK_ROWS
         most = min(_PRODUCT_BLOCK_ROWS, max(fitting, 1) * _MIN_PRODUCT_BLOCK_ROWS)
@@ -103,7 +103,7 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
     return next((n for n in range(most, most * 5 // 8, -1) if extent(last) % n == 0), even)
 
 
-def _shares_an_operand(nest: LoopNest, rows: UOp) -> bool:
+def shares_an_operand(nest: LoopNest, rows: UOp) -> bool:
     """Whether the nest sums a product, with a matrix that all rows share."""
     terms = [x.src[0] for x in nest.reductions if x.src[0].op is Ops.MUL]
     loads = [x for term in terms for x in term.toposort() if x.op is Ops.LOAD]
