@@ -115,10 +115,10 @@ def difference(result: Array, reference: Array) -> float:
 
 
 def disagreements(results: Mapping[str, Array]) -> dict[str, str]:
-    """What is wrong with each result that differs from the first rival's."""
-    judge = next((name for name in results if PEERS[name].library != "uopc"), None)
-    if judge is None:
+    """What is wrong with each result that differs from the first rival's, or else the first."""
+    if len(results) < 2:
         return {name: "is not finite" for name in results if not np.isfinite(results[name]).all()}
+    judge = min(results, key=lambda name: PEERS[name].library == "uopc")
     errors = {name: difference(result, results[judge]) for name, result in results.items()}
     return {
         name: f"differs from {judge} by {error:.1e}"

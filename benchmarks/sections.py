@@ -116,6 +116,27 @@ def untuned(context: Context) -> None:
         )
 
 
+def searched(context: Context) -> None:
+    """the timed search of UOPC_OPT=2, against the default schedules"""
+    report = context.report
+    text = "Milliseconds per call, after a search from an empty cache. The gain is opt 1 ÷ opt 2."
+    report.heading("Timed search", text)
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        Remote("uopc", UOPC_OPT="1") as default,
+        Remote("uopc-opt2", UOPC_OPT="2", UOPC_CACHE=cache) as search,
+    ):
+        for workload in context.table(TABLE, "opt 1", "opt 2", "gain"):
+            outcome = race(workload, [default, search], context.effort)
+            times = {each.name: outcome.times.get(each.name) for each in (default, search)}
+            cells = ["~" * (x in outcome.disturbed) + number(times[x], MILLI) for x in times]
+            report.row(workload.name, *cells, number(_ratio(*times.values())))
+            if outcome.disturbed:
+                report.note(DISTURBED)
+            for name, message in outcome.problems.items():
+                report.problem(name, workload.name, message)
+
+
 def compiling(context: Context) -> None:
     """the first step with an empty and a warm cache, and 24 layers against 2"""
     report, tries = context.report, min(3, context.effort.rounds)
@@ -318,6 +339,7 @@ SECTIONS: dict[str, Callable[[Context], None]] = {
     "speed": speed,
     "eager": eager,
     "sweep": untuned,
+    "search": searched,
     "compile": compiling,
     "memory": memory,
     "sharing": sharing,

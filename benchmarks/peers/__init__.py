@@ -19,6 +19,7 @@ class Peer(NamedTuple):
 PEERS = {
     "uopc": Peer("uopc", compiled=True),
     "uopc-eager": Peer("uopc", compiled=False),
+    "uopc-opt2": Peer("uopc", compiled=True),
     "torch": Peer("torch", compiled=False),
     "torch.compile": Peer("torch", compiled=True),
     "jax": Peer("jax", compiled=True),

@@ -10,15 +10,15 @@ import pytest
 import uopc.lower
 from uopc import nn
 from uopc.examples.mnist import MLP
-from uopc.tensor import Tensor, jit, plan, plans, settings
+from uopc.tensor import Tensor, builds, jit, plan, plans, settings
 
 
 @pytest.fixture
 def compiles(monkeypatch):
     """A list that grows whenever a plan is made, starting from an empty plan cache."""
-    made, original = [], plans.program_for
+    made, original = [], builds.program_for
     monkeypatch.setattr(plans, "_PLANS", type(plans._PLANS)())
-    monkeypatch.setattr(plans, "program_for", lambda *args: made.append(None) or original(*args))
+    monkeypatch.setattr(builds, "program_for", lambda *args: made.append(None) or original(*args))
     return made
 
 

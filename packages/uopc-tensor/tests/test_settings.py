@@ -20,6 +20,7 @@ from uopc.tensor.config import Settings, current, from_environment
         ({"DEBUG": "2", "UOPC_DEBUG": "0"}, Settings()),
         ({"UOPC_OPT": "", "UOPC_THREADS": "", "CC": ""}, Settings()),
         ({"UOPC_THREADS": "3", "UOPC_CHECK_JIT": "1"}, Settings(threads=3, check_jit=True)),
+        ({"UOPC_OPT": "2", "UOPC_SEARCH_SECONDS": "90"}, Settings(opt=2, search_seconds=90)),
         ({"UOPC_DEVICE": "CUDA", "UOPC_CACHE": "a b"}, Settings(device="cuda", cache="a b")),
         ({"CC": "clang", "CFLAGS": "-g '-DX=a b'"}, Settings(cc="clang", cflags=("-g", "-DX=a b"))),
     ],

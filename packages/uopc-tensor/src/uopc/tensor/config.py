@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,12 @@ from typing import Any, Final
 
 from uopc.tensor.modes import scoped
 
-_RANGES: Final = {"opt": range(3), "debug": range(5), "threads": range(1, 1025)}
+_RANGES: Final = {
+    "opt": range(3),
+    "debug": range(5),
+    "threads": range(1, 1025),
+    "search_seconds": range(1, 86401),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +35,7 @@ class Settings:
     cflags: tuple[str, ...] = ()
     fuse_reduce: bool = False
     check_jit: bool = False
+    search_seconds: int = 20
 
     def __post_init__(self) -> None:
         for name in _RANGES:
@@ -38,7 +45,7 @@ class Settings:
                 raise ValueError(f"settings: {name} {_must_be(_RANGES[name], value)}")
         # All that a plan depends on, in a form that is quick to hash.
         fields = (self.opt, self.threads, self.cache, self.cc, self.cflags, self.fuse_reduce)
-        object.__setattr__(self, "key", repr(fields))
+        object.__setattr__(self, "key", repr((*fields, self.search_seconds)))
 
     key: str = dataclasses.field(init=False, repr=False)
 
@@ -63,6 +70,7 @@ def settings(
     cflags: str | Sequence[str] | None = None,
     fuse_reduce: bool | None = None,
     check_jit: bool | None = None,
+    search_seconds: int | None = None,
 ) -> Iterator[None]:
     """A block, or a decorator, within which this thread uses other settings.
 
@@ -79,6 +87,7 @@ def settings(
         "cflags": None if flags is None else tuple(flags),
         "fuse_reduce": fuse_reduce,
         "check_jit": check_jit,
+        "search_seconds": search_seconds,
     }
     changes = {name: value for name, value in given.items() if value is not None}
     with scoped(_SCOPED, dataclasses.replace(current(), **changes)):
@@ -101,13 +110,12 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
     given = {name: text.strip() for name, text in environment.items() if text.strip()}
     fields: dict[str, Any] = {}
     for name, allowed in (_RANGES | {"check_jit": range(2)}).items():
-        spellings = {str(number): number for number in allowed}
         if (text := given.get(variable := f"UOPC_{name.upper()}")) is not None:
-            if text not in spellings:
+            if not _spells(text, allowed):
                 raise ValueError(f"{variable} {_must_be(allowed, text)}")
-            fields[name] = spellings[text]
-        elif name in ("opt", "debug") and (plain := given.get(name.upper(), "")) in spellings:
-            fields[name] = spellings[plain]  # Other programs use these names for other things.
+            fields[name] = int(text)
+        elif name in ("opt", "debug") and _spells(plain := given.get(name.upper(), ""), allowed):
+            fields[name] = int(plain)  # Other programs use these names for other things.
     try:
         flags = tuple(shlex.split(given.get("CFLAGS", "")))
     except ValueError as error:
@@ -116,6 +124,10 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
     return Settings(
         device=device, cache=given.get("UOPC_CACHE"), cc=given.get("CC"), cflags=flags, **fields
     )
+
+
+def _spells(text: str, allowed: range) -> bool:
+    return re.fullmatch("0|[1-9][0-9]{0,8}", text) is not None and int(text) in allowed
 
 
 def _must_be(allowed: range, value: object) -> str:

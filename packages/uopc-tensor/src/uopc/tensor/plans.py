@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from uopc.ir import Ops, UOp, sink
-from uopc.ir.abi import Buffer, Executable, Kernel, Program
+from uopc.ir.abi import Buffer, Kernel
 from uopc.lower import Options
 from uopc.tensor import reports
+from uopc.tensor.builds import Build
 from uopc.tensor.config import current
 from uopc.tensor.devices import open_device
 from uopc.tensor.graph import Entries, Graph, buffers, build, number_kinds
-from uopc.tensor.programs import program_for
 from uopc.tensor.values import KEY, LOCK
 
 # A program uses a handful of plans. This leaves room for many shapes, in some tens of megabytes.
@@ -55,8 +55,7 @@ class Plan:
         self._places = [places[node] for node in results]
         self._constants = constants
         self._device = open_device(device)
-        self._program: Program | None = None
-        self._executable: Executable | None = None
+        self._build: Build | None = None
         self._outputs: list[tuple[int, int | None]] = []
         self._compilation: reports.Compilation | None = None
         if computed:
@@ -65,21 +64,19 @@ class Plan:
             read = {node.arg.slot for node in nodes if node.op is Ops.BUFFER}
             free = (donated & read).difference(copies.values())
             options = Options(opt=chosen.opt, fuse_reduce=chosen.fuse_reduce)
-            self._program, recalled = program_for(whole, self._device, options, free)
-            self._executable = self._device.load(self._program)
-            self._outputs = [(out.layout.nbytes, out.reuses) for out in self._program.outputs]
+            self._build = built = Build(whole, self._device, options, free)
+            self._outputs = [(out.layout.nbytes, out.reuses) for out in built.program.outputs]
             seconds = time.perf_counter() - started
-            built = self._executable.compiled
-            self._compilation = reports.Compilation(seconds, recalled, built, reason)
+            self._compilation = reports.Compilation(seconds, built.recalled, built.compiled, reason)
         self._overwritten = [slot for _, slot in self._outputs if slot is not None]
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        return self._program.kernels if self._program else ()
+        return self._build.program.kernels if self._build else ()
 
     @property
     def arena_bytes(self) -> int:
-        return self._program.arena_bytes if self._program else 0
+        return self._build.program.arena_bytes if self._build else 0
 
     def __repr__(self) -> str:
         names = " ".join(kernel.name for kernel in self.kernels)
@@ -97,13 +94,13 @@ class Plan:
         """Run, and make the changes. Even under Ctrl-C, both happen or neither does."""
         finished = bytearray(1)
         try:
-            if self._executable is None or self._program is None:
+            if (built := self._build) is None:
                 finished[0] = 1
             elif level := current().debug:
-                run = reports.Run(self._executable, inputs, outputs, numbers)
-                reports.run_and_report(level, self._program, run, self._compilation, finished)
+                run = reports.Run(built.executable(inputs, numbers), inputs, outputs, numbers)
+                reports.run_and_report(level, built.program, run, self._compilation, finished)
             else:
-                self._executable.run(inputs, outputs, numbers, finished)
+                built.executable(inputs, numbers).run(inputs, outputs, numbers, finished)
             if changes:
                 commit(changes)
         except BaseException:

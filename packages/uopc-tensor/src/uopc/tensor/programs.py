@@ -16,24 +16,41 @@ import uopc.lower
 from uopc.ir import UOp
 from uopc.ir.abi import Device, Program
 from uopc.lower import Options
+from uopc.lower.search import Measure
+from uopc.tensor.config import current
 
 
 def program_for(
-    graph: UOp, device: Device, options: Options, donated: frozenset[int]
+    graph: UOp,
+    device: Device,
+    options: Options,
+    donated: frozenset[int],
+    measure: Measure | None = None,
 ) -> tuple[Program, bool]:
-    """The lowered graph, and whether the disk cache held it."""
-    name = _name(graph, repr((_compiler_version(), device.target, options, sorted(donated))))
+    """The lowered graph, and whether the disk cache held it.
+
+    With `opt=2` and no `measure` to choose, a new program has the default kernels and is not kept.
+    """
+    name = _name(graph, f"{context(device, options)} {sorted(donated)}")
     if (data := device.recall(name)) is not None:
         stored: Program = pickle.loads(data)
         return stored, True
-    program = uopc.lower.lower(graph, device.target, options, donated=donated)
-    device.remember(name, pickle.dumps(program))
+    program = uopc.lower.lower(graph, device.target, options, donated=donated, measure=measure)
+    if options.opt < 2 or measure is not None:
+        device.remember(name, pickle.dumps(program))
     return program, False
 
 
-def _name(graph: UOp, context: str) -> str:
+def context(device: Device, options: Options) -> str:
+    """All that decides a program besides its graph. A search's outcome depends on more settings."""
+    chosen = current()
+    timed = (chosen.cc, chosen.cflags, chosen.search_seconds) if options.opt == 2 else ()
+    return repr((_compiler_version(), device.target, options, *timed))
+
+
+def _name(graph: UOp, heading: str) -> str:
     numbers: dict[UOp, int] = {}
-    lines = [context]
+    lines = [heading]
     for node in graph.toposort():
         numbers[node] = len(numbers)
         sources = [numbers[source] for source in node.src]
