@@ -1,6 +1,7 @@
 import dataclasses
 import importlib.util
 import os
+import re
 import signal
 
 import numpy as np
@@ -48,7 +49,7 @@ def test_the_command_prints_and_writes_its_tables(tmp_path, capsys):
     row = next(line for line in text.splitlines() if line.startswith("| matmul-1x768x3072 "))
     ours, theirs, ratio = (float(cell.strip(" ~")) for cell in row.split("|")[2:5])
     assert ratio == pytest.approx(theirs / ours, rel=0.02, abs=0.01)
-    assert "| r_1_3072" in text
+    assert re.search(r"^\| r_(1_)?3072 ", text, re.MULTILINE)
 
 
 @pytest.mark.parametrize("arguments", [["fast"], ["-p", "torhc"], ["memory", "--chart", "a.svg"]])
