@@ -20,7 +20,7 @@ from uopc.lower.costs import CYCLES_PER_CHUNK, size
 from uopc.lower.kernelize.cut import Cut, Home, stored_slots
 from uopc.lower.kernelize.homes import MAX_BODY_NODES
 from uopc.lower.kernelize.recompute import GROWTH
-from uopc.lower.kernelize.shapes import is_contraction, is_reduction, rows_read
+from uopc.lower.kernelize.shapes import hides_scores, is_contraction, is_reduction, rows_read
 from uopc.lower.options import Options
 
 # More streams than these defeat the hardware prefetcher, or make kernels too unlike to be shared.
@@ -46,8 +46,15 @@ class Nest:
         return self.reduction is not None and is_contraction(self.reduction)
 
     @property
+    def hides_scores(self) -> bool:
+        return any(hides_scores(write.src[1]) for write in self.writes)
+
+    @property
     def work(self) -> int:
         return size(self.reduction.src[0] if self.reduction is not None else self.writes[0].src[1])
+
+
+_Edge = tuple[Nest, Nest, Home]  # a writer, a reader, and what passes between them
 
 
 @dataclass(eq=False)
@@ -209,6 +216,17 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> str | None:
         return "the kernel would have too many loop nests"
     if max(h.layout.nbytes for h in inside) > rows * target.l2_bytes // 2:
         return "a row would not fit in the cache"
+    # Only within one kernel can all loops over masked scores stop early, which outweighs the rest.
+    scores = {size(nest.writes[0].src[1]) for nest in nests if nest.hides_scores}
+    shortens = any(home.layout.size in scores for _, _, home in edges)
+    if not shortens and (refusal := _drawback(nests, edges, rows, target)):
+        return refusal
+    group.nests, group.rows = nests, rows
+    return None
+
+
+def _drawback(nests: list[Nest], edges: list[_Edge], rows: int, target: Target) -> str | None:
+    """Why sharing rows would leave too few threads, or a product too little reuse."""
     vectors = sum([nest.work for nest in nests]) * 4 // target.vector_bytes
     if rows < max(target.threads, 2) and vectors > 2 * CYCLES_PER_CHUNK:
         return "they share too few rows"
@@ -219,7 +237,6 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> str | None:
             return "the value is too small a part of what the product reads and writes"
     if not all(_packs_well(nest, rows, target) for nest in nests if nest.contracts):
         return "a product would pack its other operand too often"
-    group.nests, group.rows = nests, rows
     return None
 
 

@@ -17,6 +17,7 @@ from uopc.lower.kernelize.shapes import (
     REARRANGEMENTS,
     is_batched,
     is_contraction,
+    is_length_mask,
     is_reduction,
     leading_rows,
 )
@@ -154,6 +155,8 @@ def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
         node.op in (Ops.CAST, Ops.CONST) or node.op not in _COMPUTED for node in nodes
     ):
         return None
+    if work <= _MAX_REPEATED_MASK and is_length_mask(value):
+        return False  # It can shorten only the loops that compute it.
     repeated = [use for use in uses if use.repeats > 1]
     if any(use.within is not None and is_contraction(use.within) for use in repeated):
         padded = any(node.op in (Ops.PAD, Ops.INDEX) for node in nodes)

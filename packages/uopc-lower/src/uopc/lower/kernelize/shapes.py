@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Final
 
-from uopc.ir import Ops, UOp
+from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.ops import VIEWS
 from uopc.lower.costs import size
 
@@ -24,9 +24,7 @@ def is_contraction(node: UOp) -> bool:
     """Whether the node sums a product of two operands, both of which are read repeatedly."""
     if node.op is not Ops.REDUCE or node.arg.op is not Ops.ADD:
         return False
-    product = node.src[0]
-    while product.op in VIEWS:
-        product = product.src[0]
+    product = _under_views(node.src[0])
     return product.op is Ops.MUL and all(_is_broadcast(operand) for operand in product.src)
 
 
@@ -64,6 +62,31 @@ def varies(node: UOp, axis: int) -> bool:
             return True
         node = source
     return False
+
+
+def is_length_mask(value: UOp) -> bool:
+    """Whether the value compares positions with run-time data, at most one number for each row."""
+    if value.dtype is not dtypes.bool or not value.shape:
+        return False
+    nodes = value.toposort()
+    sizes = [size(node) for node in nodes if node.op is Ops.BUFFER]
+    counts = any(node.op is Ops.ARANGE and size(node) == value.shape[-1] for node in nodes)
+    return counts and bool(sizes) and max(sizes) * value.shape[-1] <= size(value)
+
+
+def hides_scores(value: UOp) -> bool:
+    """Whether the value is -inf beyond a run-time length, so that a softmax can stop there."""
+    value = _under_views(value)
+    if value.op is not Ops.WHERE:
+        return False
+    fills = [node.arg for node in map(_under_views, value.src[1:]) if node.op is Ops.CONST]
+    return -math.inf in fills and is_length_mask(value.src[0])
+
+
+def _under_views(node: UOp) -> UOp:
+    while node.op in VIEWS:
+        node = node.src[0]
+    return node
 
 
 def leading_rows(node: UOp) -> int:

@@ -1,12 +1,14 @@
 """Stop the loops of a masked softmax where the mask hides everything that is left.
 
-Beyond some column, a mask such as `j <= i` makes every score in a block of rows -inf. Such a score
-never wins the maximum, and its weight is an exact zero that adds to no sum and multiplies nothing.
-So each nest stops at that column, and only what others will read of the rest is filled in.
+Beyond some column, a mask such as `j <= i`, or `j < length` for a length that is read from memory,
+makes every score in a block of rows -inf. Such a score never wins the maximum, and its weight is an
+exact zero that adds to no sum and multiplies nothing. So each nest stops at that column, and only
+what others will read of the rest is filled in.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Final
@@ -19,9 +21,11 @@ from uopc.lower.indices import (
     INDEX,
     TRUE,
     ZERO,
+    as_index,
     counters_in,
     extent,
     greatest,
+    index_const,
     least,
     rebind,
 )
@@ -29,6 +33,8 @@ from uopc.lower.nests import LoopNest
 
 # Shorter rows lose more to the extra loops than they gain.
 _MIN_COLUMNS: Final = 128
+# A run-time limit is computed for each row of a block in turn, if it has no more rows than these.
+_MAX_LIMITS: Final = 64
 _HIDDEN: Final = -math.inf
 
 # For some nodes, their value in the hidden columns: -inf, or the weight 0.
@@ -54,31 +60,59 @@ def trim(nests: Sequence[LoopNest], multiple: int) -> list[LoopNest]:
 
 
 def _masked(store: UOp, nest: LoopNest) -> tuple[Linear, dict[UOp, UOp]] | None:
-    """For scores under a mask: the column from which they are all -inf, and the mask's value there."""
-    column, value = nest.axes[-1], store.src[1]
+    """For masked scores: the column from which all are -inf, and the mask's value there."""
+    value = store.src[1]
     if value.op is not Ops.WHERE or store.src[0].addrspace is AddrSpace.GLOBAL:
         return None
-    for mask in value.src[0].toposort():
-        if (
-            mask.op is not Ops.CMPLT
-            or mask.src[0].dtype is not INDEX
-            or mask.src[1].op is not Ops.CONST
-        ):
-            continue
-        form = Linear.of(mask.src[0]) - mask.src[1].arg
-        factor = form.terms.get(column, 0)
-        if abs(factor) != 1 or not form.fits():
-            continue
-        # The comparison changes where the column reaches `edge`.
-        edge = (form - Linear.of(column) * factor) * -factor + (factor < 0)
-        if any(column in counters_in(term) for term in edge.terms):
-            continue
-        inner = {t: k for t, k in edge.terms.items() if counters_in(t) & set(nest.axes)}
-        edge = edge - Linear(INDEX, inner) + Linear(INDEX, inner).high
-        known = {mask: TRUE if factor < 0 else FALSE}
+    edges = {x: edge for x in value.src[0].toposort() if (edge := _edge(x, nest)) is not None}
+    # One comparison may hide the rest, as in `a & b`, or it may take all of them, as in `a | b`.
+    for masks in [*[[mask] for mask in edges], list(edges)] if edges else ():
+        known = {mask: edges[mask][1] for mask in masks}
         if _is(rebind(value.toposort(), known)[value], _HIDDEN):
-            return edge, known
+            return functools.reduce(greatest, [edges[mask][0] for mask in masks]), known
     return None
+
+
+def _edge(mask: UOp, nest: LoopNest) -> tuple[Linear, UOp] | None:
+    """For a comparison: a column from which it has one value in the block, and that value."""
+    column = nest.axes[-1]
+    if mask.op is not Ops.CMPLT or not mask.src[0].dtype.is_int:
+        return None
+    left, right = map(as_index, mask.src)
+    if left and not right:
+        right = _limit(mask.src[1], left, nest)
+    elif right and not left:
+        left = _limit(mask.src[0], right, nest)
+    if not left or not right:
+        return None
+    form = left - right
+    factor = form.terms.get(column, 0)
+    if abs(factor) != 1 or not form.fits():
+        return None
+    edge = (form - Linear.of(column) * factor) * -factor + (factor < 0)
+    if any(column in counters_in(term) for term in edge.terms):
+        return None
+    inner = Linear(INDEX, {t: k for t, k in edge.terms.items() if counters_in(t) & set(nest.axes)})
+    return edge - inner + inner.high, TRUE if factor < 0 else FALSE
+
+
+def _limit(limit: UOp, index: Linear, nest: LoopNest) -> Linear | None:
+    """The block's greatest value of a run-time integer, to which a rising `index` is compared."""
+    column, nodes = nest.axes[-1], limit.toposort()
+    rows = counters_in(limit) & set(nest.axes)
+    if (
+        index.terms.get(column) != 1
+        or limit.dtype.max > INDEX.max
+        or not rows <= set(nest.axes[:-1][:1])
+        or any(extent(row) > _MAX_LIMITS for row in rows)
+        or any(node.op in (Ops.ALLOC, Ops.REDUCE) for node in nodes)
+    ):
+        return None
+    for row in rows:
+        each = [rebind(nodes, {row: index_const(at)})[limit] for at in range(extent(row))]
+        limit = functools.reduce(UOp.maximum, dict.fromkeys(each))
+    # Beyond these bounds it compares alike, and within them no sum of indices wraps around.
+    return least(Linear.of(limit.cast(INDEX).maximum(index.low - 1)), ZERO + (index.high + 1))
 
 
 def _is(node: UOp, value: float) -> bool:
@@ -129,7 +163,7 @@ def _trimmed(
 
 
 def _column_of(access: UOp, axes: Sequence[UOp]) -> UOp | None:
-    """The axis that is the column of a scratch access, whose only other index is the block's row."""
+    """The column of a scratch access, if its only other index is the block's row."""
     form = Linear.of(access.src[0].src[1])
     along = [term for term, factor in form.terms.items() if factor == 1]
     if memory_root(access).op is not Ops.ALLOC or form.constant or len(along) != 1:
@@ -160,11 +194,12 @@ def _hidden_values(nodes: list[UOp], weights: Iterable[UOp], maxima: set[UOp]) -
             # If the maximum is -inf or NaN, so that this is NaN, the visible columns are NaN too.
             if src[1].src[0].op is Ops.LOAD and memory_root(src[1].src[0]) in maxima:
                 hidden[node] = _HIDDEN
-        elif op in (Ops.EXP, Ops.EXP2) and kinds[0] == _HIDDEN:
-            hidden[node] = 0.0
-        elif op is Ops.WHERE and kinds[1] == 0 and _is(src[2], 0):
-            hidden[node] = 0.0
-        elif (op is Ops.MUL and 0 in kinds) or (op in (Ops.DIV, Ops.CAST) and kinds[0] == 0):
+        elif (
+            (op in (Ops.EXP, Ops.EXP2) and kinds[0] == _HIDDEN)
+            or (op is Ops.WHERE and kinds[1] == 0 and _is(src[2], 0))
+            or (op is Ops.MUL and 0 in kinds)
+            or (op in (Ops.DIV, Ops.CAST) and kinds[0] == 0)
+        ):
             hidden[node] = 0.0
     return hidden
 
