@@ -49,17 +49,18 @@ def _future(shape: Shape) -> UOp:
 
 
 def _masked(scores: UOp, mask: UOp, causal: bool) -> tuple[UOp, UOp]:
-    """The masked scores, and which queries see a key. The others stay unmasked, to give no NaN."""
+    """The masked scores, and which queries see a key. The others see key 0, to give no NaN."""
     if mask.dtype.is_int:
         raise TypeError(f"{_NAME}: the mask must be bool or float, got {described(mask)}")
     stretched(_NAME, mask, scores.shape)
     mask = mask.expand(broadcast_shape(_NAME, mask.shape, scores.shape[-2:] if causal else (1, 1)))
     visible = mask.ne(-math.inf) if mask.dtype.is_float else mask
     sees = any_(visible & ~_future(mask.shape) if causal else visible, (len(mask.shape) - 1,))
-    mask = sees.expand(mask.shape).where(mask, not mask.dtype.is_float)
+    # Unmasking no more than that lets the loops still stop where the mask hides all the rest.
+    stand_in = ~sees.expand(mask.shape) & (positions(mask.shape, len(mask.shape) - 1) < 1)
     if mask.dtype.is_float:
-        return scores + mask.cast(scores.dtype).expand(scores.shape), sees
-    return mask.expand(scores.shape).where(scores, -math.inf), sees
+        return scores + stand_in.where(0, mask).cast(scores.dtype).expand(scores.shape), sees
+    return (mask | stand_in).expand(scores.shape).where(scores, -math.inf), sees
 
 
 def _attention(

@@ -1,7 +1,7 @@
 """The graphs behind `x[key]` and `x[key] = value`, for a key that `indexing` has taken apart.
 
-Fixed slices are views. The axes that are indexed at run time move to the front, where one INDEX or
-one SCATTER takes them all.
+Fixed slices are views. To read, the axes that are indexed at run time move to the front, where one
+INDEX takes them all. To write, one SCATTER lists places in `x` as it lies, which needs no copy.
 """
 
 from __future__ import annotations
@@ -50,12 +50,13 @@ class _Selection:
         runs: dict[int, UOp] = {}
         self.fixed: dict[int, Span] = {}
         axes = [entry for entry in key.entries if entry != NEW_AXIS]
+        scattered = _scattered_axes(axes, old) if writes else 0
         for axis, (entry, length) in enumerate(zip(axes, old, strict=True)):
             if not isinstance(entry, Span):
                 arrays[axis] = checked_index(name, next(remaining), length, wraps=True)
             elif entry.low is None:
                 runs[axis] = _run(confined(next(remaining), length - entry.width + 1), entry)
-            elif writes and entry.step != 1:
+            elif axis < scattered:
                 runs[axis] = _run(UOp.const(entry.low, position_dtype(length)), entry)
             else:
                 self.fixed[axis] = entry
@@ -86,6 +87,14 @@ class _Selection:
                 next(numbers)
         self.gathered_shape = joint + tuple([span.taken for span in self.fixed.values()])
         self.order = [[*gathered, *runs, *self.fixed].index(label) for label in labels]
+
+
+def _scattered_axes(entries: Sequence[Span | str], shape: Shape) -> int:
+    """In how many leading axes a write lists its places. A plain block needs no list."""
+    if all(isinstance(x, Span) and x.low is not None and x.step == 1 for x in entries):
+        return 0
+    partial = [axis for axis, length in enumerate(shape) if entries[axis] != Span(0, length)]
+    return partial[-1] + 1
 
 
 def _run(low: UOp, span: Span) -> UOp:
@@ -129,8 +138,7 @@ def setitem(x: UOp, value: UOp, *operands: UOp, key: Key) -> UOp:
     block = block.reshape([selection.gathered_shape[axis] for axis in selection.order])
     block = block.permute(_inverse(selection.order))
     if selection.indices:
-        old = x.shrink(selection.spans).permute(selection.indexed_first)
-        block = UOp(Ops.SCATTER, (old, block, *selection.indices))
-    block = block.permute(_inverse(selection.indexed_first))
+        by_axis = dict(zip(selection.indexed_first, selection.indices))
+        return UOp(Ops.SCATTER, (x, block, *[by_axis[axis] for axis in sorted(by_axis)]))
     margins = [(start, n - stop) for (start, stop), n in zip(selection.spans, x.shape, strict=True)]
     return padded(block, margins, x)
