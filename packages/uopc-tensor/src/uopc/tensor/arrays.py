@@ -31,7 +31,9 @@ def upload(data: Any, dtype: DType | None, device: str) -> Value:
         raise TypeError(f"Tensor: dtype must be one of dtypes, such as dtypes.f32, got {dtype!r}")
     array = data if type(data) is np.ndarray else _as_array(data)
     dtype = dtype or _DEFAULTS.get(array.dtype) or _default_dtype(array)
-    if array.dtype != STORED_AS[dtype] or dtype is dtypes.bf16:
+    if dtype is dtypes.bf16 and array.dtype.name == "bfloat16" and array.dtype.isnative:
+        array = array.view(np.uint16)
+    elif array.dtype != STORED_AS[dtype] or dtype is dtypes.bf16:
         array = _converted(array, dtype)
     return store(array, dtype, device)
 
