@@ -23,6 +23,18 @@ test_functions = compare(
     + [Case(ours, theirs, x=x) for ours, theirs in ACTIVATIONS.items() for x in layouts()]
 )
 
+ANGLES = ["asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
+test_inverse_and_hyperbolic_functions = compare(
+    [Case(f"x.{name}()", x=[-0.9, -0.3, 0.0, 1e-6, 0.7]) for name in ANGLES if name != "acosh"]
+    + [Case(f"x.{name}()", x=[1.01, 2.5, 40.0]) for name in ANGLES[2:-1]]
+    + [Case(f"x.{name}()", order=0, x=[*SPECIAL, 1.0, -1.0, 89.0, -1e30]) for name in ANGLES]
+)
+
+test_fmod = compare(
+    [Case("x.fmod(y)", x=floats(11), y=floats(11, low=0.5))]
+    + [Case(e, x=ints(37), y=ints(37, low=1)) for e in ("x.fmod(y)", "x.fmod(-y)")]
+)
+
 test_special_values = compare(
     [
         Case(f"x.{name}()", order=0, x=SPECIAL)

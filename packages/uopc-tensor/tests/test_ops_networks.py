@@ -72,6 +72,10 @@ test_convolution = compare(
         function("conv2d", "w", x=floats(0, 2, 5, 5), w=floats(3, 2, 3, 3)),
         function("conv1d", "w, b, stride=2", x=floats(2, 3, 37), w=floats(5, 3, 4), b=floats(5)),
         function("conv1d", "w, padding='same', dilation=2", x=floats(3, 13), w=floats(2, 3, 4)),
+        function("conv3d", "w, padding=1, stride=2", x=floats(2, 3, 4, 5), w=floats(3, 2, 2, 3, 2)),
+        function("conv_transpose1d", "w, stride=3", x=floats(2, 3, 5), w=floats(3, 2, 4)),
+        function("conv_transpose3d", "w, stride=2", x=floats(2, 2, 3, 2), w=floats(2, 1, 2, 3, 2)),
+        function("max_pool3d", "2, padding=1", x=floats(2, 3, 4, 5)),
         function("conv_transpose2d", "w, b, stride=2", x=IMAGES, w=floats(4, 3, 2, 2), b=floats(3)),
         function(
             "conv_transpose2d",

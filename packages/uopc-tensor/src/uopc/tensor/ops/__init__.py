@@ -18,6 +18,7 @@ from uopc.tensor.ops.randomness import Randomness
 from uopc.tensor.ops.reductions import Reductions
 from uopc.tensor.ops.scans import Scans
 from uopc.tensor.ops.sorting import Sorting
+from uopc.tensor.ops.trigonometry import Trigonometry
 from uopc.tensor.ops.views import Views
 
 
@@ -40,6 +41,7 @@ class Operations(
     Reductions,
     Scans,
     Sorting,
+    Trigonometry,
     Views,
 ):
     """Every family. `Logic` brings `Arithmetic` with it, and `Indexing` brings `Pieces`."""

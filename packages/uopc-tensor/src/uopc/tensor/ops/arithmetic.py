@@ -85,6 +85,15 @@ def _remainder(name: str, a: UOp, b: UOp) -> UOp:
 
 
 @_binary
+def _fmod(name: str, a: UOp, b: UOp) -> UOp:
+    a, b = _numbers(name, a, b)
+    if a.dtype.is_float:
+        return a.apply(Ops.FMOD, b)
+    rest = a % b
+    return (rest.ne(0) & (a < 0).ne(b < 0)).where(rest - b, rest)
+
+
+@_binary
 def _pow(name: str, a: UOp, b: UOp) -> UOp:
     bits = int(b.vmax).bit_length() if not b.dtype.is_float else 0
     a, b = _numbers(name, a, b)
@@ -235,6 +244,10 @@ class Arithmetic(TensorBase):
         if type(exponent) is int and 0 <= exponent <= _MAX_MULTIPLIED:
             return self._apply(_whole_power, exponent=exponent)
         return self._operate(_pow, exponent)
+
+    def fmod(self, other: Operand) -> Self:
+        """The remainder with the sign of `self`, as in C. That of `%` has the sign of `other`."""
+        return self._operate(_fmod, other)
 
     def maximum(self, other: Operand) -> Self:
         """The greater of each pair, and NaN if either is. A tie splits the gradient."""

@@ -211,6 +211,52 @@ class Convolution(TensorBase):
         """
         return self._convolve(2, (w, b), padding, stride, dilation, groups)
 
+    def conv3d(
+        self,
+        w: Operand,
+        b: Operand | None = None,
+        padding: Sizes | str = 0,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Self:
+        """`conv2d` in three dimensions, on (N, C, D, H, W)."""
+        return self._convolve(3, (w, b), padding, stride, dilation, groups)
+
+    def _transposed(
+        self,
+        rank: int,
+        operands: tuple[Operand, Operand | None],
+        padding: Sizes,
+        stride: Sizes,
+        dilation: Sizes,
+        groups: int,
+        output_padding: Sizes,
+    ) -> Self:
+        name, (w, b) = f"conv_transpose{rank}d", operands
+        return self._apply(
+            _convolve_transposed,
+            *((w,) if b is None else (w, b)),
+            padding=per_axis(name, "padding", padding, rank, 0),
+            stride=per_axis(name, "stride", stride, rank, 1),
+            dilation=per_axis(name, "dilation", dilation, rank, 1),
+            groups=per_axis(name, "groups", groups, 1, 1)[0],
+            extra=per_axis(name, "output_padding", output_padding, rank, 0),
+        )
+
+    def conv_transpose1d(
+        self,
+        w: Operand,
+        b: Operand | None = None,
+        padding: Sizes = 0,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        output_padding: Sizes = 0,
+    ) -> Self:
+        """`conv_transpose2d` in one dimension, on (N, C, L)."""
+        return self._transposed(1, (w, b), padding, stride, dilation, groups, output_padding)
+
     def conv_transpose2d(
         self,
         w: Operand,
@@ -225,13 +271,17 @@ class Convolution(TensorBase):
 
         H' = (H - 1) * stride - 2 * padding + dilation * (kh - 1) + output_padding + 1.
         """
-        name = "conv_transpose2d"
-        return self._apply(
-            _convolve_transposed,
-            *((w,) if b is None else (w, b)),
-            padding=per_axis(name, "padding", padding, 2, 0),
-            stride=per_axis(name, "stride", stride, 2, 1),
-            dilation=per_axis(name, "dilation", dilation, 2, 1),
-            groups=per_axis(name, "groups", groups, 1, 1)[0],
-            extra=per_axis(name, "output_padding", output_padding, 2, 0),
-        )
+        return self._transposed(2, (w, b), padding, stride, dilation, groups, output_padding)
+
+    def conv_transpose3d(
+        self,
+        w: Operand,
+        b: Operand | None = None,
+        padding: Sizes = 0,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        output_padding: Sizes = 0,
+    ) -> Self:
+        """`conv_transpose2d` in three dimensions, on (N, C, D, H, W)."""
+        return self._transposed(3, (w, b), padding, stride, dilation, groups, output_padding)

@@ -116,7 +116,7 @@ def _adaptive_avg_pool2d(x: UOp, sizes: tuple[int, ...]) -> UOp:
 
 
 class Pooling(TensorBase):
-    """Maxima and means of windows over the last one or two axes."""
+    """Maxima and means of windows over the last one, two or three axes."""
 
     __slots__ = ()
 
@@ -146,6 +146,18 @@ class Pooling(TensorBase):
         down, or up with `ceil_mode`. `stride` is `k` by default.
         """
         windows = _windows("max_pool2d", 2, k, stride, padding, dilation)
+        return self._apply(_max_pool, windows=windows, ceil_mode=bool(ceil_mode))
+
+    def max_pool3d(
+        self,
+        k: Sizes = 2,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+    ) -> Self:
+        """`max_pool2d` over the last three axes."""
+        windows = _windows("max_pool3d", 3, k, stride, padding, dilation)
         return self._apply(_max_pool, windows=windows, ceil_mode=bool(ceil_mode))
 
     def avg_pool1d(
