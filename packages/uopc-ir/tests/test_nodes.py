@@ -22,6 +22,10 @@ def test_equal_structure_is_one_node():
     assert UOp(Ops.ADD, [N, const(1)]) is N + 1
     assert UOp(Ops.PARAM, (), (1, dtypes.i32)) is N
     assert X.reshape([np.int64(6)]) is X.reshape((6,))
+    assert X.reshape(6) is X.reshape((6,))
+    assert X.permute(1, 0).expand(4, 3, 2) is X.permute([1, 0]).expand((4, 3, 2))
+    assert const(np.bool_(True)) is const(True)
+    assert (const(1) << N, const(8) >> N) == (1 << N, 8 >> N)
     assert N + 1 is not 1 + N
 
 
@@ -77,6 +81,7 @@ def test_types_are_inferred():
         (lambda: UOp(Ops.STACK, (X, N)), "stack: dtypes and shapes must be equal"),
         (lambda: N.where(N, N), "where: needs a bool"),
         (lambda: X.reshape((5,)), "(5,) does not suit the shape (2, 3)"),
+        (lambda: UOp(Ops.SQRT, X), "the sources must be a tuple"),
         (lambda: X.reshape((-1,)), "-1 is out of range"),
         (lambda: X.expand((4, 3)), "does not suit"),
         (lambda: X.permute((0, 0)), "does not suit"),
@@ -141,6 +146,8 @@ def test_replace_changes_the_given_fields():
     assert (N + 1).replace(op=Ops.MUL) is N * 1
     assert (N + 1).replace(src=[N, N]) is N + N
     assert const(1).replace(arg=2.0) is const(2.0)
+    assert const(1, dtypes.i64).replace(arg=2) is const(2, dtypes.i64)
+    assert const(1, dtypes.f64).replace(arg=0.1) is const(0.1, dtypes.f64)
     assert MEMORY.index(0).load().replace(arg=2).replace(arg=None).shape == ()
 
 

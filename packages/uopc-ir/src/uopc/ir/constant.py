@@ -66,4 +66,6 @@ def _plain(value: object) -> Number:
         return int(value)
     if isinstance(value, numbers.Real):
         return float(value)
+    if type(value).__name__ in ("bool", "bool_"):  # NumPy's, which is no kind of number.
+        return bool(value)
     raise UOpError(f"const: expected a bool, an int or a float, got {type(value).__name__}")

@@ -91,6 +91,8 @@ class UOp(_Fields):
     __slots__ = ()
 
     def __new__(cls, op: Ops, src: Iterable[UOp] = (), arg: Any = None) -> UOp:
+        if type(src) is UOp:
+            raise UOpError(f"{op!r}: the sources must be a tuple of UOps, got {src!r}")
         if op is not _CONST:
             return build(op, tuple(src), arg)
         if count := len(tuple(src)):
@@ -140,10 +142,13 @@ class UOp(_Fields):
     def replace(
         self, *, op: Ops | None = None, src: Iterable[UOp] | None = None, arg: Any = _KEEP
     ) -> UOp:
-        """This node with some of its fields changed."""
+        """This node with some of its fields changed. A CONST keeps its width: i64 stays i64."""
         arg = self.arg if arg is _KEEP else arg
         if op is None and self.op is not _CONST:
             return build(self.op, self.src if src is None else tuple(src), arg)
+        plain = float if self.dtype.is_float else int if self.dtype.is_int else bool
+        if self.op is _CONST and op in (None, _CONST) and type(arg) is plain:
+            arg = constant(arg, self.dtype)
         return UOp(op or self.op, self.src if src is None else src, arg)
 
     def substitute(self, replacements: Mapping[UOp, UOp]) -> UOp:
@@ -264,6 +269,12 @@ class UOp(_Fields):
     def __rmod__(self, other: Number) -> UOp:
         return self._like(other) % self
 
+    def __rlshift__(self, other: Number) -> UOp:
+        return self._like(other) << self
+
+    def __rrshift__(self, other: Number) -> UOp:
+        return self._like(other) >> self
+
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __lt__(self, other: UOp | Number) -> UOp:
@@ -316,19 +327,22 @@ class UOp(_Fields):
 
     # Shapes. A builder that would change nothing returns the node itself.
 
-    def reshape(self, shape: Sequence[int]) -> UOp:
+    def reshape(self, shape: Sequence[int] | int, *more: int) -> UOp:
         """The same elements, in row-major order, in another shape."""
-        return self if tuple(shape) == self.shape else build(Ops.RESHAPE, (self,), tuple(shape))
+        shape = _sizes(shape, more)
+        return self if shape == self.shape else build(Ops.RESHAPE, (self,), shape)
 
-    def expand(self, shape: Sequence[int]) -> UOp:
+    def expand(self, shape: Sequence[int] | int, *more: int) -> UOp:
         """Broadcast to `shape`: missing leading axes are added, and axes of size 1 repeated."""
+        shape = _sizes(shape, more)
         node = self.reshape((1,) * (len(shape) - len(self.shape)) + self.shape)
-        return node if tuple(shape) == node.shape else build(Ops.EXPAND, (node,), tuple(shape))
+        return node if shape == node.shape else build(Ops.EXPAND, (node,), shape)
 
-    def permute(self, order: Sequence[int]) -> UOp:
+    def permute(self, order: Sequence[int] | int, *more: int) -> UOp:
         """Axis i of the result is axis `order[i]` of this node."""
-        unchanged = tuple(order) == tuple(range(len(self.shape)))
-        return self if unchanged else build(Ops.PERMUTE, (self,), tuple(order))
+        order = _sizes(order, more)
+        unchanged = order == tuple(range(len(self.shape)))
+        return self if unchanged else build(Ops.PERMUTE, (self,), order)
 
     def shrink(self, spans: Sequence[tuple[int, int]]) -> UOp:
         """The elements from start up to stop, given one (start, stop) for each axis."""
@@ -435,6 +449,13 @@ def _from_rows(rows: Sequence[traversal.Row]) -> UOp:
     for op, sources, arg in rows:
         nodes.append(UOp(op, [nodes[number] for number in sources], arg))
     return nodes[-1]
+
+
+def _sizes(first: Any, more: tuple[int, ...]) -> tuple[int, ...]:
+    """The integers of a call written either `f((2, 3))` or `f(2, 3)`."""
+    if type(first) is tuple and not more:
+        return first
+    return tuple(first) if isinstance(first, Iterable) and not more else (first, *more)
 
 
 def _clipped(text: str) -> str:
