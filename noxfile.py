@@ -207,6 +207,15 @@ def fresh_install(
 
 
 @nox.session(default=False)
+def onnx(session: nox.Session) -> None:
+    """Run all node tests of the onnx package, or those whose names have one of the arguments."""
+    session.install(*from_checkout(["uopc-tensor"]), "onnx>=1.24")
+    environment = {"UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve())}
+    script = "packages/uopc-tensor/tests/onnx_cases.py"
+    session.run("python", script, *session.posargs, env=environment)
+
+
+@nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Time uopc against PyTorch, JAX, NumPy and tinygrad. `nox -s bench -- --help` has more."""
     session.install(*from_checkout(["uopc-tensor"]), *group("bench"))

@@ -1,0 +1,107 @@
+"""ONNX's standard backend interface, on NumPy arrays. This module itself is the backend."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from uopc.onnx.evaluation import evaluate
+from uopc.onnx.graphs import LAST_OPSET, Graph, Reader
+from uopc.onnx.model import Model
+from uopc.onnx.values import NUMPY_TYPES, Value, dtype_of
+from uopc.tensor import Tensor, settings
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_DEVICES: Final = {"CPU": "cpu", "CUDA": "cuda", "CUDA:0": "cuda"}
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, model: Model, device: str) -> None:
+        self._model, self._device = model, device
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """The outputs, by position or name, for inputs in a list or a dictionary, or one array."""
+        _refuse(kwargs)
+        with settings(device=self._device):
+            if isinstance(inputs, Mapping):
+                outputs = self._model(**inputs)
+            else:
+                outputs = self._model(*inputs if isinstance(inputs, Sequence) else [inputs])
+            return _arrays(outputs)
+
+
+def _arrays(outputs: Mapping[str, Value]) -> tuple[Any, ...]:
+    Tensor.realize_all(*[value for value in outputs.values() if isinstance(value, Tensor)])
+    arrays = [value.numpy().astype(NUMPY_TYPES[value.dtype]) for value in outputs.values()]
+    named: tuple[Any, ...] = base.namedtupledict("Outputs", list(outputs))(*arrays)
+    return named
+
+
+def _refuse(options: Mapping[str, Any]) -> None:
+    if options:
+        raise TypeError(f"the backend has no option {', '.join(options)}")
+
+
+def _device(device: str) -> str:
+    if not supports_device(device):
+        raise ValueError(f"the device {device!r} is not available")
+    return _DEVICES[device]
+
+
+def supports_device(device: str) -> bool:
+    """Whether "CPU" or "CUDA" can be used here."""
+    try:
+        Tensor([0], device=_DEVICES[device])
+    except (KeyError, ValueError, RuntimeError, ImportError):
+        return False
+    return True
+
+
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+    """Whether the device is there, and all of the model is supported."""
+    try:
+        return supports_device(device) and bool(prepare(model, device, **kwargs))
+    except NotImplementedError:
+        return False
+
+
+def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
+    """Load a model, whose `run(inputs)` can then be called many times."""
+    _refuse(kwargs)
+    with settings(device=_device(device)):
+        return _Prepared(Model(model), _DEVICES[device])
+
+
+def run_model(
+    model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+) -> tuple[Any, ...]:
+    """Load a model and run it once."""
+    return prepare(model, device, **kwargs).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto,
+    inputs: Any,
+    device: str = "CPU",
+    outputs_info: Any = None,
+    *,
+    opset_version: int | None = None,
+) -> tuple[Any, ...]:
+    """Run one node, by default of the latest opset. Types are inferred, with no `outputs_info`."""
+    names, outputs = ([name for name in side if name] for side in (node.input, node.output))
+    arrays = [inputs[name] for name in names] if isinstance(inputs, Mapping) else inputs
+    if len(arrays) != len(names):
+        raise TypeError(f"{node.op_type} takes {len(names)} inputs here, got {len(arrays)}")
+    with settings(device=_device(device)):
+        with Reader(opset_version or min(LAST_OPSET, onnx.defs.onnx_opset_version())) as reader:
+            graph = Graph(names, outputs, reader.nodes([node]))
+        tensors = [
+            Tensor(array, dtype_of(onnx.helper.np_dtype_to_tensor_dtype(array.dtype)))
+            for array in map(np.asarray, arrays)
+        ]
+        return _arrays(dict(zip(outputs, evaluate(graph, {}, *tensors))))

@@ -1,0 +1,266 @@
+"""From ONNX's messages to plain graphs, in which every node is known to be supported.
+
+A file that breaks the standard raises `ValueError` at once. What is merely not implemented is
+collected, so that one `NotImplementedError` can name all of it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import typing
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final, NamedTuple
+
+import onnx
+from onnx import AttributeProto, defs, helper
+
+from uopc.ir import DType
+from uopc.onnx.operators import COMPOSITES, OPERATORS
+from uopc.onnx.registry import Operator
+from uopc.onnx.values import CODES, Value, dtype_of, stored
+
+# An operator is supported in each form that it has had between these opsets.
+FIRST_OPSET: Final = 11
+LAST_OPSET: Final = 29
+_DOMAINS: Final = ("", "ai.onnx")
+
+
+class Port(NamedTuple):
+    """An input or an output. A free size is a name or None, and an unknown shape is None."""
+
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(eq=False)
+class Node:
+    """An operator's use. With no `operator` it is a composite, which ONNX defines by a graph."""
+
+    kind: str
+    name: str
+    inputs: tuple[str, ...]  # An empty name is an optional one that is left out.
+    outputs: tuple[str, ...]
+    operator: Operator | None
+    attributes: dict[str, Any]
+    opset: int
+    definition: bytes = b""  # A composite's message.
+    folded: dict[object, dict[str, Value]] = field(default_factory=dict)  # For constant inputs.
+
+    @functools.cached_property
+    def bodies(self) -> dict[str, Graph]:
+        return {name: each for name, each in self.attributes.items() if isinstance(each, Graph)}
+
+    def needs(self) -> set[str]:
+        """The names that it reads, within its bodies too."""
+        return {*filter(None, self.inputs)}.union(*(body.needs() for body in self.bodies.values()))
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes in an order in which they can run."""
+
+    inputs: list[str]
+    outputs: list[str]
+    nodes: list[Node]
+    constants: dict[str, Value] = field(default_factory=dict)
+
+    def needs(self) -> set[str]:
+        """The names that it reads and does not define."""
+        needed = set(self.outputs)
+        for node in reversed(self.nodes):
+            needed.difference_update(node.outputs)
+            needed |= node.needs()
+        return needed.difference(self.inputs, self.constants)
+
+
+def opset_of(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    """The version of the standard operators."""
+    return max((each.version for each in imports if each.domain in _DOMAINS), default=FIRST_OPSET)
+
+
+class Reader:
+    """Reads graphs of one opset, and raises at the end of its `with` if any is unsupported."""
+
+    def __init__(self, opset: int) -> None:
+        if opset > (known := defs.onnx_opset_version()):
+            raise NotImplementedError(f"not supported: opset {opset}; onnx knows up to {known}")
+        self._opset = opset
+        self._missing: set[str] = set()
+
+    def __enter__(self) -> Reader:
+        return self
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        if self._missing and kind is None:
+            raise NotImplementedError(f"not supported: {', '.join(sorted(self._missing))}")
+
+    @contextlib.contextmanager
+    def _noting(self, prefix: str = "") -> Iterator[None]:
+        try:
+            yield
+        except NotImplementedError as error:
+            self._missing.add(f"{prefix}{error}")
+
+    def ports(self, infos: Iterable[onnx.ValueInfoProto]) -> dict[str, Port]:
+        """The declared types of inputs or outputs."""
+        ports = {}
+        for info in infos:
+            with self._noting():
+                if (kind := info.type.WhichOneof("value")) is None:
+                    raise ValueError(f"{info.name!r} has no type")
+                if kind != "tensor_type":
+                    raise NotImplementedError(f"the type {kind.removesuffix('_type')}")
+                declared = info.type.tensor_type
+                shape = tuple(map(_size, declared.shape.dim))
+                dtype = dtype_of(declared.elem_type)
+                ports[info.name] = Port(dtype, shape if declared.HasField("shape") else None)
+        return ports
+
+    def graph(self, proto: onnx.GraphProto) -> Graph:
+        """The graph, with its initializers as constants."""
+        constants = {}
+        if proto.sparse_initializer:
+            self._missing.add("sparse initializers")
+        for tensor in proto.initializer:
+            with self._noting():
+                constants[tensor.name] = stored(tensor)
+        inputs = [info.name for info in proto.input if info.name not in constants]
+        return Graph(inputs, [x.name for x in proto.output], self.nodes(proto.node), constants)
+
+    def nodes(self, protos: Iterable[onnx.NodeProto]) -> list[Node]:
+        """Those of the nodes that are supported."""
+        nodes = []
+        for proto in protos:
+            with self._noting():
+                nodes.append(self._node(proto))
+        return nodes
+
+    def _node(self, proto: onnx.NodeProto) -> Node:
+        kind, schema = proto.op_type, self._schema(proto)
+        inputs, outputs = _trimmed(proto.input), _trimmed(proto.output)
+        name = proto.name or next(filter(None, outputs), "")
+        _validate(f"{kind} {name!r}", proto, schema)
+        node = Node(kind, name, inputs, outputs, OPERATORS.get(kind), {}, self._opset)
+        if node.operator is None:
+            node.definition = proto.SerializeToString()
+            return node
+        parameters = node.operator.parameters
+        if inputs and node.operator.input(len(inputs) - 1) is None:
+            self._missing.add(f"{kind} with {len(inputs)} inputs")
+        if len(outputs) > (node.operator.max_outputs or len(outputs)):
+            self._missing.add(f"{kind} with {len(outputs)} outputs")
+        for attribute in proto.attribute:
+            with self._noting(f"{kind} with "):
+                if attribute.name not in parameters:
+                    raise NotImplementedError(attribute.name)
+                wanted = parameters[attribute.name].annotation
+                node.attributes[attribute.name] = self._attribute(attribute, wanted)
+        context = {"outputs": len(outputs), "version": schema.since_version}
+        node.attributes |= {name: context[name] for name in context if name in parameters}
+        return node
+
+    def _schema(self, proto: onnx.NodeProto) -> defs.OpSchema:
+        kind = proto.op_type
+        if proto.domain not in _DOMAINS:
+            raise NotImplementedError(f"{proto.domain}.{kind}")
+        if kind not in OPERATORS and kind not in COMPOSITES:
+            raise NotImplementedError(kind)
+        if not defs.has(kind, self._opset):
+            raise ValueError(f"opset {self._opset} has no operator {kind}")
+        schema = defs.get_schema(kind, self._opset)
+        current = defs.get_schema(kind, max(self._opset, FIRST_OPSET))
+        if not current.since_version == schema.since_version <= LAST_OPSET:
+            raise NotImplementedError(f"{kind} of opset {self._opset}")
+        return schema
+
+    def _attribute(self, attribute: AttributeProto, wanted: Any) -> Any:
+        value = helper.get_attribute_value(attribute)
+        if attribute.type == AttributeProto.STRING:
+            value = value.decode(errors="replace")
+        elif attribute.type == AttributeProto.STRINGS:
+            value = [each.decode(errors="replace") for each in value]
+        elif attribute.type == AttributeProto.TENSOR:
+            value = stored(value)
+        elif attribute.type == AttributeProto.GRAPH:
+            value = self.graph(value)
+        if wanted is DType:
+            return dtype_of(value) if value else None
+        if typing.get_origin(wanted) is typing.Literal and value not in typing.get_args(wanted):
+            raise NotImplementedError(f"{attribute.name}={value}")
+        return value
+
+
+def _size(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    fixed = dimension.HasField("dim_value") and dimension.dim_value >= 0
+    return dimension.dim_value if fixed else dimension.dim_param or None
+
+
+def _trimmed(names: Sequence[str]) -> tuple[str, ...]:
+    count = max((position + 1 for position, name in enumerate(names) if name), default=0)
+    return tuple(names[:count])
+
+
+def _validate(label: str, proto: onnx.NodeProto, schema: defs.OpSchema) -> None:
+    """Check a node against the standard."""
+    for what, count, least, most in (
+        ("inputs", len(proto.input), schema.min_input, schema.max_input),
+        ("outputs", len(proto.output), schema.min_output, schema.max_output),
+    ):
+        if not least <= count <= most:
+            raise ValueError(f"{label} cannot have {count} {what}")
+    for name, formal in zip(proto.input, schema.inputs):
+        if not name and formal.option == defs.OpSchema.FormalParameterOption.Single:
+            raise ValueError(f"{label} lacks its input {formal.name}")
+    given, formals = {each.name: each.type for each in proto.attribute}, schema.attributes
+    for name, kind in given.items():
+        if name not in formals or int(formals[name].type) != kind:
+            described = AttributeProto.AttributeType.Name(kind).lower()
+            raise ValueError(f"{label} cannot have the {described} attribute {name}")
+    for name, attribute in formals.items():
+        if attribute.required and name not in given:
+            raise ValueError(f"{label} lacks its attribute {name}")
+
+
+@functools.lru_cache(maxsize=256)
+def expansion(kind: str, definition: bytes, opset: int, types: tuple[DType | None, ...]) -> Graph:
+    """The graph by which ONNX defines a composite node, for inputs of these types."""
+    schema, function = defs.get_schema(kind, opset), onnx.FunctionProto()
+    if schema.has_function:
+        version = max(each for each in schema.function_opset_versions if each <= opset)
+        function.ParseFromString(schema.get_function_with_opset_version(version))
+    else:
+        version = max(x for x in schema.context_dependent_function_opset_versions if x <= opset)
+        protos = [helper.make_tensor_type_proto(CODES[x], None) if x else None for x in types]
+        encoded = [proto.SerializeToString() if proto else b"" for proto in protos]
+        function.ParseFromString(
+            schema.get_context_dependent_function_with_opset_version(version, definition, encoded)
+        )
+    if not function.node:
+        raise NotImplementedError("not supported: ONNX defines no graph for these attributes")
+    given = {name: each.default_value for name, each in schema.attributes.items()}
+    given |= {each.name: each for each in onnx.NodeProto.FromString(definition).attribute}
+    absent = set(function.input).difference(name for name, x in zip(function.input, types) if x)
+    _bind(function.node, given, absent)
+    with Reader(opset_of(function.opset_import)) as reader:
+        return Graph(list(function.input), list(function.output), reader.nodes(function.node))
+
+
+def _bind(
+    nodes: Iterable[onnx.NodeProto], given: dict[str, AttributeProto], absent: set[str]
+) -> None:
+    """Put a caller's attributes into a function's nodes, and leave out its absent inputs."""
+    for node in nodes:
+        node.input[:] = ["" if name in absent else name for name in node.input]
+        for attribute in list(node.attribute):
+            if attribute.type == AttributeProto.GRAPH:
+                _bind(attribute.g.node, given, absent)
+            if not (reference := attribute.ref_attr_name):
+                continue
+            if given[reference].type:
+                name = attribute.name
+                attribute.CopyFrom(given[reference])
+                attribute.name = name
+            else:
+                node.attribute.remove(attribute)

@@ -1,0 +1,117 @@
+"""`load`, and the `Model` that it returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import inliner
+
+from uopc.onnx import weights
+from uopc.onnx.evaluation import evaluate
+from uopc.onnx.graphs import Port, Reader, opset_of
+from uopc.onnx.values import as_tensor
+from uopc.tensor import Tensor, dtypes
+
+
+class Model:
+    """An ONNX graph as a function of tensors. `load` makes one.
+
+    `inputs` and `outputs` map each name, in the graph's order, to its `dtype` and `shape`. In a
+    shape, a free size is its name or None. The shape is None if the file does not give it.
+    `parameters` has the weights by name if the model is trainable, and is otherwise empty.
+    """
+
+    def __init__(self, proto: onnx.ModelProto, *, trainable: bool = False) -> None:
+        if not proto.graph.output:
+            raise ValueError("it is not an ONNX model: it has no graph with outputs")
+        if proto.functions:
+            proto = inliner.inline_local_functions(proto, convert_version=False)
+        with Reader(opset_of(proto.opset_import)) as reader:
+            graph = reader.graph(proto.graph)
+            self.inputs = reader.ports(x for x in proto.graph.input if x.name in graph.inputs)
+            self.outputs = reader.ports(proto.graph.output)
+        if undefined := graph.needs():
+            raise ValueError(f"the graph reads {min(undefined)!r} before anything defines it")
+        self.parameters = weights.take_parameters(graph) if trainable else {}
+        weights.precompute(graph)
+        self._graph = graph
+
+    def __call__(self, /, *ordered: Any, **named: Any) -> dict[str, Tensor]:
+        """The lazy outputs by name, for tensors or arrays given by name or in the graph's order."""
+        given = dict(zip(self.inputs, ordered)) | named
+        if given.keys() != self.inputs.keys() or len(given) != len(ordered) + len(named):
+            got = [f"{len(ordered)} by position"] * bool(ordered) + list(named)
+            raise TypeError(f"the model takes {_listed(list(self.inputs))}; got {_listed(got)}")
+        inputs = [_checked(name, port, given[name]) for name, port in self.inputs.items()]
+        results = map(as_tensor, evaluate(self._graph, self.parameters, *inputs))
+        # A clone, since an output may be an input or a weight, and its user may assign to it.
+        outputs = {name: result.clone() for name, result in zip(self._graph.outputs, results)}
+        for name, result in outputs.items():
+            if result.dtype is not (declared := self.outputs[name].dtype):
+                raise TypeError(
+                    f"the output {name!r} is declared {declared}, but is {result.dtype}"
+                )
+        return outputs
+
+    def __repr__(self) -> str:
+        sides = [
+            ", ".join(f"{name}: {_described(port)}" for name, port in ports.items())
+            for ports in (self.inputs, self.outputs)
+        ]
+        return "<Model ({}) -> ({})>".format(*sides)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names) or "nothing"
+
+
+def _described(port: Port) -> str:
+    sizes = ["..."] if port.shape is None else ["?" if n is None else str(n) for n in port.shape]
+    return f"{port.dtype}[{', '.join(sizes)}]"
+
+
+def _checked(name: str, port: Port, given: Any) -> Tensor:
+    """An input in its declared dtype. Python and NumPy numbers are converted within their kind."""
+    dtype = port.dtype
+    if isinstance(given, Tensor):
+        widens = dtype.is_int and dtype.min <= given.dtype.min <= given.dtype.max <= dtype.max
+        suits = given.dtype is dtype or (widens and given.dtype.is_int)
+    else:
+        given = np.asarray(given)
+        kind = "f" if given.dtype.name == "bfloat16" else given.dtype.kind
+        suits = kind in ("b" if dtype is dtypes.bool else "iu" if dtype.is_int else "iuf")
+        suits |= not given.size
+    shape = given.shape if port.shape is None else port.shape
+    fits = len(shape) == len(given.shape) and all(
+        size == wanted for size, wanted in zip(given.shape, shape) if isinstance(wanted, int)
+    )
+    if not suits or not fits:
+        raise (ValueError if suits else TypeError)(
+            f"the input {name!r} must be {_described(port)}, got {given.dtype}{list(given.shape)}"
+        )
+    if not isinstance(given, Tensor):
+        return Tensor(given, dtype)
+    return given if given.dtype is dtype else given.cast(dtype)
+
+
+def load(path: str | os.PathLike[str] | onnx.ModelProto, *, trainable: bool = False) -> Model:
+    """Read an ONNX file, or a model that is in memory, onto the current device.
+
+    With `trainable`, its float weights become parameters. Everything in it that is not supported
+    is named in one `NotImplementedError`. A damaged file raises `ValueError`.
+    """
+    if isinstance(path, onnx.ModelProto):
+        return Model(path, trainable=trainable)
+    try:
+        return Model(onnx.load(os.fspath(path), format="protobuf"), trainable=trainable)
+    except DecodeError:
+        raise ValueError(f"{path}: it is not an ONNX model, or it is damaged") from None
+    except NotImplementedError as error:
+        raise NotImplementedError(f"{path}: {error}") from None
+    except (ValueError, onnx.checker.ValidationError) as error:
+        raise ValueError(f"{path}: {error}") from None

@@ -1,0 +1,35 @@
+"""ONNX's operators in terms of `Tensor`, a file for each family. `registry` says how to add one."""
+
+from typing import Final
+
+from uopc.onnx.operators import (
+    control,
+    elementwise,
+    indexing,
+    normalization,
+    products,
+    quantization,
+    reductions,
+    resize,
+    shapes,
+    windows,
+)
+from uopc.onnx.registry import OPERATORS
+
+# Importing a family registers its operators.
+FAMILIES: Final = (
+    *(control, elementwise, indexing, normalization, products),
+    *(quantization, reductions, resize, shapes, windows),
+)
+
+# ONNX defines these by graphs of the operators above, and those graphs are what runs.
+COMPOSITES: Final = frozenset(
+    {
+        *("AffineGrid", "Attention", "BlackmanWindow", "CausalConvWithState", "CenterCropPad"),
+        *("GeGLU", "GroupedMatMul", "HammingWindow", "HannWindow", "LinearAttention"),
+        *("MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "RotaryEmbedding", "Shrink"),
+        *("SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish", "ThresholdedRelu"),
+    }
+)
+
+__all__ = ["COMPOSITES", "OPERATORS"]

@@ -1,0 +1,195 @@
+"""Operators on single elements, with NumPy's broadcasting."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Final, Literal
+
+from uopc.ir import DType
+from uopc.onnx.registry import operator
+from uopc.onnx.values import Constant, Value, as_tensor, only_element
+from uopc.tensor import Tensor, dtypes
+
+_UNARY: Final[dict[str, Callable[[Tensor], Tensor]]] = {
+    "Abs": Tensor.abs,
+    "Acos": Tensor.acos,
+    "Acosh": Tensor.acosh,
+    "Asin": Tensor.asin,
+    "Asinh": Tensor.asinh,
+    "Atan": Tensor.atan,
+    "Atanh": Tensor.atanh,
+    "BitwiseNot": Tensor.__invert__,
+    "Ceil": Tensor.ceil,
+    "Cos": Tensor.cos,
+    "Cosh": Tensor.cosh,
+    "Erf": lambda x: x.erf().cast(x.dtype),
+    "Exp": Tensor.exp,
+    "Expm1": Tensor.expm1,
+    "Floor": Tensor.floor,
+    "HardSwish": lambda x: x * _hard_sigmoid(x, alpha=1 / 6),
+    "IsNaN": Tensor.isnan,
+    "Log": Tensor.log,
+    "Log1p": Tensor.log1p,
+    "Mish": lambda x: x * x.softplus().tanh(),
+    "Neg": Tensor.__neg__,
+    "Not": Tensor.logical_not,
+    "Reciprocal": Tensor.reciprocal,
+    "Relu": Tensor.relu,
+    "Round": Tensor.round,
+    "Sigmoid": Tensor.sigmoid,
+    "Sign": Tensor.sign,
+    "Sin": Tensor.sin,
+    "Sinh": Tensor.sinh,
+    "Softplus": Tensor.softplus,
+    "Sqrt": Tensor.sqrt,
+    "Tan": Tensor.tan,
+    "Tanh": Tensor.tanh,
+}
+# Each combines its inputs from the left. The standard says how many it may have.
+_COMBINING: Final[dict[str, Callable[[Tensor, Tensor], Tensor]]] = {
+    "Add": Tensor.__add__,
+    "And": Tensor.logical_and,
+    "BitwiseAnd": Tensor.__and__,
+    "BitwiseOr": Tensor.__or__,
+    "BitwiseXor": Tensor.__xor__,
+    "Equal": Tensor.eq,
+    "Greater": Tensor.__gt__,
+    "GreaterOrEqual": Tensor.__ge__,
+    "Less": Tensor.__lt__,
+    "LessOrEqual": Tensor.__le__,
+    "Max": Tensor.maximum,
+    "Min": Tensor.minimum,
+    "Mul": Tensor.__mul__,
+    "Or": Tensor.logical_or,
+    "Sub": Tensor.__sub__,
+    "Sum": Tensor.__add__,
+    "Xor": Tensor.logical_xor,
+}
+
+
+def _unary(function: Callable[[Tensor], Tensor], /, x: Tensor) -> Tensor:
+    return function(x)
+
+
+def _combined(function: Callable[[Tensor, Tensor], Tensor], /, *inputs: Tensor) -> Tensor:
+    return functools.reduce(function, inputs)
+
+
+for _name, _single in _UNARY.items():
+    operator(_name)(functools.partial(_unary, _single))
+for _name, _pair in _COMBINING.items():
+    operator(_name)(functools.partial(_combined, _pair))
+
+
+@operator("Mean")
+def _mean(*inputs: Tensor) -> Tensor:
+    return functools.reduce(Tensor.__add__, inputs) / len(inputs)
+
+
+@operator("Div")
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """The quotient, which for integers is rounded towards zero."""
+    return a / b if a.dtype.is_float else (a - a.fmod(b)) // b
+
+
+@operator("Mod")
+def _mod(a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
+    if fmod:
+        return a.fmod(b)
+    rest = a % b
+    # A zero has the divisor's sign too.
+    return rest.eq(0).where(b.sign() * 0, rest) if rest.dtype.is_float else rest
+
+
+@operator("Pow")
+def _pow(x: Tensor, exponent: Value) -> Tensor:
+    if isinstance(exponent, Constant) and exponent.shape in ((), (1,) * x.ndim):
+        number = only_element(exponent)
+        if number in (2, 3, 4):  # As in a variance or a GELU. A Python int multiplies.
+            return x ** int(number)
+    power = as_tensor(exponent)
+    if x.dtype.is_float:
+        return (x ** (power if power.dtype.is_float else power.double())).cast(x.dtype)
+    if power.dtype.is_float:
+        return (x.double() ** power).cast(x.dtype)
+    return (x ** power.long()).cast(x.dtype) if x.dtype.min else x ** power.cast(x.dtype)
+
+
+@operator("BitShift")
+def _bit_shift(x: Tensor, count: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
+    return x << count if direction == "LEFT" else x >> count
+
+
+@operator("Where")
+def _where(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    return condition.where(yes, no)
+
+
+@operator("Clip")
+def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    limits = [None if limit is None else limit.reshape(()) for limit in (low, high)]
+    return x if low is None and high is None else x.clamp(*limits)
+
+
+@operator("IsInf")
+def _is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    return (x.eq(-math.inf) & bool(detect_negative)) | (x.eq(math.inf) & bool(detect_positive))
+
+
+# `saturate` and `round_mode` concern only 8-bit floats, which are refused.
+@operator("Cast")
+def _cast(x: Tensor, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.cast(to)
+
+
+@operator("CastLike")
+def _cast_like(x: Tensor, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.cast(like.dtype)
+
+
+@operator("LeakyRelu")
+def _leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return x.leaky_relu(alpha)
+
+
+@operator("PRelu")
+def _prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return (x < 0).where(x * slope, x)
+
+
+@operator("Elu")
+def _elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x.elu(alpha)
+
+
+@operator("Selu")
+def _selu(
+    x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Tensor:
+    return x.elu(alpha) * gamma
+
+
+@operator("Celu")
+def _celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return (x > 0).where(x, (x.clamp(max=0) / alpha).expm1() * alpha)
+
+
+@operator("HardSigmoid")
+def _hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return (x * alpha + beta).clamp(0, 1)
+
+
+@operator("Gelu")
+def _gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    return x.gelu(approximate)
+
+
+@operator("Dropout", outputs=2)
+def _dropout(
+    x: Tensor, rate: float = 0.5, training: int = 0, *, ratio: float = 0.5, seed: int = 0
+) -> tuple[Tensor, Tensor]:
+    if training and rate:
+        raise NotImplementedError("not supported: dropping elements, in training mode")
+    return x, x.ones_like(dtypes.bool)

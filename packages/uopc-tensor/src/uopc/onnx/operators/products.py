@@ -1,0 +1,43 @@
+"""Matrix products. Those of integers wrap around in their inputs' dtype."""
+
+from __future__ import annotations
+
+from uopc.onnx.operators.reductions import widened
+from uopc.onnx.registry import operator
+from uopc.tensor import Tensor
+
+
+@operator("MatMul")
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    return (a @ b).cast(a.dtype)
+
+
+@operator("Gemm")
+def _gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+) -> Tensor:
+    if b.ndim != 2:
+        raise ValueError(f"B must be a matrix, got the shape {b.shape}")
+    total = widened(a.T if transA else a) @ widened(b.T if transB else b)
+    total = _scaled(total, alpha)
+    if c is not None and beta:
+        total = total + _scaled(widened(c), beta).broadcast_to(total.shape)
+    return total.cast(a.dtype)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return x
+    return (x if x.dtype.is_float else x.double()) * factor
+
+
+@operator("Einsum")
+def _einsum(*operands: Tensor, equation: str) -> Tensor:
+    return Tensor.einsum(equation, *operands).cast(operands[0].dtype)

@@ -1,0 +1,157 @@
+"""Integers that stand for reals: real = (integer - zero point) * scale."""
+
+from __future__ import annotations
+
+from uopc.ir import DType
+from uopc.onnx.operators.reductions import widened
+from uopc.onnx.operators.shapes import axis_of
+from uopc.onnx.operators.windows import AutoPad, Sizes, convolve
+from uopc.onnx.registry import operator
+from uopc.tensor import Tensor, dtypes
+
+
+def _spread(term: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or a zero point for all of `x`, for each place along an axis, or for each block."""
+    if term.numel() == 1 and not block_size:
+        return term.reshape(())
+    axis = axis_of(axis, x.ndim)
+    size = x.shape[axis]
+    if not block_size:
+        return term.reshape(size, *[1] * (x.ndim - axis - 1))
+    if term.shape != (*x.shape[:axis], -(-size // block_size), *x.shape[axis + 1 :]):
+        raise ValueError(f"{term.shape} does not hold the blocks of {block_size} in {x.shape}")
+    return term.repeat_interleave(block_size, axis)[(*[slice(None)] * axis, slice(size))]
+
+
+def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
+    return x.int() if zero is None else x.int() - zero.int()
+
+
+def _rounded(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    whole = widened(steps).round()
+    return (whole if zero is None else whole + zero).cast(dtype)  # The cast saturates.
+
+
+@operator("QuantizeLinear")
+def _quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: DType | None = None,
+    precision: DType | None = None,
+    saturate: int = 1,  # It concerns only 8-bit floats, which are refused.
+) -> Tensor:
+    dtype = output_dtype or (dtypes.u8 if zero is None else zero.dtype)
+    working = precision or (scale.dtype if scale.dtype.is_float else dtypes.f64)
+    steps = x.cast(working) / _spread(scale, x, axis, block_size).cast(working)
+    return _rounded(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+
+
+@operator("DequantizeLinear")
+def _dequantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: DType | None = None,
+) -> Tensor:
+    steps = _centred(x, None if zero is None else _spread(zero, x, axis, block_size))
+    return (steps * widened(_spread(scale, x, axis, block_size))).cast(output_dtype or scale.dtype)
+
+
+@operator("DynamicQuantizeLinear", outputs=3)
+def _quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    scale = high.eq(low).where(1, (high - low) / dtypes.u8.max)
+    zero = _rounded(-low / scale, None, dtypes.u8)
+    return _rounded(x / scale, zero, dtypes.u8), scale, zero
+
+
+def _by_rows(term: Tensor) -> Tensor:
+    return term.unsqueeze(-1) if term.ndim == 1 and term.numel() > 1 else term
+
+
+@operator("MatMulInteger")
+def _matmul_integers(
+    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    return (_centred(a, None if a_zero is None else _by_rows(a_zero)) @ _centred(b, b_zero)).int()
+
+
+@operator("QLinearMatMul")
+def _matmul_quantized(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+) -> Tensor:
+    factor = _by_rows(a_scale).float() * b_scale.float() / _by_rows(scale).float()
+    return _rounded(_matmul_integers(a, b, a_zero, b_zero) * factor, _by_rows(zero), zero.dtype)
+
+
+@operator("ConvInteger")
+def _convolve_integers(
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Sizes = None,
+    group: int = 1,
+    kernel_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    return convolve(
+        _centred(x, None if x_zero is None else x_zero.reshape(())),
+        _centred(w, None if w_zero is None else _spread(w_zero, w, 0)),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    ).int()
+
+
+@operator("QLinearConv")
+def _convolve_quantized(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Sizes = None,
+    group: int = 1,
+    kernel_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    total = _convolve_integers(
+        *(x, w, x_zero, w_zero),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    total = total if bias is None else total + _spread(bias, total, 1)
+    factor = x_scale.reshape(()) * _spread(w_scale, total, 1) / scale.reshape(())
+    return _rounded(total * factor, zero.reshape(()), zero.dtype)

@@ -1,0 +1,216 @@
+"""Operators that make tensors, tell their shapes, or move elements to places that are known."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from uopc.ir import DType
+from uopc.onnx.registry import operator
+from uopc.onnx.values import Constant, Value, only_element
+from uopc.tensor import Tensor, dtypes
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    if not -rank <= axis < rank:
+        raise ValueError(f"there is no axis {axis} among {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Sequence[int] | None, rank: int) -> list[int]:
+    """Distinct axes counted from the front. None is all of them."""
+    found = list(range(rank)) if axes is None else [axis_of(axis, rank) for axis in axes]
+    if len(set(found)) < len(found):
+        raise ValueError(f"the axes {axes} repeat")
+    return found
+
+
+def counted(name: str, items: Sequence[int], count: int) -> Sequence[int]:
+    """A list that must have `count` items."""
+    if len(items) != count:
+        raise ValueError(f"{name} must have {count} elements, got {list(items)}")
+    return items
+
+
+@operator("Constant")
+def _constant(
+    *,
+    value: Value | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Value:
+    given = [] if value is None else [value]
+    given += [Constant.of(x, dtypes.f32) for x in (value_float, value_floats) if x is not None]
+    given += [Constant.of(x, dtypes.i64) for x in (value_int, value_ints) if x is not None]
+    if len(given) != 1:
+        raise ValueError(f"needs one value, got {len(given)}")
+    return given[0]
+
+
+@operator("ConstantOfShape")
+def _constant_of_shape(shape: list[int], *, value: Value | None = None) -> Tensor:
+    if value is None:
+        return Tensor.zeros(shape)
+    return Tensor.full(shape, only_element(value), value.dtype)
+
+
+@operator("Range")
+def _range(first: Value, limit: float, delta: float, *, stash_type: Literal[1] = 1) -> Tensor:
+    return Tensor.arange(only_element(first), limit, delta, first.dtype)
+
+
+@operator("EyeLike")
+def _eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Tensor:
+    rows, columns = map(Tensor.arange, counted("the shape", x.shape, 2))
+    return (rows.unsqueeze(1) + k).eq(columns).cast(dtype or x.dtype)
+
+
+@operator("Shape")
+def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Constant:
+    return Constant.of(x.shape[start:end], dtypes.i64)
+
+
+@operator("Size")
+def _size(x: Value) -> Constant:
+    return Constant.of(math.prod(x.shape), dtypes.i64)
+
+
+@operator("Identity")
+def _identity(x: Value) -> Value:
+    return x
+
+
+@operator("Reshape")
+def _reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
+    if allowzero:
+        return x.reshape(shape)
+    return x.reshape([size or x.shape[axis_of(axis, x.ndim)] for axis, size in enumerate(shape)])
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    """The matrix whose columns are the axes from `axis` on."""
+    axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@operator("Squeeze")
+def _squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
+    if axes is not None and any(x.shape[axis_of(axis, x.ndim)] != 1 for axis in axes):
+        raise ValueError(f"the axes {axes} of {x.shape} are not all of size 1")
+    return x.squeeze(axes)
+
+
+@operator("Unsqueeze")
+def _unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
+    rank, sizes = x.ndim + len(axes), iter(x.shape)
+    new = axes_of(axes, rank)
+    return x.reshape([1 if axis in new else next(sizes) for axis in range(rank)])
+
+
+@operator("Transpose")
+def _transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
+    return x.permute(list(reversed(range(x.ndim))) if perm is None else perm)
+
+
+@operator("Expand")
+def _expand(x: Tensor, shape: list[int]) -> Tensor:
+    return x.broadcast_to(np.broadcast_shapes(x.shape, tuple(shape)))
+
+
+@operator("Tile")
+def _tile(x: Tensor, repeats: list[int]) -> Tensor:
+    return x.repeat(counted("repeats", repeats, x.ndim))
+
+
+@operator("Concat")
+def _concat(*parts: Tensor, axis: int) -> Tensor:
+    return Tensor.cat(parts, axis)
+
+
+@operator("Split", outputs=None)
+def _split(
+    x: Tensor,
+    split: list[int] | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    length, count = x.shape[axis_of(axis, x.ndim)], num_outputs or outputs
+    if split and num_outputs:
+        raise ValueError("it cannot have both split and num_outputs")
+    if not split and not num_outputs and length % count:
+        raise ValueError(f"{length} elements do not make {count} equal parts")
+    each = -(-length // count)
+    return x.split(split or [each] * (count - 1) + [length - each * (count - 1)], axis)
+
+
+@operator("Slice")
+def _slice(
+    x: Tensor,
+    starts: list[int],
+    ends: list[int],
+    axes: list[int] | None = None,
+    steps: list[int] | None = None,
+) -> Tensor:
+    count, key = len(starts), [slice(None)] * x.ndim
+    chosen = axes_of(range(count) if axes is None else counted("axes", axes, count), x.ndim)
+    strides = counted("steps", steps or [1] * count, count)
+    for axis, start, end, step in zip(chosen, starts, counted("ends", ends, count), strides):
+        # Python would take nothing from a start before the first element, going backwards.
+        size = x.shape[axis]
+        key[axis] = slice(max(start, -size), end, max(min(step, size + 1), -size - 1))
+    return x[tuple(key)]
+
+
+@operator("Pad")
+def _pad(
+    x: Tensor,
+    pads: list[int],
+    value: Tensor | None = None,
+    axes: list[int] | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Tensor:
+    chosen = axes_of(axes, x.ndim)
+    counted("pads", pads, 2 * len(chosen))
+    given = dict(zip(chosen, zip(pads, pads[len(chosen) :])))
+    margins = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
+    if mode == "constant":
+        return x.pad(margins, None if value is None or not value.numel() else value.reshape(()))
+    x = x.pad([(min(before, 0), min(after, 0)) for before, after in margins])
+    for axis, ((before, after), size) in enumerate(zip(margins, x.shape)):
+        if max(before, after) > 0:
+            # Each place says where it reads, since a margin may be longer than the tensor.
+            places = np.pad(np.arange(size), (max(before, 0), max(after, 0)), mode)
+            x = x.index_select(axis, Tensor(places))
+    return x
+
+
+@operator("Trilu")
+def _trilu(x: Tensor, k: int = 0, *, upper: int = 1) -> Tensor:
+    return x.triu(k) if upper else x.tril(k)
+
+
+@operator("DepthToSpace")
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
+    batch, _, height, width = counted("the shape", x.shape, 4)
+    if mode == "DCR":
+        blocks = x.unflatten(1, (blocksize, blocksize, -1)).permute(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.unflatten(1, (-1, blocksize, blocksize)).permute(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(batch, blocks.shape[1], height * blocksize, width * blocksize)
+
+
+@operator("SpaceToDepth")
+def _space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
+    counted("the shape", x.shape, 4)
+    blocks = x.unflatten(3, (-1, blocksize)).unflatten(2, (-1, blocksize))
+    return blocks.permute((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)).flatten(1, 3)

@@ -1,0 +1,225 @@
+"""Convolution and pooling, over the axes that follow the batch and the channels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Final, Literal
+
+from uopc.ir.dtype import Number
+from uopc.onnx.operators.indexing import positions
+from uopc.onnx.operators.reductions import widened
+from uopc.onnx.operators.shapes import counted
+from uopc.onnx.registry import operator
+from uopc.tensor import Tensor
+
+AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
+Sizes = list[int] | None
+_Margins = Sequence[tuple[int, int]]
+
+_CONVOLUTIONS: Final = {1: Tensor.conv1d, 2: Tensor.conv2d, 3: Tensor.conv3d}
+_TRANSPOSED: Final = {
+    1: Tensor.conv_transpose1d,
+    2: Tensor.conv_transpose2d,
+    3: Tensor.conv_transpose3d,
+}
+_MAX_POOLS: Final = {1: Tensor.max_pool1d, 2: Tensor.max_pool2d, 3: Tensor.max_pool3d}
+
+
+class _Windows:
+    """Where the windows lie: a size, a step, a dilation and margins for each spatial axis."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        sizes: Sequence[int],
+        strides: Sizes,
+        dilations: Sizes,
+        pads: Sizes,
+        auto_pad: AutoPad,
+    ) -> None:
+        self.lengths, self.rank = x.shape[2:], x.ndim - 2
+        if self.rank not in _CONVOLUTIONS:
+            raise NotImplementedError(f"not supported: windows over the shape {x.shape}")
+        self.sizes = counted("the kernel's shape", sizes, self.rank)
+        self.steps = counted("strides", strides or [1] * self.rank, self.rank)
+        self.gaps = counted("dilations", dilations or [1] * self.rank, self.rank)
+        if min(*self.sizes, *self.steps, *self.gaps) < 1:
+            raise ValueError("the kernel's shape, strides and dilations must be above zero")
+        self.spans = [(size - 1) * gap + 1 for size, gap in zip(self.sizes, self.gaps)]
+        edges = counted("pads", pads or [0] * 2 * self.rank, 2 * self.rank)
+        if any(edges) and auto_pad != "NOTSET":
+            raise ValueError(f"it cannot have both pads and auto_pad={auto_pad}")
+        self.margins: _Margins = list(zip(edges, edges[self.rank :]))
+        if auto_pad.startswith("SAME"):
+            axes = zip(self.lengths, self.steps, self.spans)
+            totals = [max((n - 1) // step * step + span - n, 0) for n, step, span in axes]
+            self.margins = _halved(totals, auto_pad)
+
+    def overhangs(self, ceil_mode: int) -> _Margins:
+        """How far the last windows reach beyond the margins. None starts after the input."""
+        found = []
+        for length, step, span, margin in zip(self.lengths, self.steps, self.spans, self.margins):
+            room = length + sum(margin) - span
+            last = -(-room // step) * step
+            found.append((0, last - room if ceil_mode and 0 <= last < length + margin[0] else 0))
+        return found
+
+    def padded(self, x: Tensor, ceil_mode: int, fill: Number | None = None) -> Tensor:
+        """`x` with its margins and overhangs."""
+        pairs = zip(self.margins, self.overhangs(ceil_mode))
+        return _padded(x, [(before, after + extra) for (before, after), (_, extra) in pairs], fill)
+
+    def taps(self, padded: Tensor) -> Tensor:
+        """Each window's elements, as new last axes."""
+        for axis, (span, step, gap) in enumerate(zip(self.spans, self.steps, self.gaps), 2):
+            padded = padded.unfold(axis, span, step)[..., ::gap]
+        return padded
+
+    def sums(self, padded: Tensor) -> Tensor:
+        """Each window's sum."""
+        return self.taps(padded).sum(list(range(-self.rank, 0)))
+
+
+def _halved(totals: Sequence[int], auto_pad: AutoPad) -> _Margins:
+    pairs = [(total // 2, total - total // 2) for total in totals]
+    return pairs if auto_pad == "SAME_UPPER" else [(more, less) for less, more in pairs]
+
+
+def _padded(x: Tensor, margins: _Margins, fill: Number | None = None) -> Tensor:
+    return x.pad([None, None, *margins], fill) if any(map(any, margins)) else x
+
+
+def _taps_of(w: Tensor, kernel_shape: Sizes) -> Sequence[int]:
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise ValueError(f"kernel_shape {kernel_shape} does not match the weight {w.shape}")
+    return w.shape[2:]
+
+
+@operator("Conv")
+def convolve(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Sizes = None,
+    group: int = 1,
+    kernel_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    """The convolution, which for integers is an i64."""
+    windows = _Windows(x, _taps_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+    even = [max(min(margin), 0) for margin in windows.margins]
+    x = _padded(x, [(a - n, b - n) for (a, b), n in zip(windows.margins, even)])
+    return _CONVOLUTIONS[windows.rank](x, w, bias, even, windows.steps, windows.gaps, group)
+
+
+@operator("ConvTranspose")
+def _convolve_transposed(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Sizes = None,
+    group: int = 1,
+    kernel_shape: Sizes = None,
+    output_padding: Sizes = None,
+    output_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    windows = _Windows(x, _taps_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+    rank, cuts = windows.rank, windows.margins
+    extra = counted("output_padding", output_padding or [0] * rank, rank)
+    full = _TRANSPOSED[rank](widened(x), w, None, 0, windows.steps, windows.gaps, group)
+    if not output_shape and auto_pad.startswith("SAME"):
+        output_shape = [length * step for length, step in zip(windows.lengths, windows.steps)]
+    if output_shape:
+        sizes = zip(full.shape[2:], extra, counted("output_shape", output_shape, rank))
+        totals = [size + more - wanted for size, more, wanted in sizes]
+        # An output that is larger than the full one grows at its end.
+        halves = _halved(totals, auto_pad)
+        cuts = [pair if total >= 0 else (0, total) for pair, total in zip(halves, totals)]
+    y = _padded(_padded(full, [(0, more) for more in extra]), [(-a, -b) for a, b in cuts])
+    return (y if bias is None else y + bias.reshape(y.shape[1], *[1] * rank)).cast(x.dtype)
+
+
+@operator("MaxPool", outputs=2)
+def _max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+    storage_order: Literal[0, 1] = 0,
+    strides: Sizes = None,
+    outputs: int,
+) -> list[Tensor]:
+    windows = _Windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    rank, padded = windows.rank, windows.padded(x, ceil_mode, x.dtype.min)
+    top = _MAX_POOLS[rank](padded, windows.sizes, windows.steps, 0, windows.gaps)
+    if outputs == 1:
+        return [top]
+    order = [0, 1, *(range(x.ndim - 1, 1, -1) if storage_order else range(2, x.ndim))]
+    places = positions(x.numel(), 0, 1).reshape([x.shape[axis] for axis in order]).permute(order)
+    places = windows.taps(windows.padded(places, ceil_mode, -1))
+    places, values = places.flatten(-rank), windows.taps(padded).flatten(-rank)
+    wins = (values.eq(top.unsqueeze(-1)) | values.isnan()) & (places >= 0)
+    return [top, places.gather(-1, wins.argmax(-1, True)).squeeze(-1)]
+
+
+@operator("AveragePool")
+def _average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    windows = _Windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    totals = windows.sums(windows.padded(widened(x), ceil_mode))
+    overhangs = windows.overhangs(ceil_mode)
+    if not any(map(any, [*overhangs, *([] if count_include_pad else windows.margins)])):
+        return (totals / math.prod(windows.sizes)).cast(x.dtype)
+    ones = _padded(Tensor.ones(1, 1, *windows.lengths), windows.margins, bool(count_include_pad))
+    return (totals / windows.sums(_padded(ones, overhangs))).cast(x.dtype)
+
+
+@operator("LpPool")
+def _lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sizes = None,
+    p: int = 2,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    windows = _Windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    return windows.taps(windows.padded(x, ceil_mode)).norm(p, list(range(-windows.rank, 0)))
+
+
+@operator("GlobalAveragePool")
+def _global_average_pool(x: Tensor) -> Tensor:
+    return x.mean(list(range(2, x.ndim)), True)
+
+
+@operator("GlobalMaxPool")
+def _global_max_pool(x: Tensor) -> Tensor:
+    return x.max(list(range(2, x.ndim)), True)
+
+
+@operator("GlobalLpPool")
+def _global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return x.norm(p, list(range(2, x.ndim)), True)

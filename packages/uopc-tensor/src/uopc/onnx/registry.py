@@ -1,0 +1,106 @@
+"""The table of operators. A function's signature says all that it implements.
+
+Its parameters are the operator's inputs in order, and then its attributes by name. So an input or
+an attribute with no parameter is refused, and so is a value that a `Literal` does not list.
+
+| Annotation | The function gets |
+|---|---|
+| `Tensor` | The input, as a lazy tensor |
+| `list[int]`, `list[float]`, `int`, `float` | The input's elements, or the attribute |
+| `Value` | The input as it is, which may be a `Constant` |
+| `DType`, `Body` | An attribute that is an element type, or a graph |
+
+A parameter named `outputs` gets the number of the node's outputs, and `version` the opset in which
+the operator last changed.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Protocol, TypeVar
+
+from uopc.onnx.values import Value, as_tensor, elements, only_element
+from uopc.tensor import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Body(Protocol):
+    """A graph within a node, which sees the values around that node."""
+
+    def __call__(self, *inputs: Value) -> list[Value]: ...
+
+
+_READERS: Final[dict[Any, Callable[[Value], Any]]] = {
+    Tensor: as_tensor,
+    list[int]: elements,
+    list[float]: elements,
+    int: only_element,
+    float: only_element,
+}
+
+
+class Operator:
+    """An implementation, and what its signature says."""
+
+    def __init__(self, function: Callable[..., Any], max_outputs: int | None) -> None:
+        self.function, self.max_outputs = function, max_outputs
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """The parameters, with None taken out of their annotations."""
+        found = inspect.signature(self.function, eval_str=True).parameters
+        return {name: p.replace(annotation=_required(p.annotation)) for name, p in found.items()}
+
+    @functools.cached_property
+    def _inputs(self) -> list[inspect.Parameter]:
+        return [p for p in self.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+
+    def input(self, position: int) -> inspect.Parameter | None:
+        """The parameter that takes an input, if there is one."""
+        if position < len(self._inputs):
+            return self._inputs[position]
+        return next((p for p in self._inputs if p.kind is p.VAR_POSITIONAL), None)
+
+    def reads(self, position: int) -> bool:
+        """Whether an input's elements must be known before the operator can be applied."""
+        parameter = self.input(position)
+        reader = parameter and _READERS.get(parameter.annotation)
+        return reader in (elements, only_element)
+
+    def __call__(self, inputs: Sequence[Value | None], attributes: dict[str, Any]) -> list[Value]:
+        arguments = []
+        for position, value in enumerate(inputs):
+            parameter = self.input(position)
+            assert parameter is not None
+            if value is None:
+                arguments.append(parameter.default)
+            else:
+                reader = _READERS.get(parameter.annotation)
+                arguments.append(reader(value) if reader else value)
+        results = self.function(*arguments, **attributes)
+        return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def _required(annotation: Any) -> Any:
+    if typing.get_origin(annotation) not in (typing.Union, types.UnionType):
+        return annotation
+    choices = [each for each in typing.get_args(annotation) if each is not types.NoneType]
+    return choices[0] if len(choices) == 1 else Value
+
+
+OPERATORS: Final[dict[str, Operator]] = {}
+
+
+def operator(name: str, outputs: int | None = 1) -> Callable[[_Function], _Function]:
+    """Register a function that gives up to `outputs` results, or any number if that is None."""
+
+    def register(function: _Function) -> _Function:
+        OPERATORS[name] = Operator(function, outputs)
+        return function
+
+    return register
