@@ -25,7 +25,7 @@ def scalars_as_buffers(program: UOp, first_slot: int) -> UOp:
     return program.substitute(loads)
 
 
-def normalize(program: UOp) -> UOp:
+def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
     """The program, verified and with flat addresses."""
     verify(program, "ranged")
     nodes = simplify_exactly(inline_calls(program)).toposort()
@@ -33,7 +33,8 @@ def normalize(program: UOp) -> UOp:
     new: dict[UOp, UOp] = {}
     for node in nodes:
         src = [new[source] for source in node.src]
-        if node.op is Ops.BARRIER or (node.op is Ops.RANGE and node.arg.kind is AxisType.LOCAL):
+        is_local = node.op is Ops.RANGE and node.arg.kind is AxisType.LOCAL
+        if not on_gpu and (is_local or node.op is Ops.BARRIER):
             raise UOpError("lower: LOCAL ranges and BARRIER need a GPU; a CPU has THREAD ranges")
         if node.op is Ops.RANGE and node.dtype is not INDEX:
             new[node] = node.replace(src=(_index(src[0]).node(), *src[1:])).cast(node.dtype)

@@ -1,4 +1,4 @@
-"""Lower one kernel to C. Equal kernels are equal nodes, so each is lowered once."""
+"""Lower one kernel to C or CUDA. Equal kernels are equal nodes, so each is lowered once."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from uopc.lower.codegen.expand import expand
 from uopc.lower.codegen.partition import partition
 from uopc.lower.codegen.render import Source, render
 from uopc.lower.codegen.vectorize import vectorize
+from uopc.lower.gpu.kernels import to_cuda
+from uopc.lower.gpu.rows import schedule_for_gpu
 from uopc.lower.handwritten import normalize
 from uopc.lower.indices import extent
 from uopc.lower.kernelize.extract import ShapedKernel
@@ -27,7 +29,7 @@ from uopc.lower.schedule.choose import schedule
 
 
 class Lowered(NamedTuple):
-    """A kernel's C, and how much it computes and moves."""
+    """A kernel's source, and how much it computes and moves."""
 
     name: str
     source: Source
@@ -43,6 +45,8 @@ class Lowered(NamedTuple):
             arguments=tuple(arguments),
             chunks=self.source.chunks,
             scratch_bytes=self.source.scratch_bytes,
+            block_threads=self.source.block_threads,
+            shared_bytes=self.source.shared_bytes,
             flops=self.flops,
             bytes_moved=self.bytes_moved,
             check=check,
@@ -64,14 +68,20 @@ def lower_kernel(
     variant: Variant | None = None,
 ) -> Lowered:
     """The passes that each kernel goes through."""
+    on_gpu = bool(target.shared_bytes)
     if kernel.name is None:
         rows = rangeify(kernel)
         plain = passes.done("rangeify", rows.program())
         name, heading = _described(kernel, plain)
-        program = passes.done("schedule", schedule(rows, options, *(variant or Variant(target))))
+        scheduler = schedule_for_gpu if on_gpu else schedule
+        program = passes.done("schedule", scheduler(rows, options, *(variant or Variant(target))))
     else:
         name = heading = re.sub(r"\W", "_", f"k_{kernel.name}", flags=re.ASCII)[:64]
-        program = plain = passes.done("normalize", normalize(kernel.graph))
+        program = plain = passes.done("normalize", normalize(kernel.graph, on_gpu=on_gpu))
+    moved = sum([x.shape[0] * x.dtype.itemsize for x in plain.toposort() if x.op is Ops.BUFFER])
+    if on_gpu:
+        source = to_cuda(kernel, program, (name, heading), target, options, passes)
+        return Lowered(name, source, _flops(plain), moved)
     program = passes.done("accumulate", accumulate(program, fma=target.fma and options.opt > 0))
     if options.opt > 0:
         program = passes.done("partition", partition(program))
@@ -79,7 +89,6 @@ def lower_kernel(
     program = passes.done("expand", expand(program, fma=target.fma))
     source = render(program, target, name, heading)
     passes.done("render", program)
-    moved = sum([x.shape[0] * x.dtype.itemsize for x in plain.toposort() if x.op is Ops.BUFFER])
     return Lowered(name, source, _flops(plain), moved)
 
 

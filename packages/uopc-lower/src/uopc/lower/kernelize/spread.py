@@ -11,6 +11,7 @@ from typing import Final
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import Target
 from uopc.lower.costs import chunk_count, size
+from uopc.lower.gpu.limits import reduction_parts
 from uopc.lower.kernelize.shapes import is_contraction
 
 # A thread wants this many results of a sum down columns, or of a product, to fill its registers.
@@ -34,14 +35,18 @@ def spread_reductions(graph: UOp, target: Target, images: dict[UOp, UOp] | None 
 def _spread(node: UOp, target: Target) -> UOp:
     source, results, product = node.src[0], size(node), is_contraction(node)
     down_columns = source.op is Ops.PERMUTE or product
-    if results >= target.threads * (_RESULTS_PER_THREAD if down_columns else 1):
+    terms = size(source) // max(results, 1)
+    if target.shared_bytes:
+        most = reduction_parts(target, results, terms, product=product, down_columns=down_columns)
+    elif results >= target.threads * (_RESULTS_PER_THREAD if down_columns else 1):
         return node
-    cycles = size(source) * source.dtype.itemsize / target.vector_bytes * (1 if product else 2)
-    kept, popped = node.shape, [n for n in source.shape[len(node.shape) :] if n > 1]
-    length, rest = popped[0], popped[1:]
-    most = min(chunk_count(cycles, target.threads), size(source) // results // _MIN_PART_LENGTH)
+    else:
+        cycles = size(source) * source.dtype.itemsize / target.vector_bytes * (1 if product else 2)
+        most = min(chunk_count(cycles, target.threads), terms // _MIN_PART_LENGTH)
     if most < 2:
         return node
+    kept, popped = node.shape, [n for n in source.shape[len(node.shape) :] if n > 1]
+    length, rest = popped[0], popped[1:]
     # An even split of at least half as many parts is better than a remainder.
     parts = next((n for n in range(most, most // 2, -1) if length % n == 0), min(most, length))
     source = source.reshape((*kept, *popped))

@@ -1,0 +1,167 @@
+"""Turn a loop program into the program of one thread, and the size of the grid that runs it.
+
+GLOBAL and LOCAL ranges stop being loops, and become digits of the block's and the thread's numbers.
+What threads do together becomes a CALL of a primitive, whose body only gives its types:
+
+- `STAGE(x, thread).index(thread ^ n)`, for n below 32, is a shuffle;
+- `m[i] = m[i] + x` is an atomic addition if `m` is AFTER a range whose passes run at once;
+- a WMMA is one instruction of a tensor core.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Final, NamedTuple
+
+from uopc.ir import AddrSpace, AxisType, Ops, UOp, UOpError, dtypes
+from uopc.ir.linear import Linear
+from uopc.ir.scopes import memory_root, open_ranges
+from uopc.lower.gpu.limits import MAX_BLOCK_THREADS, MAX_BLOCKS, WARP
+from uopc.lower.indices import INDEX, both, by_depth, extent, gate_of, gated
+
+BLOCK, THREAD = "blockIdx.x", "threadIdx.x"
+SHUFFLE, ATOMIC_ADD, MMA = "shuffle", "atomic_add", "mma"
+ATOMIC_DTYPES: Final = frozenset(
+    {dtypes.f32, dtypes.f64, dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64}
+)
+_SPREAD: Final = frozenset({AxisType.GLOBAL, AxisType.THREAD})
+_HALVES: Final = (dtypes.f16, dtypes.bf16)
+
+_Scopes = dict[UOp, frozenset[UOp]]
+
+
+class Launch(NamedTuple):
+    """What each thread does, in a grid of `blocks` blocks of `threads` threads."""
+
+    program: UOp
+    blocks: int
+    threads: int
+
+
+def addend_of(store: UOp) -> UOp | None:
+    """x, if the store is `m[i] = m[i] + x`."""
+    address, value = store.src[:2]
+    for old, addend in (value.src, value.src[::-1]) if value.op is Ops.ADD else ():
+        if old.op is Ops.LOAD and old.src[0] is address:
+            return addend
+    return None
+
+
+def launch(program: UOp, *, handwritten: bool) -> Launch:
+    """A hand-written GLOBAL or THREAD range whose passes cannot be blocks stays a loop."""
+    scopes = open_ranges(program)
+    ended = [loop for node in scopes if node.op is Ops.END for loop in node.src[1:]]
+    local = by_depth({loop: None for loop in ended if loop.arg.kind is AxisType.LOCAL})
+    grid = by_depth({loop: None for loop in ended if loop.arg.kind in _SPREAD})
+    if handwritten:
+        grid = _independent(grid, ended, scopes)
+    if any(loop.src[0].op is not Ops.CONST or loop.src[1:] or extent(loop) < 1 for loop in local):
+        raise UOpError("lower: a LOCAL range counts to a positive constant, and waits for nothing")
+    blocks, digits = _digits(BLOCK, grid, MAX_BLOCKS, "blocks in a grid")
+    threads, more = _digits(THREAD, local, MAX_BLOCK_THREADS, "threads in a block")
+    digits |= more
+    lane = local[-1] if local and extent(local[-1]) % WARP == 0 else None
+    program = _without_parallel_sums(program, digits, lane)
+    scopes = open_ranges(program)
+    new: dict[UOp, UOp] = {}
+    for node in scopes:
+        src = [new.get(source, source) for source in node.src]
+        if node in digits:
+            new[node] = digits[node]
+        elif node.op in (Ops.END, Ops.AFTER):
+            rest = [x for x, old in zip(src[1:], node.src[1:]) if old not in digits]
+            new[node] = src[0].end(*rest) if node.op is Ops.END else src[0].after(*rest)
+        elif node.op is Ops.RANGE and node.arg.kind is AxisType.VECTOR:
+            new[node] = node.replace(src=src, arg=node.arg._replace(kind=AxisType.UPCAST))
+        elif node.op is Ops.WMMA:
+            new[node] = _mma(src, threads)
+        elif node.op is Ops.STORE and node.src[0].addrspace is not AddrSpace.LOCAL:
+            new[node] = _store(node, node.replace(src=src), digits)
+            # What lies outside a LOCAL range is done by its first thread.
+            for loop in [loop for loop in local if loop not in scopes[node] and extent(loop) > 1]:
+                new[node] = gated(new[node], both(gate_of(new[node]), digits[loop] < 1))
+        else:
+            new[node] = node.replace(src=src)
+    return Launch(new[program], blocks, threads)
+
+
+def _independent(loops: list[UOp], ended: list[UOp], scopes: _Scopes) -> list[UOp]:
+    """The loops that hold every store to a BUFFER, and share no written memory with the outside."""
+    accesses = [node for node in scopes if node.op in (Ops.LOAD, Ops.STORE)]
+    around = {loop: scopes[x] for x in scopes if x.op is Ops.END for loop in x.src[1:]}
+    found: list[UOp] = []
+    for loop in loops:
+        written = {memory_root(x) for x in accesses if x.op is Ops.STORE and loop in scopes[x]}
+        outside = [x for x in accesses if loop not in scopes[x]]
+        if (
+            loop.src[0].op is Ops.CONST
+            and len(loop.src) == ended.count(loop) == 1 <= extent(loop)
+            and around[loop] <= {*found, *[x for x in ended if x.arg.kind is AxisType.LOCAL]}
+            and not any(memory_root(x) in written for x in outside)
+            and not any(x.op is Ops.STORE and memory_root(x).op is Ops.BUFFER for x in outside)
+        ):
+            found.append(loop)
+    return found
+
+
+def _digits(name: str, loops: list[UOp], most: int, what: str) -> tuple[int, dict[UOp, UOp]]:
+    count = math.prod(map(extent, loops))
+    if count > most:
+        sizes = " × ".join(str(extent(loop)) for loop in loops)
+        raise UOpError(f"lower: a GPU has at most {most:,} {what}, but the ranges count {sizes}")
+    number, digits = Linear.of(UOp.variable(name, 0, count - 1, INDEX)), {}
+    for loop in reversed(loops):
+        digits[loop], number = (number % extent(loop)).node(), number // extent(loop)
+    return count, digits
+
+
+def _without_parallel_sums(program: UOp, parallel: dict[UOp, UOp], lane: UOp | None) -> UOp:
+    """The program with its shuffles. Any other REDUCE or STAGE runs within one thread."""
+    new: dict[UOp, UOp] = {}
+    for node in program.toposort(enter_calls=False):
+        new[node] = node.replace(src=[new.get(source, source) for source in node.src])
+        if lane is not None and (distance := _shuffle_distance(node, lane)):
+            new[node] = _primitive(SHUFFLE, 0, new[node.src[0].src[0]], UOp.const(distance))
+        elif node.op in (Ops.REDUCE, Ops.STAGE):
+            loops = [new[x] for x in node.src[1:] if x in parallel or x.arg.kind is AxisType.VECTOR]
+            serial = {x: x.replace(arg=x.arg._replace(kind=AxisType.LOOP)) for x in loops}
+            new[node] = new[node].substitute(serial) if serial else new[node]
+    return new[program]
+
+
+def _shuffle_distance(node: UOp, lane: UOp) -> int:
+    if node.op is not Ops.INDEX or node.src[0].op is not Ops.STAGE or node.dtype in _HALVES:
+        return 0
+    index = node.src[1]
+    if node.src[0].src[1:] != (lane,) or node.shape or index.op is not Ops.XOR:
+        return 0
+    own, distance = index.src
+    is_lane = lane is (own.src[0] if own.op is Ops.CAST else own)
+    return distance.arg if is_lane and distance.op is Ops.CONST and 0 < distance.arg < WARP else 0
+
+
+def _primitive(name: str, result: int, *operands: UOp) -> UOp:
+    """A CALL whose value has the type of operand number `result`."""
+    like = operands[result]
+    return UOp.param(result, like.dtype, like.shape).call(*operands, name=name)
+
+
+def _mma(src: list[UOp], threads: int) -> UOp:
+    a, b, c = src
+    if a.shape != (8,) or threads % WARP:
+        raise UOpError("lower: a WMMA in a loop program takes fragments, and needs whole warps")
+    return _primitive(f"{MMA}_{a.dtype}", 2, a.bitcast(dtypes.u16), b.bitcast(dtypes.u16), c)
+
+
+def _store(old: UOp, store: UOp, parallel: dict[UOp, UOp]) -> UOp:
+    """The store, as an atomic addition if threads that run at once may update one element."""
+    carried, memory = set(), old.src[0].src[0]
+    while memory.op is Ops.AFTER:
+        carried |= {x.arg.kind for x in memory.src[1:] if x in parallel}
+        memory = memory.src[0]
+    at_once = {AxisType.LOCAL, AxisType.GLOBAL} if memory.op is Ops.BUFFER else {AxisType.LOCAL}
+    if not carried & at_once or (addend := addend_of(store)) is None:
+        return store
+    if addend.dtype not in ATOMIC_DTYPES or addend.shape:
+        raise UOpError(f"lower: a GPU adds scalars of 32 or 64 bits atomically, not {addend!r}")
+    return store.replace(src=(store.src[0], _primitive(ATOMIC_ADD, 0, addend), *store.src[2:]))

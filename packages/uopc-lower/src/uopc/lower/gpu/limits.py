@@ -1,0 +1,47 @@
+"""The sizes of a GPU, and what they mean for cutting a graph into kernels."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from uopc.ir.abi import Target
+
+WARP: Final = 32
+MAX_BLOCK_THREADS: Final = 1024
+MAX_BLOCKS: Final = (1 << 31) - 1  # Along x, the only axis of the grid that is used.
+# A generated block has eight warps, each of whose threads can then have all 255 registers.
+THREADS: Final = 256
+ACCESS_BYTES: Final = 16  # The widest load or store.
+# A multiprocessor needs about this many blocks at once to hide the latency of memory.
+BLOCKS_PER_PROCESSOR: Final = 4
+
+# One block does this many operations in the time of a few launches.
+_SHORT_ROW: Final = 1 << 17
+# A part of a split reduction gives its block at least this many terms, or steps of a product.
+_MIN_PART_TERMS: Final = 1 << 14
+_MIN_PART_DEPTH: Final = 512
+_TILE_RESULTS: Final = 64 * 64
+
+
+def row_bytes(target: Target) -> int:
+    """The shared memory for the rows of a row kernel. The rest is for its products and sums."""
+    return target.shared_bytes * 2 // 3
+
+
+def rows_suit_blocks(target: Target, rows: int, work: int, nbytes: int) -> bool:
+    """Whether nests can run row by row, given their operations and the bytes that they pass on."""
+    busy = 4 * rows >= target.threads or work <= rows * _SHORT_ROW
+    return busy and nbytes <= rows * row_bytes(target)
+
+
+def reduction_parts(
+    target: Target, results: int, terms: int, *, product: bool, down_columns: bool
+) -> int:
+    """Into how many parts to split the `terms` of each result, to have blocks for the whole GPU."""
+    if product:
+        return min(target.threads // max(results // _TILE_RESULTS, 1), terms // _MIN_PART_DEPTH)
+    together = min(results, WARP) if down_columns else 1
+    if 4 * results >= target.threads * together and not down_columns:
+        return 1
+    wanted = BLOCKS_PER_PROCESSOR * target.threads * together // results
+    return min(wanted, terms * together // _MIN_PART_TERMS)

@@ -1,0 +1,152 @@
+"""The threads that run a nest, and the numbering that shares its axes out among them.
+
+Any number of axes are counted through as one `Span`, so the grid and the block have one dimension
+each, and neither rank nor size can meet a limit of the hardware.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from uopc.ir import AddrSpace, AxisType, DType, Ops, UOp, sink
+from uopc.ir.abi import Target
+from uopc.ir.linear import Linear
+from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS
+from uopc.lower.indices import TRUE, ZERO, both, counter, extent, gate_of, gated, rebind
+from uopc.lower.nests import LoopNest
+
+
+class Team:
+    """The whole grid, or one `block` of a row kernel. `room` is the shared memory still free."""
+
+    def __init__(self, target: Target, nodes: Sequence[UOp]) -> None:
+        self.target, self.room = target, target.shared_bytes
+        self.block: Linear | None = None
+        self._idx = 1 + max((x.arg.idx for x in nodes if x.op is Ops.RANGE), default=-1)
+        self._slot = 1 + max((x.arg.slot for x in nodes if x.op is Ops.ALLOC), default=-1)
+        # Ranges of the grid lie outside the threads, though they are made later.
+        self._grid_idx = self.reserve(3)
+        self.thread = self.loop(THREADS, AxisType.LOCAL)
+
+    @property
+    def processors(self) -> int:
+        return self.target.threads if self.block is None else 1
+
+    def reserve(self, count: int) -> int:
+        """The first of `count` new numbers for RANGEs, which lie inside all earlier ones."""
+        self._idx += count
+        return self._idx - count
+
+    def loop(self, count: int, kind: AxisType = AxisType.UPCAST) -> Linear:
+        """A new counter. A single pass needs no RANGE."""
+        return Linear.of(counter(count, self.reserve(1), kind)) if count > 1 else ZERO
+
+    def share(self, count: int) -> Linear:
+        """A counter of a block's worth of work: the grid does all at once, a block one by one."""
+        if self.block is not None or count == 1:
+            return self.loop(count, AxisType.LOOP)
+        self._grid_idx += 1
+        return Linear.of(counter(count, self._grid_idx - 1, AxisType.GLOBAL))
+
+    def shared(self, dtype: DType, size: int, *anew: Linear) -> UOp:
+        """Memory for the block, filled anew in each pass of some counters."""
+        self.room -= size * dtype.itemsize + ACCESS_BYTES
+        return self._memory(dtype, size, AddrSpace.SHARED, anew)
+
+    def registers(self, dtype: DType, size: int, *anew: Linear) -> UOp:
+        """Memory for each thread, likewise."""
+        return self._memory(dtype, size, AddrSpace.LOCAL, (self.thread, *anew))
+
+    def _memory(self, dtype: DType, size: int, space: AddrSpace, anew: Sequence[Linear]) -> UOp:
+        self._slot += 1
+        memory = UOp.alloc(self._slot - 1, dtype, size, space)
+        return memory.after(*ranges(self.block or ZERO, *anew))
+
+    def finished(self, effect: UOp, shares: Sequence[Linear], *, uses_shared: bool) -> UOp:
+        """The effect for all its shares. One may not overwrite what the one before still reads."""
+        if self.block is None:
+            return effect.end(*ranges(*shares, self.thread))
+        repeats = ranges(*shares)
+        return (barrier(effect) if repeats and uses_shared else effect).end(*repeats)
+
+
+def ranges(*counters: Linear) -> list[UOp]:
+    return [loop for form in counters for loop in form.terms]
+
+
+def barrier(*effects: UOp) -> UOp:
+    return UOp(Ops.BARRIER, effects)
+
+
+def lanes_for(axis: UOp, accesses: Iterable[UOp]) -> int:
+    """The most elements along an axis that divide it, and that each access can move at once."""
+    widest = max([access.src[0].dtype.itemsize for access in accesses], default=4)
+    return math.gcd(min(ACCESS_BYTES // widest, 8), extent(axis))
+
+
+class Point(NamedTuple):
+    """A position for each of some axes. Where an axis has a gate, it may lie beyond the end."""
+
+    positions: dict[UOp, UOp]
+    gates: dict[UOp, UOp]
+    inside: UOp = TRUE
+
+    def __or__(self, other: Point) -> Point:
+        inside = both(self.inside, other.inside)
+        return Point(self.positions | other.positions, self.gates | other.gates, inside)
+
+    def value(self, node: UOp) -> UOp:
+        """A value at this point. Beyond the end it is arbitrary, but nothing is read."""
+        return rebind(node.toposort(), self.positions, self.gates).get(node, node)
+
+    def stores(self, nest: LoopNest, known: dict[UOp, UOp], gate: UOp = TRUE) -> UOp:
+        """A nest's body at this point, given some of its values. It stores only inside."""
+        new = rebind(nest.nodes, self.positions | known, self.gates)
+        stores = [new.get(store, store) for store in nest.body.src]
+        wanted = [dict.fromkeys([*gate_parts(x), *_parts(self.inside), gate]) for x in stores]
+        return sink(*[gated(x, reduce(both, parts)) for x, parts in zip(stores, wanted)])
+
+
+def gate_parts(access: UOp) -> list[UOp]:
+    """The conditions that must all hold for a LOAD or a STORE to happen."""
+    return _parts(gate_of(access))
+
+
+def _parts(gate: UOp) -> list[UOp]:
+    parts, pending = [], [gate]
+    while pending:
+        if (part := pending.pop()).op is Ops.AND:
+            pending += part.src[::-1]
+        else:
+            parts.append(part)
+    return parts
+
+
+class Span:
+    """Axes that one number counts through, the last of them fastest."""
+
+    def __init__(self, axes: Iterable[UOp]) -> None:
+        self.axes = list(axes)
+        self.size = math.prod(map(extent, self.axes))
+
+    def at(self, number: Linear) -> Point:
+        inside, positions = number.below(self.size), {}
+        for axis in reversed(self.axes[1:]):
+            positions[axis], number = (number % extent(axis)).node(), number // extent(axis)
+        positions |= {axis: number.node() for axis in self.axes[:1]}
+        return Point(positions, {} if inside is TRUE else dict.fromkeys(self.axes, inside), inside)
+
+
+def loads_of(nest: LoopNest, value: UOp) -> list[UOp]:
+    return [node for node in value.toposort() if node in nest.accesses]
+
+
+def stride_of(nest: LoopNest, loads: Sequence[UOp], axis: UOp) -> float:
+    """How far the largest of some loads moves along an axis: infinity for irregularly, or not."""
+    largest = max(
+        loads, key=lambda x: Span(nest.accesses[x].keys() & nest.loops).size, default=None
+    )
+    return math.inf if largest is None else abs(nest.accesses[largest].get(axis) or math.inf)

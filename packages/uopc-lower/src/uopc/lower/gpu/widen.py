@@ -1,0 +1,83 @@
+"""Make the adjacent accesses of an unrolled loop one access of up to 16 bytes.
+
+A GPU computes on scalars, so the loop stays as it is. It reads registers that one wide load has
+filled before it, and writes registers that one wide store empties after it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterator
+
+from uopc.ir import AddrSpace, AxisType, Ops, UOp, sink
+from uopc.ir.linear import Linear
+from uopc.ir.scopes import memory_root, open_ranges
+from uopc.lower.gpu.limits import ACCESS_BYTES
+from uopc.lower.indices import ZERO, extent, gate_of, gated
+
+
+def widen(program: UOp, unaligned: Container[int]) -> UOp:
+    """Each END must close one RANGE. BUFFERs start on 16 bytes, but for the `unaligned` slots."""
+    nodes = program.toposort(enter_calls=False)
+    slots = itertools.count(1 + max((x.arg.slot for x in nodes if x.op is Ops.ALLOC), default=-1))
+    runs = {loop for node in nodes if (loop := _run_of(node, unaligned)) is not None}
+    new: dict[UOp, UOp] = {}
+    for node in nodes:
+        new[node] = node.replace(src=[new.get(source, source) for source in node.src])
+        if node.op is Ops.END and node.src[1] in runs:
+            new[node] = _widened(new[node], unaligned, slots)
+    return new[program]
+
+
+def _run_of(node: UOp, unaligned: Container[int]) -> UOp | None:
+    """The unrolled loop along which an access moves through one aligned run of elements."""
+    if node.op not in (Ops.LOAD, Ops.STORE) or node.src[0].addrspace is AddrSpace.LOCAL:
+        return None
+    memory, form = memory_root(node), Linear.of(node.src[0].src[1])
+    adjacent = [term for term, factor in form.terms.items() if factor == 1]
+    if len(adjacent) != 1 or (memory.op is Ops.BUFFER and memory.arg.slot in unaligned):
+        return None
+    (loop,) = adjacent
+    if loop.op is not Ops.RANGE or loop.arg.kind is not AxisType.UPCAST:
+        return None
+    base, lanes = form - Linear.of(loop), extent(loop)
+    aligned = not any(number % lanes for number in (base.constant, *base.terms.values()))
+    return loop if aligned and lanes * memory.dtype.itemsize in (4, 8, ACCESS_BYTES) else None
+
+
+def _widened(end: UOp, unaligned: Container[int], slots: Iterator[int]) -> UOp:
+    body, loop = end.src
+    scopes, lanes, first = open_ranges(end), extent(loop), ZERO.node()
+
+    def start_of(access: UOp) -> UOp | None:
+        """The address of the run, if that and the gate are known outside the loop."""
+        if _run_of(access, unaligned) is not loop:
+            return None
+        memory, index = access.src[0].src
+        base = Linear.of(index) - Linear.of(loop)
+        outside = [memory, gate_of(access), *base.terms]
+        known = all(scopes.get(node, frozenset()) <= scopes[end] for node in outside)
+        return memory.index(base.node()) if known else None
+
+    new: dict[UOp, UOp] = {}
+    for node in [node for node in scopes if loop in scopes[node]]:
+        if node.op is Ops.LOAD and (start := start_of(node)) is not None:
+            held = UOp.alloc(next(slots), node.dtype, lanes)
+            run = gated(UOp(Ops.LOAD, (start,), lanes), gate_of(node))
+            new[node] = held.after(held.index(first).store(run)).index(loop).load()
+        else:
+            new[node] = node.replace(src=[new.get(source, source) for source in node.src])
+    effects, waiting = [], []
+    for effect in body.src if body.op is Ops.SINK else (body,):
+        if effect.op is Ops.STORE and (start := start_of(effect)) is not None:
+            held = UOp.alloc(next(slots), effect.src[1].dtype, lanes)
+            effects.append(held.index(loop).store(new[effect].src[1]))
+            waiting.append((start, held, gate_of(effect)))
+        else:
+            effects.append(new.get(effect, effect))
+    done = sink(*effects).end(loop)
+    stores = [
+        gated(start.store(UOp(Ops.LOAD, (held.after(done).index(first),), lanes)), gate)
+        for start, held, gate in waiting
+    ]
+    return sink(*stores) if stores else done

@@ -1,0 +1,69 @@
+"""An NVIDIA GPU as a `Device`."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Sequence
+
+from uopc.ir.abi import Buffer, DeviceOptions, Executable, Number, Program, Target
+from uopc.ir.abi.disk import DiskCache, entry_for
+from uopc.ir.abi.elements import run_on_arrays
+from uopc.runtime.cuda.compiler import Compiler
+from uopc.runtime.cuda.driver import Driver
+from uopc.runtime.cuda.executable import CUDAExecutable
+from uopc.runtime.cuda.limits import require_launchable
+from uopc.runtime.cuda.memory import CUDABuffer, Pool
+from uopc.runtime.cuda.replay import Function
+
+# The process has one pool, and with it one lock on the driver, whatever the devices' options.
+_opened: dict[str, Pool] = {}
+
+
+class CUDADevice:
+    """Builds programs with NVRTC and runs them on the first GPU that the driver shows.
+
+    Raises `RuntimeError` if there is none. Of the options, only the cache applies.
+    """
+
+    def __init__(self, options: DeviceOptions = DeviceOptions()) -> None:
+        self._pool = _opened.get("pool") or _opened.setdefault("pool", Pool(Driver()))
+        self._disk = DiskCache(options.cache, "cuda-v1")
+        self._functions = weakref.WeakValueDictionary[tuple[str, int], Function]()
+
+    @property
+    def target(self) -> Target:
+        """This GPU's architecture, multiprocessors and shared memory."""
+        return self._pool.driver.target
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """Memory with undefined contents. Raises `MemoryError` if there is no room."""
+        return CUDABuffer(self._pool, operator.index(nbytes))
+
+    def load(self, program: Program) -> Executable:
+        """Build a program, or find its kernels in a cache. Raises `CompileError`."""
+        require_launchable(program, self.target)
+        driver, compiler = self._pool.driver, Compiler(self.target.isa, self._disk)
+        keys = [(compiler.key(kernel), kernel.shared_bytes) for kernel in program.kernels]
+        found = {key: function for key in keys if (function := self._functions.get(key))}
+        missing = {key: kernel for key, kernel in zip(keys, program.kernels) if key not in found}
+        cubins, compiled = compiler.cubins(list(missing.values()))
+        with driver:
+            driver.destroy_unused()
+            for (key, kernel), cubin in zip(missing.items(), cubins, strict=True):
+                found[key] = self._functions[key] = Function(driver, kernel, cubin)
+        return CUDAExecutable(program, [found[key] for key in keys], self._pool, compiled)
+
+    def recall(self, name: str) -> bytes | None:
+        """What any process gave to `remember` under this name, if the cache still has it."""
+        return self._disk.get(entry_for(name))
+
+    def remember(self, name: str, data: bytes) -> None:
+        """Keep bytes in the disk cache, if it can be written, under a hexadecimal digest."""
+        self._disk.put(entry_for(name), data)
+
+    def run(
+        self, program: Program, *arrays: object, scalars: Sequence[Number] = ()
+    ) -> list[memoryview]:
+        """Run a program on arrays, as `CPUDevice.run` does. They are copied there and back."""
+        return run_on_arrays(self, program, arrays, scalars)

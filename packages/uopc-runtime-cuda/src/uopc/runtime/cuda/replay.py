@@ -1,0 +1,114 @@
+"""Kernels on the GPU: loaded, launched one by one, or replayed together as a CUDA graph.
+
+A launch finds each argument at an offset from one of a run's `bases`, the addresses of its buffers.
+"""
+
+from __future__ import annotations
+
+import weakref
+from array import array
+from collections.abc import Sequence
+from typing import Any, Final
+
+from uopc.ir.abi import Kernel
+from uopc.runtime.cuda.driver import STREAM, Driver
+
+_SHARED_BYTES_UNASKED: Final = 48 << 10  # A kernel must ask for more than this.
+
+
+def _destroy_with(owner: object, driver: Driver, function: str, handle: Any) -> Any:
+    weakref.finalize(owner, driver.unused[function].append, handle).atexit = False
+    return handle
+
+
+class Function:
+    """A kernel's code on the GPU, unloaded some time after this object is freed."""
+
+    def __init__(self, driver: Driver, kernel: Kernel, cubin: bytes) -> None:
+        module = driver.call("cuModuleLoadData", cubin)
+        _destroy_with(self, driver, "cuModuleUnload", module)
+        self.handle = driver.call("cuModuleGetFunction", module, kernel.symbol.encode())
+        if kernel.shared_bytes > _SHARED_BYTES_UNASKED:
+            most = driver.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.call("cuFuncSetAttribute", self.handle, most, kernel.shared_bytes)
+
+
+class Launch:
+    """A kernel, and the number of a base and an offset for each of its arguments."""
+
+    def __init__(self, kernel: Kernel, function: Function, places: list[tuple[int, int]]) -> None:
+        self.kernel, self.function, self.places = kernel, function, places
+        # The driver takes the address of each argument, and copies the arguments during the call.
+        self._values = array("Q", [0] * len(places))
+        start, size = self._values.buffer_info()[0], self._values.itemsize
+        self._pointers = array("Q", range(start, start + size * len(places), size))
+
+    def _arguments(self, bases: Sequence[int]) -> int:
+        for position, (base, offset) in enumerate(self.places):
+            self._values[position] = bases[base] + offset
+        return self._pointers.buffer_info()[0] if self.places else 0
+
+    def start(self, driver: Driver, bases: Sequence[int]) -> None:
+        """Queue the kernel."""
+        kernel, arguments = self.kernel, self._arguments(bases)
+        sizes = (kernel.chunks, 1, 1, kernel.block_threads, 1, 1, kernel.shared_bytes)
+        driver.call("cuLaunchKernel", self.function.handle, *sizes, STREAM, arguments, 0)
+
+    def as_node(self, driver: Driver, bases: Sequence[int]) -> Any:
+        """The same launch, as the parameters of a node of a graph."""
+        node, kernel = driver.api.CUDA_KERNEL_NODE_PARAMS(), self.kernel
+        node.func, node.sharedMemBytes = self.function.handle, kernel.shared_bytes
+        node.gridDimX, node.gridDimY, node.gridDimZ = kernel.chunks, 1, 1
+        node.blockDimX, node.blockDimY, node.blockDimZ = kernel.block_threads, 1, 1
+        node.kernelParams = self._arguments(bases)
+        return node
+
+
+class Replay:
+    """Launches that one call queues, so that either all of them are queued or none is.
+
+    The graph is built on first use. Afterwards only the nodes whose buffers have moved are changed.
+    """
+
+    def __init__(self, driver: Driver, launches: Sequence[Launch]) -> None:
+        self._driver, self.launches = driver, launches
+        self._graph: Any = None
+        self._nodes: list[Any] = []
+        self._bases: Sequence[int] = ()  # Empty while it is not known what the nodes hold.
+        self._users: dict[int, set[int]] = {}
+        for number, launch in enumerate(launches):
+            for base, _ in launch.places:
+                self._users.setdefault(base, set()).add(number)
+
+    def start(self, bases: Sequence[int]) -> None:
+        """Queue the kernels."""
+        if len(self.launches) == 1:
+            self.launches[0].start(self._driver, bases)
+            return
+        if bases != self._bases:
+            old, self._bases = self._bases, ()
+            if self._graph is None:
+                self._build(bases)
+            else:
+                self._update(old, bases)
+            self._bases = bases
+        self._driver.call("cuGraphLaunch", self._graph, STREAM)
+
+    def _build(self, bases: Sequence[int]) -> None:
+        driver = self._driver
+        # An update names a node of the graph that was instantiated, so that graph must stay.
+        graph = _destroy_with(self, driver, "cuGraphDestroy", driver.call("cuGraphCreate", 0))
+        self._nodes = []
+        for launch in self.launches:
+            after, node = self._nodes[-1:], launch.as_node(driver, bases)
+            self._nodes.append(driver.call("cuGraphAddKernelNode", graph, after, len(after), node))
+        ready = driver.call("cuGraphInstantiate", graph, 0)
+        self._graph = _destroy_with(self, driver, "cuGraphExecDestroy", ready)
+
+    def _update(self, old: Sequence[int], bases: Sequence[int]) -> None:
+        moved = [users for at, users in self._users.items() if not old or old[at] != bases[at]]
+        for number in set[int]().union(*moved):
+            node = self.launches[number].as_node(self._driver, bases)
+            self._driver.call(
+                "cuGraphExecKernelNodeSetParams", self._graph, self._nodes[number], node
+            )

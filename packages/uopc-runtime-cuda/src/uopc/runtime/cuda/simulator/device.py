@@ -1,0 +1,187 @@
+"""The simulator as a `Device`. The CPU runtime builds, caches and calls its kernels."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Final, TypeVar
+
+from uopc.ir.abi import (
+    Argument,
+    Buffer,
+    CompileError,
+    Device,
+    DeviceOptions,
+    Executable,
+    Kernel,
+    Layout,
+    Number,
+    Output,
+    Program,
+    Region,
+    Target,
+    dtypes,
+)
+from uopc.ir.abi.elements import run_on_arrays
+from uopc.runtime.cuda.limits import nbytes_behind, require_launchable
+from uopc.runtime.cuda.simulator.dialect import c_files, in_c
+
+H100: Final = Target(isa="sm_90", fma=True, threads=132, shared_bytes=227 << 10)
+# The sanitizer's calls are wanted, and its library is not: see dialect.h.
+_FLAGS: Final = ("-O1", "-fsanitize=thread", "-nostdlib", "-lgcc", "-w")
+_REPORT: Final = struct.Struct("8sq240s")  # As in interface.h.
+
+_Result = TypeVar("_Result")
+
+
+class _Engine:
+    """The process has one, never unloaded, which runs one program at a time."""
+
+    def __init__(self) -> None:
+        self._loaded: tuple[Executable, bytes] | None = None
+        self._unlock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._unlock)
+
+    def _unlock(self) -> None:
+        self.lock = threading.Lock()
+
+    def address(self, cpu: Device) -> bytes:
+        with self.lock:
+            if self._loaded is None:
+                kernel = Kernel(
+                    name="engine",
+                    symbol="uopc_cuda_engine",
+                    src=c_files("threads.c", "memory.c", "warps.c"),
+                    arguments=(Argument(Region.OUTPUT),),
+                )
+                program = Program(
+                    target=cpu.target,
+                    kernels=(kernel,),
+                    inputs=(),
+                    scalars=(),
+                    outputs=(Output(Layout(dtypes.u64, 1)),),
+                    arena_bytes=0,
+                )
+                executable, cell, address = cpu.load(program), cpu.allocate(8), bytearray(8)
+                executable.run((), [cell])
+                cell.read(memoryview(address))
+                self._loaded = executable, bytes(address)
+            return self._loaded[1]
+
+
+_ENGINE: Final = _Engine()
+
+
+class CUDASimulator:
+    """Runs CUDA kernels on the CPU, as a GPU like an H100 would.
+
+    A race, an address out of range or misaligned, and a barrier or a shuffle that some threads miss
+    raise `RuntimeError`. It needs uopc-runtime-cpu and a C compiler.
+    """
+
+    def __init__(self, options: DeviceOptions = DeviceOptions()) -> None:
+        try:
+            cpu = importlib.import_module("uopc.runtime.cpu").CPUDevice
+        except ImportError:
+            raise CompileError("cuda-sim needs uopc-runtime-cpu; install it") from None
+        self._cpu: Device = cpu(replace(options, threads=1))
+        self._checking: Device = cpu(replace(options, threads=1, flags=(*_FLAGS, *options.flags)))
+
+    @property
+    def target(self) -> Target:
+        """An H100's, so that kernels are the same text as there."""
+        return H100
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """Memory with undefined contents. Raises `MemoryError` if there is no room."""
+        return self._cpu.allocate(nbytes)
+
+    def load(self, program: Program) -> Executable:
+        """Build a program, or find its kernels in a cache. Raises `CompileError`."""
+        require_launchable(program, self.target)
+        # The last input is a Report, and then a Grid for each kernel.
+        table, slot = _REPORT.pack(_ENGINE.address(self._cpu), 0, b""), len(program.inputs)
+        kernels = []
+        for number, kernel in enumerate(program.kernels, 1):
+            more = Argument(Region.INPUT, slot, len(table)), Argument(Region.INPUT, slot)
+            kernels.append(replace(in_c(kernel), arguments=(*kernel.arguments, *more)))
+            table += _grid(program, kernel, number)
+        inputs = (*program.inputs, Layout(dtypes.u8, len(table)))
+        on_cpu = replace(program, target=self._cpu.target, kernels=tuple(kernels), inputs=inputs)
+        return _Simulation(program, self._checking.load(on_cpu), table, self.allocate(len(table)))
+
+    def recall(self, name: str) -> bytes | None:
+        """What any process gave to `remember` under this name, if the cache still has it."""
+        return self._cpu.recall(name)
+
+    def remember(self, name: str, data: bytes) -> None:
+        """Keep bytes in the disk cache, if it can be written, under a hexadecimal digest."""
+        self._cpu.remember(name, data)
+
+    def run(
+        self, program: Program, *arrays: object, scalars: Sequence[Number] = ()
+    ) -> list[memoryview]:
+        """Run a program on arrays, as `CPUDevice.run` does."""
+        return run_on_arrays(self, program, arrays, scalars)
+
+
+def _grid(program: Program, kernel: Kernel, number: int) -> bytes:
+    reused = {Argument(Region.INPUT, x.reuses) for x in program.outputs if x.reuses is not None}
+    fields = [number, kernel.chunks, kernel.block_threads, kernel.shared_bytes]
+    for argument in kernel.arguments:
+        whole = replace(argument, offset=0)
+        is_written = argument.region in (Region.OUTPUT, Region.ARENA) or whole in reused
+        fields += argument.offset, nbytes_behind(program, argument), is_written
+    return struct.pack(f"{len(fields)}q", *fields)
+
+
+class _Simulation:
+    def __init__(self, program: Program, on_cpu: Executable, table: bytes, cells: Buffer) -> None:
+        self._program, self._on_cpu, self._table, self._cells = program, on_cpu, table, cells
+        self.compiled = on_cpu.compiled
+
+    def run(
+        self,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        scalars: Sequence[Number] = (),
+        finished: bytearray | None = None,
+    ) -> None:
+        self._call(self._on_cpu.run, inputs, outputs, scalars, finished)
+
+    def profile(
+        self,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        scalars: Sequence[Number] = (),
+        finished: bytearray | None = None,
+    ) -> list[float]:
+        return self._call(self._on_cpu.profile, inputs, outputs, scalars, finished)
+
+    def _call(
+        self,
+        function: Callable[..., _Result],
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        scalars: Sequence[Number],
+        finished: bytearray | None,
+    ) -> _Result:
+        count = len(self._program.inputs)
+        given: list[Any] = [*inputs[:count], *[None] * (count - len(inputs)), self._cells]
+        with _ENGINE.lock:
+            self._cells.write(memoryview(self._table))
+            try:
+                return function(given, outputs, scalars, finished)
+            finally:  # After a fault, a failed check means nothing.
+                self._cells.read(memoryview(table := bytearray(len(self._table))))
+                _, failed, message = _REPORT.unpack_from(table)
+                if failed:
+                    if finished is not None:
+                        finished[0] = 0
+                    name, text = self._program.kernels[failed - 1].name, message.rstrip(b"\0")
+                    raise RuntimeError(f"cuda-sim: kernel {name}, {text.decode()}") from None
