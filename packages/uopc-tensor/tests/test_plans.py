@@ -155,8 +155,8 @@ def test_debug_says_why_it_compiled(compiles, capsys):
     assert re.fullmatch(r"uopc: 1 kernel, .* \(a new graph\), ran in .*s\n", line(ones(2) * 2))
     assert "1 kernel, cached, ran in" in line(ones(2) * 2)
     assert "the number 2 became 3" in line(ones(2) * 3)
-    assert "an input was f32[2] on cpu and is now f32[3]" in line(ones(3) * 3)
-    assert "the settings changed" in line(ones(3) * 3, opt=0)
+    assert "an input was f32[2] and is now f32[3]" in line(ones(3) * 3)
+    assert "the setting opt was 1 and is now 0" in line(ones(3) * 3, opt=0)
     line(ones(2, 2).sum(0))
     assert "an argument of " in line(ones(2, 2).sum(1))
 

@@ -6,8 +6,8 @@ import dataclasses
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, Final
@@ -20,6 +20,11 @@ _RANGES: Final = {
     "threads": range(1, 1025),
     "search_seconds": range(1, 86401),
 }
+_SWITCHES: Final = {"check_jit": range(2), "check_nan": range(2)}
+# All that a plan depends on.
+_PLAN_FIELDS: Final = ("opt", "threads", "cache", "cc", "cflags", "fuse_reduce", "search_seconds")
+# Empty until some settings ask for Python lines, so that operations need not look the settings up.
+LINES_ASKED: Final[set[bool]] = set()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +40,10 @@ class Settings:
     cflags: tuple[str, ...] = ()
     fuse_reduce: bool = False
     check_jit: bool = False
+    check_nan: bool = False
+    profile: str | None = None
     search_seconds: int = 20
+    watcher: Callable[[Any], None] | None = None  # It is shown each run before it starts.
 
     def __post_init__(self) -> None:
         for name in _RANGES:
@@ -43,11 +51,16 @@ class Settings:
             unset = value is None and name == "threads"
             if not unset and (not isinstance(value, int) or value not in _RANGES[name]):
                 raise ValueError(f"settings: {name} {_must_be(_RANGES[name], value)}")
-        # All that a plan depends on, in a form that is quick to hash.
-        fields = (self.opt, self.threads, self.cache, self.cc, self.cflags, self.fuse_reduce)
-        object.__setattr__(self, "key", repr((*fields, self.search_seconds)))
+        if lines := bool(self.check_nan or self.watcher):
+            LINES_ASKED.add(True)
+        key = "\n".join([f"{name}={getattr(self, name)!r}" for name in _PLAN_FIELDS])
+        object.__setattr__(self, "key", key)
+        object.__setattr__(self, "lines", lines)
+        object.__setattr__(self, "watched", bool(lines or self.debug or self.profile))
 
-    key: str = dataclasses.field(init=False, repr=False)
+    key: str = dataclasses.field(init=False, repr=False)  # A string is quick to hash.
+    lines: bool = dataclasses.field(init=False, repr=False)
+    watched: bool = dataclasses.field(init=False, repr=False)
 
 
 _SCOPED: Final[ContextVar[Settings | None]] = ContextVar("uopc.settings", default=None)
@@ -70,6 +83,8 @@ def settings(
     cflags: str | Sequence[str] | None = None,
     fuse_reduce: bool | None = None,
     check_jit: bool | None = None,
+    check_nan: bool | None = None,
+    profile: str | os.PathLike[str] | None = None,
     search_seconds: int | None = None,
 ) -> Iterator[None]:
     """A block, or a decorator, within which this thread uses other settings.
@@ -87,11 +102,17 @@ def settings(
         "cflags": None if flags is None else tuple(flags),
         "fuse_reduce": fuse_reduce,
         "check_jit": check_jit,
+        "check_nan": check_nan,
+        "profile": None if profile is None else os.fspath(profile),
         "search_seconds": search_seconds,
     }
-    changes = {name: value for name, value in given.items() if value is not None}
-    with scoped(_SCOPED, dataclasses.replace(current(), **changes)):
+    with changed(**{name: value for name, value in given.items() if value is not None}):
         yield
+
+
+def changed(**fields: Any) -> AbstractContextManager[None]:
+    """A block within which these fields of the settings have other values."""
+    return scoped(_SCOPED, dataclasses.replace(current(), **fields))
 
 
 def cache_folder() -> str:
@@ -109,7 +130,7 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
     """The settings that these variables ask for. An empty variable counts as unset."""
     given = {name: text.strip() for name, text in environment.items() if text.strip()}
     fields: dict[str, Any] = {}
-    for name, allowed in (_RANGES | {"check_jit": range(2)}).items():
+    for name, allowed in (_RANGES | _SWITCHES).items():
         if (text := given.get(variable := f"UOPC_{name.upper()}")) is not None:
             if not _spells(text, allowed):
                 raise ValueError(f"{variable} {_must_be(allowed, text)}")
@@ -121,6 +142,7 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
     except ValueError as error:
         raise ValueError(f"CFLAGS cannot be split into words: {error}") from None
     device = given.get("UOPC_DEVICE", "cpu").lower()
+    fields["profile"] = given.get("UOPC_PROFILE")
     return Settings(
         device=device, cache=given.get("UOPC_CACHE"), cc=given.get("CC"), cflags=flags, **fields
     )

@@ -13,7 +13,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes, gradient, sink
+from uopc.tensor.config import current
 from uopc.tensor.handle import TRACE, Handle, gradient_of, local, set_gradient
+from uopc.tensor.inspecting import sites
 from uopc.tensor.operations import apply
 from uopc.tensor.realize import realize
 from uopc.tensor.values import (
@@ -46,6 +48,11 @@ class _Node(NamedTuple):
     sources: tuple[int, ...] = ()
 
 
+_Targets = tuple[
+    tuple[int | None, Kind], ...
+]  # Each one's position, if the loss reads it, and kind.
+
+
 def backward(
     loss: Handle, params: Sequence[Handle] | None, seed: Handle | None, differentiable: bool
 ) -> None:
@@ -74,6 +81,9 @@ def backward(
     sources = tuple([order[at] for at in read])
     role = DERIVED if differentiable else CONSTANT
     whole = Value(operation.kind, role, None, operation, sources)
+    if current().lines:
+        forward = [known.site for known in sites.notes(order)]
+        sites.note(whole, functools.partial(_blame, nodes, wanted, seed is not None, forward))
     companions: list[Any] = []
     for index, target in enumerate(targets):
         value = Value(operation.kinds[index], role, None, pick(index), (whole,))
@@ -140,12 +150,33 @@ def _history(root: Value) -> tuple[list[Value], tuple[Any, ...], dict[Value, int
 
 @functools.lru_cache(maxsize=_MAX_STRUCTURES)
 def _differentiate(
-    structure: tuple[Any, ...], targets: tuple[tuple[int | None, Kind], ...], seeded: bool
+    structure: tuple[Any, ...], targets: _Targets, seeded: bool
 ) -> tuple[Operation, list[int]]:
     """The operation that gives the targets' gradients, and the positions of its operands.
 
     The root is the last node. If `seeded`, its own gradient is at the position after it.
     """
+    body, _ = _sweep(structure, targets, seeded)
+    return operation_on_used("backward", body, structure[-1][0].device)
+
+
+def _blame(
+    structure: tuple[Any, ...], targets: _Targets, seeded: bool, forward: Sequence[sites.Site]
+) -> list[tuple[UOp, sites.Site]]:
+    """Each share of the gradients in that operation, with the site of the value that gave it."""
+    body, shares = _sweep(structure, targets, seeded)
+    used = set(body.toposort(enter_calls=False))
+    shares = [(share, at) for share, at in shares if share in used]
+    # The body comes first, so that its PARAMs get the numbers that they have in the operation.
+    both, _ = operation_on_used("backward", sink(*body.src, *[share for share, _ in shares]), "")
+    renamed = both.body.src[len(body.src) :]
+    return [(new, forward[at]._replace(gradient=True)) for new, (_, at) in zip(renamed, shares)]
+
+
+def _sweep(
+    structure: tuple[Any, ...], targets: _Targets, seeded: bool
+) -> tuple[UOp, list[tuple[UOp, int]]]:
+    """A SINK of the targets' gradients, and each share of them with the node that gave it."""
     nodes = [_Node(*node) for node in structure]
     moving = {at for at, _ in targets if at is not None}
     for at, node in enumerate(nodes):
@@ -158,6 +189,7 @@ def _differentiate(
 
     # For each node, the gradient of each of its results.
     found: dict[int, dict[int, UOp]] = {}
+    given: list[tuple[UOp, int]] = []
 
     def add(at: int, result: int, share: UOp) -> None:
         shares = found.setdefault(at, {})
@@ -180,10 +212,11 @@ def _differentiate(
         for slot, share in zip(slots, shares.src, strict=True):
             if share is not share.const_like(0):
                 add(sources[slot], 0, share)
+                given += (share, at), (found[sources[slot]][0], at)
 
     zeros = [UOp.const(0, kind.dtype).expand(kind.shape) for _, kind in targets]
     body = sink(*[found[at][0] if at in found else zero for (at, _), zero in zip(targets, zeros)])
-    return operation_on_used("backward", body, nodes[last].kind.device)
+    return body, given
 
 
 def _derivative(

@@ -5,7 +5,7 @@ Two expressions with equal keys can run the same plan. A key holds no value and 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from uopc.ir import Ops, UOp, dtypes
@@ -101,6 +101,15 @@ def build(
             node = UOp(Ops.DETACH, (node,))
         nodes.append(node)
     return nodes
+
+
+def plan_nodes(entries: Entries, constants: Mapping[int, Any]) -> list[UOp]:
+    """The UOp of each node in a plan. A number that is not among `constants` is a PARAM."""
+    numbers = [
+        UOp.const(constants[slot], kind.dtype) if slot in constants else UOp.param(slot, kind.dtype)
+        for slot, kind in enumerate(number_kinds(entries))
+    ]
+    return build(entries, buffers(entries), numbers)
 
 
 def expression(value: Value) -> UOp:

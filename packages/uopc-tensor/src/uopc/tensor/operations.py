@@ -6,6 +6,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Final
 
 from uopc.ir import UOp
+from uopc.tensor.config import LINES_ASKED, current
+from uopc.tensor.inspecting.sites import note
 from uopc.tensor.ops.base import Function
 from uopc.tensor.values import CONSTANT, DERIVED, Operation, Value, operation_of, pick
 
@@ -39,7 +41,10 @@ def apply(
         for operand in operands:
             if operand.role:
                 role = DERIVED
-    return Value(operation.kind, role, None, operation, tuple(operands))
+    value = Value(operation.kind, role, None, operation, tuple(operands))
+    if LINES_ASKED and current().lines:
+        note(value)
+    return value
 
 
 def results(whole: Value) -> list[Value]:
@@ -60,4 +65,6 @@ def _trace(
     if len(devices) > 1:
         raise ValueError(f"{name}: tensors are on {' and '.join(devices)}; move one with to()")
     params = [UOp.param(slot, kind.dtype, kind.shape) for slot, kind in enumerate(kinds)]
-    return operation_of(name, function(*params, **static), devices[0])
+    body = function(*params, **static)
+    name = body.op.name.lower() if static.get("op") is body.op else name
+    return operation_of(name, body, devices[0])

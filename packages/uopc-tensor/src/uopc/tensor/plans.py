@@ -15,11 +15,13 @@ from typing import Any, Final
 from uopc.ir import Ops, UOp, sink
 from uopc.ir.abi import Buffer, Kernel
 from uopc.lower import Options
-from uopc.tensor import reports
 from uopc.tensor.builds import Build
 from uopc.tensor.config import current
 from uopc.tensor.devices import open_device
-from uopc.tensor.graph import Entries, Graph, buffers, build, number_kinds
+from uopc.tensor.graph import Graph, number_kinds, plan_nodes
+from uopc.tensor.inspecting.recompiles import plan_difference
+from uopc.tensor.inspecting.runs import Compilation, Recipe, Run
+from uopc.tensor.inspecting.watching import run_watched
 from uopc.tensor.values import KEY, LOCK
 
 # A program uses a handful of plans. This leaves room for many shapes, in some tens of megabytes.
@@ -45,11 +47,11 @@ class Plan:
         reason: str,
     ) -> None:
         started = time.perf_counter()
-        entries = tuple(graph.entries)
-        results = _results(entries, graph.roots, constants)
+        made = plan_nodes(tuple(graph.entries), constants)
+        results = [made[root] for root in graph.roots]
         # Equal results share a buffer, and so does a result that is an input in another shape.
         copies = {node: _input_slot(node) for node in results}
-        computed = {node: None for node, slot in copies.items() if slot is None}
+        computed = {node: at for node, at in zip(results, graph.roots) if copies[node] is None}
         places = {node: place for place, node in enumerate(computed)}
         places |= {node: len(computed) + slot for node, slot in copies.items() if slot is not None}
         self._places = [places[node] for node in results]
@@ -57,7 +59,7 @@ class Plan:
         self._device = open_device(device)
         self._build: Build | None = None
         self._outputs: list[tuple[int, int | None]] = []
-        self._compilation: reports.Compilation | None = None
+        self._compilation: Compilation | None = None
         if computed:
             chosen, whole = current(), sink(*computed)
             nodes = whole.toposort(enter_calls=False)
@@ -66,8 +68,9 @@ class Plan:
             options = Options(opt=chosen.opt, fuse_reduce=chosen.fuse_reduce)
             self._build = built = Build(whole, self._device, options, free)
             self._outputs = [(out.layout.nbytes, out.reuses) for out in built.program.outputs]
-            seconds = time.perf_counter() - started
-            self._compilation = reports.Compilation(seconds, built.recalled, built.compiled, reason)
+            self._recipe = Recipe(constants, list(computed.values()), options, free)
+            seconds, recalled = time.perf_counter() - started, built.recalled and not built.compiled
+            self._compilation = Compilation(started, seconds, recalled, reason)
         self._overwritten = [slot for _, slot in self._outputs if slot is not None]
 
     @property
@@ -89,16 +92,22 @@ class Plan:
         return outputs + inputs
 
     def _run(
-        self, inputs: list[Buffer], outputs: list[Buffer], numbers: Sequence[Any], changes: Changes
+        self,
+        graph: Graph,
+        inputs: list[Buffer],
+        outputs: list[Buffer],
+        numbers: Sequence[Any],
+        changes: Changes,
     ) -> None:
         """Run, and make the changes. Even under Ctrl-C, both happen or neither does."""
         finished = bytearray(1)
         try:
             if (built := self._build) is None:
                 finished[0] = 1
-            elif level := current().debug:
-                run = reports.Run(built.executable(inputs, numbers), inputs, outputs, numbers)
-                reports.run_and_report(level, built.program, run, self._compilation, finished)
+            elif (chosen := current()).watched:
+                loaded = (self._device, built.executable(inputs, numbers), built.program)
+                run = Run(graph, self._recipe, *loaded, inputs, outputs, numbers, self._compilation)
+                run_watched(run, chosen, finished)
             else:
                 built.executable(inputs, numbers).run(inputs, outputs, numbers, finished)
             if changes:
@@ -113,15 +122,6 @@ class Plan:
 def commit(changes: Changes) -> None:
     """Set the attributes. The loop runs in C, so that no signal handler can stop it halfway."""
     deque(itertools.starmap(setattr, changes), maxlen=0)
-
-
-def _results(entries: Entries, roots: Sequence[int], constants: dict[int, Any]) -> list[UOp]:
-    numbers = [
-        UOp.const(constants[slot], kind.dtype) if slot in constants else UOp.param(slot, kind.dtype)
-        for slot, kind in enumerate(number_kinds(entries))
-    ]
-    nodes = build(entries, buffers(entries), numbers)
-    return [nodes[root] for root in roots]
 
 
 def _input_slot(node: UOp) -> int | None:
@@ -141,7 +141,7 @@ def plan_for(graph: Graph, device: str, donated: frozenset[int] = frozenset()) -
     with LOCK:
         if (known := _PLANS.get(key)) is not None:
             _PLANS.move_to_end(key)
-        reason = reports.difference(key, reversed(_PLANS)) if chosen.debug and not known else ""
+        reason = plan_difference(key, reversed(_PLANS)) if chosen.watched and not known else ""
     if known is None:
         kinds = number_kinds(key[0])
         constants = {slot: numbers[slot] for slot, kind in enumerate(kinds) if kind is not KEY}

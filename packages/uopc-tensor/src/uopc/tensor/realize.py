@@ -19,7 +19,7 @@ from uopc.tensor.history import watch
 from uopc.tensor.plans import commit, plan_for
 from uopc.tensor.values import ASSIGN, DERIVED, KEY, LOCK, Same, Value
 
-_FAILED_CHECKS: Final = tuple(CHECK_ERRORS.values())
+_FAILED_CHECKS: Final[tuple[type[Exception], ...]] = (*CHECK_ERRORS.values(), FloatingPointError)
 
 
 def references(objects: Sequence[object]) -> list[int]:
@@ -135,9 +135,9 @@ def _run(graph: Graph, device: str) -> None:
             if not _keeps_history(value):
                 changes += (value, "step", None), (value, "sources", ())
         if plan._overwritten:
-            plan._run(inputs, outputs, graph.numbers, changes)
+            plan._run(graph, inputs, outputs, graph.numbers, changes)
             return
-    plan._run(inputs, outputs, graph.numbers, ())
+    plan._run(graph, inputs, outputs, graph.numbers, ())
     with LOCK:
         commit(changes)
 

@@ -10,6 +10,7 @@ from typing import Any, Final, ParamSpec, TypeVar, overload
 from uopc.tensor import reports
 from uopc.tensor.config import current
 from uopc.tensor.handle import TRACE, Handle
+from uopc.tensor.inspecting.recompiles import call_difference
 from uopc.tensor.jitting import trees
 from uopc.tensor.jitting.replay import Replay
 from uopc.tensor.jitting.staleness import difference
@@ -57,7 +58,7 @@ class _Jitted:
     def __init__(self, function: Callable[..., Any], check: bool) -> None:
         self._function, self._check = function, check
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._replays: OrderedDict[object, tuple[Replay, ...]] = OrderedDict()
+        self._replays: OrderedDict[tuple[Any, ...], tuple[Replay, ...]] = OrderedDict()
         # The ids of tensors that the function gets as an argument and also finds by itself.
         self._pinned: set[int] = set()
         self._collections = 0
@@ -71,7 +72,15 @@ class _Jitted:
         named = trees.signature(kwargs, tensors, pinned) if kwargs else None
         given = [trees.signature(argument, tensors, pinned) for argument in args]
         arguments = list(tensors.values())
-        key = (named, TRAINING.get(), GRADIENTS.get(), chosen.key, chosen.device, *given)
+        key = (
+            named,
+            TRAINING.get(),
+            GRADIENTS.get(),
+            chosen.key,
+            chosen.device,
+            chosen.lines,
+            *given,
+        )
         try:
             replays = self._replays.get(key, ())
         except TypeError:  # An array, say, could change without the key changing.
@@ -83,7 +92,14 @@ class _Jitted:
                     self._require_fresh(replay.recording, self._record(args, kwargs, arguments))
                 return replay.run(handles)
 
-        self._report(f"is traced for {'its new state' if replays else 'new arguments or modes'}")
+        if chosen.debug:
+            with LOCK:
+                why = (
+                    replays[0].misfit(arguments)
+                    if replays
+                    else call_difference(key, reversed(self._replays))
+                )
+            self._report(f"is traced, since {why}")
         recording = self._record(args, kwargs, arguments)
         captured, recording.alive = recording.alive, []
         if twice := set(map(id, captured)).intersection(tensors):

@@ -25,7 +25,7 @@ class Recycler:
 
     def __init__(self, recording: Recording, plan: Plan) -> None:
         graph, places = recording.graph, plan._places
-        self._plan = plan
+        self._plan, self._graph = plan, graph
         self._written = [write.slot for write in recording.writes]
         self._cleared = [slot for slot, root in recording.gradients_set if root is None]
         graded = {slot: root for slot, root in recording.gradients_set if root is not None}
@@ -86,7 +86,7 @@ class Recycler:
         for slot in self._cleared:
             changes.append((handles[slot], "_grad", None))
         try:
-            self._plan._run(inputs, outputs, numbers, changes)
+            self._plan._run(self._graph, inputs, outputs, numbers, changes)
         except BaseException:
             # They may be half written. The plain function would have dropped them by now too.
             for slot in self._graded:

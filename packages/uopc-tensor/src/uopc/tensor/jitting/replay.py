@@ -62,6 +62,19 @@ class Replay:
             return None
         return handles if self._captured_ids.isdisjoint(map(id, arguments)) else None
 
+    def misfit(self, arguments: list[Handle]) -> str:
+        """Why `bind` refuses these arguments."""
+        handles = arguments + [reference() for reference in self.recording.captured]
+        for slot, (handle, role) in enumerate(zip(handles, self._roles)):
+            what = f"a tensor of {self._kinds[slot]} that it uses"
+            if handle is None:
+                return f"{what} has been freed"
+            if handle._value.role != role:
+                return f"{what} has changed in requires_grad or is_leaf"
+            if (slot, handle._grad is None) in self.recording.gradients_read:
+                return f"{what} now has {'no' if handle._grad is None else 'a'} gradient"
+        return "it shares tensors or gradients in another way"
+
     def run(self, handles: list[Handle]) -> Any:
         """Compute the results, and change the tensors as the function would."""
         recording = self.recording
@@ -84,7 +97,7 @@ class Replay:
             del inputs
             realize(handles)
         outputs = self._plan._allocate(inputs)
-        self._plan._run(inputs, outputs, numbers, ())
+        self._plan._run(recording.graph, inputs, outputs, numbers, ())
         return self._returned(outputs, {})
 
     def _update(self, handles: list[Handle], inputs: list[Any], numbers: list[Any]) -> Any:
@@ -114,7 +127,7 @@ class Replay:
             )
             changes.append((handles[slot], "_grad", new))
         returned = self._returned(outputs, histories)
-        plan._run(inputs, outputs, numbers, changes)
+        plan._run(recording.graph, inputs, outputs, numbers, changes)
         for slot, _, expires in recording.writes:
             if expires:
                 expire(values[slot])
