@@ -42,6 +42,8 @@ class PeerError(Exception):
 class Remote:
     """A `Worker` in another process, started when it is first asked and again if it dies."""
 
+    module = "benchmarks.worker"
+
     def __init__(self, name: str, **settings: str) -> None:
         self.name = name
         self._settings = settings
@@ -56,7 +58,7 @@ class Remote:
     def ask(self, method: str, *arguments: object) -> Any:
         if self._process is None:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "benchmarks.worker", self.name],
+                [sys.executable, "-m", self.module, self.name],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 cwd=ROOT,

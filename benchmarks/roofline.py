@@ -1,6 +1,6 @@
 """The machine's FMA peak and memory bandwidth, and the time that each of uopc's kernels takes.
 
-The two probes are written by hand, since they are the yardstick for the generated kernels.
+The probes are written by hand, since they are the yardstick for the generated kernels.
 """
 
 from __future__ import annotations
@@ -38,36 +38,61 @@ void probe(void *const *arguments, char *scratch, long long chunk) {{
     vector *to = (vector *)arguments[0] + 2 * chunk * {count}, *from = to + {count};
     for (long long i = 0; i < {count}; i++) to[i] = from[i] + 1;
 }}"""
+READ_PROBE = """
+typedef int vector __attribute__((vector_size({width})));
+void probe(void *const *arguments, char *scratch, long long chunk) {{
+    vector *from = (vector *)arguments[0] + 2 * chunk * {count}, seen = {{0}};
+    for (long long i = 0; i < {count}; i++) seen |= from[i] | from[i + {count}];
+    *from = seen;
+}}"""
+
+
+def _chunks(device: CPUDevice) -> int:
+    return device.target.threads * CHUNKS_PER_THREAD
+
+
+def _timer(device: CPUDevice, source: str, nbytes: int) -> Callable[[], float]:
+    """A function that runs a probe on a buffer of its own, and returns the seconds that it took."""
+    arguments = (Argument(Region.OUTPUT),)
+    kernel = Kernel(
+        name="probe", symbol="probe", src=source, arguments=arguments, chunks=_chunks(device)
+    )
+    outputs = (Output(Layout(dtypes.u8, nbytes)),)
+    program = Program(
+        target=device.target,
+        kernels=(kernel,),
+        inputs=(),
+        scalars=(),
+        outputs=outputs,
+        arena_bytes=0,
+    )
+    loaded, buffer = device.load(program), device.allocate(nbytes)
+    buffer.write(memoryview(bytes(nbytes)))
+    return lambda: loaded.profile([], [buffer])[0]
 
 
 def peaks(threads: int | None) -> tuple[float, float]:
     """The most f32 operations, and the most bytes read plus written, per second."""
     device = CPUDevice(DeviceOptions(threads=threads, flags=("-ffp-contract=fast",)))
-    width, chunks = device.target.vector_bytes, device.target.threads * CHUNKS_PER_THREAD
+    width, chunks = device.target.vector_bytes, _chunks(device)
 
     def seconds(source: str, nbytes: int) -> float:
-        arguments = (Argument(Region.OUTPUT),)
-        kernel = Kernel(
-            name="probe", symbol="probe", src=source, arguments=arguments, chunks=chunks
-        )
-        outputs = (Output(Layout(dtypes.u8, nbytes)),)
-        program = Program(
-            target=device.target,
-            kernels=(kernel,),
-            inputs=(),
-            scalars=(),
-            outputs=outputs,
-            arena_bytes=0,
-        )
-        loaded, buffer = device.load(program), device.allocate(nbytes)
-        buffer.write(memoryview(bytes(nbytes)))
-        return min(loaded.profile([], [buffer])[0] for _ in range(TRIES))
+        timer = _timer(device, source, nbytes)
+        return min(timer() for _ in range(TRIES))
 
     source = FMA_PROBE.format(width=width, chains=CHAINS, iterations=ITERATIONS)
     flops = 2 * (width // 4) * CHAINS * ITERATIONS * chunks / seconds(source, width * chunks)
     count = STREAM_BYTES // width // chunks
     moved = 2 * count * width * chunks
     return flops, moved / seconds(STREAM_PROBE.format(width=width, count=count), moved)
+
+
+def reading(nbytes: int, threads: int | None) -> Callable[[], float]:
+    """A function that merely reads this much memory, and returns the seconds that it took."""
+    device = CPUDevice(DeviceOptions(threads=threads))
+    width = device.target.vector_bytes
+    count = nbytes // width // (2 * _chunks(device))
+    return _timer(device, READ_PROBE.format(width=width, count=count), nbytes)
 
 
 def profile(run: Callable[[], object], seconds: float) -> list[tuple[Kernel, float]]:

@@ -27,7 +27,7 @@ from benchmarks.workloads import Array, Workload
 WARM_UP_CALLS = 3  # A peer may trace on its first call and capture on its second.
 
 
-def _others_seconds() -> float:
+def others_seconds() -> float:
     """The time that this process's cores have spent on anything else, or 0 if it is unknown."""
     try:
         lines = Path("/proc/stat").read_text(encoding="utf-8").splitlines()
@@ -69,7 +69,7 @@ class Worker:
 
         Returns how long each call took, and how many of our cores other processes used meanwhile.
         """
-        run, clock, others = self._run, time.perf_counter, _others_seconds()
+        run, clock, others = self._run, time.perf_counter, others_seconds()
         began = previous = clock()
         calls = []
         while previous - began < seconds:
@@ -78,7 +78,7 @@ class Worker:
             if now - began > seconds / 5:
                 calls.append(now - previous)
             previous = now
-        return calls, (_others_seconds() - others) / (previous - began)
+        return calls, (others_seconds() - others) / (previous - began)
 
     def idle_share(self, seconds: float) -> float:
         """The share of one core that the process uses while it sleeps, right after a call."""
@@ -90,7 +90,8 @@ class Worker:
     def limit_memory(self, nbytes: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (nbytes, nbytes))
 
-    def peak_bytes(self) -> int:
+    @staticmethod
+    def peak_bytes() -> int:
         """The most memory that the process has had resident."""
         with contextlib.suppress(OSError):  # On Linux, getrusage also counts the parent's.
             status = Path("/proc/self/status").read_text(encoding="utf-8")
@@ -102,10 +103,9 @@ class Worker:
         return importlib.import_module("benchmarks.roofline").profile(self._run, seconds)
 
 
-def serve(name: str) -> None:
+def serve(worker: object, *, is_uopc: bool) -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    worker = Worker(name)
     with contextlib.suppress(EOFError):
         while True:
             method, arguments = pickle.load(sys.stdin.buffer)
@@ -113,7 +113,7 @@ def serve(name: str) -> None:
             try:
                 answer = None, getattr(worker, method)(*arguments)
             except Exception as error:
-                if PEERS[name].library == "uopc":
+                if is_uopc:
                     traceback.print_exc()
                 answer = f"{type(error).__name__}: {error}".splitlines()[0][:200], None
             pickle.dump(answer, answers)
@@ -121,4 +121,4 @@ def serve(name: str) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(Worker(sys.argv[1]), is_uopc=PEERS[sys.argv[1]].library == "uopc")
