@@ -2,6 +2,7 @@
 
 from uopc.ir import dtypes
 from uopc.tensor.config import settings
+from uopc.tensor.inspecting.explain import explain
 from uopc.tensor.jitting.decorator import jit
 from uopc.tensor.modes import eval_mode, is_training, no_grad, train_mode
 from uopc.tensor.tensor import Tensor, custom_kernel, get_rng_state, plan, set_rng_state
@@ -11,6 +12,7 @@ __all__ = [
     "custom_kernel",
     "dtypes",
     "eval_mode",
+    "explain",
     "get_rng_state",
     "is_training",
     "jit",

@@ -1,0 +1,68 @@
+"""`explain`: call a function, and write a page on every plan that it ran."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from uopc.ir.abi import Executable
+from uopc.tensor import config
+from uopc.tensor.handle import TRACE, Handle
+from uopc.tensor.inspecting import page, sites
+from uopc.tensor.inspecting.runs import Run, Trial
+from uopc.tensor.jitting import trees
+from uopc.tensor.realize import realize
+
+
+def explain(
+    function: Callable[..., Any], /, *args: Any, path: str | os.PathLike[str] = "explain.html"
+) -> Path:
+    """Call `function(*args)` once, compute what it returns, and describe that work in a web page.
+
+    The page needs no other file and no network. It shows the kernels and why each value between
+    them went to memory; each kernel's Python lines, passes, loops, source and time; a roofline
+    plot; and the arena. The call has its usual effects, such as a training step. Returns `path`.
+    """
+    if not callable(function):
+        raise TypeError(f"explain: expected a function, got a {type(function).__name__}")
+    if TRACE.get() is not None:
+        raise RuntimeError("explain: nothing runs in a jit trace; explain the jitted function")
+    _require_writable(file := Path(path))
+    name = getattr(function, "__name__", type(function).__name__)
+    seen: dict[Executable, page.Observation] = {}
+
+    def watch(run: Run) -> None:
+        if run.executable not in seen:
+            graph, seconds = run.graph, Trial(run).best_seconds()
+            notes = sites.notes(graph.order)
+            observed = (tuple(graph.entries), notes, run.recipe, run.device, run.program, seconds)
+            seen[run.executable] = page.Observation(*observed)
+        seen[run.executable].runs += 1
+
+    _compute(args)
+    with config.changed(watcher=watch):
+        _compute(function(*args))
+    if not seen:
+        raise ValueError(f"explain: {name} ran no kernel; have it return the tensors that it makes")
+    file.write_text(page.render(str(name), list(seen.values())), encoding="utf-8")
+    return file
+
+
+def _compute(tree: Any) -> None:
+    tensors: list[Handle] = []
+    trees.replace(tree, Handle, tensors.append)
+    realize(tensors)
+
+
+def _require_writable(file: Path) -> None:
+    """Fail now, rather than after the call has had its effects."""
+    if file.is_dir() or not file.parent.is_dir():
+        code = errno.EISDIR if file.is_dir() else errno.ENOENT
+    elif not os.access(file if file.exists() else file.parent, os.W_OK):
+        code = errno.EACCES
+    else:
+        return
+    raise OSError(code, os.strerror(code), str(file))

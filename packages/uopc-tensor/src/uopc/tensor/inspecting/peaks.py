@@ -1,0 +1,54 @@
+"""The roof of a roofline plot: what a generated matrix product and a generated stream reach."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Final
+
+from uopc.ir import Ops, UOp, dtypes, sink
+from uopc.ir.abi import Device, Kernel
+from uopc.lower import Options
+from uopc.tensor.programs import program_for
+
+# Each probe has a small size, and a large one that a slow device, such as a simulator, is spared.
+_MATRIX_SIDES: Final = (96, 768)
+_STREAM_LENGTHS: Final = (1 << 15, 1 << 24)  # The large one moves more than most caches hold.
+_SLOW_SECONDS: Final = 1e-3
+_TRIES: Final = 5
+
+
+@lru_cache(maxsize=16)
+def peaks(device: Device) -> tuple[float, float]:
+    """f32 operations per second, and bytes read plus written per second."""
+    products, seconds = _probe(device, _product, _MATRIX_SIDES)
+    streams, stream_seconds = _probe(device, _stream, _STREAM_LENGTHS)
+    flops = sum(kernel.flops for kernel in products)
+    return flops / seconds, sum(kernel.bytes_moved for kernel in streams) / stream_seconds
+
+
+def _product(side: int) -> UOp:
+    a, b = (UOp.buffer(slot, dtypes.f32, side * side) for slot in range(2))
+    rows = a.reshape((side, 1, side)).expand((side,) * 3)
+    columns = b.reshape((1, side, side)).permute((0, 2, 1)).expand((side,) * 3)
+    return (rows * columns).reduce(Ops.ADD, 1)
+
+
+def _stream(length: int) -> UOp:
+    return UOp.buffer(0, dtypes.f32, length) + 1
+
+
+def _probe(
+    device: Device, graph: Callable[[int], UOp], sizes: tuple[int, int]
+) -> tuple[tuple[Kernel, ...], float]:
+    for size in sizes:
+        program, _ = program_for(sink(graph(size)), device, Options(), frozenset())
+        inputs = [device.allocate(layout.nbytes) for layout in program.inputs if layout]
+        for buffer in inputs:
+            buffer.write(memoryview(bytes(buffer.nbytes)))
+        outputs = [device.allocate(output.layout.nbytes) for output in program.outputs]
+        executable = device.load(program)
+        seconds = min(sum(executable.profile(inputs, outputs)) for _ in range(_TRIES))
+        if seconds > _SLOW_SECONDS:
+            break
+    return program.kernels, max(seconds, 1e-9)
