@@ -40,13 +40,13 @@ class CUDAIntrinsics(Intrinsics):
     def load(self, dtype: DType, lanes: int) -> str:
         """`load(p, wanted)` is zeros if not wanted."""
         vector, element = self.type(dtype, lanes), self.type(dtype)
-        read = f"x = *(const {vector} *)__builtin_assume_aligned(p, sizeof x);"
+        read = f"x = *(const {vector} *)p;"
         body = (f"{vector} x = {{{{0}}}};", f"if (wanted) {read}", "return x;")
         return self.define(vector, f"load_{vector}", f"const {element} *p, int wanted", *body)
 
     def store(self, dtype: DType, lanes: int) -> str:
         vector, element = self.type(dtype, lanes), self.type(dtype)
-        body = f"*({vector} *)__builtin_assume_aligned(p, sizeof x) = x;"
+        body = f"*({vector} *)p = x;"
         return self.define("void", f"store_{vector}", f"{element} *p, {vector} x", body)
 
     def atomic_add(self, dtype: DType) -> str:
@@ -66,10 +66,24 @@ class CUDAIntrinsics(Intrinsics):
             ]
         return self.define("void", f"atomic_add_{kind}", f"{kind} *p, {kind} x", *body)
 
-    def mma(self, name: str) -> str:
-        """`mma_f16` or `mma_bf16`: c + a @ b, on the fragments that a warp's threads hold."""
+    def ldmatrix(self, *, transposed: bool) -> str:
+        """A warp's load of four 8 × 8 matrices, for which each lane gives the address of a row."""
+        vector, trans = self.type(dtypes.u16, 8), ".trans" * transposed
+        results = ", ".join(f'"=r"(x.word[{at}])' for at in range(4))
+        body = (
+            f"{vector} x;",
+            "u32 address = (u32)__cvta_generic_to_shared(p);",
+            f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{trans}.shared.b16 "',
+            '             "{%0, %1, %2, %3}, [%4];"',
+            f'             : {results} : "r"(address) : "memory");',
+            "return x;",
+        )
+        name = "load_matrices" + "_transposed" * transposed
+        return self.define(vector, name, f"const {self.type(dtypes.u16)} *p", *body)
+
+    def mma(self, half: str) -> str:
+        """c + a @ b for "f16" or "bf16", on the fragments that a warp's threads hold."""
         a, b, c = self.type(dtypes.u16, 8), self.type(dtypes.u16, 4), self.type(dtypes.f32, 4)
-        half = name.rpartition("_")[2]
         totals = ", ".join(f'"+f"(c.word[{at}])' for at in range(4))
         factors = [
             f'"r"({x}.word[{at}])' for x, words in (("a", 4), ("b", 2)) for at in range(words)
@@ -81,4 +95,4 @@ class CUDAIntrinsics(Intrinsics):
             f"             : {', '.join(factors)});",
             "return c;",
         )
-        return self.define(c, name, f"{a} a, {b} b, {c} c", *body)
+        return self.define(c, f"mma_{half}", f"{a} a, {b} b, {c} c", *body)

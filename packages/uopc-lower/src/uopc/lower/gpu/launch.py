@@ -5,7 +5,7 @@ What threads do together becomes a CALL of a primitive, whose body only gives it
 
 - `STAGE(x, thread).index(thread ^ n)`, for n below 32, is a shuffle;
 - `m[i] = m[i] + x` is an atomic addition if `m` is AFTER a range whose passes run at once;
-- a WMMA is one instruction of a tensor core.
+- a WMMA is one instruction of a tensor core, and `load_matrices` fetches its fragments.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ from uopc.ir import AddrSpace, AxisType, Ops, UOp, UOpError, dtypes
 from uopc.ir.linear import Linear
 from uopc.ir.scopes import memory_root, open_ranges
 from uopc.lower.gpu.limits import MAX_BLOCK_THREADS, MAX_BLOCKS, WARP
-from uopc.lower.indices import INDEX, both, by_depth, extent, gate_of, gated
+from uopc.lower.indices import INDEX, TRUE, both, by_depth, extent, gate_of, gated
 
 BLOCK, THREAD = "blockIdx.x", "threadIdx.x"
-SHUFFLE, ATOMIC_ADD, MMA = "shuffle", "atomic_add", "mma"
+SHUFFLE, ATOMIC_ADD, MMA, LDMATRIX = "gpu.shuffle", "gpu.atomic_add", "gpu.mma", "gpu.ldmatrix"
 ATOMIC_DTYPES: Final = frozenset(
     {dtypes.f32, dtypes.f64, dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64}
 )
@@ -42,9 +42,15 @@ def addend_of(store: UOp) -> UOp | None:
     """x, if the store is `m[i] = m[i] + x`."""
     address, value = store.src[:2]
     for old, addend in (value.src, value.src[::-1]) if value.op is Ops.ADD else ():
-        if old.op is Ops.LOAD and old.src[0] is address:
+        if old.op is Ops.LOAD and old.src[0] is address and gate_of(old) in (TRUE, gate_of(store)):
             return addend
     return None
+
+
+def load_matrices(row: UOp, *, transposed: bool) -> UOp:
+    """A thread's part of four 8 × 8 matrices in shared memory, given the address of one row."""
+    bits = UOp(Ops.LOAD, (row,), 8).bitcast(dtypes.u16)
+    return _primitive(LDMATRIX + "_trans" * transposed, 0, bits).bitcast(row.dtype)
 
 
 def launch(program: UOp, *, handwritten: bool) -> Launch:
@@ -61,7 +67,7 @@ def launch(program: UOp, *, handwritten: bool) -> Launch:
     threads, more = _digits(THREAD, local, MAX_BLOCK_THREADS, "threads in a block")
     digits |= more
     lane = local[-1] if local and extent(local[-1]) % WARP == 0 else None
-    program = _without_parallel_sums(program, digits, lane)
+    program = _without_parallel_sums(_joined(program, digits), digits, lane)
     scopes = open_ranges(program)
     new: dict[UOp, UOp] = {}
     for node in scopes:
@@ -102,6 +108,26 @@ def _independent(loops: list[UOp], ended: list[UOp], scopes: _Scopes) -> list[UO
         ):
             found.append(loop)
     return found
+
+
+def _joined(program: UOp, parallel: dict[UOp, UOp]) -> UOp:
+    """The program with a barrier at each END of a LOCAL range that something comes after."""
+    nodes, awaited = program.toposort(enter_calls=False), set[UOp]()
+    for node in reversed(nodes):
+        groups = node.op is Ops.SINK or (node.op is Ops.END and set(node.src[1:]) <= set(parallel))
+        awaited.update(() if groups and node not in awaited else node.src)
+    new: dict[UOp, UOp] = {}
+    for node in nodes:
+        new[node] = node.replace(src=[new.get(source, source) for source in node.src])
+        if node.op is Ops.END and any(x.arg.kind is AxisType.LOCAL for x in node.src[1:]):
+            effect, loops = new[node].src[0], by_depth(node.src[1:])
+            for depth, loop in reversed(list(enumerate(loops))):
+                repeats = not set(loops[:depth]) <= set(parallel)
+                joins = loop.arg.kind is AxisType.LOCAL and (repeats or node in awaited)
+                effect = UOp(Ops.BARRIER, (effect,)) if joins else effect
+                effect = effect.end(new[loop])
+            new[node] = effect
+    return new[program]
 
 
 def _digits(name: str, loops: list[UOp], most: int, what: str) -> tuple[int, dict[UOp, UOp]]:

@@ -23,15 +23,23 @@ _MIN_PART_DEPTH: Final = 512
 _TILE_RESULTS: Final = 64 * 64
 
 
+def has_tensor_cores(target: Target) -> bool:
+    """Whether it has `mma.m16n8k16`, which came with sm_80."""
+    return int("".join(filter(str.isdigit, target.isa)) or 0) >= 80
+
+
 def row_bytes(target: Target) -> int:
     """The shared memory for the rows of a row kernel. The rest is for its products and sums."""
     return target.shared_bytes * 2 // 3
 
 
-def rows_suit_blocks(target: Target, rows: int, work: int, nbytes: int) -> bool:
-    """Whether nests can run row by row, given their operations and the bytes that they pass on."""
-    busy = 4 * rows >= target.threads or work <= rows * _SHORT_ROW
-    return busy and nbytes <= rows * row_bytes(target)
+def block_drawback(target: Target, rows: int, work: int, nbytes: int) -> str | None:
+    """Why nests should not run row by row, given their operations and the bytes they pass on."""
+    if nbytes > rows * row_bytes(target):
+        return "a row would not fit in shared memory"
+    if 4 * rows < target.threads and work > rows * _SHORT_ROW:
+        return "they share too few rows"
+    return None
 
 
 def reduction_parts(

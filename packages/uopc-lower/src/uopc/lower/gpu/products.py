@@ -11,27 +11,30 @@ from __future__ import annotations
 
 from typing import Final, NamedTuple
 
-from uopc.ir import AxisType, Ops, UOp, dtypes, sink
+from uopc.ir import AxisType, DType, Ops, UOp, dtypes, sink
 from uopc.ir.linear import Linear
 from uopc.lower.costs import ceil_div
-from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS
+from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, has_tensor_cores
 from uopc.lower.gpu.teams import (
     Point,
     Span,
     Team,
     barrier,
-    gate_parts,
     lanes_for,
     loads_of,
     ranges,
     stride_of,
+    zero_unless,
 )
 from uopc.lower.gpu.tiles import Panel, Tile, tiles
-from uopc.lower.indices import TRUE, ZERO, gated
+from uopc.lower.indices import ZERO, gated
 from uopc.lower.nests import LoopNest
 
 # With fewer rows, columns or terms than this, an element is not used often enough to be staged.
 _MIN_SIDE: Final = 4
+# One accumulator takes at most this many terms. A longer sum is a sum of parts.
+_MAX_TERMS: Final = 4096
+_PART_TERMS: Final = 1024
 _HALVES: Final = (dtypes.f16, dtypes.bf16)
 
 
@@ -40,7 +43,7 @@ class _Operand(NamedTuple):
     side: Span  # the axes that it alone uses
 
 
-def product(nest: LoopNest, team: Team) -> UOp | None:
+def product(nest: LoopNest, team: Team, rank: int) -> UOp | None:
     """The nest as an effect, if it is a contraction whose panels there is room for."""
     if len(nest.reductions) != 1:
         return None
@@ -55,29 +58,28 @@ def product(nest: LoopNest, team: Team) -> UOp | None:
         return None
     values = [_unwidened(value) for value in term.src]
     tensor_cores = values[0].dtype is values[1].dtype in _HALVES and term.dtype is dtypes.f32
+    tensor_cores &= has_tensor_cores(team.target)
     operands = list(map(_Operand, values if tensor_cores else term.src, sides))
     # Neighbouring threads have neighbouring columns, so those are what the results run along.
     left, right = sorted(operands, key=lambda x: nest.axes.index(x.side.axes[-1]))
 
-    def counts(tile: Tile) -> tuple[int, int]:
-        return ceil_div(left.side.size, tile.rows), ceil_div(right.side.size, tile.columns)
-
     def cycles(tile: Tile) -> float:
-        down, along = counts(tile)
-        return ceil_div(batch.size * down * along, team.processors) * tile.cycles
+        count = ceil_div(left.side.size, tile.rows) * ceil_div(right.side.size, tile.columns)
+        return ceil_div(batch.size * count, team.processors) * tile.cycles
 
     choices = tiles(left.value.dtype, terms.size, tensor_cores=tensor_cores)
-    tile = min([x for x in choices if _shared_bytes(x) <= team.room], key=cycles, default=None)
-    if tile is None:
+    ranked = sorted([x for x in choices if _shared_bytes(x) <= team.room], key=cycles)
+    if not ranked:
         return None
-    shares = [team.share(count) for count in (batch.size, *counts(tile))]
+    tile = ranked[: rank + 1][-1]
+    sizes = (batch, 1), (left.side, tile.rows), (right.side, tile.columns)
+    shares = [team.share(span.steps(each)) for span, each in sizes]
     matrix, top, start = batch.at(shares[0]), shares[1] * tile.rows, shares[2] * tile.columns
     feeds = [
         _Feed(nest, team, tile, operand, terms, matrix, first, length, shares)
         for operand, first, length in ((left, top, tile.rows), (right, start, tile.columns))
     ]
-    totals = team.registers(term.dtype, tile.accumulators, *shares)
-    totals = totals.after(_summed(team, tile, feeds, totals, ceil_div(terms.size, tile.depth)))
+    totals = _summed(team, tile, feeds, term.dtype, shares)
     own = tile.results(team)
     point = matrix | left.side.at(top + own.row) | right.side.at(start + own.column)
     stores = point.stores(nest, {reduction: totals.index(own.accumulator.node()).load()})
@@ -93,23 +95,42 @@ def _unwidened(value: UOp) -> UOp:
 
 
 def _shared_bytes(tile: Tile) -> int:
-    sizes = [tile.layout(side)[0] for side in (tile.rows, tile.columns)]
+    sides = (tile.rows, tile.columns)
+    sizes = [max(tile.layout(side, along)[0] for along in (False, True)) for side in sides]
     return sum([size * tile.dtype.itemsize + ACCESS_BYTES for size in sizes])
 
 
-def _summed(team: Team, tile: Tile, feeds: list[_Feed], totals: UOp, steps: int) -> UOp:
-    """The effect of summing every term into the accumulators."""
-    each = team.loop(tile.accumulators)
-    cleared = totals.index(each.node()).store(0).end(*ranges(each))
+def _summed(team: Team, tile: Tile, feeds: list[_Feed], dtype: DType, shares: list[Linear]) -> UOp:
+    """A thread's accumulators, once every term is in them."""
+
+    def cleared(*anew: Linear) -> UOp:
+        memory = team.registers(dtype, tile.accumulators, *shares, *anew)
+        each = team.loop(tile.accumulators)
+        return memory.after(memory.index(each.node()).store(0).end(*ranges(each)))
+
+    terms = feeds[0].terms
+    is_long = dtype.is_float and terms.size > _MAX_TERMS
     firsts = [feed.fetch(ZERO) for feed in feeds]
-    step = team.loop(steps, AxisType.REDUCE)
-    filled = barrier(*[feed.fill(first, *ranges(step)) for feed, first in zip(feeds, firsts)])
+    part = team.loop(terms.steps(_PART_TERMS) if is_long else 1, AxisType.REDUCE)
+    steps = _PART_TERMS // tile.depth
+    totals, step = (
+        cleared(part),
+        team.loop(steps if is_long else terms.steps(tile.depth), AxisType.REDUCE),
+    )
+    filled = barrier(*[x.fill(first, *ranges(part, step)) for x, first in zip(feeds, firsts)])
     panels = [feed.panel._replace(memory=feed.panel.memory.after(filled)) for feed in feeds]
-    multiplied = tile.multiply(team, panels, totals.after(cleared, *ranges(step)))
-    if steps == 1:
-        return multiplied
-    fetched = sink(*[feed.fetch(step + 1, filled) for feed in feeds])
-    return barrier(fetched, multiplied).end(*ranges(step))
+    done = tile.multiply(team, panels, totals.after(*ranges(step)))
+    if ranges(step):
+        fetched = sink(*[feed.fetch(part * steps + step + 1, filled) for feed in feeds])
+        done = barrier(fetched, done).end(*ranges(step))
+    if not is_long:
+        return totals.after(done)
+    whole, each = cleared(), team.loop(tile.accumulators)
+    cell, more = (
+        whole.after(*ranges(part)).index(each.node()),
+        totals.after(done).index(each.node()),
+    )
+    return whole.after(cell.store(cell.load() + more.load()).end(*ranges(part, each)))
 
 
 class _Feed:
@@ -136,7 +157,7 @@ class _Feed:
         self.lanes = lanes_for(axes[self.along_terms], loads) if min(strides) == 1 else 1
         self.lanes = min(self.lanes, max(length * tile.depth // THREADS, 1))
         self.rounds = ceil_div(length * tile.depth, THREADS * self.lanes)
-        size, *layout = tile.layout(length)
+        size, *layout = tile.layout(length, self.along_terms)
         self.panel = Panel(team.shared(tile.dtype, size, *shares), *layout)
         self.held = team.registers(tile.dtype, self.rounds * self.lanes, *shares)
 
@@ -161,9 +182,7 @@ class _Feed:
         loops, register, side, term, _ = self._elements()
         at = self.terms.at(step * self.depth + term)
         point = self.matrix | self.operand.side.at(self.first + side) | at
-        value = point.value(self.operand.value)
-        if at.inside is not TRUE and not (value.op is Ops.LOAD and at.inside in gate_parts(value)):
-            value = at.inside.where(value, 0)
+        value = zero_unless(at.inside, point.value(self.operand.value))
         return self.held.after(*after).index(register).store(value).end(*loops)
 
     def fill(self, *after: UOp) -> UOp:

@@ -13,7 +13,7 @@ from uopc.lower.codegen.expressions import SUM, Code, lanes_of, literal, operand
 from uopc.lower.codegen.render import Source, Writer
 from uopc.lower.costs import ceil_div
 from uopc.lower.gpu.intrinsics import CUDAIntrinsics
-from uopc.lower.gpu.launch import ATOMIC_ADD, MMA, SHUFFLE, Launch
+from uopc.lower.gpu.launch import ATOMIC_ADD, LDMATRIX, MMA, SHUFFLE, Launch
 from uopc.lower.gpu.limits import ACCESS_BYTES
 from uopc.lower.indices import TRUE, gate_of
 
@@ -59,6 +59,8 @@ class _CUDAWriter(Writer):
     unroll = "#pragma unroll"
 
     def sources(self, node: UOp) -> Sequence[UOp]:
+        if _calls(node, LDMATRIX):
+            node = node.src[1]
         if node.op not in (Ops.LOAD, Ops.STORE):
             return operands(node)
         address, rest = node.src[0], list(node.src[1:])
@@ -79,10 +81,13 @@ class _CUDAWriter(Writer):
             return Code(f"{self.c.bitcast(bits, node.dtype)}({value.text})")
         if node.op in (Ops.LOAD, Ops.STORE):
             return self.access(node)
+        if _calls(node, LDMATRIX):
+            function = self.c.ldmatrix(transposed=node.arg.name != LDMATRIX)
+            return self.named(node, Code(f"{function}(&{self.element(node.src[1])})"))
         if _calls(node, SHUFFLE) or _calls(node, MMA):
             given = ", ".join(self.codes[source].text for source in node.src[1:])
             if _calls(node, MMA):
-                text = f"{self.c.mma(node.arg.name)}({given})"
+                text = f"{self.c.mma(node.arg.name.removeprefix(MMA + '_'))}({given})"
             else:
                 text = f"__shfl_xor_sync(0xffffffff, {given})"
             return self.named(node, Code(text))  # The whole warp takes part, so under no condition.
@@ -90,10 +95,12 @@ class _CUDAWriter(Writer):
             raise UOpError(f"lower: a GPU computes on scalars; use an UPCAST range for {node!r}")
         return super().code(node)
 
+    def element(self, access: UOp) -> str:
+        return f"{self.codes[memory_root(access)].text}[{self.codes[access.src[0].src[1]].text}]"
+
     def access(self, node: UOp) -> Code:
-        _, index, *rest = self.sources(node)
+        rest, element = self.sources(node)[2:], self.element(node)
         dtype, gate = node.src[0].dtype, gate_of(node)
-        element = f"{self.codes[memory_root(node)].text}[{self.codes[index].text}]"
         condition = Code("1") if gate is TRUE else self.codes[gate]
         if node.op is Ops.LOAD:
             if node.shape:

@@ -6,20 +6,22 @@ between them stays in shared memory. That gives one-kernel softmax, LayerNorm an
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Final
 
-from uopc.ir import Ops, UOp
+from uopc.ir import AddrSpace, Ops, UOp
 from uopc.ir.abi import Target
 from uopc.ir.linear import Linear
 from uopc.lower.costs import ceil_div
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP, row_bytes
 from uopc.lower.gpu.products import product
 from uopc.lower.gpu.streams import stream
-from uopc.lower.gpu.teams import Point, Span, Team, barrier, ranges
-from uopc.lower.indices import extent
+from uopc.lower.gpu.teams import Span, Team, barrier, ranges
+from uopc.lower.indices import ZERO, least, rebound
 from uopc.lower.nests import LoopNest, RowKernel, chain
 from uopc.lower.options import Options
 from uopc.lower.schedule.rows import in_place, shares_an_operand
+from uopc.lower.schedule.trim import trim
 
 # With this much shared memory each, enough blocks fit a multiprocessor to keep its loads flowing.
 _STREAMING_BYTES: Final = 24 << 10
@@ -29,54 +31,73 @@ _MIN_PRODUCT_ROWS: Final = 16
 
 
 def schedule_for_gpu(kernel: RowKernel, options: Options, target: Target, rank: int = 0) -> UOp:
-    """The kernel as a loop program with GLOBAL and LOCAL ranges."""
-    team = Team(
-        target, [*kernel.rows, *[x for nest in kernel.nests for x in (*nest.axes, *nest.nodes)]]
-    )
+    """The kernel as a loop program with GLOBAL and LOCAL ranges. `rank` picks a lesser tile."""
 
-    def scheduled(nest: LoopNest) -> UOp:
-        tiled = product(nest, team) if options.opt > 0 else None
+    def scheduled(nest: LoopNest, team: Team) -> UOp:
+        tiled = product(nest, team, rank) if options.opt > 0 else None
         return stream(nest, team, tuned=options.opt > 0) if tiled is None else tiled
 
     if len(kernel.nests) == 1:
-        return scheduled(kernel.nests[0])
-    nests = in_place(kernel.nests)
-    passed = list({x: None for nest in nests for x in nest.nodes if x.op is Ops.ALLOC})
-    outer, last = Span(kernel.rows[:-1]), Span(kernel.rows[-1:])
-    count = _block_rows(kernel, target, passed)
-    each = ceil_div(last.size, count)
-    team.block = block = team.share(outer.size * each)
-    within = team.loop(count)
-    point = outer.at(block // each) | last.at(block % each * count + within)
-    shared = {x: team.shared(x.dtype, count * x.shape[0]) for x in passed}
-    *firsts, final = [scheduled(_in_block(nest, point, within, shared)) for nest in nests]
-    return chain([*map(barrier, firsts), final]).end(*ranges(block, team.thread))
+        return scheduled(kernel.nests[0], Team(target, kernel))
+    count = _block_rows(kernel, target)
+    while True:
+        team = Team(target, kernel)
+        nests = in_place(trim(_in_blocks(kernel, team, count), multiple=WARP))
+        if count == 1 or _nbytes(nests) <= row_bytes(target):
+            break
+        count //= 2
+    team.room -= _nbytes(nests) + ACCESS_BYTES * len(_passed(nests))
+    around = ranges(team.block or ZERO)
+    *firsts, final = [scheduled(nest, team) for nest in nests]
+    anew = {memory: memory.after(*around) for memory in _passed(nests)}
+    return chain([*map(barrier, firsts), final], anew).end(*around, *ranges(team.thread))
 
 
-def _block_rows(kernel: RowKernel, target: Target, passed: list[UOp]) -> int:
+def _passed(nests: Sequence[LoopNest]) -> set[UOp]:
+    return {node for nest in nests for node in nest.nodes if node.op is Ops.ALLOC}
+
+
+def _nbytes(nests: Sequence[LoopNest]) -> int:
+    return sum([memory.shape[0] * memory.dtype.itemsize for memory in _passed(nests)])
+
+
+def _block_rows(kernel: RowKernel, target: Target) -> int:
     if not kernel.rows:
         return 1
-    nbytes = sum([memory.shape[0] * memory.dtype.itemsize for memory in passed])
-    widest = max([Span(nest.axes).size for nest in kernel.nests] + [x.shape[0] for x in passed])
-    total, last = Span(kernel.rows).size, kernel.rows[-1]
-    if any(shares_an_operand(nest, last) for nest in kernel.nests):
+    nests = in_place(kernel.nests)
+    nbytes, total = max(_nbytes(nests), 1), Span(kernel.rows).size
+    widest = max([Span(nest.axes).size for nest in nests] + [x.shape[0] for x in _passed(nests)])
+    if any(shares_an_operand(nest, kernel.rows[-1]) for nest in nests):
         wanted = _PRODUCT_ROWS if total >= _PRODUCT_ROWS * target.threads else _MIN_PRODUCT_ROWS
     else:
         # A warp for each row, or more rows if they are too short to give each thread an access.
         wanted = max(THREADS // WARP, THREADS * ACCESS_BYTES // 4 // widest)
-        wanted = min(
-            wanted, _STREAMING_BYTES // nbytes, max(total // target.threads, THREADS // widest)
-        )
+        fewer_for_more_blocks = max(total // target.threads, THREADS // widest)
+        wanted = min(wanted, _STREAMING_BYTES // nbytes, fewer_for_more_blocks)
     most = max(min(wanted, row_bytes(target) // nbytes), 1)
-    return min(1 << (most.bit_length() - 1), extent(last))
+    return min(1 << (most.bit_length() - 1), Span(kernel.rows[-1:]).size)
 
 
-def _in_block(nest: LoopNest, point: Point, within: Linear, shared: dict[UOp, UOp]) -> LoopNest:
-    """The nest for a block of rows, whose counter `within` is its new first axis."""
-    new: dict[UOp, UOp] = {}
-    for node in nest.nodes:
-        src = [new.get(source, source) for source in node.src]
-        if node.op is Ops.INDEX and src[0] in shared:
-            src = [shared[src[0]], (within * src[0].shape[0] + Linear.of(src[1])).node()]
-        new[node] = node.replace(src=src)
-    return LoopNest((*ranges(within), *nest.axes), point.value(new[nest.body]))
+def _in_blocks(kernel: RowKernel, team: Team, count: int) -> list[LoopNest]:
+    """Give the team a block of `count` rows, and each nest the block's rows as a new first axis."""
+    outer, last = Span(kernel.rows[:-1]), Span(kernel.rows[-1:])
+    each = ceil_div(last.size, count)
+    team.block = block = team.share(outer.size * each)
+    within = team.loop(count)
+    # A last block that would be short moves back, and skips the stores that it repeats.
+    nominal = block % each * count
+    row = (least(nominal, ZERO + (last.size - count)) if last.size % count else nominal) + within
+    positions = outer.at(block // each).positions | dict.fromkeys(last.axes, row.node())
+    nests = []
+    for nest in kernel.nests:
+        new: dict[UOp, UOp] = {}
+        for node in nest.nodes:
+            src = [new.get(source, source) for source in node.src]
+            if node.op is Ops.INDEX and src[0].op is Ops.ALLOC:
+                slot, dtype, size, _ = src[0].arg
+                memory = UOp.alloc(slot, dtype, count * size, AddrSpace.SHARED)
+                src = [memory, (within * size + Linear.of(src[1])).node()]
+            new[node] = node.replace(src=src)
+        moved = LoopNest((*ranges(within), *nest.axes), rebound(new[nest.body], positions))
+        nests.append(moved.guarded((nominal - row).below(1)))
+    return nests

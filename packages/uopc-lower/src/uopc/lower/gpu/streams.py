@@ -11,11 +11,10 @@ from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.linear import Linear
-from uopc.lower.costs import ceil_div
 from uopc.lower.gpu.launch import ATOMIC_DTYPES, addend_of
 from uopc.lower.gpu.limits import ACCESS_BYTES, BLOCKS_PER_PROCESSOR, THREADS, WARP
 from uopc.lower.gpu.teams import Point, Span, Team, barrier, lanes_for, loads_of, ranges, stride_of
-from uopc.lower.indices import TRUE, ZERO, extent
+from uopc.lower.indices import TRUE, extent, rebound
 from uopc.lower.kernelize.prepare import identity
 from uopc.lower.nests import LoopNest
 from uopc.lower.schedule.apply import apply
@@ -25,6 +24,8 @@ from uopc.lower.schedule.loops import Loop, Schedule
 # Fewer terms than these are not shared out: one thread takes them, in order.
 _MIN_SHARED_TERMS: Final = 16
 _MIN_TERMS_PER_THREAD: Final = 4
+# What a warp transposes: a sector of f32 along the source, by two along the result.
+_PATCH: Final = (8, 16)
 
 
 class _Group(NamedTuple):
@@ -39,6 +40,8 @@ class _Group(NamedTuple):
 def stream(nest: LoopNest, team: Team, *, tuned: bool) -> UOp:
     """The nest as an effect. If not `tuned`, each thread computes one result."""
     ordered = [axis for axis in nest.axes if axis.arg.kind is AxisType.REDUCE]
+    if tuned and team.block is None and not ordered and not nest.reductions:
+        nest = _in_patches(nest, team)
     store = nest.body.src[0]
     if tuned and Span(ordered).size >= _MIN_SHARED_TERMS and addend_of(store) is not None:
         ordered = [] if store.src[1].dtype in ATOMIC_DTYPES else ordered
@@ -47,7 +50,7 @@ def stream(nest: LoopNest, team: Team, *, tuned: bool) -> UOp:
     lanes = _result_lanes(nest, team, results) if tuned and group.size == 1 else 1
 
     thread, each = team.thread, THREADS // group.size
-    share = team.share(ceil_div(results.size, each * lanes))
+    share = team.share(results.steps(each * lanes))
     own = thread // (group.size * group.spacing) * group.spacing + thread % group.spacing
     lane = team.loop(lanes, AxisType.LOOP)
     point = results.at((share * each + own) * lanes + lane)
@@ -64,6 +67,22 @@ def stream(nest: LoopNest, team: Team, *, tuned: bool) -> UOp:
     loops += [Loop(axis, 1, AxisType.UPCAST) for axis in unrolled]
     effect = apply(mine, Schedule(tuple(loops)), team.reserve(len(loops)))
     return team.finished(effect, [share], uses_shared=team.room < room)
+
+
+def _in_patches(nest: LoopNest, team: Team) -> LoopNest:
+    """A transposition in patches, so that a warp uses all of each sector that it reads."""
+    *others, last = nest.axes or (None,)
+    far = [x for x in nest.accesses.values() if last and abs(x.get(last) or 0) >= _PATCH[0]]
+    across = next((axis for axis in others if any(x.get(axis) == 1 for x in far)), None)
+    if across is None or last is None or extent(across) % _PATCH[0] or extent(last) % _PATCH[1]:
+        return nest
+    sides = dict(zip((across, last), _PATCH, strict=True))
+    patch = {axis: team.loop(extent(axis) // side) for axis, side in sides.items()}
+    inside = {axis: team.loop(side) for axis, side in sides.items()}
+    positions = {axis: (patch[axis] * side + inside[axis]).node() for axis, side in sides.items()}
+    axes = [axis for axis in others if axis is not across]
+    axes += ranges(*patch.values(), *inside.values())
+    return LoopNest(tuple(axes), rebound(nest.body, positions))
 
 
 def _capacity(team: Team) -> int:
@@ -110,7 +129,7 @@ def _partial(
     reduction: UOp, point: Point, group: _Group, member: Linear, team: Team
 ) -> tuple[UOp, Linear]:
     """The result of one member's terms, and the counter of the adjacent ones."""
-    step = team.loop(ceil_div(group.summed.size, group.size * group.lanes), AxisType.REDUCE)
+    step = team.loop(group.summed.steps(group.size * group.lanes), AxisType.REDUCE)
     lane = team.loop(group.lanes, AxisType.REDUCE)
     at = group.summed.at((step * group.size + member) * group.lanes + lane)
     term = (point | at).value(reduction.src[0])
@@ -131,7 +150,7 @@ def _combined(op: Ops, value: UOp, group: _Group, team: Team, share: Linear) -> 
         return value
     table = team.shared(value.dtype, THREADS, share)
     table = table.after(barrier(table.index(loop).store(value)))
-    first = ZERO + thread // reach * reach + thread % distance
+    first = thread // reach * reach + thread % distance
     value = table.index(first.node()).load()
     for offset in range(distance, reach, distance):
         value = value.apply(op, table.index((first + offset).node()).load())

@@ -16,13 +16,14 @@ from uopc.ir.abi import Target
 from uopc.ir.linear import Linear
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS
 from uopc.lower.indices import TRUE, ZERO, both, counter, extent, gate_of, gated, rebind
-from uopc.lower.nests import LoopNest
+from uopc.lower.nests import LoopNest, RowKernel
 
 
 class Team:
     """The whole grid, or one `block` of a row kernel. `room` is the shared memory still free."""
 
-    def __init__(self, target: Target, nodes: Sequence[UOp]) -> None:
+    def __init__(self, target: Target, kernel: RowKernel) -> None:
+        nodes = [*kernel.rows, *[x for nest in kernel.nests for x in (*nest.axes, *nest.nodes)]]
         self.target, self.room = target, target.shared_bytes
         self.block: Linear | None = None
         self._idx = 1 + max((x.arg.idx for x in nodes if x.op is Ops.RANGE), default=-1)
@@ -40,16 +41,18 @@ class Team:
         self._idx += count
         return self._idx - count
 
-    def loop(self, count: int, kind: AxisType = AxisType.UPCAST) -> Linear:
+    def loop(self, count: Linear | int, kind: AxisType = AxisType.UPCAST) -> Linear:
         """A new counter. A single pass needs no RANGE."""
-        return Linear.of(counter(count, self.reserve(1), kind)) if count > 1 else ZERO
+        count = ZERO + count
+        return Linear.of(counter(count.node(), self.reserve(1), kind)) if count.high > 1 else ZERO
 
-    def share(self, count: int) -> Linear:
+    def share(self, count: Linear | int) -> Linear:
         """A counter of a block's worth of work: the grid does all at once, a block one by one."""
-        if self.block is not None or count == 1:
+        count = ZERO + count
+        if self.block is not None or count.high == 1:
             return self.loop(count, AxisType.LOOP)
         self._grid_idx += 1
-        return Linear.of(counter(count, self._grid_idx - 1, AxisType.GLOBAL))
+        return Linear.of(counter(count.high, self._grid_idx - 1, AxisType.GLOBAL))
 
     def shared(self, dtype: DType, size: int, *anew: Linear) -> UOp:
         """Memory for the block, filled anew in each pass of some counters."""
@@ -106,13 +109,14 @@ class Point(NamedTuple):
         """A nest's body at this point, given some of its values. It stores only inside."""
         new = rebind(nest.nodes, self.positions | known, self.gates)
         stores = [new.get(store, store) for store in nest.body.src]
-        wanted = [dict.fromkeys([*gate_parts(x), *_parts(self.inside), gate]) for x in stores]
+        wanted = [dict.fromkeys([*_parts(gate_of(x)), *_parts(self.inside), gate]) for x in stores]
         return sink(*[gated(x, reduce(both, parts)) for x, parts in zip(stores, wanted)])
 
 
-def gate_parts(access: UOp) -> list[UOp]:
-    """The conditions that must all hold for a LOAD or a STORE to happen."""
-    return _parts(gate_of(access))
+def zero_unless(gate: UOp, value: UOp) -> UOp:
+    """The value where the gate holds, and elsewhere 0, which a load under that gate is already."""
+    own = _parts(gate_of(value)) if value.op is Ops.LOAD else []
+    return value if set(_parts(gate)) <= {TRUE, *own} else gate.where(value, 0)
 
 
 def _parts(gate: UOp) -> list[UOp]:
@@ -126,17 +130,29 @@ def _parts(gate: UOp) -> list[UOp]:
 
 
 class Span:
-    """Axes that one number counts through, the last of them fastest."""
+    """Axes that one number counts through, the last of them fastest.
+
+    An axis whose length varies, as under a causal mask, takes the room of its greatest length.
+    """
 
     def __init__(self, axes: Iterable[UOp]) -> None:
         self.axes = list(axes)
         self.size = math.prod(map(extent, self.axes))
 
+    def steps(self, each: int) -> Linear:
+        """How many steps of `each` numbers reach all that exists."""
+        first = Linear.of(self.axes[0].src[0]) if self.axes else ZERO + 1
+        return (first * math.prod(map(extent, self.axes[1:])) + (each - 1)) // each
+
     def at(self, number: Linear) -> Point:
-        inside, positions = number.below(self.size), {}
+        inside, places = number.below(self.size), {}
         for axis in reversed(self.axes[1:]):
-            positions[axis], number = (number % extent(axis)).node(), number // extent(axis)
-        positions |= {axis: number.node() for axis in self.axes[:1]}
+            places[axis], number = number % extent(axis), number // extent(axis)
+        places |= dict.fromkeys(self.axes[:1], number)
+        for axis, place in places.items():
+            if axis.src[0].op is not Ops.CONST:
+                inside = both(inside, (place - Linear.of(axis.src[0])).below(0))
+        positions = {axis: place.node() for axis, place in places.items()}
         return Point(positions, {} if inside is TRUE else dict.fromkeys(self.axes, inside), inside)
 
 

@@ -12,6 +12,7 @@ from typing import Final, NamedTuple
 
 from uopc.ir import DType, Ops, UOp
 from uopc.ir.linear import Linear
+from uopc.lower.gpu.launch import load_matrices
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP
 from uopc.lower.gpu.teams import Team, ranges
 
@@ -43,7 +44,7 @@ class Results(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
-    """`rows` by `columns` results of threads that stand `across` to a row. Panels are `depth` deep."""
+    """`rows` by `columns` results, of threads `across` to a row, from panels `depth` deep."""
 
     dtype: DType  # of the panels
     rows: int
@@ -61,7 +62,7 @@ class Tile:
         loads = self.rows * self.across // THREADS + self.columns // self.across
         return self.accumulators + loads + _FILL * (self.rows + self.columns) / THREADS + 2
 
-    def layout(self, side: int) -> tuple[int, int, int]:
+    def layout(self, side: int, along_terms: bool) -> tuple[int, int, int]:
         """A panel's size and its two strides. The padding spreads its rows over the banks."""
         pitch = side + ACCESS_BYTES // self.dtype.itemsize
         return pitch * self.depth, 1, pitch
@@ -114,10 +115,13 @@ class TensorTile(Tile):
     @property
     def cycles(self) -> float:
         down, along = self._fragments
-        loads = (4 * down + 2 * along) / 8
+        loads = (2 * down + along) / 16
         return down * along / 2 + loads + _FILL / 2 * (self.rows + self.columns) / THREADS + 1
 
-    def layout(self, side: int) -> tuple[int, int, int]:
+    def layout(self, side: int, along_terms: bool) -> tuple[int, int, int]:
+        """A panel runs as its operand does, since `ldmatrix` can transpose."""
+        if not along_terms:
+            return super().layout(side, along_terms)
         pitch = self.depth + ACCESS_BYTES // self.dtype.itemsize
         return side * pitch, pitch, 1
 
@@ -135,13 +139,17 @@ class TensorTile(Tile):
 
     def multiply(self, team: Team, panels: list[Panel], totals: UOp) -> UOp:
         step, counts, fragments = team.loop(self.depth // 16), self._fragments, []
-        g, t = team.thread % WARP // 4, team.thread % 4
-        for panel, start, count, halves in zip(panels, self._corner(team), counts, (2, 1)):
-            held = team.registers(self.dtype, count * halves * 4, step)
-            which, far, half, pair = map(team.loop, (count, 2, halves, 2))
-            side, term = start + (which * halves + half) * 8 + g, step * 16 + far * 8 + t * 2 + pair
-            cell = held.index((((which * 2 + far) * halves + half) * 2 + pair).node())
-            loaded = cell.store(panel.at(side, term).load()).end(*ranges(which, far, half, pair))
+        # A square of 16 × 16 is one left fragment or two right ones. Each lane names one row of
+        # one of its quarters, which are numbered in the order of the fragments' registers.
+        line, first, second = team.thread % 8, team.thread // 8 % 2, team.thread // 16 % 2
+        sides = zip(panels, self._corner(team), (counts[0], counts[1] // 2), strict=True)
+        for (panel, start, count), quarter in zip(sides, ((first, second), (second, first))):
+            held, which = team.registers(self.dtype, count * 8, step), team.loop(count)
+            side, term = start + which * 16 + quarter[0] * 8, step * 16 + quarter[1] * 8
+            transposed = panel.depth_stride != 1
+            row = panel.at(side, term + line) if transposed else panel.at(side + line, term)
+            square = load_matrices(row, transposed=transposed)
+            loaded = held.index((which * 8).node()).store(square).end(*ranges(which))
             fragments.append(held.after(loaded))
         i, j = map(team.loop, counts)
         cell = totals.after(*ranges(step)).index(((i * counts[1] + j) * 4).node())
@@ -156,8 +164,9 @@ def tiles(dtype: DType, terms: int, *, tensor_cores: bool) -> Iterator[Tile]:
     for rows, columns, across in itertools.product(_SIDES, _SIDES, (1, 2, 4, 8, 16, 32)):
         if tensor_cores:
             down = THREADS // WARP // across
-            if down and rows >= 16 * down and columns >= 8 * across:
-                yield TensorTile(dtype, rows, columns, 16 if terms <= 16 else 32, across)
+            if down and rows >= 16 * down and columns >= 16 * across:
+                depth = 16 if terms <= 16 else 32 if terms <= 256 else 64
+                yield TensorTile(dtype, rows, columns, depth, across)
         elif columns >= across >= 8 and rows * across >= THREADS:
             nbytes = rows * columns // THREADS * max(dtype.itemsize, 4)
             if nbytes <= _MAX_ACCUMULATOR_BYTES:

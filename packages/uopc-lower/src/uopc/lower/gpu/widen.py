@@ -33,6 +33,8 @@ def _run_of(node: UOp, unaligned: Container[int]) -> UOp | None:
     """The unrolled loop along which an access moves through one aligned run of elements."""
     if node.op not in (Ops.LOAD, Ops.STORE) or node.src[0].addrspace is AddrSpace.LOCAL:
         return None
+    if (node if node.op is Ops.LOAD else node.src[1]).shape:
+        return None
     memory, form = memory_root(node), Linear.of(node.src[0].src[1])
     adjacent = [term for term, factor in form.terms.items() if factor == 1]
     if len(adjacent) != 1 or (memory.op is Ops.BUFFER and memory.arg.slot in unaligned):

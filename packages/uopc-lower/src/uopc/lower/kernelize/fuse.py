@@ -17,6 +17,7 @@ from uopc.ir import Ops, UOp
 from uopc.ir.abi import Region, Target
 from uopc.ir.scopes import memory_root
 from uopc.lower.costs import CYCLES_PER_CHUNK, size
+from uopc.lower.gpu.limits import block_drawback
 from uopc.lower.kernelize.cut import Cut, Home, stored_slots
 from uopc.lower.kernelize.homes import MAX_BODY_NODES
 from uopc.lower.kernelize.recompute import GROWTH
@@ -214,7 +215,11 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> str | None:
     inside = {home for nest in nests for home in nest.homes} & {h for n in nests for h in n.reads}
     if len(nests) > _MAX_NESTS:
         return "the kernel would have too many loop nests"
-    if max(h.layout.nbytes for h in inside) > rows * target.l2_bytes // 2:
+    if target.shared_bytes:
+        work, nbytes = sum([x.work for x in nests]), sum([x.layout.nbytes for x in inside])
+        if refusal := block_drawback(target, rows, work, nbytes):
+            return refusal
+    elif max(h.layout.nbytes for h in inside) > rows * target.l2_bytes // 2:
         return "a row would not fit in the cache"
     # Only within one kernel can all loops over masked scores stop early, which outweighs the rest.
     scores = {size(nest.writes[0].src[1]) for nest in nests if nest.hides_scores}
@@ -228,7 +233,7 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> str | None:
 def _drawback(nests: list[Nest], edges: list[_Edge], rows: int, target: Target) -> str | None:
     """Why sharing rows would leave too few threads, or a product too little reuse."""
     vectors = sum([nest.work for nest in nests]) * 4 // target.vector_bytes
-    if rows < max(target.threads, 2) and vectors > 2 * CYCLES_PER_CHUNK:
+    if not target.shared_bytes and rows < max(target.threads, 2) and vectors > 2 * CYCLES_PER_CHUNK:
         return "they share too few rows"
     for writer, reader, home in edges:
         # Two products that fuse must both read their operands from further away.
