@@ -12,10 +12,13 @@ from uopc.lower import Options
 from uopc.tensor.programs import program_for
 
 # Each probe has a small size, and a large one that a slow device, such as a simulator, is spared.
-_MATRIX_SIDES: Final = (96, 768)
+_MATRIX_SIDES: Final = (96, 384)
 _STREAM_LENGTHS: Final = (1 << 15, 1 << 24)  # The large one moves more than most caches hold.
 _SLOW_SECONDS: Final = 1e-3
-_TRIES: Final = 5
+# The best of many short runs is little affected by other processes.
+_MIN_TRIES: Final = 3
+_MAX_TRIES: Final = 50
+_BUDGET_SECONDS: Final = 0.1
 
 
 @lru_cache(maxsize=16)
@@ -48,7 +51,9 @@ def _probe(
             buffer.write(memoryview(bytes(buffer.nbytes)))
         outputs = [device.allocate(output.layout.nbytes) for output in program.outputs]
         executable = device.load(program)
-        seconds = min(sum(executable.profile(inputs, outputs)) for _ in range(_TRIES))
-        if seconds > _SLOW_SECONDS:
+        tries = [sum(executable.profile(inputs, outputs)) for _ in range(_MIN_TRIES)]
+        while len(tries) < _MAX_TRIES and sum(tries) < _BUDGET_SECONDS:
+            tries.append(sum(executable.profile(inputs, outputs)))
+        if (seconds := min(tries)) > _SLOW_SECONDS:
             break
     return program.kernels, max(seconds, 1e-9)

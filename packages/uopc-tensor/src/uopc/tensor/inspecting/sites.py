@@ -56,12 +56,13 @@ def note(value: Value, shares: Callable[[], Sequence[tuple[UOp, Site]]] | None =
     frame: FrameType | None = sys._getframe(1)
     called = ""
     while frame and (module := str(frame.f_globals.get("__name__"))).startswith(_LIBRARY):
-        called = called if module.startswith(_WRAPPERS) else frame.f_code.co_qualname
-        is_method = module.startswith("uopc.tensor.")
-        called = called.rpartition(".")[2].strip("_") if is_method else called
+        name = frame.f_code.co_qualname
+        if not module.startswith(_WRAPPERS) and "<" not in name:  # A closure is a decorator's.
+            is_layer = module.startswith("uopc.nn.")
+            called = name.removesuffix(".__call__") if is_layer else frame.f_code.co_name.strip("_")
         frame = frame.f_back
     place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
-    _NOTES[value] = Note(Site(called.removesuffix(".__call__"), *place), shares)
+    _NOTES[value] = Note(Site(called, *place), shares)
 
 
 def notes(values: Iterable[Value]) -> list[Note]:

@@ -1,6 +1,6 @@
 // The list of kernels, the details of the chosen one, and what is chosen.
 
-const state = { plan: null, kernel: null, view: "Graph", tab: "schedule", plots: [], rows: [] };
+const state = { plan: null, kernel: null, view: "Graph", tab: "overview", plots: [], rows: [] };
 
 async function readFacts() {
   const packed = Uint8Array.from(atob(byId("facts").textContent), (x) => x.charCodeAt(0));
@@ -180,16 +180,27 @@ function memory(kernel) {
 function showDetail() {
   const { kernel, plan } = state;
   const { code } = kernel;
-  const texts = new Map([
-    ["schedule", ["Loops, outermost first, with their counts.", code.loops]],
-    ["source", ["", code.source]],
-    ["declarations", ["What the source needs before it.", code.declarations]],
+  const listing = (note, text) => [make("p", { class: "faint" }, note), make("pre", {}, text)];
+  const overview = () => [
+    kernel.check ? make("p", {}, `It is a check, whose error is: ${kernel.check}`) : null,
+    table("Python", pythonLines(kernel)),
+    make("h3", {}, "Schedule"),
+    make("pre", {}, code.loops),
+    memory(kernel),
+  ];
+  const source = () => [
+    make("pre", {}, code.source),
+    listing("It needs these declarations before it.", code.declarations),
+  ];
+  const contents = new Map([
+    ["overview", overview],
     ...code.passes.map(({ name, seconds, text }, at) => [
-      `${at + 1} ${name}`,
-      [`The IR after this pass${at ? `, which took ${duration(seconds)}` : ""}.`, text],
+      name,
+      () => listing(`The IR after this pass${at ? `, which took ${duration(seconds)}` : ""}.`, text),
     ]),
+    ["source", source],
   ]);
-  const tab = texts.has(state.tab) ? state.tab : "schedule";
+  const tab = contents.has(state.tab) ? state.tab : "overview";
   const pick = (name) => {
     state.tab = name;
     showDetail();
@@ -206,14 +217,11 @@ function showDetail() {
     {},
     make("h2", {}, `#${kernel.number} ${code.name}`),
     make("p", { class: "faint" }, facts.join(" · ")),
-    kernel.check ? make("p", {}, `Fails the run if ${kernel.check}.`) : null,
-    table("Python", pythonLines(kernel)),
-    memory(kernel),
-    make("div", { role: "tablist" }, tabs([...texts.keys()], tab, pick)),
-    make("p", { class: "faint" }, texts.get(tab)[0]),
-    make("pre", {}, texts.get(tab)[1]),
+    make("div", { role: "tablist" }, tabs([...contents.keys()], tab, pick)),
+    contents.get(tab)(),
   );
   byId("detail").replaceChildren(detail);
+  byId("detail").scrollTop = 0;
 }
 
 function step(event) {

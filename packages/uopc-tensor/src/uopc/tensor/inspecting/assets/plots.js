@@ -4,7 +4,7 @@ const ROW_HEIGHT = 50;
 const GUTTER = 96;
 // An edge across more rows than this is drawn only while one of its ends is chosen.
 const FAR_ROWS = 24;
-const PLOT = { width: 400, height: 220, left: 52, right: 392, top: 8, bottom: 188 };
+const PLOT = { width: 400, height: 220, left: 52, right: 386, top: 8, bottom: 188 };
 
 function drawEdges(plan) {
   const svg = make("svg", { width: GUTTER, height: plan.kernels.length * ROW_HEIGHT });
