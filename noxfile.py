@@ -216,6 +216,16 @@ def onnx(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def neon(session: nox.Session) -> None:
+    """Test exports for 64-bit Arm. On x86-64 this needs aarch64-linux-gnu-gcc and qemu-aarch64."""
+    session.install(*from_checkout(["uopc-tensor"]), "pytest", "safetensors>=0.8", "onnx")
+    cache = str(Path(session.create_tmp(), "cache").resolve())
+    environment = {"UOPC_CACHE": cache, "EXPORT_TARGET": "neon"}
+    tests = "packages/uopc-tensor/tests/test_export.py"
+    session.run("pytest", "-q", tests, *session.posargs, env=environment)
+
+
+@nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Time uopc against PyTorch, JAX, NumPy and tinygrad. `nox -s bench -- --help` has more."""
     session.install(*from_checkout(["uopc-tensor"]), *group("bench"))

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from uopc.cli import gpt, mnist
+from uopc.cli import export, gpt, mnist
 from uopc.cli.arguments import Parser
 from uopc.ir.abi import CompileError
 
@@ -17,8 +17,8 @@ __all__ = ["main"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, by default the process's, and return its status."""
     parser = Parser(prog="uopc", description="Train small networks with the uopc compiler.")
-    commands = parser.add_subparsers(title="commands", metavar="{mnist,gpt}", required=True)
-    for name, command in (("mnist", mnist), ("gpt", gpt)):
+    commands = parser.add_subparsers(title="commands", metavar="{mnist,gpt,export}", required=True)
+    for name, command in (("mnist", mnist), ("gpt", gpt), ("export", export)):
         subparser = commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

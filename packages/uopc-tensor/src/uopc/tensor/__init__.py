@@ -2,6 +2,7 @@
 
 from uopc.ir import dtypes
 from uopc.tensor.config import settings
+from uopc.tensor.exporting.folder import export
 from uopc.tensor.inspecting.explain import explain
 from uopc.tensor.jitting.decorator import jit
 from uopc.tensor.modes import eval_mode, is_training, no_grad, train_mode
@@ -13,6 +14,7 @@ __all__ = [
     "dtypes",
     "eval_mode",
     "explain",
+    "export",
     "get_rng_state",
     "is_training",
     "jit",

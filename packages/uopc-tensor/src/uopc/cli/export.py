@@ -1,0 +1,84 @@
+"""`uopc export`: an ONNX model as C, for input shapes that the file or the flags give."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from uopc.tensor import Tensor, export
+from uopc.tensor.targets import TARGET_NAMES
+
+SUMMARY = "Write an ONNX model as C that needs neither Python nor uopc."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL.onnx")
+    add("--out", type=Path, default=Path(), metavar="DIR", help="the folder (default: this one)")
+    add("--name", default="model", help="of the files and the C functions (default: model)")
+    add("--target", choices=TARGET_NAMES, default="host", help="the CPU (default: host)")
+    add(
+        "--shape",
+        type=_named_shape,
+        action="append",
+        default=[],
+        metavar="INPUT=N,N,...",
+        help="the shape of an input that has free sizes; may be repeated",
+    )
+
+
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name or not re.fullmatch(r"([0-9]{1,9}(, ?[0-9]{1,9})*)?", sizes):
+        raise ArgumentTypeError(f"expected a name and sizes, like x=1,3,224,224, got {text!r}")
+    return name, tuple(map(int, sizes.split(","))) if sizes else ()
+
+
+def run(arguments: Namespace) -> None:
+    given, outputs = dict(arguments.shape), dict[str, str]()
+    try:
+        model = importlib.import_module("uopc.onnx").load(arguments.model)  # It needs an extra.
+        if unknown := given.keys() - model.inputs.keys():
+            raise ValueError(f"there is no input {min(unknown)!r}, only {', '.join(model.inputs)}")
+        inputs = {
+            name: Tensor.zeros(
+                given[name] if name in given else _fixed(name, port.shape), dtype=port.dtype
+            )
+            for name, port in model.inputs.items()
+        }
+
+        def call(*tensors: Tensor) -> list[Tensor]:
+            results = model(*tensors)
+            outputs.update({name: _described(result) for name, result in results.items()})
+            return list(results.values())
+
+        export(call, list(inputs.values()), arguments.out, arguments.name, target=arguments.target)
+    except (RuntimeError, TypeError, IndexError) as error:  # What the model does is bad input too.
+        raise ValueError(str(error)) from None
+    print(f"wrote {arguments.out / arguments.name}.c, .h and .safetensors for {arguments.target}")
+    _list("input", {name: _described(tensor) for name, tensor in inputs.items()})
+    _list("output", outputs)
+
+
+def _fixed(name: str, shape: Sequence[int | str | None] | None) -> tuple[int, ...]:
+    sizes = [
+        size if isinstance(size, int) else None for size in ([None] if shape is None else shape)
+    ]
+    if None in sizes:
+        example = ",".join(str(size or 1) for size in sizes)
+        raise ValueError(
+            f"the input {name!r} has free sizes; fix them, as in --shape {name}={example}"
+        )
+    return tuple(size for size in sizes if size is not None)
+
+
+def _described(tensor: Tensor) -> str:
+    return f"{tensor.dtype}{list(tensor.shape)}"
+
+
+def _list(role: str, described: Mapping[str, str]) -> None:
+    for position, (name, kind) in enumerate(described.items()):
+        print(f"{role}{position}: {name}, {kind}")

@@ -1,0 +1,1 @@
+"""`export`: a function of tensors as C that needs neither Python nor uopc."""

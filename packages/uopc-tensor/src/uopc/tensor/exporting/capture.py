@@ -1,0 +1,127 @@
+"""Tracing a function into a closed graph, in which all that it keeps is a named tensor.
+
+Weights, optimizer state, gradients that carry over and the random state become inputs, and their
+new values outputs. Python numbers become constants. Nothing in the calling process changes.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from uopc.ir import UOp, dtypes, sink
+from uopc.tensor import arrays
+from uopc.tensor.graph import buffers, build, number_kinds
+from uopc.tensor.handle import TRACE, Handle
+from uopc.tensor.jitting import trees
+from uopc.tensor.jitting.tracing import Recording, Result, record
+from uopc.tensor.randomness import COUNTER
+from uopc.tensor.realize import realize
+from uopc.tensor.values import Kind, Value
+
+
+class Captured(NamedTuple):
+    """The graph's BUFFERs are the `arguments` and then the `weights`.
+
+    Its sources are the `results`, and then the new elements of the slots in `writes`.
+    """
+
+    graph: UOp
+    arguments: list[Kind]
+    weights: dict[str, Value]
+    results: list[Kind]
+    writes: list[int]
+
+    @property
+    def changes_state(self) -> bool:
+        return any(slot >= len(self.arguments) for slot in self.writes)
+
+
+def capture(
+    function: Callable[..., Any], examples: Sequence[Any], names: Mapping[str, Handle]
+) -> Captured:
+    """`names` has names for the tensors that the function finds by itself. Others get numbers."""
+    if TRACE.get() is not None:
+        raise RuntimeError("export: cannot be called inside a jitted function")
+    trees.replace(tuple(examples), np.ndarray, _refuse_array)
+    # A tensor that is given twice, or that the function also finds, is an input of its own.
+    given, tensors = trees.replace(tuple(examples), Handle, copy.copy), dict[int, Handle]()
+    trees.signature(given, tensors)
+    recording = record(function, (given, {}), list(tensors.values()), collect=True)
+    if recording.escaped:
+        raise ValueError(
+            "export: the function keeps a tensor that it made; assign() to one that exists, and "
+            "return tensors only in tuples, lists and dictionaries"
+        )
+    graph, handles = recording.graph, [*tensors.values(), *recording.alive]
+    results: list[int] = []
+    trees.replace(recording.returned, Result, lambda result: results.append(result.root))
+    writes = {write.slot: write.root for write in recording.writes}
+    writes |= _carry_gradients(recording, handles, len(tensors))
+
+    state = handles[len(tensors) :]
+    realize(state)
+    known = {id(tensor): name for name, tensor in reversed(list(names.items()))}
+    labelled = [(known.get(id(handle)), handle._value) for handle in state]
+    labelled += [(None, graph.order[at]) for at in graph.inputs[recording.variables :]]
+
+    counter = UOp.buffer(len(graph.inputs), dtypes.u64, 1).reshape(())
+    entries = tuple(graph.entries)
+    pairs = zip(graph.numbers, number_kinds(entries), strict=True)
+    numbers = [UOp.const(number, kind.dtype) for number, kind in pairs]
+    for slot, offset in recording.draws:
+        numbers[slot] = counter + offset
+    nodes = build(entries, buffers(entries), numbers)
+    sources = [nodes[graph.roots[root]] for root in (*results, *writes.values())]
+    slots = list(writes)
+    if recording.drawn:
+        seed = recording.final_seed
+        sources.append(counter + recording.drawn if seed is None else counter.const_like(seed))
+        slots.append(len(graph.inputs))
+        now = arrays.store(np.array([COUNTER.state], np.uint64), dtypes.u64, "cpu")
+        labelled.append(("random_state" if "random_state" not in names else None, now))
+    if not sources:
+        raise ValueError("export: the function neither returns a tensor nor changes one")
+    return Captured(
+        sink(*sources),
+        [tensor._value.kind for tensor in tensors.values()],
+        _named(labelled, names),
+        [graph.order[graph.roots[root]].kind for root in results],
+        slots,
+    )
+
+
+def _refuse_array(array: object) -> None:
+    raise TypeError("export: an example argument is a NumPy array; give Tensor(array)")
+
+
+def _carry_gradients(recording: Recording, handles: list[Handle], arguments: int) -> dict[int, int]:
+    """Add the gradients that the function reads to `handles`, and return the writes to them."""
+    left, writes = dict(recording.gradients_set), {}
+    for slot, present in recording.gradients_read:
+        if slot >= arguments and slot in left and (left[slot] is not None) != present:
+            raise ValueError(
+                "export: the function would find other gradients at its second call than at its "
+                "first; call zero_grad() before backward(), or name what to differentiate by"
+            )
+        if present and (gradient := handles[slot]._grad) is not None:
+            if (root := left.get(slot)) is not None:
+                writes[len(handles)] = root
+            handles.append(gradient)
+    return writes
+
+
+def _named(
+    labelled: list[tuple[str | None, Value]], names: Mapping[str, Handle]
+) -> dict[str, Value]:
+    weights: dict[str, Value] = {}
+    for name, value in labelled:
+        if name is None or name in weights:
+            name = f"tensor.{len(weights)}"
+            while name in names:
+                name += "_"
+        weights[name] = value
+    return weights

@@ -1,0 +1,295 @@
+"""Exported functions build in an empty folder, and give what uopc gives.
+
+EXPORT_TARGET=neon runs them for Arm instead, with a cross compiler and qemu-user.
+"""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from uopc import nn
+from uopc.cli import main
+from uopc.examples import digits
+from uopc.examples.mnist import CNN, MLP
+from uopc.tensor import Tensor, dtypes, eval_mode, export, jit, settings
+from uopc.tensor.targets import target_named
+
+TARGET = os.environ.get("EXPORT_TARGET", "host")
+CROSS = TARGET == "neon" and platform.machine() == "x86_64"
+COMPILERS = ["aarch64-linux-gnu-gcc"] if CROSS else ["gcc", "clang"]
+FLAGS = ["-O2", "-fwrapv", "-fno-strict-aliasing", "-Wall", "-Wextra", "-Werror"]
+
+
+@pytest.fixture(autouse=True)
+def two_threads_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with settings(threads=2):
+        yield
+
+
+def build(*more, compiler=COMPILERS[0], files=("model.c", "main.c"), libraries=("-pthread",)):
+    if not shutil.which(compiler) and not CROSS:
+        pytest.skip(f"needs {compiler}")
+    command = [compiler, *FLAGS, *["-static"] * CROSS, *more, *files, "-lm", *libraries]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert not done.returncode, done.stderr
+
+
+def execute(*arguments):
+    command = [*["qemu-aarch64"] * CROSS, "./a.out", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=300)
+
+
+def outputs(*calls):
+    """The lines that the example prints, given each call's arrays."""
+    names = []
+    for slot, arrays in enumerate(zip(*calls)):
+        names.append(f"{slot}.bin")
+        Path(names[-1]).write_bytes(b"".join(array.tobytes() for array in arrays))
+    done = execute(*names)
+    assert not done.returncode, done.stderr
+    return [np.array(line.split(), float) for line in done.stdout.splitlines()]
+
+
+def batches(count, size):
+    sample, _ = digits.read_sample()
+    rows = np.random.default_rng(0).permutation(len(sample.labels))[: count * size]
+    return [(sample.images[at], sample.labels[at].astype("i4")) for at in rows.reshape(count, size)]
+
+
+def test_mnist_inference_matches():
+    model, ((images, _),) = CNN(), batches(1, 3)
+
+    def classify(images):
+        logits = model(images.float() / 255)
+        return {"logits": logits, "digit": logits.argmax()}
+
+    export(classify, [Tensor(images * 0)], ".", target=TARGET)
+    assert sorted(os.listdir()) == ["main.c", "model.c", "model.h", "model.safetensors"]
+    want = classify(Tensor(images))
+    Tensor.realize_all(*want.values())
+    for compiler in COMPILERS:
+        build(compiler=compiler)
+        logits, digit = outputs([images])
+        np.testing.assert_allclose(logits, want["logits"].numpy().ravel(), rtol=1e-5, atol=1e-6)
+        assert digit.tolist() == want["digit"].tolist()
+
+
+def test_a_training_step_matches_and_its_weights_come_back():
+    model, dropout, calls = MLP(), nn.Dropout(0.2), batches(6, 16)
+    opt = nn.AdamW(nn.parameters(model), eps=1e-4)
+
+    @jit
+    def step(images, labels):
+        loss = model(dropout(images.float() / 255)).cross_entropy(labels)
+        opt.zero_grad()
+        loss.backward(opt.params)
+        opt.step(loss)
+        return loss
+
+    step(*map(Tensor, calls[0]))  # The export goes on from the state as it is.
+    export(step, list(map(Tensor, calls[0])), ".", target=TARGET, tensors=nn.named_tensors(model))
+    want = [step(*map(Tensor, call)).item() for call in calls]
+    for compiler in COMPILERS:
+        build(compiler=compiler)
+        np.testing.assert_allclose(np.concatenate(outputs(*calls)), want, rtol=1e-5)
+    pytest.importorskip("safetensors")
+    saved = nn.load("model.after.safetensors")
+    for name, tensor in nn.named_tensors(model).items():
+        np.testing.assert_allclose(saved[name].numpy(), tensor.numpy(), atol=1e-6)
+
+
+@pytest.mark.skipif(CROSS or platform.machine() != "x86_64", reason="needs x86-64")
+@pytest.mark.parametrize("target", ["sse2", "avx2", "avx512", "generic"])
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_named_targets_need_no_flags_and_no_threads(target, compiler):
+    weight, x = Tensor.randn(19, 21).realize(), np.linspace(-2, 2, 57, dtype="f").reshape(3, 19)
+
+    def layer(x):
+        return (x @ weight).cast(dtypes.f16).contiguous().float().softmax()
+
+    export(layer, Tensor(x), ".", target=target)
+    build("-DUOPC_NO_THREADS", compiler=compiler, libraries=())
+    order = ["generic", "sse2", "avx2", "avx512"]
+    if order.index(target) > order.index(target_named("host").isa):
+        assert f"this CPU lacks {target}" in execute().stderr
+    else:
+        np.testing.assert_allclose(outputs([x])[0], layer(Tensor(x)).numpy().ravel(), rtol=1e-2)
+
+
+def test_state_can_swap_accumulate_and_be_returned():
+    a, b, w = Tensor([1.0, 2.0]), Tensor([3.0, 4.0]), Tensor([5.0, 6.0], requires_grad=True)
+    w.grad = Tensor([1.0, 1.0])
+
+    def step(x, y, empty, scale):
+        old = a + 0
+        a.assign(b + x)
+        b.assign(old * scale)
+        (w * y).sum().backward([w])
+        return old, a, x, x, w.grad, empty + 1, (x > 1).cast(dtypes.i64) << 40, x > 1, "ignored"
+
+    one, nothing = Tensor([0.0, 0.0]), np.zeros((0, 3), "f")
+    export(step, (one, one, Tensor(nothing), 2), ".", target=TARGET)
+    build()
+    calls = [(np.array([k, 2], "f"), np.array([7, k], "f"), nothing) for k in range(3)]
+    want = [x.numpy().ravel().tolist() for call in calls for x in step(*map(Tensor, call), 2)[:-1]]
+    assert [line.tolist() for line in outputs(*calls)] == want
+
+
+CALLER = r"""
+#include <assert.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include "count.h"
+#include "sums.h"
+
+static char bytes[4096];
+static void *sum_often(void *instance) {
+    _Thread_local static float x[SUMS_INPUT0_SIZE + 1], y[SUMS_OUTPUT0_SIZE];
+    for (int turn = 0; turn < 20; turn++) {
+        for (int at = 0; at < SUMS_INPUT0_SIZE; at++) x[at + 1] = turn + at / 512;
+        assert(sums_run(instance, x + 1, y) == SUMS_OK);
+        for (int at = 0; at < SUMS_OUTPUT0_SIZE; at++) assert(y[at] == 512 * (turn + at));
+    }
+    return NULL;
+}
+
+int main(void) {
+    count_instance *a, *b;
+    assert(count_open(&a, "missing", 0) == COUNT_FILE_ERROR && !a);
+    assert(count_open(&a, "sums.safetensors", 0) == COUNT_WRONG_WEIGHTS);
+    assert(count_open(NULL, "count.safetensors", 0) == COUNT_NULL_ARGUMENT);
+    size_t size = fread(bytes, 1, sizeof bytes, fopen("count.safetensors", "rb"));
+    assert(count_open_memory(&a, bytes, size - 1, 0) == COUNT_WRONG_WEIGHTS);
+    assert(count_open_memory(&a, bytes, size + 1, 0) == COUNT_WRONG_WEIGHTS);
+    for (size_t at = 0; at < size; at++) {
+        bytes[at] ^= 1;
+        assert(count_open_memory(&a, bytes, size, 0) == COUNT_WRONG_WEIGHTS);
+        bytes[at] ^= 1;
+    }
+    assert(count_open_memory(&a, bytes, size, 0) == COUNT_OK);
+
+    int32_t index = 3, divisor = 1, total = -1;
+    assert(count_run(a, &index, &divisor, &total) == COUNT_INDEX_ERROR);
+    index = 2, divisor = 0;
+    assert(count_run(a, &index, &divisor, &total) == COUNT_DIVISION_ERROR && total == -1);
+    assert(count_run(a, &index, NULL, &total) == COUNT_NULL_ARGUMENT && divisor == 0);
+    divisor = 2;
+    assert(count_run(a, &index, &divisor, &total) == COUNT_OK && total == 15 && divisor == 3);
+    assert(count_save(a, "missing/state") == COUNT_FILE_ERROR && !count_save(a, "state"));
+    assert(count_open(&b, "state", 0) == COUNT_OK);
+    assert(count_run(a, &index, &divisor, &total) == COUNT_OK && total == 25);
+    assert(count_run(b, &index, &divisor, &index) == COUNT_OK && index == 22);
+    assert(strstr(count_message(COUNT_INDEX_ERROR), "out of range"));
+    count_close(a), count_close(b), count_close(NULL);
+
+    sums_instance *shared;
+    pthread_t other;
+    assert(sums_open(&shared, "sums.safetensors", 3) == SUMS_OK);
+    assert(!pthread_create(&other, NULL, sum_often, shared));
+    sum_often(shared);
+    pthread_join(other, NULL);
+    sums_close(shared);
+    return 0;
+}
+"""
+
+
+def test_the_interface_reports_errors_and_serves_many_callers():
+    total, table = Tensor(0), Tensor([10, 20, 30])
+
+    def count(index, divisor):
+        total.assign(total + table[index] // divisor)
+        divisor.assign(divisor + 1)
+        return total
+
+    export(count, (Tensor(0), Tensor(1)), ".", "count", target=TARGET)
+    export(lambda x: x.sum(1), Tensor.zeros(1024, 512), ".", "sums", target=TARGET)
+    assert "MAX_THREADS = 1 " not in Path("sums.c").read_text()
+    Path("caller.c").write_text(CALLER)
+    build(files=("count.c", "sums.c", "caller.c"))
+    done = execute()
+    assert not done.returncode, done.stderr
+
+
+def test_the_mode_is_fixed_and_fast_math_is_refused():
+    with eval_mode():
+        export(nn.Dropout(0.5), Tensor.zeros(40), ".", target=TARGET)
+    build()
+    assert outputs([np.ones(40, "f")])[0].tolist() == [1] * 40
+    with pytest.raises(AssertionError, match="need IEEE arithmetic"):
+        build("-ffast-math")
+
+
+def test_files_that_are_the_users_are_kept():
+    for size in (2, 3):
+        export(Tensor.square, Tensor.zeros(size), "a/b")
+        assert f"{{input0, {4 * size}," in Path("a/b/main.c").read_text()
+    edited = Path("a/b/main.c").read_text() + "/* Mine. */\n"
+    Path("a/b/main.c").write_text(edited)
+    export(Tensor.square, Tensor.zeros(4), "a/b")
+    assert Path("a/b/main.c").read_text() == edited
+    Path("model.safetensors").write_text("a checkpoint")
+    with pytest.raises(FileExistsError, match=r"model\.safetensors exists, and is not from"):
+        export(Tensor.square, Tensor.zeros(4), ".")
+    assert sorted(os.listdir()) == ["a", "model.safetensors"]
+
+
+KEPT = []
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"fn": 3}, TypeError, "expected a function"),
+        ({"example_args": 3}, TypeError, "tuple of example arguments"),
+        ({"example_args": [np.ones(2)]}, TypeError, "give Tensor"),
+        ({"name": "my-model"}, ValueError, "C identifier"),
+        ({"name": "main"}, ValueError, "other than main"),
+        ({"target": "m1"}, ValueError, "no target 'm1'; use one of host"),
+        ({"tensors": [1]}, TypeError, "must be a dictionary"),
+        ({"fn": lambda x: None}, ValueError, "neither returns a tensor nor changes one"),
+        ({"fn": lambda x: KEPT.append(x + 1)}, ValueError, "keeps a tensor"),
+        ({"fn": lambda x: x * x.sum().item()}, RuntimeError, "read during a trace"),
+    ],
+)
+def test_mistakes_are_named_and_write_nothing(changes, error, message):
+    given = {"fn": Tensor.square, "example_args": Tensor([1.0]), "folder": "out"}
+    with pytest.raises(error, match=message):
+        export(**given | changes)
+    assert not os.listdir()
+
+
+def test_gradients_that_would_pile_up_unseen_are_refused():
+    weight = Tensor([1.0], requires_grad=True)
+    with pytest.raises(ValueError, match=r"call zero_grad\(\)"):
+        export(lambda x: (weight * x).sum().backward(), Tensor([1.0]), ".")
+
+
+def test_the_command_exports_an_onnx_model(capsys):
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        net (float[batch, 2] x) => (float[batch, 3] y) <float[2, 3] w = {1, 2, 3, -4, -5, 6}> {
+            product = MatMul(x, w)
+            y = Relu(product)
+        }""")
+    onnx.save(model, "net.onnx")
+    for flags, message in [
+        (["net.onnx"], "free sizes; fix them, as in --shape x=1,2"),
+        (["net.onnx", "--shape", "z=1"], "no input 'z', only x"),
+        (["net.onnx", "--shape", "x=1,5"], "must be f32[batch, 2]"),
+        (["none.onnx"], "none.onnx: No such file"),
+    ]:
+        assert main(["export", *flags]) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert message in line
+    assert main(["export", "net.onnx", "--shape", "x=2,2", "--target", TARGET]) == 0
+    assert capsys.readouterr().out.endswith("input0: x, f32[2, 2]\noutput0: y, f32[2, 3]\n")
+    build()
+    assert outputs([np.array([1, 0, 1, 1], "f")])[0].tolist() == [1, 2, 3, 0, 0, 9]
