@@ -16,7 +16,7 @@ def address(buffer):
     return memory.RECORD.unpack(buffer.record)[0]
 
 
-@pytest.mark.parametrize("size", [0, 1, 63, 4097, 2 * MEGABYTE, 3 * MEGABYTE + 1])
+@pytest.mark.parametrize("size", [0, 1, 63, 4097, MEGABYTE + 1, 2 * MEGABYTE, 3 * MEGABYTE + 1])
 def test_buffers_are_aligned_and_keep_their_bytes(device, size):
     data, back = np.random.default_rng(size).bytes(size), bytearray(size)
     buffer = device.allocate(size)
@@ -63,6 +63,22 @@ def test_freeing_a_small_buffer_runs_no_python_that_could_swallow_ctrl_c(device)
     del buffer
     sys.setprofile(None)
     assert not calls
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the resident size from /proc")
+def test_buffers_that_share_a_slab_are_apart_and_are_freed_one_by_one(device, monkeypatch):
+    monkeypatch.setattr(memory, "POOL", memory.Pool(0))
+    size, back = MEGABYTE + 1, bytearray(MEGABYTE + 1)
+    buffers = {number: device.allocate(size) for number in range(70)}
+    for number, buffer in buffers.items():
+        buffer.write(memoryview(bytes([number + 1]) * size))
+    before = machine.touched_bytes()
+    buffers = {number: buffers[number] for number in range(0, 70, 7)}
+    device.allocate(0)  # The pool takes small buffers back at its next allocation.
+    assert before - machine.touched_bytes() > 40 * MEGABYTE
+    for number, buffer in buffers.items():
+        buffer.read(memoryview(back))
+        assert back == bytes([number + 1]) * size
 
 
 def test_the_pool_is_bounded():

@@ -19,6 +19,10 @@ from uopc.runtime.cpu import machine, sanitizer
 from uopc.runtime.cpu.native import ffi, free, posix_memalign
 
 HUGE_PAGE = 2 << 20
+# Buffers from this size up to a huge page lie side by side in slabs, and so share huge pages.
+# That makes reading the many smaller matrices of a model a tenth faster.
+SLAB_FROM = 256 << 10
+SLAB_BYTES = 32 << 20
 POOL_BYTES = 1 << 30  # Enough for the arena and the outputs of a large training step.
 POOL_BYTES_WHILE_GROWING = 32 << 20  # What the pool keeps when much new memory is being taken.
 BLOCK_OVERHEAD = 512  # Python's and malloc's bookkeeping, so that tiny blocks are bounded too.
@@ -44,6 +48,7 @@ class Pool:
         self._lent: dict[weakref.ref[Any], tuple[int, Block]] = {}
         self._ended: list[weakref.ref[Any]] = []
         self._unchecked = 0
+        self._slabs: list[tuple[mmap.mmap, Any, int]] = []  # with the offset of what is still free
         self._mappings: dict[weakref.ref[mmap.mmap], int] = {}
 
     def lend(self, nbytes: int) -> tuple[bytes, Any]:
@@ -103,8 +108,14 @@ class Pool:
             self._unchecked = 0
             self.trim(POOL_BYTES_WHILE_GROWING)
             self._require_room(nbytes)
-        mapped = nbytes >= HUGE_PAGE and not sanitizer.ACTIVE
-        pointer, owner = self._map(nbytes) if mapped else _from_heap(nbytes)
+        if nbytes < SLAB_FROM or sanitizer.ACTIVE:
+            pointer, owner = _from_heap(nbytes)
+        elif nbytes < HUGE_PAGE:
+            pointer, owner = self._from_slab(nbytes)
+        else:
+            mapping, owner, start = _map(nbytes)
+            self._mappings[weakref.ref(mapping, self._mappings.pop)] = nbytes
+            pointer = owner + start
         return RECORD.pack(int(ffi.cast(INTEGER, pointer)), nbytes), pointer, owner
 
     def _require_room(self, nbytes: int) -> None:
@@ -118,21 +129,39 @@ class Pool:
         untouched = sum(self._mappings.copy().values()) - machine.touched_bytes()
         return max(0, machine.free_bytes() - max(0, untouched))
 
-    def _map(self, nbytes: int) -> tuple[Any, object]:
-        """Memory that starts on a huge page, and asks for as many as it fills."""
+    def _from_slab(self, nbytes: int) -> tuple[Any, Any]:
+        """The next pages of a slab. They go back to the system when their owner is freed."""
+        # An odd number of pages keeps buffers of equal size from competing for the same cache sets.
+        span = (-(-nbytes // mmap.PAGESIZE) | 1) * mmap.PAGESIZE
         try:
-            mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        except (OSError, OverflowError) as error:
-            raise MemoryError(f"cannot allocate {nbytes:,} bytes: {error}") from None
-        self._mappings[weakref.ref(mapping, self._mappings.pop)] = nbytes
-        owner = ffi.from_buffer(BYTES, mapping)
-        start = -int(ffi.cast(INTEGER, owner)) % HUGE_PAGE
-        with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
-            mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
-        return owner + start, owner
+            mapping, base, start = self._slabs.pop()
+        except IndexError:
+            start = SLAB_BYTES
+        if start + span > SLAB_BYTES:
+            mapping, base, start = _map(SLAB_BYTES)
+        self._slabs.append((mapping, base, start + span))
+
+        def release(_: object) -> None:
+            with contextlib.suppress(OSError):  # Locked memory stays until its whole slab is free.
+                mapping.madvise(mmap.MADV_DONTNEED, start, span)
+
+        return base + start, ffi.gc(base + start, release)
 
 
-def _from_heap(nbytes: int) -> tuple[Any, object]:
+def _map(nbytes: int) -> tuple[mmap.mmap, Any, int]:
+    """A mapping, a pointer that holds it, and an offset from which `nbytes` are on huge pages."""
+    try:
+        mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes: {error}") from None
+    base = ffi.from_buffer(BYTES, mapping)
+    start = -int(ffi.cast(INTEGER, base)) % HUGE_PAGE
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
+    return mapping, base, start
+
+
+def _from_heap(nbytes: int) -> tuple[Any, Any]:
     cell = ffi.new(POINTER_CELL)
     if posix_memalign(cell, ALIGNMENT, max(nbytes, 1)):
         raise MemoryError(f"cannot allocate {nbytes:,} bytes")
