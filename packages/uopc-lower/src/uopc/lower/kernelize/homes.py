@@ -144,6 +144,14 @@ def _might_cut(node: UOp, uses: list[Use]) -> bool:
     return node.op in REARRANGEMENTS and len(uses) > 1 and all(use.whole for use in uses)
 
 
+def _is_vector_of_product(value: UOp, use: Use) -> bool:
+    """Whether the whole value is read once for each of many sums of products."""
+    term = None if use.within is None else use.within.src[0]
+    if term is None or term.op is not Ops.MUL or use.repeats < _PACKED_REPEATS:
+        return False
+    return size(value) == value.shape[-1] == term.shape[-1]
+
+
 def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
     """Why storing beats recomputing, if it does, for a value whose leaves are all in memory."""
     nodes = value.toposort()
@@ -156,13 +164,15 @@ def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
     ):
         return None
     if work <= _MAX_REPEATED_MASK and is_length_mask(value):
-        return False  # It can shorten only the loops that compute it.
+        return None  # It can shorten only the loops that compute it.
     repeated = [use for use in uses if use.repeats > 1]
     if any(use.within is not None and is_contraction(use.within) for use in repeated):
         padded = any(node.op in (Ops.PAD, Ops.INDEX) for node in nodes)
         if len(uses) > 1 or padded or work > _MAX_REPEATED or uses[0].repeats < _PACKED_REPEATS:
             return "it is an operand of a product, which would compute it many times"
         return None
+    if any(_is_vector_of_product(value, use) for use in repeated):
+        return "it is the vector of a product, which would compute it for each row of the matrix"
     if repeated and work > (_MAX_REPEATED if loads else _MAX_REPEATED_MASK):
         return "it is read through a broadcast, and would be computed for every copy"
     if options.opt == 0 or not loads:
