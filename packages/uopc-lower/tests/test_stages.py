@@ -18,6 +18,7 @@ STAGES = {
     **dict.fromkeys(("inline", "prepare", "recompute", "spread"), "shaped"),
     "kernelize": "kernels",
     **dict.fromkeys(("rangeify", "schedule", "normalize", "accumulate", "partition"), "ranged"),
+    **dict.fromkeys(("transpose", "prefetch"), "ranged"),
     **dict.fromkeys(("vectorize", "expand", "render"), "loops"),
 }
 

@@ -434,6 +434,20 @@ def _store(op: Ops, src: Sources, arg: Any) -> Inferred:
     return _VOID, (), None, None
 
 
+@_rule(Ops.PREFETCH)
+def _prefetch(op: Ops, src: Sources, arg: Any) -> Inferred:
+    _values(op, src, 2, 2)
+    _no_arg(op, arg)
+    if (
+        src[0].addrspace is None
+        or len(src[0].shape) != 1
+        or not src[1].dtype.is_int
+        or src[1].shape
+    ):
+        raise _error(op, f"needs flat memory and an integer scalar, got {_types(src)}")
+    return _VOID, (), None, None
+
+
 @_rule(Ops.AFTER)
 def _after(op: Ops, src: Sources, arg: Any) -> Inferred:
     _no_arg(op, arg)

@@ -102,6 +102,7 @@ class Ops(_Named):
     RANGE = auto()  # (count, *effects), RangeArg: counts from 0, once the effects have happened
     END = auto()  # (effect, *ranges): the effect for every value of the ranges
     BARRIER = auto()  # (*effects): every thread of the block has done them
+    PREFETCH = auto()  # (memory, index): a hint that the element is needed soon, if there is one
 
 
 class AddrSpace(_Named):

@@ -20,7 +20,7 @@ Scopes = dict[UOp, frozenset[UOp]]
 
 _STAGES: Final = ("shaped", "kernels", "ranged", "loops")
 _LOOP_OPS: Final = frozenset(
-    {Ops.RANGE, Ops.END, Ops.ALLOC, Ops.LOAD, Ops.STORE, Ops.AFTER, Ops.BARRIER}
+    {Ops.RANGE, Ops.END, Ops.ALLOC, Ops.LOAD, Ops.STORE, Ops.AFTER, Ops.BARRIER, Ops.PREFETCH}
 )
 _SHAPED_OPS: Final = frozenset({Ops.PAD, Ops.UNWINDOW, Ops.SCATTER, Ops.DETACH, Ops.CHECK})
 
@@ -146,7 +146,7 @@ def _check_loop_node(node: UOp, stage: str, *, pure: bool) -> None:
     if len(node.shape) > 1 and node.addrspace is None and not is_table:
         raise UOpError(f"verify: a loop program has only scalars and vectors, got {node!r}")
     # Memory is the first source of an access, or of more memory. Anywhere else it is misused.
-    addresses = op in (Ops.LOAD, Ops.STORE) or node.addrspace is not None
+    addresses = op in (Ops.LOAD, Ops.STORE, Ops.PREFETCH) or node.addrspace is not None
     operands = () if op is Ops.AFTER else node.src[addresses:]
     if any(source.addrspace is not None for source in operands):
         raise UOpError(f"verify: {op.name} uses memory as a value; add .load()")

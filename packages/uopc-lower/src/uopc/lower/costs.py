@@ -17,10 +17,13 @@ _INSTRUCTIONS: Final = (
     | dict.fromkeys((Ops.SIN, Ops.COS, Ops.POW, Ops.FMOD), 80)
 )
 
+CACHE_LINE: Final = 64
 # Handing work to another core costs about a microsecond. This many cycles are worth that.
 CYCLES_PER_CHUNK: Final = 6_000
 # Chunks for each thread: enough that a thread which starts late or runs slowly delays little.
 CHUNKS_PER_THREAD: Final = 8
+# Such a thread delays the rest by about this part of one chunk.
+LATE_SHARE: Final = 0.1
 
 
 def instructions(nodes: Iterable[UOp]) -> int:

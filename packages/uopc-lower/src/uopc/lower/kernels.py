@@ -15,7 +15,9 @@ from uopc.ir.scopes import memory_root, open_ranges
 from uopc.lower.codegen.accumulate import accumulate
 from uopc.lower.codegen.expand import expand
 from uopc.lower.codegen.partition import partition
+from uopc.lower.codegen.prefetch import prefetch
 from uopc.lower.codegen.render import Source, render
+from uopc.lower.codegen.transpose import transpose
 from uopc.lower.codegen.vectorize import vectorize
 from uopc.lower.gpu.kernels import to_cuda
 from uopc.lower.gpu.rows import schedule_for_gpu
@@ -83,6 +85,9 @@ def lower_kernel(
         source = to_cuda(kernel, program, (name, heading), target, options, passes)
         return Lowered(name, source, _flops(plain), moved)
     program = passes.done("accumulate", accumulate(program, fma=target.fma and options.opt > 0))
+    if options.opt > 0 and kernel.name is None:
+        program = passes.done("transpose", transpose(program))
+        program = passes.done("prefetch", prefetch(program, target))
     if options.opt > 0:
         program = passes.done("partition", partition(program))
     program = passes.done("vectorize", vectorize(program))

@@ -53,7 +53,7 @@ def accumulate(program: UOp, *, fma: bool) -> UOp:
         elif node.op is Ops.END:
             new[node] = _closed(new[node.src[0]], [new[loop] for loop in node.src[1:]])
         else:
-            src = tuple([new[source] for source in node.src])
+            src = tuple([new.get(source, source) for source in node.src])
             new[node] = node if src == node.src else node.replace(src=src)
     return new[program]
 

@@ -177,6 +177,9 @@ class Intrinsics:
         body = (f"{b} y;", "__builtin_memcpy(&y, &x, sizeof y);", "return y;")
         return self.define(b, f"{a}_as_{b}", f"{a} x", *body)
 
+    def prefetch(self, memory: str, index: str) -> str:
+        return f"__builtin_prefetch({memory} + ({index}));"
+
     def has_masked_access(self, dtype: DType, lanes: int) -> bool:
         """Whether an instruction loads and stores under any mask."""
         nbytes = dtype.itemsize * lanes

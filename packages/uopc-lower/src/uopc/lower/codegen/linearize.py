@@ -1,7 +1,8 @@
 """Put the nodes of a loop program in order. Each goes in the outermost loop that its inputs allow.
 
-Within a body, memory is read before any effect that the read does not wait for, and the stores that
-nothing waits for come last. So an update in place reads all its old values first.
+Within a body, prefetches come first, memory is read before any effect that the read does not wait
+for, and the stores that nothing waits for come last. So an update in place reads all its old values
+first.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Final, NamedTuple
 from uopc.ir import Ops, UOp
 from uopc.ir.scopes import memory_root, open_ranges
 
-EFFECTS: Final = frozenset({Ops.STORE, Ops.END, Ops.BARRIER})
+EFFECTS: Final = frozenset({Ops.STORE, Ops.END, Ops.BARRIER, Ops.PREFETCH})
 
 
 class Order(NamedTuple):
@@ -21,6 +22,12 @@ class Order(NamedTuple):
     top: list[UOp]
     bodies: dict[UOp, list[UOp]]
     hoisted: dict[UOp, list[UOp]]
+
+
+def _is_hint(node: UOp) -> bool:
+    while node.op is Ops.END:
+        node = node.src[0]
+    return node.op is Ops.PREFETCH
 
 
 def linearize(program: UOp, sources: Callable[[UOp], Sequence[UOp]]) -> Order:
@@ -66,7 +73,7 @@ def linearize(program: UOp, sources: Callable[[UOp], Sequence[UOp]]) -> Order:
         reads = [node for node in order if node.op is Ops.LOAD and memory_root(node) in written]
         reads.sort(key=lambda node: waits[node].bit_count())
         others = [node for node in order if node.op is not Ops.SINK and node not in last]
-        return walk([*reads, *others, *last], loop, {})
+        return walk([*filter(_is_hint, order), *reads, *others, *last], loop, {})
 
     for node in scopes:
         if node.op is Ops.END:

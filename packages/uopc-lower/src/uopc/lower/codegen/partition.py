@@ -47,6 +47,8 @@ def _split(end: UOp) -> UOp:
         return end
     if any(other.arg.kind not in _IN_REGISTERS for other in inner):
         return end
+    # Lanes that a REDUCE combines have no END, and make the same passes all the same.
+    inner |= {x for node in inside for x in scopes[node] if x.arg.kind is AxisType.VECTOR}
     count = Linear.of(loop.src[0])
     start, stop, decided = ZERO, count, []
     for mask in filter(_is_mask, inside):

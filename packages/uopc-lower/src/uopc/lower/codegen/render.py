@@ -222,6 +222,9 @@ class Writer:
         if node in self.accesses:
             vector_array = memory_root(node) in self.vector_arrays
             return self.accesses[node].code(self.codes, self.c, vector_array=vector_array)
+        if node.op is Ops.PREFETCH:
+            memory, index = self.codes[memory_root(node)], self.codes[node.src[1]]
+            return Code(self.c.prefetch(memory.text, index.text))
         given = [self.codes[source] for source in operands(node)]
         if node.op is not Ops.CALL:
             return expression(node, given, self.c)

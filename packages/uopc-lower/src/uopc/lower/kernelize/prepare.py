@@ -17,7 +17,9 @@ from uopc.lower.costs import size
 
 # Up to this many parts, a CAT is a choice between them that fuses into its reader.
 _FUSED_CAT_PARTS: Final = 2
-_LOOP_OPS: Final = frozenset({Ops.ALLOC, Ops.STORE, Ops.AFTER, Ops.RANGE, Ops.END, Ops.BARRIER})
+_LOOP_OPS: Final = frozenset(
+    {Ops.ALLOC, Ops.STORE, Ops.AFTER, Ops.RANGE, Ops.END, Ops.BARRIER, Ops.PREFETCH}
+)
 _SUMS: Final = (Ops.REDUCE, Ops.UNWINDOW, Ops.SCATTER)
 
 Require = Callable[[UOp, str, str], None]

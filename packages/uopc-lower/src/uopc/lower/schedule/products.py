@@ -10,14 +10,17 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp
-from uopc.lower.costs import ceil_div, chunk_count
+from uopc.lower.codegen.transpose import swapped_lanes
+from uopc.lower.costs import CACHE_LINE, LATE_SHARE, ceil_div, chunk_count
 from uopc.lower.indices import extent
 from uopc.lower.schedule.loops import MAX_TERMS, Choice, Loop, Pack, Schedule, blocked, tiled
-from uopc.lower.schedule.streams import CACHE_LINE, finished, summing_loops
+from uopc.lower.schedule.streams import finished, summing_loops
 from uopc.lower.schedule.traits import (
     ACROSS_LANES,
     INSTRUCTION,
@@ -26,15 +29,23 @@ from uopc.lower.schedule.traits import (
     STORE,
     Part,
     Traits,
+    transposing,
     volume,
 )
 
 _MAX_TILE_VECTORS: Final = 4
-_MAX_TILE_ROWS: Final = 12
+_MAX_TILE_ROWS: Final = 14
 _TILES_CONSIDERED: Final = 4
 # An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
 _MAX_UNROLLED_EPILOGUE: Final = 64
 _BYTES_PER_CYCLE: Final = 24  # from the outer caches
+# What a step of a tile loses to each vector that comes from the second-level cache, and to each row
+# of the narrow operand that has cache lines of its own.
+_FROM_SECOND_LEVEL: Final = 0.15
+_ROW_STREAM: Final = 0.06
+# So many rows, a multiple of so many bytes apart, overflow their set of the first-level cache.
+_WAYS: Final = 7
+_WAY_BYTES: Final = 4096
 
 
 class _Tile(NamedTuple):
@@ -107,7 +118,7 @@ def _pack_cycles(traits: Traits, wide: Part, tile: _Tile) -> float:
     """What it costs to pack all of the wide operand once."""
     counts = _counts(traits, tile)
     tiles = math.prod(n for axis, n in counts.items() if axis in wide.axes)
-    each = wide.cycles(tile.axis, traits.lanes(tile.axis)) + STORE + 1
+    each = wide.cycles(tile.axis, traits.lanes(tile.axis), walk=traits.summed[-1]) + STORE + 1
     return (
         tiles
         * tile.vectors
@@ -119,26 +130,89 @@ def _pack_cycles(traits: Traits, wide: Part, tile: _Tile) -> float:
     )
 
 
-def _tile_cycles(traits: Traits, parts: dict[UOp, Part], tile: _Tile) -> float:
-    wide, narrow, lanes = parts[tile.wide], parts[tile.narrow], traits.lanes(tile.axis)
-    vectors, terms = tile.vectors * tile.copies, volume(traits.summed)
-    vector = LOAD
+def _summing_loops(traits: Traits, narrow: Part, tile: _Tile) -> tuple[list[Loop], float]:
+    """The loops that sum into a tile, and their overhead.
+
+    Neighbouring taps of a convolution read the same scalars, and gcc would keep those in registers
+    at the tile's expense. So beside a large tile such taps are neither unrolled nor innermost.
+    """
+    accumulators, axes = tile.rows * tile.vectors * tile.copies, list(traits.summed)
+    if 3 * accumulators <= traits.target.registers:
+        return summing_loops(axes, accumulators / 2)
+    if narrow.stride(axes[-1]) < narrow.stride(tile.row_axis) * tile.rows:
+        is_window = narrow.stride(tile.row_axis) < narrow.stride(axes[-1]) * extent(axes[-1])
+        axes[-2:] = axes[-2:][:: -1 if is_window else 1]
+    return summing_loops(axes, math.inf)
+
+
+def _turns(traits: Traits, tile: _Tile) -> bool:
+    """Whether the tile is transposed for its epilogue, since its results lie along its rows."""
+    stores = [moves for x, moves in traits.epilogue.accesses.items() if x.op is Ops.STORE]
+    return tile.rows > 2 and all(x.get(tile.row_axis) == 1 for x in stores)
+
+
+def _epilogue_cycles(traits: Traits, tile: _Tile) -> float:
+    """For one accumulator."""
+    lanes = traits.lanes(tile.axis)
+    if not _turns(traits, tile):
+        return traits.epilogue.cycles(tile.axis, lanes)
+    swapped = swapped_lanes(tile.rows, lanes)
+    each = traits.epilogue.cycles(tile.row_axis, swapped) + transposing(swapped)
+    return each * lanes * ceil_div(tile.rows, swapped) / tile.rows
+
+
+def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float:
+    """For adding one term to each accumulator of a tile."""
+    lanes, vectors, last = traits.lanes(tile.axis), tile.vectors * tile.copies, traits.summed[-1]
+    products = tile.rows * vectors / 2
+    vector, extra = LOAD, tile.rows * narrow.instructions * INSTRUCTION
     if not tile.packed:
-        vector = wide.cycles(tile.axis, lanes) + LOAD * bool(
-            extent(tile.axis) % (tile.vectors * lanes)
-        )
+        vector = wide.cycles(tile.axis, lanes)
+        extra += vectors * (vector - LOAD * len(wide.accesses))
+        vector += LOAD * bool(extent(tile.axis) % (tile.vectors * lanes))
         # Rows far apart share few cache sets and pages, and evict one another.
-        spread = wide.stride(traits.summed[-1]) * extent(traits.summed[-1])
-        vector += 3 * LOAD * (spread > traits.target.l1_bytes)
+        if wide.stride(last) * extent(last) > traits.target.l1_bytes:
+            vector, extra = vector + 3 * LOAD, extra + vectors * LOAD
     loads = vectors * vector + tile.rows * narrow.cycles()
-    extra = (
-        tile.rows * narrow.instructions + vectors * wide.instructions * (not tile.packed)
-    ) * INSTRUCTION
-    step = max(tile.rows * vectors / 2 + extra, loads, 1.25 * LATENCY) + 0.15 * loads
-    overhead = summing_loops(traits.summed, step)[1]
-    epilogue = tile.rows * vectors * (traits.epilogue.cycles(tile.axis, lanes) + 0.25) + 2 * LATENCY
+    step = max(products + extra, loads, 1.25 * LATENCY) + 0.15 * loads
+    if volume(traits.summed) * vectors * traits.target.vector_bytes > traits.target.l1_bytes:
+        step += vectors * _FROM_SECOND_LEVEL
+    if CACHE_LINE <= (apart := narrow.stride(tile.row_axis)) < math.inf:
+        sets = Counter(row * apart % _WAY_BYTES // CACHE_LINE for row in range(tile.rows))
+        step += tile.rows * _ROW_STREAM + products * (max(sets.values()) >= _WAYS)
+    return step
+
+
+def _tile_cycles(traits: Traits, parts: dict[UOp, Part], tile: _Tile) -> float:
+    wide, narrow = parts[tile.wide], parts[tile.narrow]
+    vectors, terms = tile.vectors * tile.copies, volume(traits.summed)
+    step = _step_cycles(traits, wide, narrow, tile)
+    overhead = _summing_loops(traits, narrow, tile)[1]
+    epilogue = tile.rows * vectors * (_epilogue_cycles(traits, tile) + 0.25) + 2 * LATENCY
     tiles = math.prod(_counts(traits, tile).values())
     return tiles * (terms * step + overhead + epilogue) + _pack_cycles(traits, wide, tile)
+
+
+def _splits(threads: int) -> set[int]:
+    """Numbers of blocks that are worth considering."""
+    return {odd << n for odd in (1, threads) for n in range(9)}
+
+
+def _row_blocks(counts: list[int], tallest: int, threads: int) -> set[tuple[int, ...]]:
+    """Shapes for a block of at most `tallest` tiles, out of so many along each axis."""
+    found = set()
+    for split in _splits(threads):
+        shape, left = [], min(tallest, ceil_div(math.prod(counts), split))
+        for count in reversed(counts):
+            shape.append(_even_share(count, max(min(left, count), 1)))
+            left //= count
+        found.add(tuple(shape[::-1]))
+        shape, left = [], split
+        for count in counts:
+            shape.append(ceil_div(count, left))
+            left = ceil_div(left, count)
+        found |= {tuple(shape)} if math.prod(shape) <= tallest else set()
+    return found
 
 
 def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) -> Choice:
@@ -148,7 +222,7 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
     row_axes = _own_axes(traits, narrow, wide)
     outer = [axis for axis in traits.parallel if axis is not tile.axis and axis not in row_axes]
     outer.sort(key=lambda axis: axis is tile.copy_axis)
-    inner, _ = summing_loops(traits.summed, tile.rows * tile.vectors * tile.copies / 2)
+    inner, _ = _summing_loops(traits, narrow, tile)
     itemsize, budget = tile.wide.dtype.itemsize, traits.target.l2_bytes // 2
     depth, deep = volume(traits.summed), traits.summed[0]
     strided = narrow.stride(traits.summed[-1]) >= CACHE_LINE
@@ -156,47 +230,36 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
     if depth > MAX_TERMS and (strided or depth * width * tile.copies * itemsize * 2 > budget):
         each = _even_share(extent(deep), max(MAX_TERMS // 2 * extent(deep) // depth, 1))
         sliced, depth = [Loop(deep, each)], depth // extent(deep) * each
-        inner[0] = Loop(deep, fresh=True)
+        inner[0] = replace(inner[0], fresh=True)
         budget //= 2
     fits = max(budget // (depth * width * tile.copies * itemsize), 1)
 
     # More blocks of columns read the narrow operand again, and more blocks of rows pack again.
     wanted, given = chunk_count(cycles, traits.threads), math.prod(counts[axis] for axis in outer)
-    columns, row_tiles = counts[tile.axis], math.prod(counts[axis] for axis in row_axes)
+    columns, row_counts = counts[tile.axis], [counts[axis] for axis in row_axes]
     reread = given * volume(row_axes + traits.summed) * itemsize / _BYTES_PER_CYCLE
     hoisted = traits.reuses(wide) > 1
     repack = 0 if hoisted else _pack_cycles(traits, wide, tile)
-    options = []
-    for across in {min(fits, _even_share(columns, ceil_div(columns, 1 << n))) for n in range(9)}:
-        across = _even_share(columns, across)
+    used, options = min(wanted, traits.threads), []
+    for across in {_even_share(columns, min(fits, ceil_div(columns, n))) for n in _splits(used)}:
+        tallest = math.prod(row_counts)
+        if sliced:
+            tallest = max(budget // (across * width * tile.copies * tile.rows * itemsize), 1)
         blocks = ceil_div(columns, across)
-        tallest = (
-            max(budget // (across * width * tile.copies * tile.rows * itemsize), 1)
-            if sliced
-            else row_tiles
-        )
-        for down in {min(tallest, ceil_div(row_tiles, 1 << n)) for n in range(9)}:
-            chunks = given * blocks * ceil_div(row_tiles, down)
-            total = cycles + reread * (blocks - 1) + repack * (ceil_div(row_tiles, down) - 1)
-            share = total * across * down / (given * columns * row_tiles)
-            used = min(wanted, traits.threads)
-            # A thread that starts late or runs slowly delays the rest by a part of one chunk.
-            time = max(total / used, ceil_div(chunks, used) * share * 0.98) + share * 0.1 * (
-                used > 1
-            )
-            options.append((time, total, across, down))
+        for down in _row_blocks(row_counts, tallest, used):
+            stacked = math.prod(map(ceil_div, row_counts, down))
+            total = cycles + reread * (blocks - 1) + repack * (stacked - 1)
+            share = total * across * math.prod(down) / (given * columns * math.prod(row_counts))
+            time = max(total / used, ceil_div(given * blocks * stacked, used) * share * 0.98)
+            options.append((time + share * LATE_SHARE * (used > 1), total, across, down))
     _, total, across, down = min(options)
 
     shared = AxisType.THREAD if wanted > 1 else AxisType.LOOP
     steps = {tile.row_axis: tile.rows, tile.copy_axis: tile.copies}
     loops = [Loop(axis, steps.get(axis, 1), shared) for axis in outer]
     loops.append(Loop(tile.axis, across * width, shared))
-    within: list[Loop] = []
-    for axis in reversed(row_axes):
-        each = _even_share(counts[axis], max(min(down, counts[axis]), 1))
-        down //= counts[axis]
-        loops.insert(len(outer) + 1, Loop(axis, each * steps.get(axis, 1), shared))
-        within.insert(0, Loop(axis, steps.get(axis, 1)))
+    within = [Loop(axis, steps.get(axis, 1)) for axis in row_axes]
+    loops += [Loop(x.axis, each * x.step, shared) for x, each in zip(within, down, strict=True)]
     if len(outer) + 1 < len(loops) and not tile.packed:
         loops.append(loops.pop(len(outer)))
     loops += [*sliced, *within, Loop(tile.axis, width), *inner, *tiled(tile.row_axis, tile.rows)]
@@ -212,7 +275,7 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
         level = 0 if hoisted else len(loops) - 1 - loops[::-1].index(within[0])
         packs.append(Pack(tile.wide, level, (*traits.summed, tile.axis) if by_rows else ()))
     work = tile.rows * tile.vectors * tile.copies * traits.epilogue.cycles(tile.axis, lanes)
-    unroll = work <= _MAX_UNROLLED_EPILOGUE and not sliced
+    unroll = work <= _MAX_UNROLLED_EPILOGUE and not sliced and not _turns(traits, tile)
     return Choice(total, Schedule(tuple(loops), tuple(packs), unroll))
 
 

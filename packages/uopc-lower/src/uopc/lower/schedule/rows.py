@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from uopc.ir import Ops, UOp
+from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.abi import ALIGNMENT, Target
 from uopc.ir.linear import Linear
-from uopc.lower.costs import ceil_div, chunk_count
+from uopc.lower.costs import CHUNKS_PER_THREAD, LATE_SHARE, ceil_div, chunk_count
 from uopc.lower.indices import ZERO, counter, extent, least, rebind
 from uopc.lower.nests import LoopNest, RowKernel, chain
 from uopc.lower.schedule.apply import Counters, apply
-from uopc.lower.schedule.loops import Loop, Schedule, threaded
+from uopc.lower.schedule.loops import Loop, Schedule, threaded, trips
 from uopc.lower.schedule.traits import Part, Setting, volume
 from uopc.lower.schedule.trim import trim
 
@@ -23,6 +23,8 @@ from uopc.lower.schedule.trim import trim
 _BLOCK_ROWS: Final = 16
 _PRODUCT_BLOCK_ROWS: Final = 48
 _MIN_PRODUCT_BLOCK_ROWS: Final = 12
+# Packing an operand takes about as long as multiplying this many rows by it.
+_PACK_ROWS: Final = 10
 # Rows this many cache lines apart would compete for a few sets of the cache.
 _ALIASING_LINES: Final = 16
 
@@ -34,7 +36,13 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
     *outer, last = kernel.rows
     count = _block_rows(kernel, target)
     cycles = volume(kernel.rows) * sum(map(_work, kernel.nests)) * 4 / target.vector_bytes
-    loops = threaded([*map(Loop, outer), Loop(last, count)], chunk_count(cycles, target.threads))
+    chunks, loops = chunk_count(cycles, target.threads), [*map(Loop, outer), Loop(last, count)]
+    if chunks > volume(outer) and any(shares_an_operand(nest, last) for nest in kernel.nests):
+        each = _blocks_per_chunk(kernel, count, min(chunks, target.threads))
+        loops[:-1] = [Loop(axis, 1, AxisType.THREAD) for axis in outer]
+        loops.insert(-1, Loop(last, each * count, AxisType.THREAD))
+    else:
+        loops = threaded(loops, chunks)
     rows, within = Counters(loops, first_idx + 1), counter(count, first_idx)
     # A last block that would be short moves back, and skips the stores that it repeats.
     nominal = Linear.of(rows.positions[last])
@@ -45,19 +53,26 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
         _in_block(nest, positions, within).guarded((nominal - row).below(1))
         for nest in kernel.nests
     ]
-    blocks = ceil_div(
-        loops[-2].step
-        if len(loops) > len(kernel.rows) and loops[-2].axis is last
-        else extent(last),
-        count,
-    )
-    setting = Setting(target, threads=1, rows=within, blocks=blocks)
+    setting = Setting(target, threads=1, rows=within, blocks=trips(loops)[-1])
     nests = in_place(trim(nests, multiple=target.vector_bytes))
     ranges = rows.where([True] * len(loops))
     # Each block fills the scratch memory anew, even with values that do not depend on its rows.
     anew = {x: x.after(*ranges) for nest in nests for x in nest.nodes if x.op is Ops.ALLOC}
     effects = [apply(nest, pick(nest, setting), first_idx + 1 + len(loops)) for nest in nests]
     return chain(effects, anew).end(*ranges)
+
+
+def _blocks_per_chunk(kernel: RowKernel, block_rows: int, threads: int) -> int:
+    """The length of chunk that ends soonest, given that each packs the shared operands anew."""
+    *outer, last = kernel.rows
+    blocks = ceil_div(extent(last), block_rows)
+
+    def rows_of_slowest(each: int) -> float:
+        rounds = ceil_div(volume(outer) * ceil_div(blocks, each), threads)
+        return rounds * (each * block_rows + _PACK_ROWS) + LATE_SHARE * each * block_rows
+
+    splits = range(1, min(blocks, CHUNKS_PER_THREAD * threads) + 1)
+    return min([ceil_div(blocks, split) for split in splits], key=rows_of_slowest)
 
 
 def in_place(nests: Sequence[LoopNest]) -> list[LoopNest]:

@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from typing import Final
 
 from uopc.ir import AxisType, UOp
-from uopc.lower.costs import ceil_div, chunk_count
+from uopc.lower.costs import CACHE_LINE, ceil_div, chunk_count
 from uopc.lower.indices import extent
 from uopc.lower.schedule.loops import Choice, Loop, Schedule, blocked, threaded, tiled
 from uopc.lower.schedule.traits import ACROSS_LANES, LATENCY, LOOP_ENTRY, Traits, volume
 
-CACHE_LINE: Final = 64
 # A reduction of this few terms, such as a pooling window, is unrolled.
 MAX_UNROLLED_TERMS: Final = 9
 _MAX_UNROLLED_CYCLES: Final = 48
@@ -68,9 +67,10 @@ def _map(traits: Traits, axis: UOp) -> Choice:
     lanes, body = traits.lanes(axis), traits.epilogue
     others = [other for other in traits.parallel if other is not axis]
     vectors = ceil_div(extent(axis), lanes)
-    cycles = volume(others + traits.ordered) * (vectors * (body.cycles(axis, lanes) + 0.5) + 1)
-    inner = [Loop(axis, lanes), *tiled(axis, 1, lanes)]
     along = [x for x in others if any(strides.get(x) == 1 for strides in body.accesses.values())]
+    each = body.cycles(axis, lanes, walk=along[-1] if along and not traits.ordered else None)
+    cycles = volume(others + traits.ordered) * (vectors * (each + 0.5) + 1)
+    inner = [Loop(axis, lanes), *tiled(axis, 1, lanes)]
     if traits.ordered:
         chunks = chunk_count(cycles, traits.threads)
         share = ceil_div(vectors, min(chunks, traits.threads)) * lanes

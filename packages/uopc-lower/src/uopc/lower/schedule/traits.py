@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 
 from uopc.ir import AddrSpace, AxisType, Ops, UOp, dtypes
 from uopc.ir.abi import Target
+from uopc.lower.codegen.transpose import transposes
 from uopc.lower.costs import instructions
 from uopc.lower.indices import INDEX, TRUE, extent, gate_of, is_sum
 from uopc.lower.nests import LoopNest
@@ -29,6 +30,11 @@ def volume(axes: Iterable[UOp]) -> int:
     return math.prod(map(extent, axes))
 
 
+def transposing(lanes: int) -> float:
+    """The cycles for each vector of a square block that is transposed."""
+    return math.log2(lanes) + STORE + 2 * LOAD
+
+
 class Part:
     """Some nodes of a nest: an operand, the term of its reduction, or its epilogue."""
 
@@ -39,15 +45,16 @@ class Part:
         self.instructions = instructions(node for node in nodes if not is_sum(node))
         self.is_gated = any(gate_of(node) is not TRUE for node in self.accesses)
 
-    def cycles(self, axis: UOp | None = None, lanes: int = 1) -> float:
-        """For one vector along `axis`, or for one scalar."""
+    def cycles(self, axis: UOp | None = None, lanes: int = 1, walk: UOp | None = None) -> float:
+        """For one vector along `axis`, or for one scalar. A map's loop over `walk` holds it."""
         total = self.instructions * INSTRUCTION
         for node, strides in self.accesses.items():
-            stride = strides.get(axis, 0) if axis is not None else 0
-            if stride in (0, 1):
+            if axis is None or (stride := strides.get(axis, 0)) in (0, 1):
                 total += LOAD if node.op is Ops.LOAD else STORE
             elif node.op is Ops.STORE:
                 total += lanes * _SCATTERED_LANE
+            elif walk is not None and transposes(node, strides, axis, walk, lanes):
+                total += transposing(lanes)
             else:
                 total += _SHUFFLED_LOAD if stride in (0.5, -1, 2, -2) else lanes * _GATHERED_LANE
         return total
