@@ -1,5 +1,9 @@
+import re
+import sys
+
 import pytest
 
+from uopc.cli import main
 from uopc.tensor import Tensor
 
 
@@ -7,3 +11,24 @@ from uopc.tensor import Tensor
 def seeded():
     """A test draws the same numbers whichever tests ran before it."""
     Tensor.manual_seed(0)
+
+
+@pytest.fixture
+def uopc(capsys):
+    def run(*arguments):
+        assert main([str(argument) for argument in arguments]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            sys.exit(main([str(argument) for argument in arguments]))
+        (line,) = re.sub("downloading .*\n", "", capsys.readouterr().err).splitlines()
+        assert stop.value.code in (1, 2) and line.startswith("uopc: error: ")
+        return line
+
+    return run

@@ -18,33 +18,11 @@ import numpy as np
 import pytest
 
 from uopc import nn
-from uopc.cli import main
 from uopc.examples import corpus, digits, download
 
 TEXT = "Zoë’s café opens at nine.\nThe quick brown fox naps.\n" * 20
 TINY = ["--layers", 1, "--dim", 16, "--heads", 2, "--context", 8, "--batch", 8]
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
-
-
-@pytest.fixture
-def uopc(capsys):
-    def run(*arguments):
-        assert main([str(argument) for argument in arguments]) == 0
-        return capsys.readouterr().out
-
-    return run
-
-
-@pytest.fixture
-def refusal(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            sys.exit(main([str(argument) for argument in arguments]))
-        (line,) = re.sub("downloading .*\n", "", capsys.readouterr().err).splitlines()
-        assert stop.value.code in (1, 2) and line.startswith("uopc: error: ")
-        return line
-
-    return run
 
 
 def idx(array):
@@ -207,7 +185,7 @@ def test_an_encoding_that_cannot_be_told_is_asked_for(refusal, text):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("", "{mnist,gpt}"),
+        ("", "{mnist,gpt,"),
         ("mnsit", "invalid choice: 'mnsit'"),
         ("mnist --model rnn", "invalid choice: 'rnn'"),
         ("mnist --batch 0", "--batch: expected a whole number from 1"),

@@ -7,18 +7,22 @@ import os
 import sys
 from collections.abc import Sequence
 
-from uopc.cli import export, gpt, mnist
+from uopc.cli import cache, compile, export, gpt, info, mnist, run
 from uopc.cli.arguments import Parser
-from uopc.ir.abi import CompileError
 
 __all__ = ["main"]
+
+# Each module is the command of its name.
+_COMMANDS = (mnist, gpt, export, compile, run, info, cache)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, by default the process's, and return its status."""
-    parser = Parser(prog="uopc", description="Train small networks with the uopc compiler.")
-    commands = parser.add_subparsers(title="commands", metavar="{mnist,gpt,export}", required=True)
-    for name, command in (("mnist", mnist), ("gpt", gpt), ("export", export)):
+    parser = Parser(prog="uopc", description="The uopc machine-learning compiler.")
+    names = [command.__name__.rpartition(".")[2] for command in _COMMANDS]
+    listed = "{" + ",".join(names) + "}"
+    commands = parser.add_subparsers(title="commands", metavar=listed, required=True)
+    for name, command in zip(names, _COMMANDS):
         subparser = commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
@@ -34,7 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader has left, as `head` does. Keep the exit's flush quiet too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (OSError, ValueError, ImportError, MemoryError, CompileError) as error:
+    except (
+        OSError,
+        ValueError,
+        ImportError,
+        MemoryError,
+        RuntimeError,
+        FloatingPointError,
+    ) as error:
         print(f"uopc: error: {_describe(error)}", file=sys.stderr)
         return 1
     return 0

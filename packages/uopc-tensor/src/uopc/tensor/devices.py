@@ -18,9 +18,14 @@ def device_name(name: str | None) -> str:
     if not isinstance(name, str):
         raise TypeError(f"device: expected a name such as 'cpu', got {name!r}")
     if name not in _entry_points():
-        installed = ", ".join(sorted(_entry_points())) or "none; install uopc-runtime-cpu"
+        installed = ", ".join(installed_devices()) or "none; install uopc-runtime-cpu"
         raise ValueError(f"there is no device {name!r} (installed: {installed})")
     return name
+
+
+def installed_devices() -> list[str]:
+    """The names of the devices that are installed, whether or not they would work."""
+    return sorted(_entry_points())
 
 
 def open_device(name: str) -> Device:

@@ -88,6 +88,7 @@ class Compiler:
         # Tuned for some CPUs, clang would split each 512-bit vector in two.
         wide = ["-mprefer-vector-width=512"] if self.isa == "avx512" else []
         self._flags = [*FLAGS, *native, *wide, *flags]
+        self.description = " ".join([shlex.join([*self._command, *flags]), version.strip('"')])
         self.fingerprint = digest(identity, version, *self._flags)
 
     def supports(self, isa: str) -> bool:

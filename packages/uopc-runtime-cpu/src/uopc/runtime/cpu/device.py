@@ -33,6 +33,10 @@ class CPUDevice:
         """This CPU, as the compiler sees it under the given flags."""
         return (self._ready or self._start())[0]
 
+    def __str__(self) -> str:
+        """The compiler's command and version."""
+        return (self._ready or self._start())[1].compiler.description
+
     def allocate(self, nbytes: int) -> Buffer:
         """Aligned memory with undefined contents. Raises `MemoryError` if there is no room."""
         return CPUBuffer(operator.index(nbytes))

@@ -1,0 +1,104 @@
+"""`uopc compile`: a `.uir` program after any pass, or as C or CUDA."""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Final
+
+from uopc.ir import Ops, ParseError, UOp, parse, sink, to_uir
+from uopc.ir.abi import Program, Target
+from uopc.lower import Options, lower
+from uopc.lower.account import Stage
+from uopc.lower.outline import outline
+from uopc.tensor.config import current
+from uopc.tensor.reports import duration, source_of
+from uopc.tensor.targets import TARGET_NAMES, target_named
+
+SUMMARY = "Print a .uir program after any pass, or as C or CUDA."
+
+# An A100 and an H100. Lowering needs neither a GPU nor the CUDA runtime.
+_GPUS: Final = {
+    "sm_80": Target(isa="sm_80", fma=True, threads=108, shared_bytes=163 << 10),
+    "sm_90": Target(isa="sm_90", fma=True, threads=132, shared_bytes=227 << 10),
+}
+_FIRST_OF_A_KERNEL: Final = ("rangeify", "normalize")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a .uir file, or - for standard input")
+    add(
+        "--emit",
+        metavar="STAGE",
+        type=str.lower,
+        help="c, cuda, loops, the name of a pass, or passes to list those (default: the source)",
+    )
+    add("--target", choices=[*TARGET_NAMES, *_GPUS], help="default: host, or sm_90 for cuda")
+    add("--opt", type=int, choices=(0, 1), help="0 for plain loops (default: UOPC_OPT, or 1)")
+
+
+def read_program(file: str) -> UOp:
+    """The program in a file, as a SINK."""
+    try:
+        graph = parse(sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes())
+    except ParseError as error:
+        raise ValueError(f"{'standard input' if file == '-' else file}: {error}") from None
+    return graph if graph.op is Ops.SINK else sink(graph)
+
+
+def run(arguments: Namespace) -> None:
+    emit, name = (
+        arguments.emit,
+        arguments.target or ("sm_90" if arguments.emit == "cuda" else "host"),
+    )
+    if emit == ("c" if name in _GPUS else "cuda"):
+        raise ValueError(f"--emit {emit} does not go with --target {name}")
+    graph = read_program(arguments.file)
+    target = _GPUS.get(name) or target_named(name)
+    options = Options(opt=current().opt if arguments.opt is None else arguments.opt)
+    stages: list[Stage] = []
+    program = lower(graph, target, options, observe=lambda *stage: stages.append(Stage(*stage)))
+    if emit in (None, "c", "cuda", "render"):
+        print(_launches(program), source_of(program.kernels), sep="\n")
+    elif emit == "passes":
+        for each in dict.fromkeys(stage.name for stage in stages):
+            own = [stage for stage in stages if stage.name == each]
+            nodes = sum(len(stage.result.toposort()) for stage in own)
+            print(f"{each:<12}{nodes:>8,} nodes{duration(sum(x.seconds for x in own)):>11}")
+    else:
+        print("\n".join(_listings(stages, emit)), end="")
+
+
+def _launches(program: Program) -> str:
+    """A comment on how the kernels are called."""
+    lines = [
+        f"// For {program.target.isa}, with an arena of {program.arena_bytes:,} bytes. In order:"
+    ]
+    for kernel in program.kernels:
+        places = [
+            f"{x.region.value}{'' if x.region.value == 'arena' else x.index}"
+            + f"+{x.offset}" * bool(x.offset)
+            for x in kernel.arguments
+        ]
+        times = f" x {kernel.chunks}" * (kernel.chunks > 1)
+        lines.append(f"//   {kernel.symbol}({', '.join(places)}){times}")
+    return "\n".join(lines)
+
+
+def _listings(stages: list[Stage], emit: str) -> list[str]:
+    """The text of the whole graph, or of each distinct kernel, after the pass."""
+    wanted = "accumulate" if emit == "loops" else emit
+    listings, kernels = [], 0
+    for stage in stages:
+        kernels += stage.name in _FIRST_OF_A_KERNEL
+        if stage.name == wanted:
+            text = outline(stage.result) + "\n" if emit == "loops" else to_uir(stage.result)
+            listings.append(f"# kernel {kernels}\n" * bool(kernels) + text)
+    if not listings and (kernels or emit != "loops"):
+        names = ", ".join(dict.fromkeys(stage.name for stage in stages if stage.name != "render"))
+        raise ValueError(
+            f"this program has no stage {emit!r}; --emit takes c, cuda, loops, passes, {names}"
+        )
+    return listings

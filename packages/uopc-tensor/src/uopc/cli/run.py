@@ -1,0 +1,121 @@
+"""`uopc run`: a `.uir` program on `.npy` inputs."""
+
+from __future__ import annotations
+
+import io
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uopc.cli.compile import read_program
+from uopc.ir import DType, dtypes
+from uopc.ir.abi import CHECK_ERRORS, Layout, Number
+from uopc.lower import Options
+from uopc.nn.atomic import write_atomically
+from uopc.tensor import arrays
+from uopc.tensor.builds import Build
+from uopc.tensor.config import current
+from uopc.tensor.devices import device_name, open_device
+from uopc.tensor.values import Value, kind_of
+
+SUMMARY = "Run a .uir program on .npy arrays."
+
+_BOOLS: Final = {"true": True, "false": False, "1": True, "0": False}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a .uir file, or - for standard input")
+    # With nargs="*", argparse would refuse inputs that come after a flag.
+    each = "for each buffer, a .npy file or the word zeros"
+    add("inputs", metavar="INPUT", nargs="+", default=[], help=each).required = False
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    add("--param", metavar="NUMBER", help="once for each scalar param, by slot", **repeated)
+    add("--output", metavar="FILE", type=Path, help="save a result here; once for each", **repeated)
+
+
+def run(arguments: Namespace) -> None:
+    graph, name = read_program(arguments.file), device_name(None)
+    device = open_device(name)
+    build = Build(graph, device, Options(opt=current().opt), frozenset())
+    program = build.program
+    layouts = {slot: layout for slot, layout in enumerate(program.inputs) if layout}
+    params = {slot: dtype for slot, dtype in enumerate(program.scalars) if dtype}
+    _require_count("input", [_type(x) for x in layouts.values()], arguments.inputs)
+    _require_count("--param", list(map(str, params.values())), arguments.param)
+    if arguments.output:
+        _require_count("--output", [_type(x.layout) for x in program.outputs], arguments.output)
+
+    given = {
+        slot: _load(file, layouts[slot], name) for slot, file in zip(layouts, arguments.inputs)
+    }
+    inputs = [given[slot].data if slot in given else None for slot in range(len(program.inputs))]
+    numbers: list[Number] = [0] * len(program.scalars)
+    for slot, text in zip(params, arguments.param):
+        numbers[slot] = _number(text, params[slot])
+    results = []
+    for position, output in enumerate(program.outputs):
+        if output.reuses is None:
+            kind = kind_of(output.layout.dtype, graph.src[position].shape, name)
+            results.append(Value(kind, data=device.allocate(kind.nbytes)))
+        else:
+            results.append(given[output.reuses])
+    try:
+        build.executable(inputs, numbers).run(inputs, [x.data for x in results], numbers)  # type: ignore[arg-type]
+    except tuple(CHECK_ERRORS.values()) as error:
+        raise ValueError(f"the program failed: {error}") from None
+    for position, result in enumerate(map(arrays.download, results)):
+        if arguments.output:
+            np.save(stream := io.BytesIO(), result)
+            write_atomically(arguments.output[position], stream.getvalue())
+        else:
+            print(result)
+
+
+def _type(layout: Layout) -> str:
+    return f"{layout.dtype}[{layout.size}]"
+
+
+def _require_count(what: str, wanted: list[str], given: list[Any]) -> None:
+    if len(given) != len(wanted):
+        types = f" ({', '.join(wanted)})" * bool(wanted)
+        plural = "s" * (len(wanted) != 1)
+        raise ValueError(f"the program takes {len(wanted)} {what}{plural}{types}, got {len(given)}")
+
+
+def _load(file: str, layout: Layout, device: str) -> Value:
+    array = np.zeros(layout.size, bool) if file == "zeros" else _read_array(file)
+    # Floats may be rounded, as `Tensor` rounds them. No other value may change.
+    kinds = "biuf" if layout.dtype.is_float else "biu" if layout.dtype.is_int else "b"
+    if array.size != layout.size or array.dtype.kind not in kinds:
+        found = f"{array.dtype.name}{list(array.shape)}"
+        raise ValueError(f"{file} holds {found}, but its buffer is {_type(layout)}")
+    try:
+        return arrays.upload(array, layout.dtype, device)
+    except OverflowError:
+        raise ValueError(f"{file} holds a number that does not fit {layout.dtype}") from None
+
+
+def _read_array(file: str) -> NDArray[Any]:
+    with open(file, "rb") as stream:
+        try:
+            array: NDArray[Any] = np.lib.format.read_array(stream, allow_pickle=False)
+        except (ValueError, EOFError, SyntaxError) as error:
+            raise ValueError(f"{file} is not a .npy array of numbers ({error})") from None
+    return array
+
+
+def _number(text: str, dtype: DType) -> Number:
+    try:
+        if dtype is dtypes.bool:
+            return _BOOLS[text.lower()]
+        if dtype.is_float:
+            return float(text)
+        if dtype.min <= int(text) <= dtype.max:
+            return int(text)
+    except (KeyError, ValueError):
+        pass
+    raise ValueError(f"--param {text} is not a value of {dtype}")
