@@ -135,7 +135,7 @@ def _described(kernel: ShapedKernel, program: UOp) -> tuple[str, str]:
             steps.append(node.op.name.lower())
     results = {memory_root(node): None for node in nodes if node.op is Ops.STORE}
     written = ", ".join(f"{x.dtype}[{x.shape[0]}]" for x in results if x.op is Ops.BUFFER)
-    name = "_".join([kind, *([str(length) for length in shape if length > 1] or ["1"])])
+    name = "_".join([kind, *([str(length) for length in shape] or ["1"])])
     return name, f"{name}: {', '.join(dict.fromkeys(steps)) or 'copy'} -> {written}"
 
 

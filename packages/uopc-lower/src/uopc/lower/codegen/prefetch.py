@@ -28,8 +28,10 @@ _LATENCY: Final = 400
 _MAX_PASSES_AHEAD: Final = 16
 # A core has about this many misses in flight. A longer burst of requests would make it wait.
 _MAX_BURST: Final = 32
-# Requests are at most one instruction in this many.
-_INSTRUCTIONS_PER_REQUEST: Final = 6
+# A loop makes at most one request in this many instructions. One that waits for its own memory
+# gains nothing from asking for more of it.
+_PER_REQUEST: Final = 3
+_PER_OWN_REQUEST: Final = 24
 
 
 class _Footprint(NamedTuple):
@@ -129,7 +131,8 @@ class _Loops:
             lines = touched.rows * touched.lines
             if loop not in counters_in(touched.start) or lines * CACHE_LINE > most_bytes:
                 continue
-            if lines * _INSTRUCTIONS_PER_REQUEST > self.total(busiest):
+            is_own = turns[position] is busiest
+            if lines * (_PER_OWN_REQUEST if is_own else _PER_REQUEST) > self.total(busiest):
                 continue
             start = touched.start
             if position <= turns.index(busiest):

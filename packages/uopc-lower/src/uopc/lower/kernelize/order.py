@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 
-from uopc.ir.abi import Region
+from uopc.ir.abi import ALIGNMENT, Region
 from uopc.lower.kernelize.cut import Cut, Home
 from uopc.lower.kernelize.fuse import Group
 
@@ -57,7 +57,9 @@ def order(groups: list[Group]) -> list[Group]:
     reads = {group: group.reads - group.homes for group in groups}
     unread = Counter(home for homes in reads.values() for home in homes)
     waiting = {group: len(group.needs) for group in groups}
-    ready = [group for group in groups if not group.needs]
+    # A few numbers cost nothing to keep, and updates that free much memory may wait for them.
+    tiny = {x for x in groups if sum([home.layout.nbytes for home in x.homes]) <= ALIGNMENT}
+    ready = sorted([group for group in groups if not group.needs], key=lambda x: x not in tiny)
     kept = {
         group: sum(
             [home.layout.nbytes for home in group.homes if _is_temporary(home) and unread[home]]
@@ -68,7 +70,8 @@ def order(groups: list[Group]) -> list[Group]:
     def priority(group: Group) -> tuple[bool, int]:
         last = [home for home in reads[group] if _is_temporary(home) and unread[home] == 1]
         shrinks = kept[group] <= sum([home.layout.nbytes for home in last])
-        return not (shrinks and group.needs), min(nest.position for nest in group.nests)
+        is_early = group in tiny or (shrinks and bool(group.needs))
+        return not is_early, min(nest.position for nest in group.nests)
 
     result = []
     while ready:
