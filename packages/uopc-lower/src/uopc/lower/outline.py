@@ -7,17 +7,16 @@ from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.scopes import closed_ranges, memory_root, open_ranges
+from uopc.lower.gpu.launch import BLOCK, THREAD
 from uopc.lower.indices import extent
 
 _HOW: Final = {
-    AxisType.LOOP: "loop",
     AxisType.REDUCE: "reduce",
     AxisType.UPCAST: "unroll",
     AxisType.VECTOR: "lanes",
     AxisType.THREAD: "chunks",
-    AxisType.GLOBAL: "blocks",
-    AxisType.LOCAL: "threads",
 }
+_GRID: Final = {BLOCK: "blocks", THREAD: "threads"}
 
 
 @dataclass
@@ -28,8 +27,12 @@ class _Line:
 
 
 def outline(program: UOp) -> str:
-    """The loops of a program, each where `linearize` would put it."""
+    """The loops of a program that has been through `accumulate`, as `linearize` would nest them."""
     scopes, top = open_ranges(program), _Line("")
+    # On a GPU, the counters of the grid have become variables.
+    counts = {node.arg.name: node.arg.high + 1 for node in scopes if node.op is Ops.VAR}
+    grid = [f"{how} {counts[name]}" for name, how in _GRID.items() if name in counts]
+    top.text = ", ".join(grid)
     around: dict[UOp, list[_Line]] = {program: [top]}
     for node in reversed(scopes):
         lines = list(around[node])
@@ -38,7 +41,7 @@ def outline(program: UOp) -> str:
         for loop in closed_ranges(node):
             bound = "" if loop.src[0].op is Ops.CONST else "up to "
             lines[-1].body.append(
-                line := _Line(f"{_HOW[loop.arg.kind]} {bound}{extent(loop)}", loop)
+                line := _Line(f"{_HOW.get(loop.arg.kind, 'loop')} {bound}{extent(loop)}", loop)
             )
             lines.append(line)
         if node.op is Ops.REDUCE and node.src[1:]:
@@ -49,7 +52,7 @@ def outline(program: UOp) -> str:
             lines[-1].body.append(_Line("barrier"))
         for source in node.src:
             around.setdefault(source, lines)
-    text, stack = [], [(0, line) for line in top.body]
+    text, stack = [], [(0, line) for line in ([top] if grid else top.body)]
     while stack:
         depth, line = stack.pop()
         # A run of loops with nothing between them reads best on one line.
