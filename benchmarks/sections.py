@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import statistics
 import subprocess
@@ -335,6 +336,12 @@ def rewriting(context: Context) -> None:
         _include(context, "The IR", "ir")
 
 
+def language(context: Context) -> None:
+    """published language models, beside transformers (downloads 1.1 GB)"""
+    if "torch" in context.rivals and importlib.util.find_spec("transformers"):
+        _include(context, "Language models", "language")
+
+
 SECTIONS: dict[str, Callable[[Context], None]] = {
     "speed": speed,
     "eager": eager,
@@ -346,4 +353,5 @@ SECTIONS: dict[str, Callable[[Context], None]] = {
     "kernels": kernel_shares,
     "ladder": ladder,
     "ir": rewriting,
+    "language": language,
 }

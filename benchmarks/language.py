@@ -1,0 +1,116 @@
+"""Time greedy decoding beside transformers, and beside merely reading the weights from memory.
+
+    python -m benchmarks.language [MODEL ...]
+
+The contestants take turns, and a figure is the median token of the best round. transformers runs in
+whichever of f32, bf16 and f16 is fastest. uopc's tokens must be those of its f32.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import statistics
+import sys
+from collections.abc import Sequence
+
+from benchmarks import roofline
+from benchmarks.race import QUIET_CORES, Remote
+from benchmarks.report import Report, number, verdict
+from uopc.models.files import Files, Weights
+
+MODELS = ("distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+DTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+PROMPT = "The history of the steam engine begins in the first century, when Hero of Alexandria"
+TOKENS, TRIAL_TOKENS, LONG_PROMPT = 32, 6, 512
+CAPACITY = 1024  # Of the cache that uopc makes for so few tokens.
+MILLI, MEGA = 1e3, 1e-6
+TITLES = (
+    *("uopc", "transformers", "ratio", "target", "met"),
+    *("reading", "share", "target", "met"),
+    *("peak MB", "target", "met"),
+    *("prompt", "theirs"),
+)
+
+
+class RemoteDecoder(Remote):
+    module = "benchmarks.peers.decoders"
+
+
+def sizes(files: Files) -> tuple[int, int]:
+    """The bytes of a model's weights, without GPT-2's stored masks, and of its cache."""
+    weights = 0
+    for file, key in Weights(files, prefix="")._places.values():
+        stored = file.get_slice(key)
+        if not key.endswith(".attn.bias"):
+            weights += math.prod(stored.get_shape()) * int(stored.get_dtype()[-2:]) // 8
+    config = files.config("config.json")
+    if "n_embd" in config.settings:
+        width = config.size("n_layer") * config.size("n_embd")
+    else:
+        heads = config.size("num_attention_heads")
+        width = config.size("num_hidden_layers") * config.size("num_key_value_heads", heads)
+        width *= config.size("head_dim", config.size("hidden_size") // heads)
+    return weights, 2 * 4 * width * CAPACITY
+
+
+def measure(report: Report, name: str, rounds: int) -> None:
+    files = Files(name)
+    prompt, (weights, cache) = files.tokenizer().encode(PROMPT).ids, sizes(files)
+    long_prompt = (prompt * LONG_PROMPT)[:LONG_PROMPT]
+    read = roofline.reading(weights, int(os.environ.get("UOPC_THREADS") or 0) or None)
+    with RemoteDecoder("uopc") as ours, RemoteDecoder("transformers") as theirs:
+        ours.ask("load", "uopc", name)
+        for dtype in DTYPES:
+            theirs.ask("load", dtype, name)
+        if (
+            ours.ask("run", "uopc", prompt, TOKENS)[0]
+            != (theirs.ask("run", "float32", prompt, TOKENS)[0])
+        ):
+            report.problem("uopc", name, "its tokens differ from those of transformers")
+            return
+        best = min(DTYPES, key=lambda dtype: min(theirs.ask("run", dtype, prompt, TRIAL_TOKENS)[1]))
+        token: dict[str, list[float]] = {"uopc": [], best: [], "reading": []}
+        first: dict[str, list[float]] = {"uopc": [], best: []}
+        quiet = set()
+        for _ in range(rounds):
+            token["reading"].append(statistics.median(read() for _ in range(TOKENS)))
+            for remote, contestant in ((ours, "uopc"), (theirs, best)):
+                _, seconds, others = remote.ask("run", contestant, prompt, TOKENS)
+                token[contestant].append(statistics.median(seconds[1:]))
+                first[contestant] += remote.ask("run", contestant, long_prompt, 1)[1]
+                quiet |= {contestant} if others < QUIET_CORES else set()
+        peak = ours.ask("peak_bytes")
+    own, rival, reading = (min(token[each]) for each in ("uopc", best, "reading"))
+    report.row(
+        name.rpartition("/")[2],
+        number(own, MILLI),
+        f"{number(rival, MILLI)} {DTYPES[best]}",
+        *verdict(rival / own, 2),
+        number(reading, MILLI),
+        *verdict(reading / own, 0.75),
+        *verdict(peak * MEGA, round((1.3 * weights + cache) * MEGA + 150), at_most=True),
+        *(number(min(first[each], default=None), MILLI) for each in ("uopc", best)),
+    )
+    if len(quiet) < 2:
+        report.note(f"{name} was timed beside other work.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.language", description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS, metavar="MODEL")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments, report = parser.parse_args(argv), Report()
+    report.write(
+        f"Milliseconds per token, and in the last two columns for a prompt of {LONG_PROMPT} tokens."
+    )
+    report.table([name.rpartition("/")[2] for name in arguments.models], "model", *TITLES)
+    for name in arguments.models:
+        measure(report, name, arguments.rounds)
+    report.flush_notes()
+    return 1 if report.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,148 @@
+"""A language model from end to end: its tokenizer, the prompt in chunks, then a token at a time."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Final
+
+from uopc.models.cache import Cache
+from uopc.models.files import Files, library
+from uopc.models.gpt2 import GPT2
+from uopc.models.llama import Llama
+from uopc.tensor import Tensor, jit
+
+_ARCHITECTURES: Final[dict[str, type[GPT2 | Llama]]] = {"gpt2": GPT2, "llama": Llama}
+
+# A prompt is read this many tokens at a time, the last chunk padded, so all lengths share one plan.
+_CHUNK: Final = 64
+# A chunk takes about as long as this many single tokens, so fewer are read one by one.
+_FEW: Final = 8
+# A cache has room for a power of two of tokens, and at least these, so that few plans are needed.
+_MIN_CAPACITY: Final = 1024
+# Dividing f32 logits by less would be dividing by zero.
+_MIN_TEMPERATURE: Final = 1e-30
+
+
+class LanguageModel:
+    """A GPT-2 or a Llama, from a folder or from a name on the Hugging Face Hub.
+
+    Weights keep the dtype of their file, and all else is f32. `context` is the most tokens that the
+    model can see.
+    """
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        files = Files(model)
+        config = files.config("config.json")
+        architecture = _ARCHITECTURES[config.choice("model_type", _ARCHITECTURES)]
+        config.require(quantization_config=None)
+        generation = files.config("generation_config.json", optional=True)
+        self._ends = generation.tokens("eos_token_id") or config.tokens("eos_token_id")
+        self._beginning = config.tokens("bos_token_id")[:1]
+        self._tokenizer = files.tokenizer()
+        self._network = network = architecture(config, files)
+        self.context = network.context
+
+        def forward(tokens: Tensor, start: Tensor, caches: list[Cache]) -> Tensor:
+            return network(tokens, start + Tensor.arange(len(tokens)), caches)
+
+        def fill(tokens: Tensor, start: Tensor, caches: list[Cache]) -> None:
+            forward(tokens, start, caches)  # Only what reaches the caches is computed.
+
+        self._forward, self._fill = jit(forward), jit(fill)
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of a prompt. An empty one is the token with which the model's texts begin."""
+        if not isinstance(text, str):
+            raise TypeError(f"encode: expected a str, got a {type(text).__name__}")
+        if re.search("[\ud800-\udfff]", text):
+            raise ValueError("the prompt is not valid Unicode; check the terminal's encoding")
+        return list(self._tokenizer.encode(text).ids or self._beginning)
+
+    def decode(self, tokens: Iterable[int], after: Iterable[int] = ()) -> Iterator[str]:
+        """The text of the tokens, in pieces as they arrive, when they follow the tokens `after`."""
+        stream = library("tokenizers.decoders").DecodeStream(list(after), skip_special_tokens=True)
+        for token in tokens:
+            if piece := stream.step(self._tokenizer, token):  # None within a character.
+                yield piece
+
+    def logits(self, tokens: Sequence[int]) -> Tensor:
+        """For each token, the f32 logits of the next one: (len(tokens), vocabulary)."""
+        tokens = self._checked(tokens)
+        caches = self._caches(len(tokens))
+        starts = range(0, len(tokens), _CHUNK)
+        parts = [self._forward(_chunk(tokens, at), Tensor(at), caches) for at in starts]
+        return Tensor.cat(parts)[: len(tokens)]
+
+    def generate(
+        self, prompt: Sequence[int], max_tokens: int = 100, temperature: float = 0.8
+    ) -> Iterator[int]:
+        """Tokens that continue a prompt, each computed when it is asked for.
+
+        A temperature of 0 always takes the likeliest. They stop after `max_tokens`, at the model's
+        end token, which is left out, or when the context is full.
+        """
+        prompt = self._checked(prompt)
+        if operator.index(max_tokens) < 0:
+            raise ValueError(f"generate: max_tokens must be 0 or more, got {max_tokens}")
+        if not 0 <= temperature < math.inf:
+            raise ValueError(
+                f"generate: temperature must be finite and 0 or more, got {temperature}"
+            )
+        stop = min(len(prompt) - 1 + max_tokens, self.context)
+        return self._continued(prompt, stop, temperature) if max_tokens else iter(())
+
+    def _continued(self, prompt: list[int], stop: int, temperature: float) -> Iterator[int]:
+        *known, token = prompt
+        caches, done = self._caches(stop), 0
+        while len(known) - done > _FEW:
+            self._fill(_chunk(known, done), Tensor(done), caches)
+            done += _CHUNK
+        for position in range(done, len(known)):
+            self._forward(Tensor([known[position]]), Tensor(position), caches)
+        heat = Tensor(float(temperature))
+        for position in range(len(known), stop):
+            logits = self._forward(Tensor([token]), Tensor(position), caches)
+            token = int(_drawn(logits, heat) if temperature > _MIN_TEMPERATURE else _best(logits))
+            if token in self._ends:
+                return
+            yield token
+
+    def _checked(self, given: Sequence[int]) -> list[int]:
+        if isinstance(given, str):
+            raise TypeError("expected tokens, got a str; call encode() first")
+        tokens, vocab = list(map(operator.index, given)), self._network.vocab
+        if not tokens:
+            raise ValueError("the prompt is empty, and the model needs a token to go on from")
+        if len(tokens) > self.context:
+            raise ValueError(
+                f"the prompt has {len(tokens):,} tokens, "
+                f"but the model's context is {self.context:,}"
+            )
+        if unknown := [token for token in tokens if not 0 <= token < vocab]:
+            raise ValueError(f"the token {unknown[0]} is outside the model's {vocab:,} tokens")
+        return tokens
+
+    def _caches(self, length: int) -> list[Cache]:
+        network = self._network
+        wanted = min(max(1 << (length - 1).bit_length(), _MIN_CAPACITY), self.context)
+        shape = (network.key_heads, math.ceil(wanted / _CHUNK) * _CHUNK, network.head_size)
+        return [Cache(Tensor.zeros(shape), Tensor.zeros(shape)) for _ in network.blocks]
+
+
+def _chunk(tokens: list[int], start: int) -> Tensor:
+    """No real token attends to the padding, and later ones overwrite it in the cache."""
+    return Tensor((tokens[start : start + _CHUNK] + [0] * _CHUNK)[:_CHUNK])
+
+
+@jit
+def _best(logits: Tensor) -> Tensor:
+    return logits.argmax()
+
+
+@jit
+def _drawn(logits: Tensor, temperature: Tensor) -> Tensor:
+    return ((logits - logits.max()) / temperature).exp().multinomial(1)

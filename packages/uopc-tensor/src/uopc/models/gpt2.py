@@ -1,0 +1,67 @@
+"""GPT-2: learned positions, LayerNorm, and a head that is usually the embedding table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from uopc.models.cache import Cache
+from uopc.models.config import Config
+from uopc.models.files import Files, Weights
+from uopc.tensor import Tensor
+
+Layer = Callable[[Tensor], Tensor]
+
+
+def linear(weights: Weights, name: str, n_in: int, n_out: int) -> Layer:
+    weight, bias = weights(f"{name}.weight", n_in, n_out), weights(f"{name}.bias", n_out)
+    rows = weight.T.realize()  # Each thread then reads one run of memory, which is faster.
+    return lambda x: x.linear(rows.T, bias)
+
+
+def layer_norm(weights: Weights, name: str, dim: int, eps: float) -> Layer:
+    weight, bias = weights(f"{name}.weight", dim), weights(f"{name}.bias", dim)
+    return lambda x: x.layer_norm(dim, weight, bias, eps)
+
+
+class GPT2:
+    """From tokens and their positions, both (length,), to f32 logits, (length, vocab)."""
+
+    def __init__(self, config: Config, files: Files) -> None:
+        config.require(
+            scale_attn_weights=True,
+            scale_attn_by_inverse_layer_idx=False,
+            add_cross_attention=False,
+        )
+        self.vocab, self.context = config.size("vocab_size"), config.size("n_positions")
+        dim, layers = config.size("n_embd"), config.size("n_layer")
+        self.key_heads = config.divisor("n_head", dim)
+        self.head_size = dim // self.key_heads
+        self.activation = config.activation("activation_function", "gelu_new")
+        hidden, eps = config.size("n_inner", 4 * dim), config.number("layer_norm_epsilon", 1e-5)
+        tied = config.flag("tie_word_embeddings", True)
+
+        weights = Weights(files, prefix="transformer.")
+        self.tokens, self.head = weights.embeddings("wte.weight", self.vocab, dim, tied=tied)
+        self.positions = weights("wpe.weight", self.context, dim)
+        self.blocks = [
+            {
+                "attention_norm": layer_norm(weights, f"h.{n}.ln_1", dim, eps),
+                "qkv": linear(weights, f"h.{n}.attn.c_attn", dim, 3 * dim),
+                "out": linear(weights, f"h.{n}.attn.c_proj", dim, dim),
+                "mlp_norm": layer_norm(weights, f"h.{n}.ln_2", dim, eps),
+                "up": linear(weights, f"h.{n}.mlp.c_fc", dim, hidden),
+                "down": linear(weights, f"h.{n}.mlp.c_proj", hidden, dim),
+            }
+            for n in range(layers)
+        ]
+        self.norm = layer_norm(weights, "ln_f", dim, eps)
+
+    def __call__(self, tokens: Tensor, positions: Tensor, caches: Sequence[Cache]) -> Tensor:
+        x = tokens.embedding(self.tokens).float()
+        x = x + positions.minimum(self.context - 1).embedding(self.positions)  # Padding overruns.
+        for block, cache in zip(self.blocks, caches, strict=True):
+            qkv = block["qkv"](block["attention_norm"](x))
+            q, k, v = qkv.reshape(len(x), 3, -1, self.head_size).unbind(1)
+            x = x + block["out"](cache.attend(q, k, v, positions))
+            x = x + block["down"](self.activation(block["up"](block["mlp_norm"](x))))
+        return self.norm(x) @ self.head.T
