@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from uopc.cli import cache, compile, export, gpt, info, mnist, run
 from uopc.cli.arguments import Parser
+from uopc.tensor.ranks import report_failure
 
 __all__ = ["main"]
 
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
-        print("uopc: interrupted", file=sys.stderr)
+        _fail("interrupted")
         return 130
     except BrokenPipeError:  # The reader has left, as `head` does. Keep the exit's flush quiet too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -46,9 +47,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         RuntimeError,
         FloatingPointError,
     ) as error:
-        print(f"uopc: error: {_describe(error)}", file=sys.stderr)
+        _fail("error", _describe(error))
         return 1
     return 0
+
+
+def _fail(what: str, *why: str) -> None:
+    """Say what went wrong. In an MPI job one rank does, and all of them end."""
+    report_failure(
+        lambda rank: print("uopc", what, *filter(None, [rank]), *why, sep=": ", file=sys.stderr)
+    )
 
 
 def _describe(error: Exception) -> str:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import io
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
 
-from uopc import nn
+from uopc import distributed, nn
 from uopc.cli.arguments import amount, count, seed, size
 from uopc.examples import corpus, gpt
 from uopc.examples.progress import run_steps
@@ -56,6 +58,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    """In an MPI job all ranks train, but only the first prints, saves, validates and samples."""
+    if distributed.rank() == 0:
+        _run(arguments, leads=True)
+    else:
+        with contextlib.redirect_stdout(io.StringIO()):
+            _run(arguments, leads=False)
+
+
+def _run(arguments: Namespace, *, leads: bool) -> None:
     saved = _saved_record(arguments)
     text = _read_text(arguments)
     record = _record(arguments, text, saved)
@@ -68,28 +79,33 @@ def run(arguments: Namespace) -> None:
     if text is None:
         nn.load_checkpoint(arguments.checkpoint, model)
     else:
-        _train(model, _encode(text, alphabet), record, arguments)
-    if arguments.sample:
+        _train(model, _encode(text, alphabet), record, arguments, leads)
+    if arguments.sample and leads:
         Tensor.manual_seed(record["seed"])
         tokens = gpt.sample(model, prompt, arguments.sample, arguments.temperature)
         print(shown + "".join(alphabet[token] for token in tokens))
 
 
 def _train(
-    model: gpt.GPT, tokens: np.ndarray, record: dict[str, Any], arguments: Namespace
+    model: gpt.GPT, tokens: np.ndarray, record: dict[str, Any], arguments: Namespace, leads: bool
 ) -> None:
     path, steps, held_out = arguments.checkpoint, record["steps"], len(tokens) // 10
+    if record["batch"] % (ranks := distributed.world_size()):
+        raise ValueError(f"--batch {record['batch']} cannot be shared by {ranks} ranks")
     optimizer = nn.AdamW(nn.parameters(model), lr=record["lr"], wd=record["decay"])
     if arguments.resume:
         nn.load_checkpoint(path, model, optimizer=optimizer)
         print(f"resuming {path} after step {record['done']}")
-    elif path:  # Saving now finds a bad path before any work is at stake.
+    distributed.broadcast(model)  # Every rank has now looked at the path, so it may be written.
+    if path and leads and not arguments.resume:  # A bad path is found before work is at stake.
         nn.save_checkpoint(path, model, optimizer=optimizer, info=record)
     step = gpt.training_step(model, optimizer, Tensor(tokens[:-held_out]), record["batch"])
     for done in run_steps(step, steps, record["done"]):
-        if path and (done % arguments.save_every == 0 or done == steps):
+        if path and leads and (done % arguments.save_every == 0 or done == steps):
             nn.save_checkpoint(path, model, optimizer=optimizer, info=record | {"done": done})
-    print(f"val loss {gpt.validation_loss(model, Tensor(tokens[-held_out:]), record['batch']):.3f}")
+    if leads:
+        loss = gpt.validation_loss(model, Tensor(tokens[-held_out:]), record["batch"])
+        print(f"val loss {loss:.3f}")
 
 
 def _saved_record(arguments: Namespace) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from uopc import nn
+from uopc import distributed, nn
 from uopc.tensor import Tensor, jit, no_grad
 
 __all__ = ["GPT"]
@@ -65,15 +65,20 @@ def loss_at(model: GPT, text: Tensor, starts: Tensor) -> Tensor:
 def training_step(
     model: GPT, optimizer: nn.AdamW, text: Tensor, batch: int
 ) -> Callable[[], Tensor]:
-    """A function that trains on one batch. The random state picks it, so a checkpoint does too."""
+    """A function that trains on one batch. The random state picks it, so a checkpoint does too.
+
+    In an MPI job every rank draws the same batch, and takes its part.
+    """
 
     @jit
     def step() -> Tensor:
-        loss = loss_at(model, text, Tensor.randint(0, len(text) - model.context, (batch,)))
+        starts = Tensor.randint(0, len(text) - model.context, (batch,))
+        loss = loss_at(model, text, distributed.shard(starts))
         optimizer.zero_grad()
         loss.backward(optimizer.params)
+        distributed.average_gradients(optimizer.params)
         optimizer.step(loss)
-        return loss
+        return distributed.average(loss)
 
     return step
 

@@ -10,6 +10,7 @@ from uopc.ir import UOp
 from uopc.ir.abi import Buffer, Device, Executable
 from uopc.lower import Options
 from uopc.tensor.programs import context, program_for
+from uopc.tensor.ranks import host_turn
 from uopc.tensor.tuning.search import choose
 from uopc.tensor.values import LOCK
 
@@ -23,8 +24,9 @@ class Build:
     def __init__(
         self, graph: UOp, device: Device, options: Options, donated: frozenset[int]
     ) -> None:
-        self.program, self.recalled = program_for(graph, device, options, donated)
-        self._executable = device.load(self.program)
+        with host_turn(alone=False):
+            self.program, self.recalled = program_for(graph, device, options, donated)
+            self._executable = device.load(self.program)
         self.compiled = self._executable.compiled
         searched = options.opt < 2 or self.recalled
         self._unsearched = None if searched else (graph, device, options, donated)
@@ -32,7 +34,7 @@ class Build:
     def executable(self, inputs: Sequence[Buffer], numbers: Sequence[Any]) -> Executable:
         """What to run on these arguments, which it leaves as they are. A check may fail here."""
         if self._unsearched is not None:
-            with LOCK:
+            with LOCK, host_turn(alone=True):
                 self._search(inputs, numbers)
         return self._executable
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, Final
 
 from uopc.ir.abi import Device, DeviceOptions
 from uopc.tensor.config import current
+
+# By device, for a process that shares its machine with other ranks of a job.
+default_threads: Final[dict[str, int]] = {}
 
 
 def device_name(name: str | None) -> str:
@@ -31,7 +34,8 @@ def installed_devices() -> list[str]:
 def open_device(name: str) -> Device:
     """The device under the current settings. Devices of one name can use each other's buffers."""
     chosen = current()
-    return _open(name, chosen.threads, chosen.cache, chosen.cc, chosen.cflags)
+    threads = chosen.threads or default_threads.get(name)
+    return _open(name, threads, chosen.cache, chosen.cc, chosen.cflags)
 
 
 @lru_cache(maxsize=16)

@@ -22,6 +22,7 @@ from uopc.tensor.graph import Graph, number_kinds, plan_nodes
 from uopc.tensor.inspecting.recompiles import plan_difference
 from uopc.tensor.inspecting.runs import Compilation, Recipe, Run
 from uopc.tensor.inspecting.watching import run_watched
+from uopc.tensor.stages import Stages, sums_over_ranks
 from uopc.tensor.values import KEY, LOCK
 
 # A program uses a handful of plans. This leaves room for many shapes, in some tens of megabytes.
@@ -57,7 +58,7 @@ class Plan:
         self._places = [places[node] for node in results]
         self._constants = constants
         self._device = open_device(device)
-        self._build: Build | None = None
+        self._build: Build | Stages | None = None
         self._outputs: list[tuple[int, int | None]] = []
         self._compilation: Compilation | None = None
         if computed:
@@ -66,7 +67,8 @@ class Plan:
             read = {node.arg.slot for node in nodes if node.op is Ops.BUFFER}
             free = (donated & read).difference(copies.values())
             options = Options(opt=chosen.opt, fuse_reduce=chosen.fuse_reduce)
-            self._build = built = Build(whole, self._device, options, free)
+            builder = Stages if sums_over_ranks(nodes) else Build
+            self._build = built = builder(whole, self._device, options, free)
             self._outputs = [(out.layout.nbytes, out.reuses) for out in built.program.outputs]
             self._recipe = Recipe(constants, list(computed.values()), options, free)
             seconds, recalled = time.perf_counter() - started, built.recalled and not built.compiled

@@ -16,6 +16,7 @@ from uopc.tensor.config import current
 from uopc.tensor.exporting import weights
 from uopc.tensor.exporting.capture import capture
 from uopc.tensor.exporting.sources import MARK, sources
+from uopc.tensor.stages import sums_over_ranks
 from uopc.tensor.targets import target_named
 from uopc.tensor.tensor import Tensor, require_tensors
 
@@ -56,6 +57,8 @@ def export(
 
     captured, chosen = capture(fn, examples, names), current()
     nodes = captured.graph.toposort(enter_calls=False)
+    if sums_over_ranks(nodes):
+        raise ValueError("export: the function averages over the ranks; export it without mpiexec")
     read = {node.arg.slot for node in nodes if node.op is Ops.BUFFER}
     options = Options(opt=min(chosen.opt, 1), fuse_reduce=chosen.fuse_reduce)
     program = lower(captured.graph, machine, options, donated=read.intersection(captured.writes))

@@ -12,6 +12,7 @@ from uopc.ir.abi import ALIGNMENT, Program
 from uopc.tensor.exporting.capture import Captured
 from uopc.tensor.exporting.layout import Copy, MemoryLayout, padded
 from uopc.tensor.exporting.weights import WeightsFile
+from uopc.tensor.reports import source_of
 from uopc.tensor.values import Kind
 
 MARK: Final = "Written by uopc export."
@@ -119,11 +120,8 @@ def _size(name: str, array: _Array) -> str:
 
 def _kernels(program: Program) -> str:
     """Kernels are static, so that several exports can be linked into one program."""
-    shared = {text: None for kernel in program.kernels for text in kernel.declarations}
-    defined = {kernel.symbol: kernel.src for kernel in program.kernels}
-    return "\n".join(
-        [*shared, "", *[f"static Kernel {x};" for x in defined], "", *defined.values()]
-    )
+    symbols = dict.fromkeys(kernel.symbol for kernel in program.kernels)
+    return "\n".join([*[f"static Kernel {x};" for x in symbols], "", source_of(program.kernels)])
 
 
 def _table(kind: str, name: str, rows: Sequence[Iterable[object]]) -> str:

@@ -1,0 +1,85 @@
+"""Means over the ranks. Tensors travel joined in buckets, since each message has a fixed cost.
+
+Outside `jit` a mean is computed at once. Were it lazy, a rank that never read it would leave the
+others waiting.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+from uopc.ir import DType, UOp, dtypes, sink
+from uopc.tensor import Tensor, no_grad
+from uopc.tensor.ranks import world
+from uopc.tensor.stages import sum_over_ranks
+from uopc.tensor.tensor import require_tensors
+from uopc.tensor.updates import compute
+
+# Large enough that a message's fixed cost vanishes. It bounds the copy that MPI works on.
+_BUCKET_ELEMENTS: Final = 8 << 20
+
+
+def average(tensor: Tensor) -> Tensor:
+    """The elementwise mean of every rank's float tensor, such as a loss. It passes no gradient."""
+    require_tensors("average", [tensor])
+    if not tensor.dtype.is_float:
+        raise TypeError(f"average: expected floats, got {tensor.dtype}; call float() first")
+    return _means({-1: tensor})[-1] if world() else tensor.detach()
+
+
+def average_gradients(params: Iterable[Tensor]) -> None:
+    """Replace each parameter's gradient with its mean over the ranks.
+
+    Call it after `backward`, and before clipping and the optimizer's step.
+    """
+    params = [params] if isinstance(params, Tensor) else list(params)
+    require_tensors("average_gradients", params)
+    gradients = {at: grad for at, param in enumerate(params) if (grad := param.grad) is not None}
+    if not gradients:
+        raise ValueError("average_gradients: no parameter has a gradient; call backward() first")
+    if world():
+        for at, mean in _means(gradients).items():
+            params[at].grad = mean
+
+
+@no_grad()
+def _means(tensors: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    """The keys, like the shapes, must be the same on every rank."""
+    job, means, totals = world(), {}, []
+    assert job is not None
+    for bucket in _buckets(tensors):
+        described = str([(key, x.dtype.name, x.shape) for key, x in bucket.items()])
+        joined = Tensor.cat([x.cast(_summed_as(x)).reshape(x.numel()) for x in bucket.values()])
+        label = hashlib.sha256(described.encode()).hexdigest()[:16]
+        totals += compute(_total, joined, label=label)
+        start = 0
+        for key, x in bucket.items():
+            part = totals[-1].shrink([(start, start := start + x.numel())])
+            means[key] = (part.reshape(x.shape) / job.size).cast(x.dtype)
+    Tensor.realize_all(*totals)
+    return means
+
+
+def _total(joined: UOp, *, label: str) -> UOp:
+    return sink(sum_over_ranks(joined, label=label))
+
+
+def _summed_as(tensor: Tensor) -> DType:
+    return dtypes.f64 if tensor.dtype is dtypes.f64 else dtypes.f32
+
+
+def _buckets(tensors: Mapping[int, Tensor]) -> list[dict[int, Tensor]]:
+    """Each has one device and one summed dtype. A tensor that is too large gets one to itself."""
+    buckets: list[dict[int, Tensor]] = []
+    latest: dict[object, tuple[dict[int, Tensor], int]] = {}
+    for key, tensor in tensors.items():
+        kind = (_summed_as(tensor), tensor.device)
+        bucket, size = latest.get(kind, ({}, 0))
+        if not bucket or size + tensor.numel() > _BUCKET_ELEMENTS:
+            buckets.append(bucket := {})
+            size = 0
+        bucket[key] = tensor
+        latest[kind] = bucket, size + tensor.numel()
+    return buckets

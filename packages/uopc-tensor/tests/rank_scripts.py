@@ -1,0 +1,98 @@
+"""What the tests of MPI run on each rank: `python rank_scripts.py FUNCTION`."""
+
+import json
+import os
+import sys
+import time
+
+import numpy as np
+
+from uopc import distributed, nn
+from uopc.distributed import averaging
+from uopc.runtime.cpu.compiler import Compiler
+from uopc.tensor import Tensor, dtypes, export, jit, settings
+from uopc.tensor.devices import open_device
+
+
+def losses(*, jitted):
+    """Training on this rank's part of each batch, from weights that only rank 0 has right."""
+    Tensor.manual_seed(distributed.rank())
+    model = nn.Sequential(nn.Linear(6, 8), Tensor.tanh, nn.Linear(8, 3))
+    opt = nn.AdamW(nn.parameters(model), lr=0.05)
+    distributed.broadcast(model)
+
+    def step(x, y):
+        loss = model(x).cross_entropy(y)
+        opt.zero_grad()
+        loss.backward(opt.params)
+        distributed.average_gradients(opt.params)
+        nn.clip_grad_norm_(opt.params, 0.5)
+        opt.step(loss)
+        return distributed.average(loss)
+
+    run, seen = jit(step) if jitted else step, []
+    for x in np.random.default_rng(0).standard_normal((20, 8, 6)):
+        batch = [Tensor(distributed.shard(each)) for each in (x, x[:, :3].argmax(1))]
+        seen.append(run(*batch).item())
+    return {"losses": seen, "weights": opt.params[0].tolist()}
+
+
+def training():
+    averaging._BUCKET_ELEMENTS = 60  # The model then takes two buckets.
+    found = {"jit": losses(jitted=True), "plain": losses(jitted=False)}
+    own = float(distributed.rank())
+
+    @jit
+    def variance(x):  # The second mean waits for the first.
+        return distributed.average((x - distributed.average(x)).square())
+
+    found["variance"] = [variance(Tensor([own * k, 1.0])).tolist() for k in (2, 4)]
+    with settings(opt=2, search_seconds=1):
+        found["half"] = distributed.average(Tensor([6e4 - own * 2e4], dtypes.f16)).tolist()
+    try:
+        export(variance, Tensor([1.0]), "unused")
+    except ValueError as error:
+        found["export"] = str(error)
+
+    built, build = [], Compiler.build
+    Compiler.build = lambda self, sources: (
+        built.append(1) or time.sleep(0.3) or build(self, sources)
+    )
+    distributed.broadcast(x := Tensor([own + 3]))
+    found |= {"new kernel": x.sin().item(), "builds": len(built)}
+    found["threads"] = open_device("cpu").target.threads
+    with open(f"rank{distributed.rank()}.json", "w", encoding="utf-8") as file:
+        json.dump(found, file)
+
+
+def raising():
+    if distributed.rank() == 1:
+        raise ValueError("the disk is full")
+    distributed.average(Tensor(1.0))
+
+
+def raising_while_others_are_busy():
+    if distributed.rank() == 1:
+        raise ValueError("the disk is full")
+    time.sleep(600)
+
+
+def leaving():
+    if distributed.rank() == 1:
+        distributed.average(Tensor(1.0))
+
+
+def differing():
+    params = [Tensor(1.0, requires_grad=True) for _ in range(2)]
+    params[distributed.rank()].grad = Tensor(1.0)
+    distributed.average_gradients(params)
+
+
+def crashing():
+    if distributed.rank() == 1:
+        os._exit(3)
+    distributed.average(Tensor(1.0))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

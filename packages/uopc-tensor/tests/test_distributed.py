@@ -1,0 +1,138 @@
+"""Data-parallel training, with two real ranks on this machine."""
+
+import importlib.util
+import json
+import math
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rank_scripts
+
+from uopc import distributed, nn
+from uopc.cli import main
+from uopc.runtime.cpu import machine
+from uopc.tensor import Tensor, jit, ranks
+
+MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+needs_mpi = pytest.mark.skipif(
+    not MPIEXEC or not importlib.util.find_spec("mpi4py"), reason="needs mpi4py and mpiexec"
+)
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    environment = os.environ | {"UOPC_CACHE": str(tmp_path_factory.mktemp("cache"))}
+    environment |= {"UOPC_THREADS": "", "OPENBLAS_NUM_THREADS": "1"}
+
+    def run(folder, *arguments):
+        command = [MPIEXEC, "-n", "2", sys.executable, *arguments]
+        options = {
+            "stdin": subprocess.DEVNULL,
+            "capture_output": True,
+            "text": True,
+            "timeout": 300,
+        }
+        return subprocess.run(command, cwd=folder, env=environment, check=False, **options)
+
+    return run
+
+
+@needs_mpi
+def test_two_ranks_follow_one_with_the_whole_batch(launch, tmp_path):
+    done = launch(tmp_path, rank_scripts.__file__, "training")
+    assert not done.returncode, done.stderr
+    first, second = (json.loads((tmp_path / f"rank{k}.json").read_text()) for k in (0, 1))
+    alone = rank_scripts.losses(jitted=True)["losses"]
+    assert alone[-1] < alone[0] / 2
+    for way in ("jit", "plain"):
+        np.testing.assert_allclose(first[way]["losses"], alone, rtol=0, atol=1e-4)
+    assert first.pop("builds") + second.pop("builds") == 1
+    assert first == second
+    assert (first["variance"], first["half"]) == ([[1, 0], [4, 0]], [np.float16(5e4)])
+    assert first["new kernel"] == pytest.approx(math.sin(3))
+    assert first["threads"] == max(machine.cores() // 2, 1)
+    assert "averages over the ranks" in first["export"]
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("raising", "ValueError: the disk is full"),
+        ("raising_while_others_are_busy", "ValueError: the disk is full"),
+        ("leaving", "rank 0 ended while rank 1 needed it"),
+        ("differing", "ranks 0 and 1 are out of step"),
+        ("crashing", None),
+    ],
+)
+def test_a_rank_that_fails_ends_the_job(launch, tmp_path, script, message):
+    done = launch(tmp_path, rank_scripts.__file__, script)
+    assert done.returncode
+    if message:
+        assert done.stderr.count("Traceback") == 1 and message in done.stderr
+        assert f"uopc: rank {int(script != 'differing')} failed" in done.stderr
+
+
+@needs_mpi
+def test_the_gpt_command_prints_and_saves_once(launch, tmp_path, capsys, monkeypatch):
+    pytest.importorskip("safetensors")
+    monkeypatch.chdir(tmp_path)
+    Path("text").write_text("the quick brown fox jumps over the lazy dog\n" * 10)
+    flags = shlex.split("gpt --data text --layers 1 --dim 8 --heads 1 --context 4 --steps 6")
+    flags += ["--sample", "0"]
+    done = launch(tmp_path, "-m", "uopc.cli", *flags, "--batch", "4", "--checkpoint", "run")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert main([*flags, "--batch", "4"]) == 0
+    alone = capsys.readouterr().out
+    assert len(done.stdout.splitlines()) == len(alone.splitlines())
+    two, one = (np.array(re.findall(r"  loss (\S+)", x), float) for x in (done.stdout, alone))
+    assert len(one) == 6 and np.abs(two - one).max().round(6) <= 1e-4
+    assert nn.checkpoint_info("run")["done"] == 6
+
+    done = launch(tmp_path, "-m", "uopc.cli", *flags, "--batch", "3", "--checkpoint", "other")
+    assert done.returncode and sorted(os.listdir()) == ["run", "text"]
+    assert done.stderr == "uopc: error: rank 0: --batch 3 cannot be shared by 2 ranks\n"
+
+
+def test_one_process_needs_no_mpi():
+    weight = Tensor([1.0, 2.0], requires_grad=True)
+    (weight * weight).sum().backward()
+    distributed.broadcast(weight)
+    distributed.average_gradients([weight])
+    assert (distributed.rank(), distributed.world_size(), distributed.shard([1, 2])) == (
+        0,
+        1,
+        [1, 2],
+    )
+    assert (weight.grad.tolist(), distributed.average(weight).tolist()) == ([2, 4], [1, 2])
+    assert "mpi4py.MPI" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: distributed.average(1.0), TypeError, "expected a Tensor"),
+        (lambda: distributed.average(Tensor(1)), TypeError, "expected floats"),
+        (lambda: distributed.average_gradients([Tensor(1.0)]), ValueError, "call backward"),
+        (lambda: distributed.broadcast(3), ValueError, "found no tensors"),
+        (lambda: jit(distributed.broadcast)(Tensor(1.0)), RuntimeError, "not in a jitted"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_a_job_without_mpi4py_is_refused(monkeypatch):
+    monkeypatch.setattr(ranks, "_JOINED", [])
+    monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
+    monkeypatch.setenv("PMI_SIZE", "2")
+    with pytest.raises(ImportError, match="pip install mpi4py mpich"):
+        distributed.rank()
