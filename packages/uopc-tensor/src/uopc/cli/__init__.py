@@ -7,14 +7,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from uopc.cli import cache, compile, export, gpt, info, mnist, run
+from uopc.cli import cache, compile, export, generate, gpt, info, mnist, run
 from uopc.cli.arguments import Parser
 from uopc.tensor.ranks import report_failure
 
 __all__ = ["main"]
 
 # Each module is the command of its name.
-_COMMANDS = (mnist, gpt, export, compile, run, info, cache)
+_COMMANDS = (mnist, gpt, generate, export, compile, run, info, cache)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
