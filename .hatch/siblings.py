@@ -1,4 +1,4 @@
-"""Gives the root distribution its dependencies: the packages in this repository.
+"""Gives the root distribution its dependencies and its extras: the packages in this repository.
 
 In a wheel or an sdist they are version pins. When pip installs from a checkout they are direct
 references to it, so that pip never asks an index for a uopc name. uv uses the workspace instead.
@@ -22,6 +22,10 @@ class Siblings(MetadataHookInterface):
             requirement + _source(root, requirement.partition("[")[0])
             for requirement in self.config["packages"]
         ]
+        metadata["optional-dependencies"] = {
+            extra: [f"{name}[{extra}]{_source(root, name)}"]
+            for extra, name in self.config.get("extras", {}).items()
+        }
 
 
 def _source(root: Path, name: str) -> str:
