@@ -226,6 +226,18 @@ def neon(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def models(session: nox.Session) -> None:
+    """Compare language models with transformers. This downloads 1.1 GB from Hugging Face."""
+    extra = PACKAGES["uopc-tensor"]["project"]["optional-dependencies"]["models"]
+    session.install(*from_checkout(["uopc-tensor"]), *extra, "pytest", "transformers~=5.27")
+    if not install_small_torch(session):
+        session.install(TORCH)
+    environment = {"UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve())}
+    tests = "packages/uopc-tensor/tests/test_language_models_follow_transformers.py"
+    session.run("pytest", "-q", "-m", "", tests, *session.posargs, env=environment)
+
+
+@nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Time uopc against PyTorch, JAX, NumPy and tinygrad. `nox -s bench -- --help` has more."""
     session.install(*from_checkout(["uopc-tensor"]), *group("bench"))
