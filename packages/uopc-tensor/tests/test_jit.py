@@ -1,7 +1,9 @@
 """`jit` gives what the plain function gives, or says why it cannot."""
 
 import collections
+import functools
 import gc
+import types
 import weakref
 
 import numpy as np
@@ -337,15 +339,86 @@ def test_checking_catches_what_a_trace_cannot_see(change, message):
         "tensor": Tensor(1.0),
         "label": "",
     }
-    now = dict(first)
+    now = types.ModuleType("now")
+    vars(now).update(first)
 
     def f(x):
-        return now["function"](x * now["scale"] + Tensor(now["data"]) + now["tensor"]), now["label"]
+        return now.function(x * now.scale + Tensor(now.data) + now.tensor), now.label
 
     checked, unchecked = jit(f, check=True), jit(f)
     assert [g(Tensor(1.0))[0].item() for g in (checked, checked, unchecked)] == [4, 4, 4]
-    now |= change
+    vars(now).update(change)
     with pytest.raises(RuntimeError, match=f"f would be stale, since {message}"):
         checked(Tensor(1.0))
     with settings(check_jit=True), pytest.raises(RuntimeError, match=message):
         unchecked(Tensor(1.0))
+
+
+class Gate:
+    def __init__(self):
+        self.layers = [nn.Linear(2, 2)]
+        self.dropout = nn.Dropout(0.5)
+        self.activation = Tensor.relu
+        self.training, self.offset, self.steps = True, None, 0
+        self.options = {"gain": 1.0}
+
+    def __call__(self, x):
+        for layer in self.layers:
+            x = self.activation(layer(x) + 1)
+        x = self.dropout(x) if self.training else -x
+        return (x if self.offset is None else x + self.offset) * self.options["gain"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.layers[0], "weight", Tensor.ones(2, 2)),
+        lambda model: model.layers.__setitem__(0, nn.Linear(2, 2)),
+        lambda model: model.layers.append(nn.Linear(2, 2)),
+        lambda model: setattr(model.dropout, "p", 0.0),
+        lambda model: setattr(model, "activation", Tensor.tanh),
+        lambda model: setattr(model, "training", False),
+        lambda model: setattr(model, "offset", Tensor(3.0)),
+        lambda model: model.options.update(gain=-0.0),
+    ],
+)
+@pytest.mark.parametrize("way", ["variable", "argument", "method", "partial"])
+def test_an_attribute_that_is_bound_anew_is_noticed(change, way):
+    def program(wrap):
+        model, x = Gate(), Tensor.ones(4, 2)
+        kept = nn.parameters(model)  # As an optimizer would.
+        call = {
+            "variable": wrap(lambda x: model(x) + 0),
+            "argument": functools.partial(wrap(lambda model, x: model(x)), model),
+            "method": wrap(model.__call__),
+            "partial": wrap(functools.partial(Gate.__call__, model)),
+        }[way]
+        results = [call(x), call(x)]
+        change(model)
+        return len(kept), str([result.numpy().round(4) for result in [*results, call(x), call(x)]])
+
+    same_with_and_without(program)
+
+
+def test_a_variable_that_changes_is_noticed_even_if_it_first_made_no_difference():
+    f = jit(lambda x: x * 2 if epoch < 3 else x * 3)
+    results = []
+    for epoch in range(5):  # noqa: B007
+        results.append(f(Tensor(1.0)).item())
+    assert results == [2, 2, 2, 3, 3]
+
+
+def test_an_attribute_that_is_not_read_costs_one_trace_and_a_flag_two():
+    model = Gate()
+    f, traces = counted(model)
+    for model.steps in range(10):
+        f(Tensor.ones(4, 2))
+    assert len(traces) == 2
+    for model.training in [False, True] * 5:
+        f(Tensor.ones(4, 2))
+    assert len(traces) == 3
+
+
+def test_numpy_zeros_of_either_sign_are_two_arguments():
+    f = jit(lambda x, k: x * k)
+    assert [np.signbit(f(Tensor(1.0), np.float32(k)).item()) for k in (0.0, -0.0)] == [False, True]

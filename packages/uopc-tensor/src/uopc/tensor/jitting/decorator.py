@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Final, ParamSpec, TypeVar, overload
+from typing import Any, Final, NamedTuple, ParamSpec, TypeVar, overload
 
 from uopc.tensor import reports
 from uopc.tensor.config import current
 from uopc.tensor.handle import TRACE, Handle
 from uopc.tensor.inspecting.recompiles import call_difference
 from uopc.tensor.jitting import trees
+from uopc.tensor.jitting.bindings import Bindings
 from uopc.tensor.jitting.replay import Replay
 from uopc.tensor.jitting.staleness import difference
 from uopc.tensor.jitting.tracing import Recording, record
@@ -38,9 +39,10 @@ def jit(function: Any = None, /, *, check: bool = False) -> Any:
     """Make a function of tensors run as one plan, without running its Python code again.
 
     The tensors that it reads and assigns, their gradients and the random state are found by
-    themselves. Shapes, dtypes, Python arguments and the modes select the plan. Any other Python
-    value is fixed at the first call. With `check`, or the setting `check_jit`, every call is traced
-    anew, and raises `RuntimeError` if the replay would have been stale.
+    themselves. Shapes, dtypes, Python arguments and the modes select the plan. So do the
+    function's variables and their attributes. What a module, a class or an array holds is fixed at
+    the first call. With `check`, or the setting `check_jit`, every call is traced anew, and raises
+    `RuntimeError` if the replay would have been stale.
     """
     if function is None:
         return functools.partial(jit, check=check)
@@ -54,11 +56,18 @@ def jit(function: Any = None, /, *, check: bool = False) -> Any:
     return functools.update_wrapper(jitted, function, updated=())
 
 
+class _Variant(NamedTuple):
+    """A replay, and the Python state in which it is valid."""
+
+    replay: Replay
+    bindings: Bindings
+
+
 class _Jitted:
     def __init__(self, function: Callable[..., Any], check: bool) -> None:
         self._function, self._check = function, check
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._replays: OrderedDict[tuple[Any, ...], tuple[Replay, ...]] = OrderedDict()
+        self._replays: OrderedDict[tuple[Any, ...], tuple[_Variant, ...]] = OrderedDict()
         # The ids of tensors that the function gets as an argument and also finds by itself.
         self._pinned: set[int] = set()
         self._collections = 0
@@ -82,36 +91,45 @@ class _Jitted:
             *given,
         )
         try:
-            replays = self._replays.get(key, ())
+            variants = self._replays.get(key, ())
         except TypeError:  # An array, say, could change without the key changing.
             self._report("runs without a trace, since an argument is not hashable")
             return self._function(*args, **kwargs)
-        for replay in replays:
-            if (handles := replay.bind(arguments)) is not None:
+        roots = self._function, args, kwargs
+        for replay, bindings in variants:
+            if (handles := replay.bind(arguments)) is not None and not bindings.changes(roots):
                 if self._check or chosen.check_jit:
                     self._require_fresh(replay.recording, self._record(args, kwargs, arguments))
                 return replay.run(handles)
 
+        changes = variants[0].bindings.changes(roots) if variants else []
         if chosen.debug:
             with LOCK:
-                why = (
-                    replays[0].misfit(arguments)
-                    if replays
-                    else call_difference(key, reversed(self._replays))
-                )
+                if not variants:
+                    why = call_difference(key, reversed(self._replays))
+                elif variants[0].replay.bind(arguments) is None or not changes:
+                    why = variants[0].replay.misfit(arguments)
+                else:
+                    why = f"{changes[0].path} has changed"
             self._report(f"is traced, since {why}")
+        bindings = Bindings(roots, variants[0].bindings.ignored if variants else frozenset())
         recording = self._record(args, kwargs, arguments)
         captured, recording.alive = recording.alive, []
         if twice := set(map(id, captured)).intersection(tensors):
             self._pinned |= twice
             return self.call(args, kwargs)
+        if changes and difference(variants[0].replay.recording, recording) is None:
+            # A count of steps, say, that the function does not read must not cost a trace a call.
+            unread = [place.path for place in changes if not place.is_variable]
+            bindings.ignored = bindings.ignored.union(unread)
+        bindings.settle(roots, set(map(id, captured)))
         replay = Replay(recording)
         if recording.escaped:
             self._collections += 1
             self._report("keeps a tensor that it made, so it will be traced again")
         else:
             with LOCK:
-                self._replays[key] = (replay, *replays)[:_MAX_VARIANTS]
+                self._replays[key] = (_Variant(replay, bindings), *variants)[:_MAX_VARIANTS]
                 while len(self._replays) > MAX_SIGNATURES:
                     self._replays.popitem(last=False)
         if (handles := replay.bind(arguments)) is None:

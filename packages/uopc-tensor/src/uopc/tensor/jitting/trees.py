@@ -6,7 +6,11 @@ import weakref
 from collections.abc import Callable, Container
 from typing import Any
 
+import numpy as np
+
 from uopc.tensor.handle import Handle
+
+_FLOATS = (float, np.floating)
 
 
 def _is_sequence(tree: object) -> bool:
@@ -42,8 +46,8 @@ def signature(tree: Any, tensors: dict[int, Handle], pinned: Container[int] = ()
         return kind, *[signature(item, tensors, pinned) for item in tree]
     if kind is dict:
         return kind, *[(name, signature(item, tensors, pinned)) for name, item in tree.items()]
-    if isinstance(tree, float):
-        return kind, tree.hex()
+    if isinstance(tree, _FLOATS):
+        return kind, float(tree).hex()
     if kind is slice:
         return kind, signature((tree.start, tree.stop, tree.step), tensors, pinned)
     if kind.__weakrefoffset__ and kind.__eq__ is object.__eq__:
