@@ -9,6 +9,7 @@ from uopc.ir import Ops, UOp, UOpError, dtypes, sink
 from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Target
 from uopc.ir.calls import inline_calls
 from uopc.lower.costs import size
+from uopc.lower.gpu.casts import defer_casts
 from uopc.lower.handwritten import scalars_as_buffers
 from uopc.lower.kernelize.cut import Cut, Home, Place, cut, stored_slots
 from uopc.lower.kernelize.extract import ShapedKernel, extract
@@ -138,6 +139,8 @@ def _kernelize(
     if options.opt > 0:
         prepared = passes.done("recompute", recompute_products(prepared, passes.images()))
         prepared = passes.done("spread", spread_reductions(prepared, target, passes.images()))
+        if target.shared_bytes:
+            prepared = passes.done("casts", defer_casts(prepared, passes.images()))
     writes = cut(prepared, options)
     results = writes.results[: len(graph.src)]
     flags = dict(zip(writes.results[len(results) :], checks, strict=True))

@@ -25,11 +25,16 @@ class CUDAIntrinsics(Intrinsics):
             raise UOpError(f"lower: a GPU moves vectors of 4, 8 or 16 bytes, not {lanes} × {dtype}")
         word = dtype if dtype.itemsize >= 4 else dtypes.u32
         fields = f"{self.type(word)} word[{nbytes // word.itemsize}];"
-        self.declarations[f"typedef struct __align__({nbytes}) {{ {fields} }} {name};"] = None
+        traits = f"__align__({nbytes}) __attribute__((may_alias))"
+        self.declarations[f"typedef struct {traits} {{ {fields} }} {name};"] = None
         return name
 
     def library(self, function: str, dtype: DType, lanes: int, arity: int) -> str:
         return f"{function}{'f' if dtype is dtypes.f32 else ''}"
+
+    def prefetch(self, memory: str, index: str) -> str:
+        """A GPU hides the latency of memory behind other warps."""
+        return ";"
 
     def bitcast(self, old: DType, new: DType) -> str:
         a, b = self.type(old), self.type(new)

@@ -29,9 +29,7 @@ def to_cuda(
     generated = kernel.name is None
     grid = launch(program, handwritten=not generated)
     program = passes.done("launch", grid.program)
-    bodies = [x.src[0] for x in program.toposort() if x.op is Ops.CALL]
-    program = accumulate(UOp(Ops.SINK, (*bodies, program)), fma=options.opt > 0).src[-1]
-    program = passes.done("accumulate", program)
+    program = passes.done("accumulate", accumulate(program, fma=options.opt > 0))
     program = passes.done("expand", expand(program, fma=True))
     if generated:
         # A part of a CAT starts wherever the part before it ends.

@@ -14,6 +14,7 @@ from typing import Final, NamedTuple
 from uopc.ir import AxisType, DType, Ops, UOp, dtypes, sink
 from uopc.ir.linear import Linear
 from uopc.lower.costs import ceil_div
+from uopc.lower.gpu.casts import is_widening
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, has_tensor_cores
 from uopc.lower.gpu.teams import (
     Point,
@@ -91,7 +92,7 @@ def _unwidened(value: UOp) -> UOp:
     if value.op is Ops.WHERE and value.src[2] is value.const_like(0):
         inner = _unwidened(value.src[1])
         return value if inner is value.src[1] else value.src[0].where(inner, 0)
-    return value.src[0] if value.op is Ops.CAST and value.src[0].dtype in _HALVES else value
+    return value.src[0] if is_widening(value) else value
 
 
 def _shared_bytes(tile: Tile) -> int:

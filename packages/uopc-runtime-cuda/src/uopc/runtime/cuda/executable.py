@@ -115,7 +115,7 @@ class CUDAExecutable:
                 finished[0] = 1
 
     def _set_cells(self, cells: bytes) -> None:
-        """A copy from the host would wait for the GPU, so the words that changed are set instead."""
+        """A copy from the host would wait for the GPU, so each changed word is set instead."""
         for at, word in enumerate(memoryview(cells).cast("I")):
             if self._words.pop(at, None) != word:
                 self._driver.call("cuMemsetD32Async", self._cells.address + 4 * at, word, 1, STREAM)

@@ -131,12 +131,20 @@ class CUDASimulator:
 
 
 def _grid(program: Program, kernel: Kernel, number: int) -> bytes:
-    reused = {Argument(Region.INPUT, x.reuses) for x in program.outputs if x.reuses is not None}
+    """The Grid of interface.h. Races are looked for in each buffer that the program may write.
+
+    The exception is a buffer that is both an input and an output of one kernel. In such an update,
+    a thread with no result of its own may read an old element, and does not use it.
+    """
+    wholes = [replace(argument, offset=0) for argument in kernel.arguments]
+    watched = {Argument(Region.ARENA)}
+    for slot, output in enumerate(program.outputs):
+        names = {Argument(Region.OUTPUT, slot)}
+        names |= set() if output.reuses is None else {Argument(Region.INPUT, output.reuses)}
+        watched |= names if len(names.intersection(wholes)) == 1 else set()
     fields = [number, kernel.chunks, kernel.block_threads, kernel.shared_bytes]
-    for argument in kernel.arguments:
-        whole = replace(argument, offset=0)
-        is_written = argument.region in (Region.OUTPUT, Region.ARENA) or whole in reused
-        fields += argument.offset, nbytes_behind(program, argument), is_written
+    for argument, whole in zip(kernel.arguments, wholes):
+        fields += argument.offset, nbytes_behind(program, argument), whole in watched
     return struct.pack(f"{len(fields)}q", *fields)
 
 

@@ -33,7 +33,7 @@ def c_files(*names: str) -> str:
 
 
 def in_c(kernel: Kernel) -> Kernel:
-    """A kernel for the CPU that runs the whole grid. It takes a Grid and a Report after the rest."""
+    """A kernel for the CPU that runs the whole grid. Its last arguments: a Grid, a Report."""
     symbol, count = kernel.symbol, len(kernel.arguments)
     given = ", ".join(f"arguments[{position}]" for position in range(count))
     entry = (

@@ -20,7 +20,7 @@ typedef struct {
 
 /* device.py packs these. An argument lies `offset` bytes into a buffer of `nbytes`. */
 typedef struct {
-  long long offset, nbytes, is_written;
+  long long offset, nbytes, is_watched;
 } Extent;
 typedef struct {
   long long number, blocks, threads, shared_bytes;

@@ -34,7 +34,7 @@ static void watch_launch(void *const *arguments, int count) {
     Region mine = {(char *)arguments[at] - extent.offset, extent.nbytes, at}, *region = regions;
     while (region < regions + region_count && region->start != mine.start) region++;
     if (region == regions + region_count) regions[region_count++] = mine;
-    if (extent.is_written && !region->stamps && region->nbytes <= MAX_STAMPED_BYTES)
+    if (extent.is_watched && !region->stamps && region->nbytes <= MAX_STAMPED_BYTES)
       stamp_region(region);
   }
 }
