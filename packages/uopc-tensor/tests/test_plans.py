@@ -47,6 +47,21 @@ def test_a_changing_number_costs_one_recompile(compiles, jitted, kind):
     assert len(compiles) == 2
 
 
+@pytest.mark.parametrize(
+    ("ours", "numpy"),
+    [
+        (lambda x, k: x.var(correction=k), lambda x, k: x.var(ddof=k)),
+        (lambda x, k: x.norm(k), np.linalg.norm),
+        (lambda x, k: x.normalize(k, 0), lambda x, k: x / np.linalg.norm(x, k)),
+    ],
+)
+def test_so_does_a_changing_setting_of_a_statistic(compiles, ours, numpy):
+    x = np.float32([1, -2, 5])
+    for number in (1.1, 1.2, 1.3, 1.4):
+        np.testing.assert_allclose(ours(Tensor(x), number).numpy(), numpy(x, number), rtol=1e-6)
+    assert len(compiles) == 2
+
+
 def test_numbers_are_told_apart_by_their_bits(compiles):
     x = Tensor([1.0])
     assert all(math.isnan((x * float("nan")).item()) for _ in range(2)) and len(compiles) == 1

@@ -214,6 +214,8 @@ def test_nothing_recurses_on_depth():
 
 
 def test_an_allocation_that_cannot_fit_is_a_memory_error():
+    with pytest.raises(MemoryError, match="more bytes than a machine can address"):
+        Tensor.ones(2**40, 2**40)
     with pytest.raises(MemoryError):
         (Tensor([1.0]).expand(1 << 46) + 1).realize()
 

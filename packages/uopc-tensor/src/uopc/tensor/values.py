@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -38,6 +39,8 @@ class Kind:
         self.dtype, self.shape, self.device = dtype, shape, device
         self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
+        if self.nbytes > sys.maxsize:
+            raise MemoryError(f"a tensor of {self} has more bytes than a machine can address")
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"

@@ -110,8 +110,8 @@ def _group_norm(x: UOp, eps: UOp, *terms: UOp, ops: tuple[Ops, ...], groups: int
     return _affine(rescaled.reshape(x.shape), spread, ops).cast(dtype)
 
 
-def _normalize(x: UOp, eps: UOp, p: float, axes: _Axes) -> UOp:
-    length = norm(working(x), axes_in("normalize", axes, x.shape), p)
+def _normalize(x: UOp, eps: UOp, order: UOp, p: float | None, axes: _Axes) -> UOp:
+    length = norm(working(x), axes_in("normalize", axes, x.shape), order, p)
     least = eps.expand(length.shape)
     return (working(x) / (length < least).where(least, length).expand(x.shape)).cast(float_dtype(x))
 
@@ -210,4 +210,5 @@ class Normalization(TensorBase):
     def normalize(self, p: float = 2, axis: Sizes = 1, eps: float = 1e-12) -> Self:
         """x / max(norm(x, p), eps) along `axis`."""
         least, axes = real("normalize", "eps", eps, self.dtype), integers("normalize", axis)
-        return self._apply(_normalize, least, p=norm_order("normalize", p), axes=axes)
+        order, special = norm_order("normalize", p)
+        return self._apply(_normalize, least, order, p=special, axes=axes)

@@ -14,7 +14,7 @@ from uopc.ir import Ops, UOp, dtypes
 from uopc.tensor.ops.alignment import float_dtype, total_dtype, wide_dtype, working
 from uopc.tensor.ops.arguments import Axes, axes_in, axis_or_dim, integer, real, some_axes
 from uopc.tensor.ops.axes import positions, reduced, without
-from uopc.tensor.ops.base import TensorBase
+from uopc.tensor.ops.base import Scalar, TensorBase
 from uopc.tensor.ops.functions import absolute
 
 _Axes = tuple[int, ...]
@@ -43,10 +43,11 @@ def mean(x: UOp, axes: _Axes) -> UOp:
     return (working(reduced(wide, Ops.ADD, axes)) / _count(x, axes)).cast(float_dtype(x))
 
 
-def _variance(x: UOp, axes: _Axes, correction: float) -> UOp:
+def _variance(x: UOp, axes: _Axes, correction: UOp) -> UOp:
     wide = working(x)
     centred = wide - mean(wide, axes).expand(x.shape)
-    return reduced(centred * centred, Ops.ADD, axes) / max(_count(x, axes) - correction, 0)
+    total = reduced(centred * centred, Ops.ADD, axes)
+    return total / (_count(x, axes) - correction).maximum(0).cast(wide.dtype).expand(total.shape)
 
 
 def _root(square: UOp) -> UOp:
@@ -54,16 +55,16 @@ def _root(square: UOp) -> UOp:
     return square.ne(0).where(square.ne(0).where(square, 1).apply(Ops.SQRT), 0)
 
 
-def _var(x: UOp, axes: _Axes, correction: float) -> UOp:
+def _var(x: UOp, axes: _Axes, correction: UOp) -> UOp:
     return _variance(x, axes, correction).cast(float_dtype(x))
 
 
-def _std(x: UOp, axes: _Axes, correction: float) -> UOp:
+def _std(x: UOp, axes: _Axes, correction: UOp) -> UOp:
     return _root(_variance(x, axes, correction)).cast(float_dtype(x))
 
 
-def norm(x: UOp, axes: _Axes, p: float) -> UOp:
-    """The p-norm along `axes`, which stay with size 1."""
+def norm(x: UOp, axes: _Axes, order: UOp, p: float | None) -> UOp:
+    """The norm along `axes`, which stay with size 1. `norm_order` gives `order` and `p`."""
     wide = working(x)
     if p == 2:
         result = _root(reduced(wide * wide, Ops.ADD, axes))
@@ -72,16 +73,18 @@ def norm(x: UOp, axes: _Axes, p: float) -> UOp:
     elif p == math.inf:
         result = reduced(absolute(wide), Ops.MAX, axes)
     else:
-        total = reduced(absolute(wide).apply(Ops.POW, p), Ops.ADD, axes)
-        result = total.ne(0).where(total.ne(0).where(total, 1).apply(Ops.POW, 1 / p), 0)
+        powers = absolute(wide).apply(Ops.POW, order.cast(wide.dtype).expand(x.shape))
+        total = reduced(powers, Ops.ADD, axes)
+        inverse = (1 / order).cast(wide.dtype).expand(total.shape)
+        result = total.ne(0).where(total.ne(0).where(total, 1).apply(Ops.POW, inverse), 0)
     return result.cast(float_dtype(x))
 
 
-def norm_order(name: str, p: float) -> float:
-    """`p`, which is above zero."""
-    if not (order := real(name, "p", p, dtypes.f64).value) > 0:
+def norm_order(name: str, p: float) -> tuple[Scalar, float | None]:
+    """`p`, which is above zero, as an operand, and as a number if it has a formula of its own."""
+    if not (order := real(name, "p", p, dtypes.f64)).value > 0:
         raise ValueError(f"{name}: p must be above zero, got {p}")
-    return order
+    return order, order.value if order.value in (1, 2, math.inf) else None
 
 
 def reversed_order(x: UOp) -> UOp:
@@ -134,10 +137,15 @@ def _logsumexp(x: UOp, axes: _Axes) -> UOp:
 
 
 def _reduce(
-    x: UOp, rule: Callable[..., UOp], axes: _Axes | None, keepdim: bool, **settings: Hashable
+    x: UOp,
+    *numbers: UOp,
+    rule: Callable[..., UOp],
+    axes: _Axes | None,
+    keepdim: bool,
+    **settings: Hashable,
 ) -> UOp:
     axes = axes_in(rule.__name__.strip("_"), axes, x.shape)
-    result = rule(x, axes, **settings)
+    result = rule(x, axes, *numbers, **settings)
     return result if keepdim else without(result, axes)
 
 
@@ -147,13 +155,20 @@ class Reductions(TensorBase):
     __slots__ = ()
 
     def _along(
-        self, rule: Callable[..., UOp], axis: Axes, keepdim: bool, **settings: Hashable
+        self,
+        rule: Callable[..., UOp],
+        axis: Axes,
+        keepdim: bool,
+        *numbers: Scalar,
+        **settings: Hashable,
     ) -> Self:
         name = rule.__name__.strip("_")
         if isinstance(axis, TensorBase) and name in ("max", "min"):
             raise TypeError(f"{name}: takes an axis; to compare two tensors, use {name}imum")
         axes = some_axes(name, axis)
-        return self._apply(_reduce, rule=rule, axes=axes, keepdim=bool(keepdim), **settings)
+        return self._apply(
+            _reduce, *numbers, rule=rule, axes=axes, keepdim=bool(keepdim), **settings
+        )
 
     @axis_or_dim
     def sum(self, axis: Axes = None, keepdim: bool = False) -> Self:
@@ -173,19 +188,18 @@ class Reductions(TensorBase):
     @axis_or_dim
     def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 0) -> Self:
         """sum((x - mean)²) / (n - correction). PyTorch's default is `correction=1`."""
-        correction = real("var", "correction", correction, self.dtype).value
-        return self._along(_var, axis, keepdim, correction=correction)
+        return self._along(_var, axis, keepdim, real("var", "correction", correction, dtypes.f64))
 
     @axis_or_dim
     def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 0) -> Self:
         """The square root of `var`."""
-        correction = real("std", "correction", correction, self.dtype).value
-        return self._along(_std, axis, keepdim, correction=correction)
+        return self._along(_std, axis, keepdim, real("std", "correction", correction, dtypes.f64))
 
     @axis_or_dim
     def norm(self, p: float = 2, axis: Axes = None, keepdim: bool = False) -> Self:
         """sum(|x|^p)^(1/p) for p above zero, and max(|x|) for p = inf."""
-        return self._along(norm, axis, keepdim, p=norm_order("norm", p))
+        order, special = norm_order("norm", p)
+        return self._along(norm, axis, keepdim, order, p=special)
 
     @axis_or_dim
     def max(self, axis: Axes = None, keepdim: bool = False) -> Self:
