@@ -149,6 +149,11 @@ def test_flags_beyond_the_cpu_are_refused(tmp_path, monkeypatch, flag):
     assert "which this CPU lacks" in message
 
 
+@pytest.mark.parametrize("flag", ["-ffast-math", "-Ofast", "-ffinite-math-only"])
+def test_fast_math_is_refused(tmp_path, flag):
+    assert "fast-math" in error_of(constant(1), cache=str(tmp_path), flags=(flag,))
+
+
 @pytest.mark.parametrize("width", [16, 32, 64])
 def test_generic_vectors_of_any_width_run(device, width):
     vector = (f"typedef float vector __attribute__((vector_size({width})));",)

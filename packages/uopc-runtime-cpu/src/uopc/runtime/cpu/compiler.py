@@ -55,6 +55,9 @@ EXTENSIONS = {
     )
 } | {"__ARM_FEATURE_SVE": "sve", "__ARM_FEATURE_SVE2": "sve2"}
 
+# What -ffast-math, -Ofast and their parts define. CFLAGS may have been set for another program.
+FAST_MATH = {"__FAST_MATH__", "__ASSOCIATIVE_MATH__", "__RECIPROCAL_MATH__", "__FINITE_MATH_ONLY__"}
+
 MESSAGE_CHARACTERS = 240  # Of the compiler's own words, in an error.
 
 
@@ -65,7 +68,9 @@ class Compiler:
         self._command = _find(command)
         sanitizer.require_runtime([*self._command, *flags])
         model, features = machine.processor()
-        identity = digest(*_stamps(self._command), *FLAGS, *flags, model, *sorted(features))
+        identity = digest(
+            "macros", *_stamps(self._command), *FLAGS, *flags, model, *sorted(features)
+        )
         answer = disk.get(f"{identity}.json")
         if answer is None:
             answer = json.dumps(self._probe(flags)).encode()
@@ -80,6 +85,8 @@ class Compiler:
                 f"the compiler is set to use {', '.join(lacking)}, which this CPU lacks; "
                 "change CFLAGS"
             )
+        if not self._macros.isdisjoint(FAST_MATH):
+            raise CompileError("fast-math would give wrong numbers; take it out of CC and CFLAGS")
         self.isa = next(filter(self.supports, INSTRUCTION_SETS))
         self.fma = self.isa in ("avx512", "avx2", "neon")
         self.debugging = "-g" in flags
@@ -150,7 +157,8 @@ class Compiler:
             rows = (line.split(" ", 2) for line in done.stdout.splitlines())
             macros = {row[1]: row[-1] for row in rows if row[0] == "#define"}
             if done.returncode == 0 and "__GNUC__" in macros:
-                return native, macros.get("__VERSION__", ""), sorted(macros)
+                enabled = [name for name, value in macros.items() if value != "0"]
+                return native, macros.get("__VERSION__", ""), sorted(enabled)
         raise self._failure(done.stderr, done.returncode)
 
     def _failure(self, log: str, status: int) -> CompileError:
