@@ -22,7 +22,7 @@ _WEIGHTS: Final = "model.safetensors"
 _INDEX: Final = "model.safetensors.index.json"
 
 
-def library(name: str) -> Any:
+def _library(name: str) -> Any:
     """A module that the `models` extra installs."""
     try:
         return importlib.import_module(name)
@@ -45,7 +45,7 @@ class Files:
         if self._is_local:
             path = Path(self.name, file)
             return path if path.is_file() else None
-        hub, errors = library("huggingface_hub"), library("huggingface_hub.errors")
+        hub, errors = _library("huggingface_hub"), _library("huggingface_hub.errors")
         try:
             return Path(hub.hf_hub_download(self.name, file))
         except errors.GatedRepoError:
@@ -79,7 +79,7 @@ class Files:
         return Config(source, settings)
 
     def tokenizer(self) -> Any:
-        path, reader = self.path("tokenizer.json"), library("tokenizers").Tokenizer
+        path, reader = self.path("tokenizer.json"), _library("tokenizers").Tokenizer
         try:
             tokenizer = reader.from_file(str(path))
         except Exception as error:  # The library raises nothing more specific.
@@ -131,8 +131,8 @@ class Weights:
 
     @cached_property
     def _places(self) -> dict[str, tuple[Any, str]]:
-        safetensors = library("safetensors")
-        library("ml_dtypes")  # It teaches NumPy bfloat16.
+        safetensors = _library("safetensors")
+        _library("ml_dtypes")  # It teaches NumPy bfloat16.
         places = {}
         for path in self._paths():
             try:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Final
 
 from uopc.models.cache import Cache
-from uopc.models.files import Files, library
+from uopc.models.files import Files
 from uopc.models.gpt2 import GPT2
 from uopc.models.llama import Llama
 from uopc.tensor import Tensor, jit
@@ -64,10 +64,21 @@ class LanguageModel:
 
     def decode(self, tokens: Iterable[int], after: Iterable[int] = ()) -> Iterator[str]:
         """The text of the tokens, in pieces as they arrive, when they follow the tokens `after`."""
-        stream = library("tokenizers.decoders").DecodeStream(list(after), skip_special_tokens=True)
+        # A token's text depends on what precedes it, and a character may take several tokens.
+        # The tokenizer's own stream raises on some broken characters, and drops a last one.
+        shown, waiting = list(after), []
+
+        def added() -> str:
+            old, new = map(self._tokenizer.decode, (shown, shown + waiting))
+            return str(new[len(os.path.commonprefix([old, new])) :])
+
         for token in tokens:
-            if piece := stream.step(self._tokenizer, token):  # None within a character.
+            waiting.append(token)
+            if (piece := added()) and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
                 yield piece
+                shown, waiting = waiting, []
+        if piece := added():
+            yield piece
 
     def logits(self, tokens: Sequence[int]) -> Tensor:
         """For each token, the f32 logits of the next one: (len(tokens), vocabulary)."""

@@ -1,0 +1,234 @@
+"""`uopc.models` and `uopc generate`, on tiny models. Nothing here uses the network."""
+
+import json
+import re
+import shutil
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+for library in ("huggingface_hub", "ml_dtypes", "safetensors", "tokenizers"):
+    pytest.importorskip(library)
+
+import tiny_models as tiny  # noqa: E402
+from tiny_models import CONTEXT, END, GPT2, LLAMA, ODD_LLAMA, VOCAB  # noqa: E402
+
+from uopc.cli import main  # noqa: E402
+from uopc.models import LanguageModel  # noqa: E402
+from uopc.models.cache import Cache  # noqa: E402
+from uopc.tensor import Tensor, dtypes, jit, plans  # noqa: E402
+
+TOKENS = np.random.default_rng(1).integers(0, END, CONTEXT).tolist()
+MODELS = {
+    "gpt2": (GPT2, {"prefix": "transformer."}),
+    "llama": (LLAMA, {"dtype": "bfloat16", "prefix": "model."}),
+    "odd": (ODD_LLAMA, {"dtype": "float16", "shards": 3}),
+}
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    models, root = {}, tmp_path_factory.mktemp("models")
+    for name, (config, how) in MODELS.items():
+        weights = tiny.write(root / name, config, **how)
+        models[name] = SimpleNamespace(
+            folder=root / name,
+            model=LanguageModel(root / name),
+            logits=lambda tokens, c=config, w=weights: tiny.logits(c, w, tokens),
+        )
+    return models
+
+
+@pytest.fixture
+def changed(made, tmp_path):
+    def copy(name, **settings):
+        folder = shutil.copytree(made[name].folder, tmp_path / name)
+        (folder / "config.json").write_text(json.dumps(MODELS[name][0] | settings))
+        return folder
+
+    return copy
+
+
+@pytest.fixture
+def refusal(refusal):
+    return lambda model, *flags: refusal("generate", model, "--prompt", "Hi", *flags)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_are_right_up_to_the_end_of_the_context(made, name):
+    got = made[name].model.logits(TOKENS)
+    assert (got.shape, got.dtype) == ((CONTEXT, VOCAB), dtypes.f32)
+    np.testing.assert_allclose(got.numpy(), made[name].logits(TOKENS), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_prompts_of_every_length_are_continued_by_the_same_few_plans(made, name, monkeypatch):
+    model = made[name].model
+    list(model.generate(TOKENS[:20], 2, temperature=0))
+    monkeypatch.setattr(plans.Plan, "__init__", lambda *_: pytest.fail("it compiled again"))
+    for length in (1, 2, 9, 10, 64, 65, 66, 74, 129, CONTEXT - 3, CONTEXT):
+        new = list(model.generate(TOKENS[:length], 12, temperature=0))
+        likeliest = made[name].logits((TOKENS[:length] + new)[:CONTEXT]).argmax(1)[length - 1 :]
+        assert new == likeliest[: len(new)].tolist()
+        assert len(new) == min(12, CONTEXT + 1 - length) or likeliest[len(new)] == END
+
+
+def test_generations_that_take_turns_do_not_share_a_cache(made):
+    first, second = (made["gpt2"].model.generate(TOKENS[n : n + 3], 8, 0) for n in (0, 9))
+    for n, tokens in zip((0, 9), zip(*zip(first, second))):
+        assert list(tokens) == list(made["gpt2"].model.generate(TOKENS[n : n + 3], 8, 0))
+
+
+def test_sampling_follows_the_softmax_at_its_temperature(made):
+    model, prompt = made["gpt2"].model, TOKENS[:1]
+    chances = np.exp(made["gpt2"].logits(prompt)[0] / 0.5)
+    best, chance = chances.argmax(), chances.max() / chances.sum()
+    hits = sum(list(model.generate(prompt, 1, 0.5)) == [best] for _ in range(400))
+    assert abs(hits - 400 * chance) < 4 * np.sqrt(400 * chance * (1 - chance))
+    for cold in (1e-20, 1e-60):
+        assert list(model.generate(prompt, 1, cold)) == [best]
+
+
+def test_any_end_token_of_the_generation_config_stops_it(made, changed):
+    tokens = list(made["gpt2"].model.generate(TOKENS[:3], 12, 0))
+    folder = changed("gpt2")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, tokens[-1]]}))
+    stopped = list(LanguageModel(folder).generate(TOKENS[:3], 12, 0))
+    assert stopped == tokens[: tokens.index(tokens[-1])]
+
+
+def test_the_cache_is_written_in_place_and_read_only_near_the_tokens_so_far():
+    unused = np.zeros((2, 1024, 8), np.float32)
+    unused[:, 128:] = np.nan
+    cache = Cache(Tensor(unused), Tensor(unused))
+    attend, x = jit(cache.attend), Tensor.ones(1, 4, 8).realize()
+    buffers = [id(part._value.data) for part in cache]
+    for position in range(70):
+        result = attend(x, x[:, :2], x[:, :2] * position, Tensor([position]))
+    np.testing.assert_allclose(result.numpy(), np.full((1, 32), 69 / 2), rtol=1e-5)
+    assert buffers == [id(part._value.data) for part in cache]
+    step = next(reversed(plans._PLANS.values()))
+    assert step.arena_bytes < unused.nbytes // 8
+
+
+def test_weights_keep_their_dtype(made):
+    assert made["llama"].model._network.tokens.dtype is dtypes.bf16
+    assert made["llama"].model._network.head is made["llama"].model._network.tokens
+
+
+def test_a_file_whose_data_is_not_aligned_gives_the_same_tokens(made, changed):
+    path = changed("gpt2") / "model.safetensors"
+    data = path.read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    path.write_bytes(
+        (size + 1).to_bytes(8, "little") + data[8 : 8 + size] + b" " + data[8 + size :]
+    )
+    expected = list(made["gpt2"].model.generate(TOKENS[:3], 9, 0))
+    assert list(LanguageModel(path.parent).generate(TOKENS[:3], 9, 0)) == expected
+
+
+def test_text_comes_in_whole_characters(made):
+    model, text = made["gpt2"].model, "Zoë’s 猫 🙂, and more than the sixteen tokens of truncation"
+    tokens = model.encode(text)
+    assert len(tokens) == len(text.encode())
+    assert list(model.decode(tokens)) == list(text)
+    assert "".join(model.decode(tokens[4:], after=tokens[:4])) == text[3:]
+    assert list(model.decode([*tokens[:2], END, tokens[2]])) == ["Z", "o", "\ufffd"]
+    assert model.encode("") == [END]
+
+
+def test_the_command_writes_text_alone_to_standard_output(made, capsys):
+    def run(*flags):
+        assert main(["generate", str(made["gpt2"].folder), "--prompt", "Café", *flags]) == 0
+        return capsys.readouterr()
+
+    model = made["gpt2"].model
+    text = "".join(model.decode(model.generate(model.encode("Café"), 9, 0)))
+    out, err = run("--max-tokens", "9", "--temperature", "0")
+    assert out == f"Café{text}\n"
+    assert re.search(r"5 tokens read and 9 written, .* then [\d.]+ tokens/s\n$", err)
+    assert run().out == run().out != run("--seed", "1").out
+    assert run("--max-tokens", "0").out == "Café\n"
+    assert "until the context of 150 was full" in run("--prompt", "x" * 149).err
+
+
+@pytest.mark.parametrize(
+    "name, settings, message",
+    [
+        ("gpt2", {"model_type": "t5"}, 'model_type "t5" is not supported; uopc has gpt2, llama'),
+        ("gpt2", {"activation_function": "mish"}, 'activation_function "mish" is not supported'),
+        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights false is not supported"),
+        ("gpt2", {"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
+        ("gpt2", {"n_head": 5}, "n_head must be a divisor of 24, but is 5"),
+        ("gpt2", {"n_embd": None}, "n_embd must be a positive whole number, but is missing"),
+        ("gpt2", {"n_layer": 3}, "the weights lack h.2.ln_1.weight"),
+        ("gpt2", {"n_inner": 7}, "has the shape (24, 96), but config.json implies (24, 7)"),
+        ("gpt2", {"eos_token_id": "end"}, "eos_token_id must be a token's number"),
+        ("llama", {"rope_scaling": {"type": "dynamic"}}, 'type "dynamic" is not supported'),
+        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, 'rope_type "yarn" is not supported'),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5 is not supported"),
+        ("llama", {"rms_norm_eps": "small"}, "rms_norm_eps must be a positive number"),
+        ("llama", {"tie_word_embeddings": False}, "the weights lack lm_head.weight"),
+    ],
+)
+def test_a_setting_that_cannot_be_followed_is_named(changed, refusal, name, settings, message):
+    assert message in refusal(changed(name, **settings))
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_damaged_or_missing_file_is_named(changed, refusal, file):
+    path = changed("gpt2") / file
+    path.write_bytes(path.read_bytes()[:-9])
+    assert re.search(f"{file} is (damaged|not JSON)", refusal(path.parent))
+    path.unlink()
+    assert f"has no {file}" in refusal(path.parent)
+
+
+def test_bad_arguments_are_refused(made, refusal, tmp_path):
+    folder, model = made["gpt2"].folder, made["gpt2"].model
+    assert "151 tokens, but the model's context is 150" in refusal(folder, "--prompt", "x" * 151)
+    assert "--temperature" in refusal(folder, "--temperature", "nan")
+    assert "not valid Unicode" in refusal(folder, "--prompt", "caf\udce9")
+    for path in (tmp_path / "absent", folder / "config.json", ""):
+        assert "is neither a folder nor a name" in refusal(path)
+    for error, message, arguments in [
+        (TypeError, "call encode", ["text"]),
+        (ValueError, "is empty", [[]]),
+        (ValueError, "token 257 is outside", [[VOCAB]]),
+        (ValueError, "max_tokens", [[1], -1]),
+        (ValueError, "temperature", [[1], 1, -0.5]),
+    ]:
+        with pytest.raises(error, match=message):
+            model.generate(*arguments)
+
+
+def test_a_missing_library_names_the_extra(made, refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    assert "need tokenizers: install uopc's `models` extra" in refusal(made["gpt2"].folder)
+
+
+def test_a_name_is_fetched_from_the_hub_and_an_unsupported_model_only_in_part(
+    made, changed, refusal, monkeypatch
+):
+    import huggingface_hub
+
+    def download(name, file):
+        asked.append(file)
+        if name == "no/network" or not (folders[name] / file).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError("the network is down\nand so on")
+        return folders[name] / file
+
+    def cached(name, file):
+        return None if name == "no/network" else object()
+
+    asked = []
+    folders = {"tiny/odd": made["odd"].folder, "tiny/bad": changed("llama", hidden_act="mish")}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
+    assert "could not be downloaded (the network is down)" in refusal("no/network")
+    assert 'hidden_act "mish"' in refusal("tiny/bad")
+    assert "model.safetensors" not in asked
+    assert LanguageModel("tiny/odd").context == CONTEXT
+    assert "2.safetensors" in asked
