@@ -1,9 +1,7 @@
 import dataclasses
 import math
-import re
 import struct
 from importlib.metadata import entry_points
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,14 +12,6 @@ from uopc.runtime.cpu import CPUDevice
 
 COPY = program(kernel("a[chunk] = b[chunk];", OUT, IN, chunks=3), size=3, inputs=1)
 INCREMENT = kernel("a[chunk] += 1;", OUT, symbol="increment", chunks=3)
-
-
-def test_the_readme_example_runs(monkeypatch, kernel_cache):
-    monkeypatch.setenv("XDG_CACHE_HOME", kernel_cache)
-    text = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
-    assert names["result"].tolist() == [2, 4, 6]
 
 
 def test_the_device_is_an_entry_point():

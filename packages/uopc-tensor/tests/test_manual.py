@@ -1,25 +1,81 @@
-"""The examples in the README and the docs run, each page's in one namespace."""
+"""The examples in docs/ and in every README run: each page in order, in one namespace and folder.
 
+| Fence | Its lines |
+|---|---|
+| `python` | Are run. (`py` marks code that needs a download or another machine, and is not.) |
+| `LANGUAGE output` | Are what the code above printed |
+| `console` | Are commands after `$`, each with what it prints. `$ cat FILE` gives the file |
+
+In what is printed, `...` stands for any text.
+"""
+
+import doctest
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
-from uopc.tensor import Tensor
+from uopc.cli import main
+from uopc.tensor import plans
 
-PACKAGE = Path(__file__).resolve().parents[1]
-DOCS = PACKAGE.parents[1] / "docs"
+ROOT = Path(__file__).resolve().parents[3]
+FENCED = re.compile(r"^```([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# What a page needs besides uopc-tensor.
+NEEDS = {
+    "docs/checkpoints.md": "safetensors",
+    "docs/distributed.md": "mpi4py",
+    "docs/onnx.md": "onnx",
+}
+# The tests of uopc-runtime-cuda run these.
+ELSEWHERE = {"docs/gpus.md", "packages/uopc-runtime-cuda/README.md"}
+PAGES = [
+    path.relative_to(ROOT).as_posix()
+    for pattern in ("README.md", "docs/*.md", "packages/*/README.md")
+    for path in sorted(ROOT.glob(pattern))
+    if re.search("^```(python|console)$", path.read_text(encoding="utf-8"), re.MULTILINE)
+]
 
 
-@pytest.mark.parametrize(
-    "page", [PACKAGE / "README.md", DOCS / "jit.md", DOCS / "checkpoints.md"], ids=lambda p: p.name
-)
-def test_the_examples_hold(page):
-    if not page.exists():
-        pytest.skip("the docs come only with a checkout")
-    if page.name == "checkpoints.md":
-        pytest.importorskip("safetensors")
-    examples = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    assert any("assert " in example for example in examples)
-    Tensor.manual_seed(0)
-    exec(compile("\n".join(examples), page.name, "exec"), {})
+def require_printed(expected, printed):
+    if not doctest.OutputChecker().check_output(
+        expected.strip(), printed.strip(), doctest.ELLIPSIS
+    ):
+        assert printed == expected  # It fails, and shows the difference.
+
+
+def run_commands(session, capsys):
+    for command, expected in re.findall(r"(?ms)^\$ ([^\n]*)\n(.*?)(?=^\$ |\Z)", session):
+        program, *arguments = shlex.split(command)
+        if program == "cat":
+            Path(*arguments).write_text(expected, encoding="utf-8")
+        else:
+            assert program == "uopc"
+            main(arguments)
+            require_printed(expected, "".join(capsys.readouterr()))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in ELSEWHERE])
+def test_the_examples_hold(page, tmp_path, monkeypatch, capsys):
+    if page in NEEDS:
+        pytest.importorskip(NEEDS[page])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(plans, "_PLANS", type(plans._PLANS)())  # As in a new process.
+    text, names, printed = (ROOT / page).read_text(encoding="utf-8"), {}, ""
+    for block in FENCED.finditer(text):
+        if block[1] == "python":
+            lines_before = "\n" * text.count("\n", 0, block.start(2))
+            exec(compile(lines_before + block[2], ROOT / page, "exec"), names)
+            printed = "".join(capsys.readouterr())
+        elif block[1].endswith(" output"):
+            require_printed(block[2], printed)
+        elif block[1] == "console":
+            run_commands(block[2], capsys)
+
+
+@pytest.mark.skipif(not PAGES, reason="the docs come only with a checkout")
+def test_every_link_between_pages_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        prose = re.sub(r"`[^`\n]*`", "", FENCED.sub("", page.read_text(encoding="utf-8")))
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"

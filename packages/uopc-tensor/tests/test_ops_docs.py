@@ -14,13 +14,6 @@ PAGE = Path(__file__).resolve().parents[3] / "docs" / "pytorch.md"
 pytestmark = pytest.mark.skipif(not PAGE.exists(), reason="the docs come only with a checkout")
 
 
-def test_the_example_runs():
-    (example,) = re.findall(r"(?ms)^```python\n(.*?)^```", PAGE.read_text("utf-8"))
-    names = {}
-    exec(example, names)
-    assert names["model"].norm.running_var.tolist() != [1] * 8
-
-
 def test_every_operation_is_listed_and_has_a_docstring():
     section = PAGE.read_text("utf-8").split("## Operations")[1]
     names = {name for name in dir(Operations) if name[0] != "_"} - set(dir(TensorBase))

@@ -1,15 +1,11 @@
 """Random scripts show the same values as on an eager model. `fuzz_scripts.py` runs more seeds."""
 
-import re
-from pathlib import Path
 from unittest import mock
 
 import pytest
 from fuzz_scripts import failure_of, interpreted, random_script, run, shrunk
 
 from uopc.tensor import realize, settings
-
-KERNELS_PAGE = Path(__file__).resolve().parents[3] / "docs" / "kernels.md"
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -35,11 +31,3 @@ def test_overwriting_memory_that_is_still_in_use_is_noticed():
             error = failure_of(lines, 3, 0.0)
             assert isinstance(error, AssertionError)
             assert shrunk(lines, (3, 0.0), error) == [lines[1], *lines[3:]]
-
-
-@pytest.mark.skipif(not KERNELS_PAGE.exists(), reason="the docs come only with a checkout")
-def test_a_kernel_from_the_manual_runs_on_tensors():
-    names = {}
-    for block in re.findall(r"(?ms)^```python\n(.*?)^```", KERNELS_PAGE.read_text("utf-8")):
-        exec(block, names)
-    assert names["product"].shape == (12, 16)
