@@ -313,9 +313,9 @@ def kernel_shares(context: Context) -> None:
                     )
 
 
-def _include(context: Context, title: str, module: str) -> None:
+def _include(context: Context, title: str, module: str, *arguments: str) -> None:
     """Add the output of a benchmark that is a program of its own."""
-    command = [sys.executable, "-m", f"benchmarks.{module}"]
+    command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
     done = subprocess.run(
         command, cwd=ROOT, env=environment(), stdout=subprocess.PIPE, text=True, check=False
     )
@@ -328,6 +328,11 @@ def _include(context: Context, title: str, module: str) -> None:
 def ladder(context: Context) -> None:
     """a matrix product, from naive loops to the full schedule"""
     _include(context, "GEMM ladder", "ladder")
+
+
+def ranks(context: Context) -> None:
+    """training steps in two MPI ranks, and the share spent communicating"""
+    _include(context, "Two ranks", "ranks", *context.patterns)
 
 
 def rewriting(context: Context) -> None:
@@ -352,6 +357,7 @@ SECTIONS: dict[str, Callable[[Context], None]] = {
     "sharing": sharing,
     "kernels": kernel_shares,
     "ladder": ladder,
+    "ranks": ranks,
     "ir": rewriting,
     "language": language,
 }
