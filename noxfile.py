@@ -238,6 +238,19 @@ def models(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def browser(session: nox.Session) -> None:
+    """Use the page that `explain` writes in headless Chromium, and save screenshots of it."""
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        session.error("needs chromium and chromedriver on PATH")
+    session.install(*from_checkout(["uopc-tensor"]), *group("browser"))
+    folder = Path(session.create_tmp()).resolve()
+    environment = {"UOPC_CACHE": str(folder / "cache"), "UOPC_SCREENSHOTS": str(folder)}
+    tests = "packages/uopc-tensor/tests/browser_page.py"
+    session.run("pytest", "-q", tests, *session.posargs, env=environment)
+    session.log(f"the screenshots are in {folder}")
+
+
+@nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Time uopc against PyTorch, JAX, NumPy and tinygrad. `nox -s bench -- --help` has more."""
     session.install(*from_checkout(["uopc-tensor"]), *group("bench"))
