@@ -48,7 +48,7 @@ def _spread(node: UOp, target: Target) -> UOp:
     kept, popped = node.shape, [n for n in source.shape[len(node.shape) :] if n > 1]
     length, rest = popped[0], popped[1:]
     # An even split of at least half as many parts is better than a remainder.
-    even = range(most, most // 2, -min(target.threads, most))
+    even = range(most, most // 2, -1 if target.shared_bytes else -min(target.threads, most))
     parts = next((n for n in even if length % n == 0), min(most, length))
     source = source.reshape((*kept, *popped))
     axis, covered = len(kept), length - length % parts
