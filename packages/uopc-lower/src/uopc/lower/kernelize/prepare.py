@@ -12,6 +12,7 @@ from typing import Final
 from uopc.ir import Ops, PatternMatcher, UOp, UOpError, UPat, dtypes, graph_rewrite, sink
 from uopc.ir.algebra import simplify_exactly
 from uopc.ir.dtype import DType, Number
+from uopc.ir.fragments import require_matrices
 from uopc.ir.ops import CheckArg
 from uopc.lower.costs import size
 
@@ -60,6 +61,7 @@ def _simplified(graph: UOp) -> UOp:
 
 
 def _refuse_unshaped(node: UOp) -> None:
+    require_matrices(node, "lower")
     if node.op in _LOOP_OPS or (node.op is Ops.LOAD and (len(node.src) > 1 or node.arg)):
         raise UOpError(f"lower: {node.op.name} belongs in a loop program, not among values")
     if node.op is Ops.VAR:
