@@ -250,6 +250,27 @@ def browser(session: nox.Session) -> None:
     session.log(f"the screenshots are in {folder}")
 
 
+ON_DEVICE = "packages/uopc-runtime-cuda/tests/on_device.py"
+
+
+@nox.session(default=False, name="cuda-sim")
+def cuda_sim(session: nox.Session) -> None:
+    """Run the whole operation suite and both fuzzers in the GPU simulator."""
+    needs = nox.project.dependency_groups(PACKAGES["uopc-runtime-cuda"], "test")
+    session.install(*from_checkout(needs), "pytest-xdist", "hypothesis")
+    if not install_small_torch(session):
+        session.install(TORCH)
+    session.run("python", ON_DEVICE, "cuda-sim", *session.posargs)
+
+
+@nox.session(default=False)
+def gpu(session: nox.Session) -> None:
+    """On an NVIDIA GPU: test the primitives and the operations, and time uopc beside PyTorch."""
+    needs = nox.project.dependency_groups(PACKAGES["uopc-runtime-cuda"], "test")
+    session.install(*from_checkout(needs), "pytest-xdist", "hypothesis", TORCH)
+    session.run("python", ON_DEVICE, "cuda", *session.posargs)
+
+
 @nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Time uopc against PyTorch, JAX, NumPy and tinygrad. `nox -s bench -- --help` has more."""

@@ -92,6 +92,8 @@ def random_case(seed, toolchain=HOST):
     if toolchain.target:
         machine = {name: x for name, x in machine.items() if name not in ("bits", "fma")}
         machine |= toolchain.target
+    if toolchain.gpu and rng.random() < 0.2:
+        machine["shared_bytes"] = rng.choice([2048, 8192])
     options = rng.choice([{}] * 8 + [{"opt": 0}])
     if rng.random() < 0.12 and nested_work(graph) < 2e7:
         options = options | {"fuse_reduce": True}

@@ -13,9 +13,12 @@ from typing import NamedTuple
 from allowed import RUN_ERRORS
 
 from uopc.ir.abi import CHECK_ERRORS, CompileError, DeviceOptions, Region
+from uopc.ir.abi.disk import DiskCache
 from uopc.ir.abi.elements import ScalarPacker
 from uopc.runtime.cpu import CPUDevice
 from uopc.runtime.cpu.compiler import FLAGS
+from uopc.runtime.cuda import CUDADevice, CUDASimulator
+from uopc.runtime.cuda.compiler import Compiler
 
 POISON = 0x7B  # Repeated, it is a large number of every type.
 
@@ -30,17 +33,26 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Toolchain:
-    """`target` has the fields that it needs in a Target. Without `runs`, it only compiles."""
+    """`target` has the fields that it needs in a Target. Without `runs`, it only compiles.
+
+    `gpu` is the name of a CUDA device, or "nvrtc".
+    """
 
     compiler: str | None = None
     flags: tuple = ()
     target: dict = dataclasses.field(default_factory=dict)
     emulator: str | None = None
     runs: bool = True
+    gpu: str | None = None
 
     @property
     def missing(self):
         """Why this machine cannot use it."""
+        if self.gpu:
+            try:
+                gpu(self.gpu)
+            except RuntimeError as error:
+                return str(error)
         if any(flag.startswith("-march") for flag in self.flags) and platform.machine() != "x86_64":
             return "needs an x86-64 machine"
         absent = [
@@ -49,6 +61,12 @@ class Toolchain:
         return absent and f"needs {' and '.join(absent)}"
 
     def run(self, program, inputs, scalars):
+        if self.gpu and self.runs:
+            return on_device(gpu(self.gpu), program, inputs, scalars)
+        if self.gpu:
+            for kernel in {kernel.symbol: kernel for kernel in program.kernels}.values():
+                gpu(self.gpu).build(kernel)
+            return None
         if not self.runs:
             return self.build(source_of(program), "-c", "-o", os.devnull)
         program = dataclasses.replace(program, kernels=tuple(map(unsettled, program.kernels)))
@@ -78,6 +96,7 @@ SSE2, NEON, AVX512 = (
     vectors("neon", 16, 32),
     vectors("avx512", 64, 32),
 )
+GPU = vectors("sm_80", 16, 16) | {"shared_bytes": 99 << 10}  # The least from sm_80 on.
 TOOLCHAINS = {
     "host": HOST,
     "clang": Toolchain("clang"),
@@ -86,6 +105,9 @@ TOOLCHAINS = {
     "neon": Toolchain("aarch64-linux-gnu-gcc", (), NEON, "qemu-aarch64"),
     "avx512": Toolchain("gcc", ("-march=skylake-avx512",), AVX512, runs=False),
     "avx512-clang": Toolchain("clang", ("-march=skylake-avx512",), AVX512, runs=False),
+    "cuda-sim": Toolchain(target=GPU, gpu="cuda-sim"),
+    "nvrtc": Toolchain(target=GPU, gpu="nvrtc", runs=False),
+    "cuda": Toolchain(target=GPU, gpu="cuda"),
 }
 
 
@@ -107,6 +129,14 @@ def unsettled(kernel):
 def device(compiler, flags):
     flags = (*flags, *shlex.split(os.environ.get("CFLAGS", "")))
     return CPUDevice(DeviceOptions(compiler=compiler, flags=flags))
+
+
+@functools.cache
+def gpu(name):
+    if name == "nvrtc":
+        return Compiler(GPU["isa"], DiskCache(None, "unused"))
+    options = DeviceOptions(flags=tuple(shlex.split(os.environ.get("CFLAGS", ""))))
+    return {"cuda": CUDADevice, "cuda-sim": CUDASimulator}[name](options)
 
 
 def on_device(device, program, inputs, scalars):

@@ -16,10 +16,11 @@ ACCESS_BYTES: Final = 16  # The widest load or store.
 BLOCKS_PER_PROCESSOR: Final = 4
 
 # One block does this many operations in the time of a few launches.
-_SHORT_ROW: Final = 1 << 17
+_SHORT_ROW: Final = 1 << 16
 # A part of a split reduction gives its block at least this many terms, or steps of a product.
 _MIN_PART_TERMS: Final = 1 << 14
-_MIN_PART_DEPTH: Final = 512
+_MIN_PART_DEPTH: Final = 128
+_MIN_PRODUCT_PARTS: Final = 4  # Fewer do not repay the second kernel.
 _TILE_RESULTS: Final = 64 * 64
 
 
@@ -47,7 +48,8 @@ def reduction_parts(
 ) -> int:
     """Into how many parts to split the `terms` of each result, to have blocks for the whole GPU."""
     if product:
-        return min(target.threads // max(results // _TILE_RESULTS, 1), terms // _MIN_PART_DEPTH)
+        parts = min(target.threads // max(results // _TILE_RESULTS, 1), terms // _MIN_PART_DEPTH)
+        return parts if parts >= _MIN_PRODUCT_PARTS else 1
     together = min(results, WARP) if down_columns else 1
     if 4 * results >= target.threads * together and not down_columns:
         return 1

@@ -66,9 +66,11 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
         return 1
     nests = in_place(kernel.nests)
     nbytes, total = max(_nbytes(nests), 1), Span(kernel.rows).size
-    widest = max([Span(nest.axes).size for nest in nests] + [x.shape[0] for x in _passed(nests)])
-    if any(shares_an_operand(nest, kernel.rows[-1]) for nest in nests):
+    widest = max([Span(nest.loops).size for nest in nests])
+    if products := [nest for nest in nests if shares_an_operand(nest, kernel.rows[-1])]:
         wanted = _PRODUCT_ROWS if total >= _PRODUCT_ROWS * target.threads else _MIN_PRODUCT_ROWS
+        # A row of the kernel, such as an image, may itself be many rows of its product.
+        wanted = ceil_div(wanted, min([_uses_in_a_row(nest, kernel.rows[-1]) for nest in products]))
     else:
         # A warp for each row, or more rows if they are too short to give each thread an access.
         wanted = max(THREADS // WARP, THREADS * ACCESS_BYTES // 4 // widest)
@@ -76,6 +78,13 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
         wanted = min(wanted, _STREAMING_BYTES // nbytes, fewer_for_more_blocks)
     most = max(min(wanted, row_bytes(target) // nbytes), 1)
     return min(1 << (most.bit_length() - 1), Span(kernel.rows[-1:]).size)
+
+
+def _uses_in_a_row(nest: LoopNest, rows: UOp) -> int:
+    """For how many results of one row the operand that all rows share stays the same."""
+    operands = [nest.scopes[x] for reduction in nest.reductions for x in reduction.src[0].src]
+    shared = frozenset().union(*[axes for axes in operands if rows not in axes])
+    return Span(axis for axis in nest.axes if axis not in shared).size
 
 
 def _in_blocks(kernel: RowKernel, team: Team, count: int) -> list[LoopNest]:
