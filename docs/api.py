@@ -61,6 +61,7 @@ def _members(owner: Any) -> Iterator[str]:
         is_state = member.labels == {"instance-attribute"} and member.value is not None
         if is_state or (name[0] == "_" and name != "__call__"):
             continue
+        name = f"{owner.name}.{name}" if member.labels & {"staticmethod", "classmethod"} else name
         if text := " ".join(_text(member).split()).replace("|", r"\|"):
             row = f"| `{_signature(name, member)}` | {text} |"
             families.setdefault(member.parent.name, []).append(row)
@@ -87,8 +88,7 @@ def _signature(name: str, member: Any) -> str:
         words.append(
             stars + each.name + f"={each.default}" * (not stars and each.default is not None)
         )
-    on_class = member.labels & {"staticmethod", "classmethod"}
-    return f"{member.parent.name + '.' if on_class else ''}{name}({', '.join(words)})"
+    return f"{name}({', '.join(words)})"
 
 
 def _text(member: Any) -> str:
