@@ -40,7 +40,7 @@ class Config:
         return value
 
     def number(self, name: str, default: float | None = None) -> float:
-        value = self.settings.get(name, default)
+        value: Any = self.settings.get(name, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise self._invalid(name, "a positive number")
         return float(value)

@@ -133,7 +133,7 @@ class Weights:
     def _places(self) -> dict[str, tuple[Any, str]]:
         safetensors = _library("safetensors")
         _library("ml_dtypes")  # It teaches NumPy bfloat16.
-        places = {}
+        places: dict[str, tuple[Any, str]] = {}
         for path in self._paths():
             try:
                 # The pages of a mapped file would count as the process's memory a second time.

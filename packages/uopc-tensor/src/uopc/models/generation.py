@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import os
@@ -66,11 +67,13 @@ class LanguageModel:
         """The text of the tokens, in pieces as they arrive, when they follow the tokens `after`."""
         # A token's text depends on what precedes it, and a character may take several tokens.
         # The tokenizer's own stream raises on some broken characters, and drops a last one.
-        shown, waiting = list(after), []
+        shown = list(after)
+        waiting: list[int] = []
 
         def added() -> str:
             old, new = map(self._tokenizer.decode, (shown, shown + waiting))
-            return str(new[len(os.path.commonprefix([old, new])) :])
+            same = sum(itertools.takewhile(bool, map(operator.eq, old, new)))
+            return str(new[same:])
 
         for token in tokens:
             waiting.append(token)
