@@ -11,7 +11,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Final
 
-from uopc.onnx.graphs import Graph, Node, expansion
+from uopc.ir import DType
+from uopc.onnx.graphs import Graph, Node, Port, expansion
 from uopc.onnx.values import MAX_KNOWN, Constant, Value
 from uopc.tensor import Tensor
 
@@ -50,8 +51,9 @@ def apply(node: Node, scope: Mapping[str, Value]) -> dict[str, Value]:
 def _results(
     node: Node, inputs: Sequence[Value | None], scope: Mapping[str, Value]
 ) -> dict[str, Value]:
+    _check_dtypes(node, inputs)
     if node.operator is None:
-        types = tuple(None if value is None else value.dtype for value in inputs)
+        types = tuple(None if x is None else Port(x.dtype, x.shape) for x in inputs)
         body = expansion(node.kind, node.definition, node.opset, types)
         inner = _run(body, {}, inputs)
         results = {x: inner[y] for x, y in zip(node.outputs, body.outputs) if x and y in inner}
@@ -63,6 +65,21 @@ def _results(
         if name and name not in results:
             raise ValueError(f"it cannot give the output {name!r}")
     return results
+
+
+def _check_dtypes(node: Node, inputs: Sequence[Value | None]) -> None:
+    """ONNX promotes nothing, and `Tensor` would."""
+    bound: dict[str, DType] = {}
+    for value, formal in zip(inputs, node.formals + node.formals[-1:] * len(inputs)):
+        if value is None:
+            continue
+        if value.dtype not in formal.dtypes:
+            raise TypeError(f"it is not defined on {value.dtype}")
+        if (
+            formal.variable
+            and (first := bound.setdefault(formal.variable, value.dtype)) != value.dtype
+        ):
+            raise TypeError(f"it needs one dtype, got {first} and {value.dtype}")
 
 
 def _folded(node: Node, inputs: tuple[Value | None, ...]) -> dict[str, Value]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import typing
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
@@ -25,6 +26,7 @@ from uopc.onnx.values import CODES, Value, dtype_of, stored
 FIRST_OPSET: Final = 11
 LAST_OPSET: Final = 29
 _DOMAINS: Final = ("", "ai.onnx")
+_TYPE_NAME: Final = onnx.TensorProto.DataType.Name
 
 
 class Port(NamedTuple):
@@ -32,6 +34,13 @@ class Port(NamedTuple):
 
     dtype: DType
     shape: tuple[int | str | None, ...] | None
+
+
+class Formal(NamedTuple):
+    """What the standard allows for an input. Inputs with the same `variable` share a dtype."""
+
+    dtypes: frozenset[DType]
+    variable: str | None
 
 
 @dataclass(eq=False)
@@ -44,7 +53,8 @@ class Node:
     outputs: tuple[str, ...]
     operator: Operator | None
     attributes: dict[str, Any]
-    opset: int
+    opset: int = LAST_OPSET
+    formals: tuple[Formal, ...] = ()
     definition: bytes = b""  # A composite's message.
     folded: dict[object, dict[str, Value]] = field(default_factory=dict)  # For constant inputs.
 
@@ -127,6 +137,9 @@ class Reader:
             with self._noting():
                 constants[tensor.name] = stored(tensor)
         inputs = [info.name for info in proto.input if info.name not in constants]
+        defined = Counter([*inputs, *constants, *(x for node in proto.node for x in node.output)])
+        if repeated := [name for name, count in defined.items() if name and count > 1]:
+            raise ValueError(f"the graph defines {repeated[0]!r} twice")
         return Graph(inputs, [x.name for x in proto.output], self.nodes(proto.node), constants)
 
     def nodes(self, protos: Iterable[onnx.NodeProto]) -> list[Node]:
@@ -143,6 +156,7 @@ class Reader:
         name = proto.name or next(filter(None, outputs), "")
         _validate(f"{kind} {name!r}", proto, schema)
         node = Node(kind, name, inputs, outputs, OPERATORS.get(kind), {}, self._opset)
+        node.formals = _formals(kind, self._opset)
         if node.operator is None:
             node.definition = proto.SerializeToString()
             return node
@@ -202,6 +216,18 @@ def _trimmed(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(names[:count])
 
 
+@functools.cache
+def _formals(kind: str, opset: int) -> tuple[Formal, ...]:
+    names = {f"tensor({_TYPE_NAME(code).lower()})": dtype for dtype, code in CODES.items()}
+    return tuple(
+        Formal(
+            frozenset(names[name] for name in formal.types if name in names),
+            formal.type_str if formal.is_homogeneous else None,
+        )
+        for formal in defs.get_schema(kind, opset).inputs
+    )
+
+
 def _validate(label: str, proto: onnx.NodeProto, schema: defs.OpSchema) -> None:
     """Check a node against the standard."""
     for what, count, least, most in (
@@ -215,7 +241,7 @@ def _validate(label: str, proto: onnx.NodeProto, schema: defs.OpSchema) -> None:
             raise ValueError(f"{label} lacks its input {formal.name}")
     given, formals = {each.name: each.type for each in proto.attribute}, schema.attributes
     for name, kind in given.items():
-        if name not in formals or int(formals[name].type) != kind:
+        if name not in formals or formals[name].type.value != kind:
             described = AttributeProto.AttributeType.Name(kind).lower()
             raise ValueError(f"{label} cannot have the {described} attribute {name}")
     for name, attribute in formals.items():
@@ -224,15 +250,18 @@ def _validate(label: str, proto: onnx.NodeProto, schema: defs.OpSchema) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def expansion(kind: str, definition: bytes, opset: int, types: tuple[DType | None, ...]) -> Graph:
+def expansion(kind: str, definition: bytes, opset: int, types: tuple[Port | None, ...]) -> Graph:
     """The graph by which ONNX defines a composite node, for inputs of these types."""
-    schema, function = defs.get_schema(kind, opset), onnx.FunctionProto()
+    schema: Any = defs.get_schema(kind, opset)  # Its stubs lack the functions.
+    function = onnx.FunctionProto()
     if schema.has_function:
-        version = max(each for each in schema.function_opset_versions if each <= opset)
+        version = _nearest(schema.function_opset_versions, opset)
         function.ParseFromString(schema.get_function_with_opset_version(version))
     else:
-        version = max(x for x in schema.context_dependent_function_opset_versions if x <= opset)
-        protos = [helper.make_tensor_type_proto(CODES[x], None) if x else None for x in types]
+        version = _nearest(schema.context_dependent_function_opset_versions, opset)
+        protos = [
+            helper.make_tensor_type_proto(CODES[x.dtype], x.shape) if x else None for x in types
+        ]
         encoded = [proto.SerializeToString() if proto else b"" for proto in protos]
         function.ParseFromString(
             schema.get_context_dependent_function_with_opset_version(version, definition, encoded)
@@ -245,6 +274,10 @@ def expansion(kind: str, definition: bytes, opset: int, types: tuple[DType | Non
     _bind(function.node, given, absent)
     with Reader(opset_of(function.opset_import)) as reader:
         return Graph(list(function.input), list(function.output), reader.nodes(function.node))
+
+
+def _nearest(versions: Sequence[int], opset: int) -> int:
+    return max((version for version in versions if version <= opset), default=min(versions))
 
 
 def _bind(

@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import inliner
 
-from uopc.onnx import weights
+from uopc.onnx import passes
 from uopc.onnx.evaluation import evaluate
 from uopc.onnx.graphs import Port, Reader, opset_of
 from uopc.onnx.values import as_tensor
@@ -37,8 +37,10 @@ class Model:
             self.outputs = reader.ports(proto.graph.output)
         if undefined := graph.needs():
             raise ValueError(f"the graph reads {min(undefined)!r} before anything defines it")
-        self.parameters = weights.take_parameters(graph) if trainable else {}
-        weights.precompute(graph)
+        self.parameters = passes.take_parameters(graph) if trainable else {}
+        passes.join_log_sum_exp(graph)
+        passes.precompute(graph)
+        passes.pack(graph)
         self._graph = graph
 
     def __call__(self, /, *ordered: Any, **named: Any) -> dict[str, Tensor]:

@@ -28,7 +28,7 @@ _UNARY: Final[dict[str, Callable[[Tensor], Tensor]]] = {
     "Exp": Tensor.exp,
     "Expm1": Tensor.expm1,
     "Floor": Tensor.floor,
-    "HardSwish": lambda x: x * _hard_sigmoid(x, alpha=1 / 6),
+    "HardSwish": lambda x: x * (x / 6 + 0.5).clamp(0, 1),
     "IsNaN": Tensor.isnan,
     "Log": Tensor.log,
     "Log1p": Tensor.log1p,

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Literal
 
-from uopc.onnx.operators.reductions import widened
+from uopc.onnx.operators.reductions import log_sum_exp_parts, widened
 from uopc.onnx.operators.shapes import axis_of, flatten
 from uopc.onnx.registry import operator
 from uopc.tensor import Tensor
@@ -31,12 +31,17 @@ def _along_axis(
     return function(flatten(x, axis=axis), 1).reshape(x.shape)
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    top, rest = log_sum_exp_parts(widened(x), [axis])
+    return (x - top - rest).cast(x.dtype)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return x.argmax(axis).one_hot(x.shape[axis], x.dtype).movedim(-1, axis)
 
 
 operator("Softmax")(functools.partial(_along_axis, Tensor.softmax))
-operator("LogSoftmax")(functools.partial(_along_axis, Tensor.log_softmax))
+operator("LogSoftmax")(functools.partial(_along_axis, _log_softmax))
 operator("Hardmax")(functools.partial(_along_axis, _hardmax))
 
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Final
+
 from uopc.ir import DType
 from uopc.onnx.operators.reductions import widened
 from uopc.onnx.operators.shapes import axis_of
 from uopc.onnx.operators.windows import AutoPad, Sizes, convolve
 from uopc.onnx.registry import operator
 from uopc.tensor import Tensor, dtypes
+
+# So many products of bytes add up to less than 2**24. So f32 is exact, and faster than integers.
+_EXACT_TERMS: Final = 256
 
 
 def _spread(term: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -80,7 +86,12 @@ def _by_rows(term: Tensor) -> Tensor:
 def _matmul_integers(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return (_centred(a, None if a_zero is None else _by_rows(a_zero)) @ _centred(b, b_zero)).int()
+    rows = _centred(a, None if a_zero is None else _by_rows(a_zero)).float()
+    columns = _centred(b, b_zero).float()
+    if not rows.shape or not columns.shape or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(f"inner sizes differ, {a.shape} @ {b.shape}")
+    blocks = zip(rows.split(_EXACT_TERMS, -1), columns.split(_EXACT_TERMS, -min(b.ndim, 2)))
+    return functools.reduce(Tensor.__add__, [(left @ right).int() for left, right in blocks])
 
 
 @operator("QLinearMatMul")

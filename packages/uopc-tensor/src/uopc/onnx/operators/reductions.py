@@ -31,6 +31,20 @@ def _mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     return divide(total, total.full_like(math.prod(x.shape[axis] for axis in axes)))
 
 
+def log_sum_exp_parts(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
+    """The maximum and what log(sum(exp(x))) adds to it, which stays accurate when it is tiny."""
+    top = _extreme(x.detach(), axes, True, greatest=True)
+    top = top.isinf().where(0, top)
+    ones = x.eq(top).cast(x.dtype)
+    rest = ((x - top).exp() - ones).sum(axes, True)
+    return top, (rest + (ones.sum(axes, True) - 1)).log1p()
+
+
+def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    top, rest = log_sum_exp_parts(_real(x), axes)
+    return top + rest if keep else (top + rest).squeeze(axes)
+
+
 def _extreme(x: Tensor, axes: list[int], keep: bool, *, greatest: bool) -> Tensor:
     if all(x.shape[axis] for axis in axes):
         return x.max(axes, keep) if greatest else x.min(axes, keep)
@@ -41,7 +55,7 @@ _RULES: Final[dict[str, _Rule]] = {
     "ReduceL1": lambda x, axes, keep: x.abs().sum(axes, keep),
     "ReduceL2": lambda x, axes, keep: _real(x).norm(2, axes, keep),
     "ReduceLogSum": lambda x, axes, keep: _real(x).sum(axes, keep).log(),
-    "ReduceLogSumExp": lambda x, axes, keep: _real(x).logsumexp(axes, keep),
+    "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": functools.partial(_extreme, greatest=True),
     "ReduceMean": _mean,
     "ReduceMin": functools.partial(_extreme, greatest=False),

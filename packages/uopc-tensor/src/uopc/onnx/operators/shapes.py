@@ -183,13 +183,16 @@ def _pad(
     counted("pads", pads, 2 * len(chosen))
     given = dict(zip(chosen, zip(pads, pads[len(chosen) :])))
     margins = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
+    cuts = [(min(before, 0), min(after, 0)) for before, after in margins]
+    margins = [(max(before, 0), max(after, 0)) for before, after in margins]
     if mode == "constant":
-        return x.pad(margins, None if value is None or not value.numel() else value.reshape(()))
-    x = x.pad([(min(before, 0), min(after, 0)) for before, after in margins])
-    for axis, ((before, after), size) in enumerate(zip(margins, x.shape)):
-        if max(before, after) > 0:
+        x = x.pad(margins, None if value is None or not value.numel() else value.reshape(()))
+        return x.pad(cuts)
+    x = x.pad(cuts)
+    for axis, (margin, size) in enumerate(zip(margins, x.shape)):
+        if any(margin):
             # Each place says where it reads, since a margin may be longer than the tensor.
-            places = np.pad(np.arange(size), (max(before, 0), max(after, 0)), mode)
+            places = np.pad(np.arange(size), margin, mode)
             x = x.index_select(axis, Tensor(places))
     return x
 

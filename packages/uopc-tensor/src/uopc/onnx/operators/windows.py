@@ -39,6 +39,7 @@ class _Windows:
         auto_pad: AutoPad,
     ) -> None:
         self.lengths, self.rank = x.shape[2:], x.ndim - 2
+        self._auto_pad = auto_pad
         if self.rank not in _CONVOLUTIONS:
             raise NotImplementedError(f"not supported: windows over the shape {x.shape}")
         self.sizes = counted("the kernel's shape", sizes, self.rank)
@@ -63,6 +64,8 @@ class _Windows:
             room = length + sum(margin) - span
             last = -(-room // step) * step
             found.append((0, last - room if ceil_mode and 0 <= last < length + margin[0] else 0))
+        if self._auto_pad == "VALID" and any(map(any, found)):  # Runtimes differ in the size.
+            raise NotImplementedError("not supported: auto_pad=VALID with ceil_mode")
         return found
 
     def padded(self, x: Tensor, ceil_mode: int, fill: Number | None = None) -> Tensor:
@@ -140,9 +143,9 @@ def _convolve_transposed(
     if output_shape:
         sizes = zip(full.shape[2:], extra, counted("output_shape", output_shape, rank))
         totals = [size + more - wanted for size, more, wanted in sizes]
-        # An output that is larger than the full one grows at its end.
-        halves = _halved(totals, auto_pad)
-        cuts = [pair if total >= 0 else (0, total) for pair, total in zip(halves, totals)]
+        if min(totals) < -(auto_pad == "NOTSET"):  # Runtimes differ in where it would grow.
+            raise NotImplementedError(f"not supported: an output of {output_shape}, with margins")
+        cuts = _halved(totals, auto_pad)
     y = _padded(_padded(full, [(0, more) for more in extra]), [(-a, -b) for a, b in cuts])
     return (y if bias is None else y + bias.reshape(y.shape[1], *[1] * rank)).cast(x.dtype)
 
@@ -188,6 +191,9 @@ def _average_pool(
     windows = _Windows(x, kernel_shape, strides, dilations, pads, auto_pad)
     totals = windows.sums(windows.padded(widened(x), ceil_mode))
     overhangs = windows.overhangs(ceil_mode)
+    if count_include_pad and pads is None and any(map(any, overhangs)):
+        # ONNX's reference then counts the overhang as padding, and onnxruntime does not.
+        raise NotImplementedError("not supported: count_include_pad with ceil_mode and no pads")
     if not any(map(any, [*overhangs, *([] if count_include_pad else windows.margins)])):
         return (totals / math.prod(windows.sizes)).cast(x.dtype)
     ones = _padded(Tensor.ones(1, 1, *windows.lengths), windows.margins, bool(count_include_pad))

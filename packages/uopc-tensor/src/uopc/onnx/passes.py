@@ -1,14 +1,21 @@
-"""Work on a graph's constants that is done once, when it is loaded."""
+"""Work on a graph that is done once, when it is loaded."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Iterable
+from typing import Final
 
 from uopc.onnx.evaluation import apply
 from uopc.onnx.graphs import Graph, Node
+from uopc.onnx.registry import OPERATORS, Operator
 from uopc.onnx.values import MAX_KNOWN, Value
 from uopc.tensor import Tensor
+
+# Outputs of a product in one panel of its weight: the widest register tile, which others divide.
+_PANEL: Final = 64
 
 
 def take_parameters(graph: Graph) -> dict[str, Tensor]:
@@ -31,6 +38,22 @@ def take_parameters(graph: Graph) -> dict[str, Tensor]:
 def _is_setting(node: Node, position: int) -> bool:
     is_statistic = node.kind == "BatchNormalization" and position > 2
     return is_statistic or (node.operator is not None and node.operator.reads(position))
+
+
+def join_log_sum_exp(graph: Graph) -> None:
+    """Compute Log(ReduceSum(Exp(x))) as one operator, which neither overflows nor cancels."""
+    makers = {name: node for node in graph.nodes for name in node.outputs}
+    for position, node in enumerate(graph.nodes):
+        total = makers.get(node.inputs[0]) if node.kind == "Log" else None
+        powers = makers.get(total.inputs[0]) if total and total.kind == "ReduceSum" else None
+        if total and powers and powers.kind == "Exp":
+            graph.nodes[position] = dataclasses.replace(
+                total,
+                inputs=powers.inputs + total.inputs[1:],
+                outputs=node.outputs,
+                operator=OPERATORS["ReduceLogSumExp"],
+                folded={},
+            )
 
 
 def precompute(graph: Graph) -> None:
@@ -69,3 +92,39 @@ def _precomputed(node: Node, constants: dict[str, Value]) -> dict[str, Value] | 
 
 def _size(values: Iterable[Value]) -> int:
     return sum(math.prod(value.shape) for value in values)
+
+
+def pack(graph: Graph) -> None:
+    """Store the weights of products as panels, so that a register tile reads memory in order.
+
+    Each weight becomes a view of its panels, which lowering fuses into the product.
+    """
+    axes: defaultdict[str, set[int | None]] = defaultdict(set)
+    for node in graph.nodes:
+        for position, name in enumerate(node.inputs):
+            axes[name].add(_output_axis(node) if position == 1 else None)
+    for name, weight in graph.constants.items():
+        if len(axes[name]) != 1 or (axis := axes[name].pop()) is None:
+            continue
+        if not isinstance(weight, Tensor) or weight.device != "cpu" or weight.ndim < 2:
+            continue
+        if (axis := axis % weight.ndim) <= 1 and weight.shape[axis] % _PANEL == 0:
+            panels = weight.movedim(axis, -1).unflatten(-1, (-1, _PANEL)).movedim(-2, 0)
+            graph.constants[name] = panels.realize()
+            graph.nodes.insert(0, Node("unpack", name, (name,), (name,), _UNPACK, {"axis": axis}))
+
+
+def _output_axis(node: Node) -> int | None:
+    """The axis of a product's weight along which its outputs lie."""
+    if node.kind == "Conv" and node.attributes.get("group", 1) == 1:
+        return 0
+    if node.kind in ("MatMul", "Gemm"):
+        return 0 if node.attributes.get("transB") else -1
+    return None
+
+
+def _unpacked(panels: Tensor, *, axis: int) -> Tensor:
+    return panels.movedim(0, -2).flatten(-2).movedim(-1, axis)
+
+
+_UNPACK: Final = Operator(_unpacked, 1)

@@ -1,0 +1,135 @@
+"""Operators give what ONNX's node tests and onnxruntime give. `nox -s onnx` runs all node tests."""
+
+import numpy as np
+import pytest
+
+onnx = pytest.importorskip("onnx")
+
+import onnx_cases  # noqa: E402
+
+from uopc.onnx import backend  # noqa: E402
+from uopc.onnx.operators import COMPOSITES, OPERATORS  # noqa: E402
+
+
+def test_each_operator_passes_a_node_test():
+    waiting, faults = {*OPERATORS, *COMPOSITES} - {"Scan"}, {}  # Its cases are of older opsets.
+    for name, case in onnx_cases.cases().items():
+        nodes = onnx_cases.model_of(case).graph.node
+        if len(nodes) == 1 and nodes[0].op_type in waiting:
+            verdict, reason = onnx_cases.outcome(name)
+            if verdict == "faulty":
+                faults[name] = reason
+            if verdict == "passed":
+                waiting.remove(nodes[0].op_type)
+    assert (faults, waiting) == ({}, set())
+
+
+RANDOM = np.random.default_rng(0)
+ABSENT = None
+
+
+def floats(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def integers(dtype, *shape):
+    return RANDOM.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape, dtype)
+
+
+def case(kind, *inputs, opset=21, outputs=1, **attributes):
+    names = ["" if x is ABSENT else f"x{at}" for at, x in enumerate(inputs)]
+    node = onnx.helper.make_node(kind, names, [f"y{at}" for at in range(outputs)], **attributes)
+    feed = {name: np.asarray(x) for name, x in zip(names, inputs) if name}
+    return pytest.param(node, feed, opset, id=f"{kind}-{opset}")
+
+
+STEP = onnx.parser.parse_graph(
+    "step (float[] s, float[] x) => (float[] t, float[] y) { t = Sub(x, s) y = Mul(t, x) }"
+)
+SCAN = {"scan_input_axes": [-1], "scan_input_directions": [1], "scan_output_axes": [1]}
+IMAGES = floats(2, 4, 7, 8)
+SPECIAL = np.array([np.inf, -np.inf, np.nan, -0.0, 1], "f")
+WINDOWS = {"strides": [2, 3], "pads": [0, 1, 1, 2], "dilations": [2, 1]}
+POOL = {"kernel_shape": [2, 3], "ceil_mode": 1, **WINDOWS}
+
+
+@pytest.mark.parametrize(
+    ("node", "feed", "opset"),
+    [
+        case("Softmax", IMAGES, opset=11),
+        case("LogSoftmax", IMAGES, opset=12, axis=-2),
+        case("ReduceSum", IMAGES, opset=11, axes=[0, -1], keepdims=0),
+        case("ReduceMean", np.array([[-7, 0], [7, 0]], "i4"), [1]),
+        case("Squeeze", floats(1, 3, 1), opset=11, axes=[-1]),
+        case("Split", IMAGES, opset=11, outputs=2, axis=2, split=[3, 4]),
+        case("Slice", IMAGES, [-99, 2**63 - 1], [-(2**63), -(2**63)], [2, -1], [-1, -3]),
+        case("Pad", SPECIAL, [3, -1], mode="wrap"),
+        case("Pow", floats(5), np.full((1, 1), 2, "f")),
+        case("Pow", np.array([-3, 3], "i4"), [3, 19]),
+        case("Div", [-7, 7, -(2**62) - 1], [2, -2, 3]),
+        case("Conv", IMAGES, floats(6, 2, 2, 3), floats(6), group=2, **WINDOWS),
+        case("ConvTranspose", IMAGES, floats(4, 3, 2, 3), floats(6), group=2, **WINDOWS),
+        case("MaxPool", IMAGES, outputs=2, storage_order=1, **POOL),
+        case("AveragePool", IMAGES, count_include_pad=1, **POOL),
+        case("AveragePool", IMAGES, **POOL),
+        case("Resize", SPECIAL, ABSENT, ABSENT, [12]),
+        case("Resize", floats(2, 10), ABSENT, np.array([1, 0.7], "f"), mode="linear"),
+        case("ScatterND", IMAGES, [[1, -1], [1, 3]], floats(2, 7, 8), reduction="add"),
+        case("Scan", floats(2), floats(2, 3), outputs=2, body=STEP, num_scan_inputs=1, **SCAN),
+        case("DynamicQuantizeLinear", np.zeros(3, "f"), outputs=3),
+        case("MatMulInteger", integers("u1", 2, 3, 700), integers("u1", 700, 5), np.uint8(7)),
+        case("MatMulInteger", np.full((2, 2001), 255, "u1"), np.full((2001, 3), 255, "u1")),
+    ],
+)
+def test_what_the_node_tests_leave_out_matches_onnxruntime(node, feed, opset):
+    onnxruntime, helper = pytest.importorskip("onnxruntime"), onnx.helper
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in feed.items()
+    ]
+    outputs = list(map(helper.make_empty_tensor_value_info, node.output))
+    model = helper.make_model(
+        helper.make_graph([node], "graph", inputs, outputs),
+        opset_imports=[helper.make_opsetid("", opset)],
+        ir_version=10,
+    )
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    for result, wanted in zip(backend.run_node(node, feed, opset_version=opset), expected):
+        tolerance = 1e-5 * (wanted.dtype.kind == "f")
+        np.testing.assert_allclose(result, wanted, tolerance, tolerance, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("node", "feed", "opset"),
+    [
+        case(
+            "AveragePool",
+            IMAGES,
+            kernel_shape=[2, 2],
+            strides=[2, 2],
+            ceil_mode=1,
+            count_include_pad=1,
+        ),
+        case("MaxPool", IMAGES, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1, auto_pad="VALID"),
+        case("ConvTranspose", IMAGES, floats(4, 1, 1, 1), strides=[3, 3], auto_pad="SAME_UPPER"),
+        case("Resize", integers("u1", 2, 2), ABSENT, ABSENT, [3, 3], mode="linear"),
+        case("Dropout", IMAGES, np.float32(0.5), True),
+    ],
+)
+def test_what_runtimes_differ_in_is_refused(node, feed, opset):
+    with pytest.raises(NotImplementedError, match=f"{node.op_type} 'y0': not supported"):
+        backend.run_node(node, feed, opset_version=opset)
+
+
+@pytest.mark.parametrize(
+    ("node", "feed", "opset"),
+    [
+        case("Gather", IMAGES, [-3]),
+        case("GatherElements", floats(2), [-3]),
+        case("GatherND", IMAGES, [[0, 4]]),
+        case("ScatterND", floats(2, 2), [[0, 2]], floats(1)),
+    ],
+)
+def test_an_index_out_of_range_fails(node, feed, opset):
+    with pytest.raises(IndexError, match="out of range"):
+        backend.run_node(node, feed, opset_version=opset)
