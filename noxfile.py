@@ -215,6 +215,18 @@ def onnx(session: nox.Session) -> None:
     session.run("python", script, *session.posargs, env=environment)
 
 
+@nox.session(default=False, name="onnx-models")
+def onnx_models(session: nox.Session) -> None:
+    """Compare MiniLM with onnxruntime and ResNet-18 with PyTorch. This downloads 140 MB."""
+    needs = ("onnx", "onnxruntime", "huggingface-hub", "safetensors", "pytest")
+    session.install(*from_checkout(["uopc-tensor"]), *needs)
+    if not install_small_torch(session):
+        session.install(TORCH)
+    environment = {"UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve())}
+    tests = "benchmarks/tests/test_published_onnx.py"
+    session.run("pytest", "-q", "-m", "download", tests, *session.posargs, env=environment)
+
+
 @nox.session(default=False)
 def neon(session: nox.Session) -> None:
     """Test exports for 64-bit Arm. On x86-64 this needs aarch64-linux-gnu-gcc and qemu-aarch64."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import importlib.util
 import os
 import statistics
@@ -18,7 +19,18 @@ from benchmarks import roofline
 from benchmarks.race import QUIET_CORES, ROOT, Effort, PeerError, Remote, environment, race, remotes
 from benchmarks.report import Report, number, verdict
 from benchmarks.sweep import sweep
-from benchmarks.workloads import CNN, LARGE_GPT, MLP, SMALL_GPT, TABLE, Workload, attention, gpt
+from benchmarks.workloads import (
+    CNN,
+    LARGE_GPT,
+    MINILM,
+    MLP,
+    RESNET,
+    SMALL_GPT,
+    TABLE,
+    Workload,
+    attention,
+    gpt,
+)
 from uopc.ir.abi import Kernel
 
 MILLI, MEGA, GIGA = 1e3, 1e-6, 1e-9
@@ -347,6 +359,20 @@ def language(context: Context) -> None:
         _include(context, "Language models", "language")
 
 
+def imported(context: Context) -> None:
+    """ONNX files: MiniLM beside onnxruntime, ResNet-18 beside PyTorch (downloads 140 MB)"""
+    text = "Milliseconds per call in f32. The ratio is the peer's time ÷ uopc's."
+    context.report.heading("ONNX models", text)
+    needs = ("onnx", "onnxruntime", "huggingface_hub", "safetensors")
+    if absent := [name for name in needs if not importlib.util.find_spec(name)]:
+        context.report.write(f"\nNot installed: {', '.join(absent)}.")
+        return
+    context.report.write(f"onnxruntime is version {importlib.metadata.version('onnxruntime')}.")
+    _compare(context, MINILM, ["uopc", "onnxruntime"])
+    if "torch" in context.rivals:
+        _compare(context, RESNET, ["uopc", "torch"])
+
+
 SECTIONS: dict[str, Callable[[Context], None]] = {
     "speed": speed,
     "eager": eager,
@@ -360,4 +386,5 @@ SECTIONS: dict[str, Callable[[Context], None]] = {
     "ranks": ranks,
     "ir": rewriting,
     "language": language,
+    "onnx": imported,
 }

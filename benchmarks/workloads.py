@@ -78,6 +78,13 @@ TABLE = (
     SMALL_GPT,
     LARGE_GPT,
 )
+MINILM = tuple(
+    Workload(f"minilm-{batch}x{length}", "minilm", ((batch, length),))
+    for batch, length in ((1, 16), (1, 128), (8, 128))
+)
+RESNET = tuple(
+    Workload(f"resnet18-{batch}", "resnet", ((batch, 3, 224, 224),), target=0.8) for batch in (1, 8)
+)
 
 
 def operands(workload: Workload) -> Iterator[Array]:

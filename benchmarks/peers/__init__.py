@@ -25,5 +25,7 @@ PEERS = {
     "jax": Peer("jax", compiled=True),
     "numpy": Peer("numpy", compiled=False, kinds=("matmul",)),
     "tinygrad": Peer("tinygrad", compiled=True),
+    "onnxruntime": Peer("onnxruntime", compiled=True, kinds=("minilm", "resnet")),
 }
-RIVALS = tuple(name for name, peer in PEERS.items() if peer.library != "uopc")
+# onnxruntime runs only files, so it has a column in no other section than theirs.
+RIVALS = tuple(name for name, peer in PEERS.items() if peer.library not in ("uopc", "onnxruntime"))

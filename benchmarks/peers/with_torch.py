@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -61,6 +62,9 @@ def build(workload: Workload, compiled: bool) -> Callable[[], Any]:
 
     # Cloned, they have the alignment that PyTorch gives its own tensors.
     operands = [torch.from_numpy(array).clone() for array in workloads.operands(workload)]
+    if workload.kind == "resnet":
+        network = importlib.import_module("benchmarks.peers.resnet").ResNet()
+        return partial(torch.inference_mode()(prepared(network)), *operands)
     if not workload.trains:
         operation = OPERATIONS[workload.kind]
         return partial(prepared(lambda *xs: operation(*xs, **workload.options)), *operands)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import math
 from collections.abc import Callable
 from functools import partial
 
 from benchmarks import workloads
+from benchmarks.peers import published
 from benchmarks.workloads import Array, Workload
 from uopc import nn
 from uopc.examples.gpt import GPT
@@ -54,7 +56,18 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def imported(workload: Workload) -> Callable[[], Tensor]:
+    with published.onnx_file(workload) as path:
+        model = importlib.import_module("uopc.onnx").load(path)
+    arrays = published.inputs(workload)
+    inputs = {name: Tensor(arrays[name], port.dtype) for name, port in model.inputs.items()}
+    run, [output] = jit(model), model.outputs
+    return lambda: run(**inputs)[output]
+
+
 def build(workload: Workload, compiled: bool) -> Callable[[], Tensor]:
+    if workload.kind in ("minilm", "resnet"):
+        return imported(workload)
     operands = [tensor.realize() for tensor in map(Tensor, workloads.operands(workload))]
     if not workload.trains:
 
