@@ -5,7 +5,6 @@ import json
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB, END, CONTEXT = 257, 256, 150
 COMMON = {"vocab_size": VOCAB, "bos_token_id": END, "eos_token_id": END}
@@ -45,6 +44,22 @@ def _shapes(config):
                 yield f"layers.{n}.{part}.{name}_proj", shape, shape[0] * (f"{flag}_bias" in config)
 
 
+def _tokenizer():
+    """A token for each byte, under GPT-2's printable name for it, and one to end a text."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    names = map(chr, printable + list(range(256, 512 - len(printable))))
+    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    end = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {
+        "version": "1.0",
+        "truncation": {"max_length": 16, "strategy": "LongestFirst", "stride": 0},
+        "added_tokens": [{"id": END, "content": "<end>", "special": True, **end}],
+        "pre_tokenizer": by_bytes,
+        "decoder": by_bytes,
+        "model": {"type": "BPE", "vocab": {x: n for n, x in enumerate(names)}, "merges": []},
+    }
+
+
 def write(folder, config, dtype="float32", prefix="", shards=1):
     """Make a model in a new folder, and return its weights in f64."""
     random, weights = np.random.default_rng(0), {}
@@ -66,14 +81,7 @@ def write(folder, config, dtype="float32", prefix="", shards=1):
         index = {"metadata": {}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     (folder / "config.json").write_text(json.dumps(config))
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>"])
-    tokenizer.enable_truncation(16)  # Some published files would cut a prompt short in silence.
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
     return {name: array.astype(np.float64) for name, array in weights.items()}
 
 

@@ -81,12 +81,12 @@ class Files:
     def tokenizer(self) -> Any:
         path, reader = self.path("tokenizer.json"), _library("tokenizers").Tokenizer
         try:
-            tokenizer = reader.from_file(str(path))
-        except Exception as error:  # The library raises nothing more specific.
+            # A file's own truncation would cut a long prompt short, and say nothing.
+            settings = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+            tokenizer = reader.from_str(json.dumps(settings))
+            return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0.
+        except Exception as error:  # Before 1.0 the library raises nothing more specific.
             raise ValueError(f"{self.name}: tokenizer.json is damaged ({error})") from None
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
 
 
 class Weights:
