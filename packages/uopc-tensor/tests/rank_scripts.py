@@ -77,6 +77,12 @@ def raising_while_others_are_busy():
     time.sleep(600)
 
 
+def raising_before_joining():
+    if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
+        raise ValueError("the disk is full")
+    distributed.rank()
+
+
 def leaving():
     if distributed.rank() == 1:
         distributed.average(Tensor(1.0))

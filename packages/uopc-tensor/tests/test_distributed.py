@@ -63,21 +63,22 @@ def test_two_ranks_follow_one_with_the_whole_batch(launch, tmp_path):
 
 @needs_mpi
 @pytest.mark.parametrize(
-    ("script", "message"),
+    ("script", "who", "message"),
     [
-        ("raising", "ValueError: the disk is full"),
-        ("raising_while_others_are_busy", "ValueError: the disk is full"),
-        ("leaving", "rank 0 ended while rank 1 needed it"),
-        ("differing", "ranks 0 and 1 are out of step"),
-        ("crashing", None),
+        ("raising", "rank 1", "ValueError: the disk is full"),
+        ("raising_while_others_are_busy", "rank 1", "ValueError: the disk is full"),
+        ("raising_before_joining", "a rank", "ValueError: the disk is full"),
+        ("leaving", "rank 1", "rank 0 ended while rank 1 needed it"),
+        ("differing", "rank 0", "ranks 0 and 1 are out of step"),
+        ("crashing", None, None),
     ],
 )
-def test_a_rank_that_fails_ends_the_job(launch, tmp_path, script, message):
+def test_a_rank_that_fails_ends_the_job(launch, tmp_path, script, who, message):
     done = launch(tmp_path, rank_scripts.__file__, script)
     assert done.returncode
     if message:
         assert done.stderr.count("Traceback") == 1 and message in done.stderr
-        assert f"uopc: rank {int(script != 'differing')} failed" in done.stderr
+        assert f"uopc: {who} failed" in done.stderr
 
 
 @needs_mpi

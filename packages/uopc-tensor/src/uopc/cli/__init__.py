@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
-        _fail("interrupted")
+        _fail("uopc: {}interrupted")
         return 130
     except BrokenPipeError:  # The reader has left, as `head` does. Keep the exit's flush quiet too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -47,16 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         RuntimeError,
         FloatingPointError,
     ) as error:
-        _fail("error", _describe(error))
+        _fail("uopc: error: {}", _describe(error))
         return 1
     return 0
 
 
-def _fail(what: str, *why: str) -> None:
+def _fail(heading: str, why: str = "") -> None:
     """Say what went wrong. In an MPI job one rank does, and all of them end."""
-    report_failure(
-        lambda rank: print("uopc", what, *filter(None, [rank]), *why, sep=": ", file=sys.stderr)
-    )
+    report_failure(lambda rank: print(heading.format(rank and f"{rank}: ") + why, file=sys.stderr))
 
 
 def _describe(error: Exception) -> str:

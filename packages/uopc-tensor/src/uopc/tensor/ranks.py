@@ -13,6 +13,7 @@ import fcntl
 import importlib
 import math
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -34,6 +35,7 @@ _ENDED, _FAILED = -1, -2  # What a rank says at a meeting, in place of its purpo
 _SPIN_SECONDS: Final = 0.002  # Sleeping would add too much to a shorter wait.
 _NAP_SHARE, _LONGEST_NAP = 0.05, 0.02  # Of the wait so far; in seconds.
 _PATIENCE_SECONDS: Final = 2.0  # A failed rank waits this long for the others before it aborts.
+_FLUSH_SECONDS: Final = 0.2  # A launcher that ends a job drops what it has not passed on yet.
 _MAX_COUNT: Final = 1 << 30  # MPI counts elements in an int.
 
 
@@ -50,7 +52,6 @@ class World:
         self._room = np.empty(0, np.uint8)
         self.host_lock = self._share_host(self._all.Split_type(mpi.COMM_TYPE_SHARED))
         atexit.register(self._leave)
-        sys.excepthook = partial(self._uncaught, sys.excepthook)
 
     def _share_host(self, host: Any) -> int | None:
         """Take a share of the cores. Returns a descriptor of a file that the host's ranks share."""
@@ -130,21 +131,11 @@ class World:
         if codes is None or codes.index(_FAILED) == self.rank:
             report(f"rank {self.rank}")
         if is_live and codes is None:
-            with contextlib.suppress(OSError):
-                sys.stdout.flush()
-                sys.stderr.flush()
-            time.sleep(_LONGEST_NAP * 10)  # The launcher drops what it has not passed on yet.
+            _flush()
             self._mpi.COMM_WORLD.Abort(1)
 
     def _is_live(self) -> bool:
         return not self._over and os.getpid() == self._process and not self._mpi.Is_finalized()
-
-    def _uncaught(self, show: Callable[..., object], *error: Any) -> None:
-        def report(name: str) -> None:
-            print(f"uopc: {name} failed", file=sys.stderr)
-            show(*error)
-
-        self.fail(report)
 
     def _leave(self) -> None:
         if self._is_live():
@@ -164,10 +155,17 @@ def world() -> World | None:
     return _JOINED[0]
 
 
+def _launched_size() -> str | None:
+    return next(filter(None, map(os.environ.get, _SIZE_VARIABLES)), None)
+
+
+def _is_launched() -> bool:
+    size = _launched_size()
+    return any(map(os.environ.get, _RANK_VARIABLES)) if size is None else size != "1"
+
+
 def _join() -> World | None:
-    sizes = {os.environ[name] for name in _SIZE_VARIABLES if name in os.environ}
-    launched = sizes != {"1"} and (sizes or any(map(os.environ.get, _RANK_VARIABLES)))
-    if not launched and "mpi4py.MPI" not in sys.modules:
+    if not _is_launched() and "mpi4py.MPI" not in sys.modules:
         return None
     try:
         mpi = importlib.import_module("mpi4py.MPI")
@@ -176,12 +174,40 @@ def _join() -> World | None:
             "several ranks need mpi4py and an MPI library: pip install mpi4py mpich"
         ) from None
     size = mpi.COMM_WORLD.Get_size()
-    if sizes and str(size) not in sizes:
+    if _launched_size() not in (None, str(size)):
         raise RuntimeError(
-            f"distributed: {min(sizes)} ranks were started, but MPI sees {size}; "
+            f"distributed: {_launched_size()} ranks were started, but MPI sees {size}; "
             "use the mpiexec of the MPI library that mpi4py loads"
         )
-    return World(mpi) if size > 1 else None
+    if size == 1:
+        return None
+    if not _is_launched():
+        sys.excepthook = partial(_uncaught, sys.excepthook)
+    return World(mpi)
+
+
+def watch_for_failure() -> None:
+    """Under a launcher, let an uncaught exception end the job, even before this rank joins it."""
+    if _is_launched():
+        sys.excepthook = partial(_uncaught, sys.excepthook)
+
+
+def _uncaught(show: Callable[..., object], *error: Any) -> None:
+    def report(name: str) -> None:
+        print(f"uopc: {name or 'a rank'} failed", file=sys.stderr)
+        show(*error)
+
+    report_failure(report)
+    if not _JOINED:  # MPICH heeds only a signal now, and the others would wait to join forever.
+        _flush()
+        signal.raise_signal(signal.SIGTERM)
+
+
+def _flush() -> None:
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    time.sleep(_FLUSH_SECONDS)
 
 
 def report_failure(report: Callable[[str], object]) -> None:
