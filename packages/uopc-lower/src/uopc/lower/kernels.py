@@ -108,15 +108,20 @@ def lower_kernel_once(
 def _flops(program: UOp) -> int:
     total = 0
     scopes = open_ranges(program)
-    for node, ranges in scopes.items():
+    # A reduction within another is repeated in every loop around that one, used or not.
+    repeats: dict[UOp, frozenset[UOp]] = {}
+    around: dict[UOp, frozenset[UOp]] = {}
+    for node, ranges in reversed(scopes.items()):
         if node.op is Ops.REDUCE:
+            outer = ranges.union(*[around.get(loop, ()) for loop in ranges])
+            around |= dict.fromkeys(node.src[1:], outer)
+            repeats |= dict.fromkeys(node.src[1:], outer - ranges)
             node, ranges = node.src[0], ranges.union(node.src[1:])
         elif node.op not in ELEMENTWISE or node.op in (Ops.CAST, Ops.BITCAST, Ops.WHERE):
             continue
         if node.dtype.is_float:
-            total += (
-                math.prod(map(extent, ranges)) * math.prod(node.shape) * (1 + (node.op is Ops.FMA))
-            )
+            passes = math.prod(map(extent, ranges.union(*[repeats.get(x, ()) for x in ranges])))
+            total += passes * math.prod(node.shape) * (1 + (node.op is Ops.FMA))
     return total
 
 

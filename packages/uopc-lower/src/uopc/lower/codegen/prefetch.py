@@ -60,8 +60,9 @@ def prefetch(program: UOp, target: Target) -> UOp:
         return program
     loops = _Loops(program, large)
     for end in loops.bodies:
-        loops.ask_ahead(end)
-        loops.ask_for_neighbours(end, most_bytes=target.l2_bytes // 4)
+        if end.src[1].arg.kind not in _IN_REGISTERS:
+            loops.ask_ahead(end)
+            loops.ask_for_neighbours(end, most_bytes=target.l2_bytes // 4)
     new: dict[UOp, UOp] = {}
     for node in nodes:
         src = [new[source] for source in node.src]
@@ -104,7 +105,7 @@ class _Loops:
     def ask_ahead(self, end: UOp) -> None:
         loop = end.src[1]
         ahead = min(ceil_div(_LATENCY, max(self.work[end], 1)), _MAX_PASSES_AHEAD)
-        if loop.arg.kind in _IN_REGISTERS or ahead > extent(loop) // 4:
+        if ahead > extent(loop) // 4:
             return
         for touched in self.footprints(end):
             start, itemsize = Linear.of(touched.start), touched.memory.dtype.itemsize
@@ -168,6 +169,8 @@ def _footprint(access: UOp, loops: Sequence[UOp]) -> _Footprint | None:
     if access.src[0].op is not Ops.INDEX or len(access.src[0].src[0].shape) != 1:
         return None
     form, memory = Linear.of(access.src[0].src[1]), memory_root(access)
+    lanes = [x for x in counters_in(access.src[0]) if x.arg.kind is AxisType.VECTOR]
+    loops = list({*loops, *lanes})  # Lanes that a REDUCE combines have no END.
     fixed = {term: factor for term, factor in form.terms.items() if term not in loops}
     # An index that is read from memory cannot be computed ahead.
     for term in fixed:

@@ -237,7 +237,7 @@ def _drawback(nests: list[Nest], edges: list[_Edge], rows: int, target: Target) 
         return "they share too few rows"
     for writer, reader, home in edges:
         # Two products that fuse must both read their operands from further away.
-        times = GROWTH if writer.contracts and reader.contracts else 1
+        times = GROWTH // 2 if writer.contracts and reader.contracts else 1
         if any(nest.contracts and not _dominates(home, nest, times) for nest in (writer, reader)):
             return "the value is too small a part of what the product reads and writes"
     if not all(_packs_well(nest, rows, target) for nest in nests if nest.contracts):

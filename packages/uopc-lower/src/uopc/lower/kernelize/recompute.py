@@ -15,9 +15,10 @@ from uopc.ir.ops import ELEMENTWISE, VIEWS
 from uopc.lower.costs import size
 from uopc.lower.kernelize.shapes import is_contraction, varies
 
-# Storing a product is faster than recomputing it, so only a large one is worth this.
-_MIN_BYTES: Final = 32 << 20
-# How many times larger than its operands it must be. Row fusion asks the same of it.
+# Storing a product is faster than recomputing it, unless it outgrows the cache and has few terms.
+_MIN_BYTES: Final = 4 << 20
+_MAX_TERMS: Final = 256
+# How many times larger than its operands it must be. Row fusion asks half as much of it.
 GROWTH: Final = 8
 
 _Order = tuple[int, ...]  # The axes of a node that are longer than 1, in the order wanted.
@@ -48,6 +49,8 @@ def recompute_products(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
     for node in nodes:
         src = [new.get(source, source) for source in node.src]
         new[node] = node.replace(src=node.src[:1] + tuple(src[1:]) if node.op is Ops.CALL else src)
+        if node.op is Ops.PERMUTE:
+            new[node] = _straightened(new[node])
         for order, group in wanted.get(node, ()):
             if node.op is Ops.REDUCE:
                 earlier = sum([node in other for other in groups[: groups.index(group)]])
@@ -92,6 +95,8 @@ def _huge_values(nodes: list[UOp]) -> dict[UOp, _Roots]:
 def _is_huge(node: UOp) -> bool:
     if size(node) * node.dtype.itemsize < _MIN_BYTES or not is_contraction(node):
         return False
+    if size(node.src[0]) > _MAX_TERMS * size(node):
+        return False
     operands = []
     for operand in node.src[0].src:
         sizes = [size(operand)]
@@ -131,6 +136,15 @@ def _source_order(node: UOp, order: _Order) -> _Order:
         same = dict(zip(_long_axes(node), _long_axes(node.src[0]), strict=True))
         return tuple([same[axis] for axis in order])
     return tuple([axis for axis in order if node.src[0].shape[axis] > 1])
+
+
+def _straightened(view: UOp) -> UOp:
+    """A sum itself, in place of transpositions of it that cancel, which would hide its rows."""
+    node, order = view, tuple(_long_axes(view))
+    while node.op is Ops.PERMUTE or (node.op is Ops.RESHAPE and _follows(node)):
+        node, order = node.src[0], _source_order(node, order)
+    cancels = node.op is Ops.REDUCE and list(order) == _long_axes(node)
+    return node.reshape(view.shape) if cancels else view
 
 
 def _ordered(node: UOp, order: _Order) -> UOp:

@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp
+from uopc.ir.scopes import memory_root
 from uopc.lower.codegen.transpose import swapped_lanes
 from uopc.lower.costs import CACHE_LINE, LATE_SHARE, ceil_div, chunk_count
 from uopc.lower.indices import extent
@@ -46,6 +47,10 @@ _ROW_STREAM: Final = 0.06
 # So many rows, a multiple of so many bytes apart, overflow their set of the first-level cache.
 _WAYS: Final = 7
 _WAY_BYTES: Final = 4096
+# A prefetcher follows one stream in each page. Several read memory at less than half its speed,
+# unless they are so close together as to look like one.
+_PAGE: Final = 4096
+_SHORT_ROW: Final = 256
 
 
 class _Tile(NamedTuple):
@@ -279,6 +284,14 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
     return Choice(total, Schedule(tuple(loops), tuple(packs), unroll))
 
 
+def _shares_pages(traits: Traits, part: Part, axis: UOp | None) -> bool:
+    """Whether reading a large operand's rows side by side makes several streams within a page."""
+    memories = [memory_root(access) for access in part.accesses]
+    nbytes = max([memory.shape[0] * memory.dtype.itemsize for memory in memories], default=0)
+    is_large = nbytes > 4 * traits.target.l1_bytes
+    return axis is not None and is_large and _SHORT_ROW < part.stride(axis) < _PAGE
+
+
 def _dot_tiles(traits: Traits, first: Part, second: Part) -> Iterator[Choice]:
     """The best tile of dot products along each summed axis."""
     lefts: list[UOp | None] = [*_own_axes(traits, first, second)] or [None]
@@ -295,6 +308,9 @@ def _dot_tiles(traits: Traits, first: Part, second: Part) -> Iterator[Choice]:
                 if a is None
                 else _even_share(extent(a), min((traits.target.registers - 1) // n - 1, 8))
             )
+            # An operand that meets all of the other in one tile is read just once.
+            m = 1 if _shares_pages(traits, first, a) and (b is None or n == extent(b)) else m
+            n = 1 if _shares_pages(traits, second, b) and (a is None or m == extent(a)) else n
             loads = m * (first.cycles(axis, lanes) + masked) + n * (
                 second.cycles(axis, lanes) + masked
             )

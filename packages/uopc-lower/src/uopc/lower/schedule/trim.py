@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Final
 
-from uopc.ir import AddrSpace, Ops, UOp, sink
+from uopc.ir import Ops, UOp, sink
 from uopc.ir.linear import Linear
 from uopc.ir.scopes import memory_root
 from uopc.lower.indices import (
@@ -44,45 +44,67 @@ _Hidden = dict[UOp, float]
 def trim(nests: Sequence[LoopNest], multiple: int) -> list[LoopNest]:
     """The nests of one block of rows, stopping at a column that is a multiple of `multiple`."""
     for position, nest in enumerate(nests):
-        if not nest.axes or extent(nest.axes[-1]) < _MIN_COLUMNS:
+        if not nest.axes or (columns := extent(nest.axes[-1])) < _MIN_COLUMNS or not _scores(nest):
             continue
-        for store in nest.body.src:
-            if (found := _masked(store, nest)) is not None:
-                columns, (visible, known) = extent(nest.axes[-1]), found
-                steps = greatest((visible + (multiple - 1)) // multiple, ZERO + 1)
-                if columns % multiple:
-                    stop = least(steps * multiple, ZERO + columns)
-                else:
-                    stop = least(steps, ZERO + columns // multiple) * multiple
-                if stop.low < columns:
-                    return [*nests[:position], *_trimmed(nests[position:], columns, stop, known)]
+        # The gradient's transposed scores are hidden at the start, which a mirror makes the end.
+        for seen in filter(None, (nests, _mirrored(nests, columns))):
+            if (visible := _visible(seen[position])) is None:
+                continue
+            steps = greatest((visible + (multiple - 1)) // multiple, ZERO + 1)
+            if columns % multiple:
+                stop = least(steps * multiple, ZERO + columns)
+            else:
+                stop = least(steps, ZERO + columns // multiple) * multiple
+            if stop.low < columns and _rows_agree(seen):
+                return _trimmed(seen, columns, visible, stop)
     return list(nests)
 
 
-def _masked(store: UOp, nest: LoopNest) -> tuple[Linear, dict[UOp, UOp]] | None:
-    """For masked scores: the column from which all are -inf, and the mask's value there."""
-    value = store.src[1]
-    if value.op is not Ops.WHERE or store.src[0].addrspace is AddrSpace.GLOBAL:
-        return None
-    edges = {x: edge for x in value.src[0].toposort() if (edge := _edge(x, nest)) is not None}
-    # One comparison may hide the rest, as in `a & b`, or it may take all of them, as in `a | b`.
-    for masks in [*[[mask] for mask in edges], list(edges)] if edges else ():
-        known = {mask: edges[mask][1] for mask in masks}
-        if _is(rebind(value.toposort(), known)[value], _HIDDEN):
-            return functools.reduce(greatest, [edges[mask][0] for mask in masks]), known
+def _scores(nest: LoopNest) -> list[UOp]:
+    """The choices in a nest of which one may be -inf."""
+    if not any(_is(node, _HIDDEN) for node in nest.nodes):
+        return []
+    return [node for node in nest.nodes if node.op is Ops.WHERE and node.dtype.is_float]
+
+
+def _visible(nest: LoopNest) -> Linear | None:
+    """The column from which all of a nest's masked scores are -inf."""
+    for value in _scores(nest):
+        found = {x: _edge(x, nest, nest.axes[-1]) for x in value.src[0].toposort()}
+        edges = {mask: edge for mask, edge in found.items() if edge is not None}
+        # One comparison may hide the rest, as in `a & b`, or it may take all, as in `a | b`.
+        for masks in [*[[mask] for mask in edges], list(edges)] if edges else ():
+            known = {mask: edges[mask][1] for mask in masks}
+            if _is(rebind(value.toposort(), known)[value], _HIDDEN):
+                return functools.reduce(greatest, [edges[mask][0] for mask in masks])
     return None
 
 
-def _edge(mask: UOp, nest: LoopNest) -> tuple[Linear, UOp] | None:
+def _known(nest: LoopNest, column: UOp, visible: Linear) -> dict[UOp, UOp]:
+    """The value of each comparison that has only one in the hidden columns."""
+    edges = {mask: edge for mask in nest.nodes if (edge := _edge(mask, nest, column))}
+    return {mask: value for mask, (edge, value) in edges.items() if _reaches(visible, edge)}
+
+
+def _reaches(visible: Linear, edge: Linear) -> bool:
+    """Whether `visible`, which may be a maximum of several edges, is at least `edge`."""
+    pending = [visible]
+    for form in pending:
+        if (form - edge).low >= 0:
+            return True
+        pending += map(Linear.of, form.node().src if form.node().op is Ops.MAX else ())
+    return False
+
+
+def _edge(mask: UOp, nest: LoopNest, column: UOp) -> tuple[Linear, UOp] | None:
     """For a comparison: a column from which it has one value in the block, and that value."""
-    column = nest.axes[-1]
     if mask.op is not Ops.CMPLT or not mask.src[0].dtype.is_int:
         return None
     left, right = map(as_index, mask.src)
     if left and not right:
-        right = _limit(mask.src[1], left, nest)
+        right = _limit(mask.src[1], left, nest, column)
     elif right and not left:
-        left = _limit(mask.src[0], right, nest)
+        left = _limit(mask.src[0], right, nest, column)
     if not left or not right:
         return None
     form = left - right
@@ -92,14 +114,14 @@ def _edge(mask: UOp, nest: LoopNest) -> tuple[Linear, UOp] | None:
     edge = (form - Linear.of(column) * factor) * -factor + (factor < 0)
     if any(column in counters_in(term) for term in edge.terms):
         return None
-    inner = Linear(INDEX, {t: k for t, k in edge.terms.items() if counters_in(t) & set(nest.axes)})
+    inner = Linear(INDEX, {t: k for t, k in edge.terms.items() if counters_in(t) & nest.loops})
     return edge - inner + inner.high, TRUE if factor < 0 else FALSE
 
 
-def _limit(limit: UOp, index: Linear, nest: LoopNest) -> Linear | None:
+def _limit(limit: UOp, index: Linear, nest: LoopNest, column: UOp) -> Linear | None:
     """The block's greatest value of a run-time integer, to which a rising `index` is compared."""
-    column, nodes = nest.axes[-1], limit.toposort()
-    rows = counters_in(limit) & set(nest.axes)
+    nodes = limit.toposort()
+    rows = counters_in(limit) & nest.loops
     if (
         index.terms.get(column) != 1
         or limit.dtype.max > INDEX.max
@@ -120,45 +142,97 @@ def _is(node: UOp, value: float) -> bool:
 
 
 def _trimmed(
-    nests: Sequence[LoopNest], columns: int, stop: Linear, known: dict[UOp, UOp]
+    nests: Sequence[LoopNest], columns: int, visible: Linear, stop: Linear
 ) -> list[LoopNest]:
+    """Going forward finds what the hidden columns hold, and going back which of that is read."""
     scratch: _Hidden = {}
-    maxima: set[UOp] = set()
+    plans = [_plan(nest, columns, visible, scratch) for nest in nests]
     read_in_full: set[UOp] = set()
-    plans: list[tuple[LoopNest, UOp | None, list[UOp]]] = []
-    for nest in nests:
-        loads = [x for x in nest.accesses if x.op is Ops.LOAD and memory_root(x) in scratch]
-        axis = nest.axes[-1] if nest is nests[0] else _column(nest, loads, columns)
-        constants = {x: UOp.const(scratch[memory_root(x)], x.dtype) for x in loads}
-        rest = rebind(nest.nodes, constants | (known if nest is nests[0] else {}))
-        rest_stores = [rest.get(store, store) for store in nest.body.src]
-        hidden = _hidden_values(sink(*rest_stores).toposort(), constants.values(), maxima)
-        if axis in nest.axes:
-            if any(node.op is Ops.REDUCE for store in rest_stores for node in store.toposort()):
-                axis = None
-            for store in rest_stores if axis is not None else ():
-                if store.src[1] in hidden and _column_of(store, nest.axes) is axis:
-                    scratch[memory_root(store)] = hidden[store.src[1]]
-        elif axis is not None:
-            (reduction,) = nest.reductions
-            neutral = {Ops.MAX: _HIDDEN, Ops.ADD: 0.0}.get(reduction.arg.op)
-            term = rest.get(reduction.src[0], reduction.src[0])
-            if neutral is None or hidden.get(term) != neutral:
-                axis = None
-            elif reduction.src[0] in loads and reduction.arg.op is Ops.MAX:
-                maxima |= {memory_root(x) for x in nest.body.src if x.src[1] is reduction}
-            rest_stores = []
-        read_in_full |= set() if axis is not None else set(map(memory_root, loads))
-        plans.append((nest, axis, rest_stores))
-    result = []
-    for nest, axis, stores in plans:
-        if axis is None:
+    result: list[LoopNest] = []
+    for nest, (axis, rest) in zip(reversed(nests), reversed(plans), strict=True):
+        needed = [
+            x for x in rest if memory_root(x).op is Ops.BUFFER or memory_root(x) in read_in_full
+        ]
+        filling = LoopNest(nest.axes, sink(*needed))
+        if axis is None or filling.reductions:
+            read_in_full.update(map(memory_root, _scratch_accesses(nest)))
             result.append(nest)
             continue
+        across = [x for x in _scratch_accesses(nest) if _column_of(x, nest.axes) is not axis]
+        loads = [x for x in _scratch_accesses(filling) + across if x.op is Ops.LOAD]
+        read_in_full.update(map(memory_root, loads))
+        result += [_resized(filling, axis, stop, ZERO + columns)] if needed else []
         result.append(_resized(nest, axis, ZERO, stop))
-        stores = [x for x in stores if memory_root(x) not in scratch.keys() - read_in_full]
-        if stores:
-            result.append(_resized(LoopNest(nest.axes, sink(*stores)), axis, stop, ZERO + columns))
+    return result[::-1]
+
+
+def _plan(
+    nest: LoopNest, columns: int, visible: Linear, scratch: _Hidden
+) -> tuple[UOp | None, list[UOp]]:
+    """The axis on which a nest can stop early, and its stores in the hidden columns.
+
+    What it leaves in the hidden columns of scratch memory is added to `scratch`.
+    """
+    axis = _column(nest, columns)
+    if axis is None or len(nest.reductions) > 1:
+        return None, []
+    loads = [x for x in _scratch_accesses(nest) if x.op is Ops.LOAD]
+    constants = {
+        x: UOp.const(scratch[memory_root(x)], x.dtype)
+        for x in loads
+        if memory_root(x) in scratch and _column_of(x, nest.axes) is axis
+    }
+    rest = rebind(nest.nodes, constants | _known(nest, axis, visible))
+    stores = [rest.get(store, store) for store in nest.body.src]
+    # A mask that hides scores also zeroes their gradients.
+    zeros = [rest[x] for x in nest.nodes if x.op is Ops.WHERE and _is(rest.get(x, x), 0)]
+    hidden = _hidden_values(sink(*stores).toposort(), [*constants.values(), *zeros])
+    if axis not in nest.axes:
+        (reduction,) = nest.reductions
+        neutral = {Ops.MAX: _HIDDEN, Ops.ADD: 0.0}.get(reduction.arg.op, math.nan)
+        term = rest.get(reduction.src[0], reduction.src[0])
+        return axis if hidden.get(term) == neutral else None, []
+    for store in stores:
+        if store.src[1] in hidden and _column_of(store, nest.axes) is axis:
+            scratch[memory_root(store)] = hidden[store.src[1]]
+    return axis, stores
+
+
+def _scratch_accesses(nest: LoopNest) -> list[UOp]:
+    return [access for access in nest.accesses if memory_root(access).op is Ops.ALLOC]
+
+
+def _rows_agree(nests: Sequence[LoopNest]) -> bool:
+    """Whether all accesses along the rows of a scratch memory take them to be equally far apart."""
+    pitches = {
+        (memory_root(access), stride)
+        for nest in nests
+        for access in _scratch_accesses(nest)
+        if _column_of(access, nest.axes) is not None
+        for stride in nest.accesses[access].values()
+        if stride != 1
+    }
+    return len(pitches) == len({memory for memory, _ in pitches})
+
+
+def _mirrored(nests: Sequence[LoopNest], columns: int) -> list[LoopNest] | None:
+    """The nests with their columns in reverse, if only scratch memory is written along those."""
+    result = []
+    axes = [_column(nest, columns) for nest in nests]
+    accesses = [(x, nest, axis) for nest, axis in zip(nests, axes) for x in _scratch_accesses(nest)]
+    along = {
+        x for x, nest, axis in accesses if axis is not None and _column_of(x, nest.axes) is axis
+    }
+    turned = set(map(memory_root, along))
+    if any(x not in along and memory_root(x) in turned for x, _, _ in accesses):
+        return None
+    for nest, axis in zip(nests, axes, strict=True):
+        if axis in nest.axes and not along.issuperset(nest.body.src):
+            return None
+        if axis is not None:
+            kept = {x.src[0]: x.src[0] for x in nest.accesses if x in along}
+            nest = _moved(nest, axis, axis, Linear.of(axis) * -1 + (columns - 1), kept)
+        result.append(nest)
     return result
 
 
@@ -174,25 +248,26 @@ def _column_of(access: UOp, axes: Sequence[UOp]) -> UOp | None:
     return column if column.op is Ops.RANGE and is_row else None
 
 
-def _column(nest: LoopNest, loads: list[UOp], columns: int) -> UOp | None:
-    found = {_column_of(load, nest.axes) for load in loads}
-    axis = found.pop() if len(found) == 1 and len(nest.reductions) <= 1 else None
-    return axis if axis is not None and extent(axis) == columns else None
+def _column(nest: LoopNest, columns: int) -> UOp | None:
+    """The one loop of that length along which a nest reads or writes scratch memory."""
+    found = {_column_of(access, nest.axes) for access in _scratch_accesses(nest)}
+    axes = [
+        axis
+        for axis in found
+        if axis is not None and axis in nest.loops and extent(axis) == columns
+    ]
+    return axes[0] if len(axes) == 1 else None
 
 
-def _hidden_values(nodes: list[UOp], weights: Iterable[UOp], maxima: set[UOp]) -> _Hidden:
+def _hidden_values(nodes: list[UOp], weights: Iterable[UOp]) -> _Hidden:
+    """The nodes that are -inf or the weight 0, given constants that are known to be either."""
     hidden: _Hidden = {node: node.arg for node in (*weights, *nodes) if _is(node, _HIDDEN)}
     hidden |= {node: node.arg for node in weights}
     for node in nodes:
         op, src, kinds = node.op, node.src, [hidden.get(source) for source in node.src]
-        if (
-            op is Ops.ADD
-            and kinds[0] == _HIDDEN
-            and src[1].op is Ops.MUL
-            and _is(src[1].src[1], -1)
-        ):
-            # If the maximum is -inf or NaN, so that this is NaN, the visible columns are NaN too.
-            if src[1].src[0].op is Ops.LOAD and memory_root(src[1].src[0]) in maxima:
+        if op is Ops.ADD and kinds[0] == _HIDDEN and src[1].op is Ops.MUL:
+            # This is NaN if the maximum is -inf or NaN, but then so is all the rest of its softmax.
+            if _is(src[1].src[1], -1) and src[1].src[0].op is Ops.LOAD:
                 hidden[node] = _HIDDEN
         elif (
             (op in (Ops.EXP, Ops.EXP2) and kinds[0] == _HIDDEN)
@@ -207,5 +282,16 @@ def _hidden_values(nodes: list[UOp], weights: Iterable[UOp], maxima: set[UOp]) -
 def _resized(nest: LoopNest, axis: UOp, start: Linear, stop: Linear) -> LoopNest:
     """The nest with one of its axes running from `start` to `stop`."""
     part = axis.replace(src=((stop - start).node(),))
-    body = rebind(nest.nodes, {axis: (start + Linear.of(part)).node()})[nest.body]
-    return LoopNest(tuple([part if x is axis else x for x in nest.axes]), body)
+    return _moved(nest, axis, part, start + Linear.of(part), {})
+
+
+def _moved(nest: LoopNest, axis: UOp, loop: UOp, at: Linear, kept: dict[UOp, UOp]) -> LoopNest:
+    """The nest with `loop` in place of an axis, and `at` wherever that was used as an index."""
+    new, done = {**kept, axis: at.node()}, 0
+    for position, node in enumerate(nest.nodes):
+        if node.op is Ops.REDUCE and axis in node.src[1:]:
+            new, done = rebind(nest.nodes[done:position], new), position
+            summed = [loop if x is axis else x for x in node.src[1:]]
+            new[node] = node.replace(src=(new.get(node.src[0], node.src[0]), *summed))
+    body = rebind(nest.nodes[done:], new).get(nest.body, nest.body)
+    return LoopNest(tuple([loop if x is axis else x for x in nest.axes]), body)

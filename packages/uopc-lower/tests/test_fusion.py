@@ -1,0 +1,103 @@
+"""What becomes one kernel, what is cut, and what that does to work and memory."""
+
+import numpy as np
+import pytest
+from lowering import Inputs, attention, layer_norm, matmul, over, softmax, swapped, target
+
+from uopc.ir import Ops, UOp, dtypes, gradient, sink
+from uopc.lower import Options, lower
+from uopc.lower.kernelize import recompute
+
+MACHINE = target(256, threads=2, l1_bytes=32 << 10, l2_bytes=512 << 10)
+
+
+def buffers(*shapes):
+    return [
+        UOp.buffer(slot, dtypes.f32, int(np.prod(shape))).reshape(shape)
+        for slot, shape in enumerate(shapes)
+    ]
+
+
+def names(*results, **options):
+    return [kernel.name for kernel in lower(sink(*results), MACHINE, Options(**options)).kernels]
+
+
+def test_an_elementwise_chain_is_one_kernel_named_for_its_shape():
+    x, y = buffers((1, 30, 7), (1, 30, 7))
+    assert names(((x + y) * x).maximum(0).apply(Ops.EXP)) == ["e_1_30_7"]
+
+
+@pytest.mark.parametrize("function", [softmax, layer_norm])
+def test_passes_over_a_row_share_a_kernel_unless_unoptimized(function):
+    [x] = buffers((64, 100))
+    assert len(names(function(x))) == 1
+    assert len(names(function(x), opt=0)) == 3
+
+
+def test_a_product_takes_its_epilogue_and_several_outputs():
+    x, w, bias = buffers((64, 50), (50, 40), (40,))
+    before = matmul(x, w) + bias.expand((64, 40))
+    assert names(before, before.maximum(0)) == ["r_64_40"]
+
+
+def test_a_chain_of_products_does_cubic_work_unless_told_to_nest():
+    a, b, c = buffers(*[(48, 48)] * 3)
+    graph = matmul(matmul(a, b), c)
+    work = [
+        sum(kernel.flops for kernel in lower(graph, MACHINE, Options(fuse_reduce=nest)).kernels)
+        for nest in (False, True)
+    ]
+    assert work[0] == 4 * 48**3
+    assert work[1] > 48**4
+
+
+def test_equal_layers_share_their_code_and_their_memory():
+    def program(layers):
+        x, *weights = buffers(*[(256, 256)] * (1 + layers))
+        for weight in weights:
+            x = matmul(x, weight).maximum(0)
+        return lower(x, MACHINE)
+
+    shallow, deep = program(3), program(12)
+    assert len({kernel.symbol for kernel in deep.kernels}) == 1
+    assert deep.arena_bytes == shallow.arena_bytes == 2 * 256 * 256 * 4
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_attention_keeps_no_scores(causal):
+    program = lower(attention(*buffers(*[(8, 16384, 64)] * 3), causal), MACHINE)
+    [kernel] = program.kernels
+    assert program.arena_bytes + kernel.scratch_bytes < 16 << 20
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("shape", [(2, 1024, 64), (4096, 64)])
+def test_the_gradient_of_attention_needs_memory_linear_in_its_length(shape, causal):
+    operands = buffers(*[shape] * 3)
+    result = attention(*operands, causal)
+    program = lower(sink(*gradient(result * result, operands)), MACHINE)
+    assert program.arena_bytes < 4 * np.prod(shape) * 4
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(200, 200), (131, 260), (260, 131)])
+def test_recomputed_scores_give_the_same_gradients(monkeypatch, rows, columns):
+    monkeypatch.setattr(recompute, "_MIN_BYTES", 0)
+    inputs = Inputs()
+    operands = [inputs.normal(2, length, 4) for length in (rows, columns, columns)]
+    result = attention(*operands)
+    gradients = gradient(result * result, operands)
+    assert lower(sink(*gradients), target()).arena_bytes < rows * columns * 4
+    inputs.check(*gradients)
+
+
+def test_a_deep_product_is_stored_rather_than_recomputed():
+    x, w = buffers((16384, 512), (512, 16384))
+    logits = matmul(x, w).apply(Ops.EXP)
+    program = lower(sink(matmul(logits, swapped(w)), over(logits, Ops.ADD, 0)), MACHINE)
+    assert sum(kernel.flops for kernel in program.kernels) < 2.1 * 2 * 16384 * 16384 * 512
+
+
+def test_an_update_overwrites_its_input_only_if_no_other_element_is_read():
+    x, change = buffers((40, 40), (40, 40))
+    assert lower(x + change, MACHINE, donated={0}).outputs[0].reuses == 0
+    assert lower(swapped(x) + change, MACHINE, donated={0}).outputs[0].reuses is None
