@@ -79,7 +79,8 @@ def _signature(name: str, member: Any) -> str:
     """A function's parameters with their defaults. Types would double the page's length."""
     if not member.is_function:
         return name
-    words, kinds = [], griffe.ParameterKind
+    words: list[str] = []
+    kinds = griffe.ParameterKind
     parameters = [each for each in member.parameters if each.name not in ("self", "cls")]
     for each in parameters:
         if each.kind is kinds.keyword_only and not any(word[0] == "*" for word in words):

@@ -137,3 +137,32 @@ def test_a_job_without_mpi4py_is_refused(monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "2")
     with pytest.raises(ImportError, match="pip install mpi4py mpich"):
         distributed.rank()
+
+
+WATCHED = """
+from pathlib import Path
+from uopc import distributed
+from uopc.tensor import Tensor, explain, jit, settings
+
+mean = jit(lambda x: distributed.average(x.sqrt()) + 1)
+with settings(profile="trace.json"):
+    mean(Tensor([1.0]))
+said = []
+for call in (settings(check_nan=True)(mean), lambda x: explain(mean, x)):
+    try:
+        call(Tensor([-1.0 * distributed.rank()]))
+    except (FloatingPointError, RuntimeError) as error:
+        said.append(str(error))
+Path(f"said{distributed.rank()}").write_text("\\n".join(said))
+"""
+
+
+@needs_mpi
+def test_ranks_share_a_profile_and_only_the_maker_of_a_nan_names_it(launch, tmp_path):
+    done = launch(tmp_path, "-c", WATCHED)
+    assert not done.returncode, done.stderr
+    events = json.loads((tmp_path / "trace.json").read_text())
+    assert len({event["pid"] for event in events if event["name"] == "sum_over_ranks"}) == 2
+    first, second = ((tmp_path / f"said{k}").read_text() for k in (0, 1))
+    assert "another rank may name its maker" in first and "sqrt made a NaN" in second
+    assert first.endswith("run it without mpiexec")

@@ -86,7 +86,8 @@ def test_a_step_that_would_make_a_nan_is_not_taken(jitted):
 def test_a_profile_is_a_chrome_trace_after_every_run(tmp_path, monkeypatch):
     monkeypatch.setattr(plans, "_PLANS", type(plans._PLANS)())
     path, x = tmp_path / "trace.json", Tensor([[1.0, 2.0]])
-    path.write_text("an earlier profile")
+    path.write_text('[\n{"name": "an earlier profile"}\n]\n')
+    os.utime(path, (0, 0))
     with settings(profile=path, opt=0):
         for runs in (1, 2):
             x.softmax().realize()

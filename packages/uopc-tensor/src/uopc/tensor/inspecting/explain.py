@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from uopc.ir.abi import Executable
 from uopc.tensor import config
 from uopc.tensor.handle import TRACE, Handle
 from uopc.tensor.inspecting import page, sites
 from uopc.tensor.inspecting.runs import Run, Trial
 from uopc.tensor.jitting import trees
 from uopc.tensor.realize import realize
+from uopc.tensor.stages import Stages
 
 
 def explain(
@@ -32,15 +32,17 @@ def explain(
         raise RuntimeError("explain: nothing runs in a jit trace; explain the jitted function")
     _require_writable(file := Path(path))
     name = getattr(function, "__name__", type(function).__name__)
-    seen: dict[Executable, page.Observation] = {}
+    seen: dict[int, page.Observation] = {}  # by the id of the program, which each one holds
 
     def watch(run: Run) -> None:
-        if run.executable not in seen:
+        if isinstance(run.executable, Stages):
+            raise RuntimeError("explain: this plan sums over ranks; run it without mpiexec")
+        if (key := id(run.program)) not in seen:
             graph, seconds = run.graph, Trial(run).best_seconds()
             notes = sites.notes(graph.order)
             observed = (tuple(graph.entries), notes, run.recipe, run.device, run.program, seconds)
-            seen[run.executable] = page.Observation(*observed)
-        seen[run.executable].runs += 1
+            seen[key] = page.Observation(*observed)
+        seen[key].runs += 1
 
     _compute(args)
     with config.changed(watcher=watch):

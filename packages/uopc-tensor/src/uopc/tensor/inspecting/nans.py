@@ -18,6 +18,7 @@ from uopc.tensor.graph import plan_nodes
 from uopc.tensor.inspecting import sites
 from uopc.tensor.inspecting.runs import Run, Trial
 from uopc.tensor.programs import program_for
+from uopc.tensor.stages import sums_over_ranks
 from uopc.tensor.values import Kind, Value
 
 _NAN: Final = 2  # The flag for a NaN. That for an infinity is 1.
@@ -47,7 +48,10 @@ def _blame(run: Run, spoiled: list[int]) -> str:
     used = set(order)
     tested = [node for node in (*results, *given) if node in used]
     nans, infinities = _not_finite(run, [node for node in tested if node.dtype.is_float])
-    nans.update(roots)  # Fused another way, a sum may round to something else.
+    if not (roots := [root for root in roots if root in nans]):
+        if sums_over_ranks(order):  # The second program exchanges nothing.
+            return "the NaN came of a sum over the ranks; another rank may name its maker"
+        return "a result holds a NaN, but only with its sums taken in this order: one overflows"
 
     maker, reader = _first(roots, nans, tested, order)
     if maker in given:

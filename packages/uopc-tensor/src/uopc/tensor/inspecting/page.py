@@ -69,7 +69,8 @@ def _plan(seen: Observation) -> _Facts:
     told = account(graph, recipe.options, recipe.donated, program)
     site_numbers: dict[Site, int] = {}
     code_numbers: dict[str, int] = {}
-    codes, kernels = [], []
+    codes: list[_Facts] = []
+    kernels = []
     for kernel, own, origins, seconds in zip(
         program.kernels, told.kernels, told.origins, seen.seconds, strict=True
     ):
@@ -89,7 +90,6 @@ def _plan(seen: Observation) -> _Facts:
     flops, bandwidth = peaks(seen.device)
     return {
         "target": program.target.isa,
-        "threads": program.target.threads,
         "opt": recipe.options.opt,
         "runs": seen.runs,
         "arena": program.arena_bytes,

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Final
 
 from uopc.ir import Ops, UOp, dtypes, sink
-from uopc.ir.abi import Device, Kernel
+from uopc.ir.abi import Device, Kernel, Target
 from uopc.lower import Options
 from uopc.tensor.programs import program_for
 
@@ -20,14 +19,17 @@ _MIN_TRIES: Final = 3
 _MAX_TRIES: Final = 50
 _BUDGET_SECONDS: Final = 0.1
 
+_MEASURED: Final[dict[tuple[type, Target], tuple[float, float]]] = {}
 
-@lru_cache(maxsize=16)
+
 def peaks(device: Device) -> tuple[float, float]:
     """f32 operations per second, and bytes read plus written per second."""
-    products, seconds = _probe(device, _product, _MATRIX_SIDES)
-    streams, stream_seconds = _probe(device, _stream, _STREAM_LENGTHS)
-    flops = sum(kernel.flops for kernel in products)
-    return flops / seconds, sum(kernel.bytes_moved for kernel in streams) / stream_seconds
+    if (key := (type(device), device.target)) not in _MEASURED:
+        kernels, seconds = _probe(device, _product, _MATRIX_SIDES)
+        flops = sum(kernel.flops for kernel in kernels) / seconds
+        kernels, seconds = _probe(device, _stream, _STREAM_LENGTHS)
+        _MEASURED[key] = flops, sum(kernel.bytes_moved for kernel in kernels) / seconds
+    return _MEASURED[key]
 
 
 def _product(side: int) -> UOp:

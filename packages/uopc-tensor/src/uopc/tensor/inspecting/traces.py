@@ -9,6 +9,7 @@ import fcntl
 import json
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, Final
@@ -16,16 +17,18 @@ from typing import Any, BinaryIO, Final
 from uopc.tensor.inspecting.runs import Run
 
 _END: Final = b"\n]\n"
+_IMPORTED: Final = time.time()
 _STARTED: Final[set[str]] = set()  # The files that this process, or its parent, has begun.
 
 
 @contextmanager
 def opened(path: str) -> Iterator[BinaryIO]:
-    """The trace file. A process's first use of it empties it."""
+    """The trace file. One from before this process is emptied. The ranks of a job share one."""
     with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         if (name := os.path.abspath(path)) not in _STARTED:
-            file.truncate(0)
+            if os.fstat(file.fileno()).st_mtime < _IMPORTED:
+                file.truncate(0)
             _STARTED.add(name)
         fcntl.flock(file, fcntl.LOCK_UN)
         yield file
