@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 
-from benchmarks import workloads
+from benchmarks import ladder, workloads
 from benchmarks.__main__ import main
 from benchmarks.race import Effort, PeerError, Remote, disagreements, race, remotes
 from benchmarks.report import draw_chart, number, verdict
@@ -95,3 +95,10 @@ def test_the_chart_names_each_workload(tmp_path):
     draw_chart(tmp_path / "chart.svg", "A CPU", [("softmax", 1.7, 1.2), ("conv", 0.8, 0.9)])
     text = (tmp_path / "chart.svg").read_text(encoding="utf-8")
     assert all(word in text for word in ("A CPU", "softmax", "1.70×", "conv", "0.80×"))
+
+
+def test_every_rung_of_the_ladder_gives_the_product(monkeypatch, capsys):
+    monkeypatch.setattr(ladder, "SECONDS", 0)
+    monkeypatch.setattr(ladder.roofline, "peaks", lambda threads: (1e11, 1e10))
+    assert ladder.main(70) == 0
+    assert capsys.readouterr().out.count("| + ") == 4
