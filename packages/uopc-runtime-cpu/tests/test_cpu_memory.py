@@ -16,7 +16,7 @@ def address(buffer):
     return memory.RECORD.unpack(buffer.record)[0]
 
 
-@pytest.mark.parametrize("size", [0, 1, 63, 4097, MEGABYTE + 1, 2 * MEGABYTE, 3 * MEGABYTE + 1])
+@pytest.mark.parametrize("size", [0, 1, 63, 4097, MEGABYTE + 1, 2 * MEGABYTE, 16 * MEGABYTE + 1])
 def test_buffers_are_aligned_and_keep_their_bytes(device, size):
     data, back = np.random.default_rng(size).bytes(size), bytearray(size)
     buffer = device.allocate(size)
