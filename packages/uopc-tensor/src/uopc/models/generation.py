@@ -10,6 +10,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Final
 
+import numpy as np
+
 from uopc.models.cache import Cache
 from uopc.models.files import Files
 from uopc.models.gpt2 import GPT2
@@ -26,6 +28,19 @@ _FEW: Final = 8
 _MIN_CAPACITY: Final = 1024
 # Dividing f32 logits by less would be dividing by zero.
 _MIN_TEMPERATURE: Final = 1e-30
+
+
+class _Steps:
+    """What is jitted. The network is private, which spares each call a walk over its layers."""
+
+    def __init__(self, network: GPT2 | Llama) -> None:
+        self._network = network
+
+    def forward(self, tokens: Tensor, start: Tensor, caches: list[Cache]) -> Tensor:
+        return self._network(tokens, start + Tensor.arange(len(tokens)), caches)
+
+    def fill(self, tokens: Tensor, start: Tensor, caches: list[Cache]) -> None:
+        self.forward(tokens, start, caches)  # Only what reaches the caches is computed.
 
 
 class LanguageModel:
@@ -46,14 +61,8 @@ class LanguageModel:
         self._tokenizer = files.tokenizer()
         self._network = network = architecture(config, files)
         self.context = network.context
-
-        def forward(tokens: Tensor, start: Tensor, caches: list[Cache]) -> Tensor:
-            return network(tokens, start + Tensor.arange(len(tokens)), caches)
-
-        def fill(tokens: Tensor, start: Tensor, caches: list[Cache]) -> None:
-            forward(tokens, start, caches)  # Only what reaches the caches is computed.
-
-        self._forward, self._fill = jit(forward), jit(fill)
+        steps = _Steps(network)
+        self._forward, self._fill = jit(steps.forward), jit(steps.fill)
 
     def encode(self, text: str) -> list[int]:
         """The tokens of a prompt. An empty one is the token with which the model's texts begin."""
@@ -116,14 +125,18 @@ class LanguageModel:
             self._fill(_chunk(known, done), Tensor(done), caches)
             done += _CHUNK
         for position in range(done, len(known)):
-            self._forward(Tensor([known[position]]), Tensor(position), caches)
+            self._step(known[position], position, caches)
         heat = Tensor(float(temperature))
         for position in range(len(known), stop):
-            logits = self._forward(Tensor([token]), Tensor(position), caches)
+            logits = self._step(token, position, caches)
             token = int(_drawn(logits, heat) if temperature > _MIN_TEMPERATURE else _best(logits))
             if token in self._ends:
                 return
             yield token
+
+    def _step(self, token: int, position: int, caches: list[Cache]) -> Tensor:
+        tokens, start = np.array([token], np.int32), np.array(position, np.int32)
+        return self._forward(Tensor(tokens), Tensor(start), caches)
 
     def _checked(self, given: Sequence[int]) -> list[int]:
         if isinstance(given, str):

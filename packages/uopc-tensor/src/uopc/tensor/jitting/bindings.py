@@ -31,7 +31,7 @@ _MAX_PLAIN_PLACES: Final = 512
 
 _PLAIN: Final = (type(None), int, float, str, np.generic, enum.Enum, DType)
 _CONTAINERS: Final = (list, tuple, dict)
-_OWN_MODULES: Final = ("uopc.tensor.", "uopc.nn.")
+_OWN_MODULES: Final = ("uopc.tensor.", "uopc.nn.", "uopc.models.")
 _UNBOUND: Final = (LookupError, AttributeError, TypeError, ValueError)
 _ROOTS: Final = 3  # The function, its positional arguments and its keyword arguments.
 
