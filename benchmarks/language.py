@@ -23,7 +23,8 @@ from uopc.models.files import Files, Weights
 MODELS = ("distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 DTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 PROMPT = "The history of the steam engine begins in the first century, when Hero of Alexandria"
-TOKENS, TRIAL_TOKENS, LONG_PROMPT = 32, 6, 512
+TOKENS, LONG_PROMPT = 32, 512
+TRIAL, TRIAL_PROMPT = 8, 64  # Tokens that show which dtype is fastest.
 CAPACITY = 1024  # Of the cache that uopc makes for so few tokens.
 MILLI, MEGA = 1e3, 1e-6
 TITLES = (
@@ -70,17 +71,21 @@ def measure(report: Report, name: str, rounds: int) -> None:
         ):
             report.problem("uopc", name, "its tokens differ from those of transformers")
             return
-        best = min(DTYPES, key=lambda dtype: min(theirs.ask("run", dtype, prompt, TRIAL_TOKENS)[1]))
+        trials = {x: theirs.ask("run", x, long_prompt[:TRIAL_PROMPT], TRIAL)[1] for x in DTYPES}
+        best = min(DTYPES, key=lambda dtype: min(trials[dtype]))
+        best_first = min(DTYPES, key=lambda dtype: trials[dtype][0])
         token: dict[str, list[float]] = {"uopc": [], best: [], "reading": []}
-        first: dict[str, list[float]] = {"uopc": [], best: []}
         quiet = set()
         for _ in range(rounds):
             token["reading"].append(statistics.median(read() for _ in range(TOKENS)))
             for remote, contestant in ((ours, "uopc"), (theirs, best)):
                 _, seconds, others = remote.ask("run", contestant, prompt, TOKENS)
                 token[contestant].append(statistics.median(seconds[1:]))
-                first[contestant] += remote.ask("run", contestant, long_prompt, 1)[1]
                 quiet |= {contestant} if others < QUIET_CORES else set()
+        first = [
+            min(remote.ask("run", contestant, long_prompt, 1)[1][0] for _ in range(2))
+            for remote, contestant in ((ours, "uopc"), (theirs, best_first))
+        ]
         peak = ours.ask("peak_bytes")
     own, rival, reading = (min(token[each]) for each in ("uopc", best, "reading"))
     report.row(
@@ -91,7 +96,8 @@ def measure(report: Report, name: str, rounds: int) -> None:
         number(reading, MILLI),
         *verdict(reading / own, 0.75),
         *verdict(peak * MEGA, round((1.3 * weights + cache) * MEGA + 150), at_most=True),
-        *(number(min(first[each], default=None), MILLI) for each in ("uopc", best)),
+        number(first[0], MILLI),
+        f"{number(first[1], MILLI)} {DTYPES[best_first]}",
     )
     if len(quiet) < 2:
         report.note(f"{name} was timed beside other work.")

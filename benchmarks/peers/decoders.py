@@ -18,8 +18,8 @@ def with_transformers(model: Any, prompt: list[int]) -> Iterator[int]:
     torch, past, tokens = importlib.import_module("torch"), None, prompt
     while True:
         with torch.inference_mode():
-            result = model(torch.tensor([tokens]), past_key_values=past, logits_to_keep=1)
-            past, tokens = result.past_key_values, [int(result.logits.argmax())]
+            result = model(torch.tensor([tokens]), cache=past, logits_to_keep=1)
+            past, tokens = result.cache, [int(result.logits.argmax())]
         yield tokens[0]
 
 
