@@ -40,6 +40,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def even_share(length: int, most: int) -> int:
+    """The smallest step that covers `length` in as few steps as `most` does."""
+    return ceil_div(length, ceil_div(length, most))
+
+
 def chunk_count(cycles: float, threads: int) -> int:
     """Into how many chunks to split work of this many cycles: 1, or a multiple of the threads."""
     worthwhile = int(cycles / CYCLES_PER_CHUNK)

@@ -10,6 +10,7 @@ from uopc.lower.costs import CHUNKS_PER_THREAD
 from uopc.lower.nests import LoopNest, RowKernel, chain
 from uopc.lower.options import Options
 from uopc.lower.schedule.apply import apply
+from uopc.lower.schedule.dots import dot_choices
 from uopc.lower.schedule.loops import Choice, Loop, Schedule, blocked, threaded
 from uopc.lower.schedule.products import product_choices
 from uopc.lower.schedule.rows import by_rows
@@ -53,5 +54,5 @@ def choices(nest: LoopNest, setting: Setting) -> list[Choice]:
         chunks = setting.threads * CHUNKS_PER_THREAD if setting.threads > 1 else 1
         return [Choice(0, Schedule(tuple(threaded(plain(nest).loops, chunks))))]
     traits = Traits(nest, setting)
-    found = [*product_choices(traits), *stream_choices(traits)]
+    found = [*product_choices(traits), *dot_choices(traits), *stream_choices(traits)]
     return sorted(found, key=lambda choice: choice.cycles)

@@ -3,7 +3,6 @@
 Loops are classified by which operand uses them, so matmul, convolution and their gradients are one
 case. A tile of accumulators in registers takes vectors of one operand, the wide one, times scalars
 of the other. The wide operand may be packed into a panel that stays in the second-level cache.
-Where both run along a summed axis, a tile of dot products needs no packing.
 """
 
 from __future__ import annotations
@@ -16,14 +15,12 @@ from dataclasses import replace
 from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp
-from uopc.ir.scopes import memory_root
 from uopc.lower.codegen.transpose import swapped_lanes
-from uopc.lower.costs import CACHE_LINE, LATE_SHARE, ceil_div, chunk_count
+from uopc.lower.costs import CACHE_LINE, LATE_SHARE, ceil_div, chunk_count, even_share
 from uopc.lower.indices import extent
 from uopc.lower.schedule.loops import MAX_TERMS, Choice, Loop, Pack, Schedule, blocked, tiled
-from uopc.lower.schedule.streams import finished, summing_loops
+from uopc.lower.schedule.streams import summing_loops
 from uopc.lower.schedule.traits import (
-    ACROSS_LANES,
     INSTRUCTION,
     LATENCY,
     LOAD,
@@ -44,13 +41,10 @@ _BYTES_PER_CYCLE: Final = 24  # from the outer caches
 # of the narrow operand that has cache lines of its own.
 _FROM_SECOND_LEVEL: Final = 0.15
 _ROW_STREAM: Final = 0.06
+_FAR_SCALARS: Final = 1.0  # and to a narrow operand that has new lines for every step
 # So many rows, a multiple of so many bytes apart, overflow their set of the first-level cache.
 _WAYS: Final = 7
 _WAY_BYTES: Final = 4096
-# A prefetcher follows one stream in each page. Several read memory at less than half its speed,
-# unless they are so close together as to look like one.
-_PAGE: Final = 4096
-_SHORT_ROW: Final = 256
 
 
 class _Tile(NamedTuple):
@@ -69,32 +63,17 @@ class _Tile(NamedTuple):
 
 def product_choices(traits: Traits) -> Iterator[Choice]:
     """The most promising schedules, if the nest is a contraction."""
-    reduction = traits.reduction
-    if reduction is None or reduction.arg.op is not Ops.ADD or reduction.src[0].op is not Ops.MUL:
-        return
-    parts = {operand: traits.part(operand) for operand in reduction.src[0].src}
-    if len(parts) < 2:
-        return
+    parts = traits.factors
     tiles = [(_tile_cycles(traits, parts, tile), tile) for tile in _tiles(traits, parts)]
     for cycles, tile in sorted(tiles, key=lambda pair: pair[0])[:_TILES_CONSIDERED]:
         yield _blocks(traits, parts, tile, cycles)
-    yield from _dot_tiles(traits, *parts.values())
-
-
-def _own_axes(traits: Traits, part: Part, other: Part) -> list[UOp]:
-    return [axis for axis in traits.parallel if axis in part.axes and axis not in other.axes]
-
-
-def _even_share(length: int, most: int) -> int:
-    """The smallest step that covers `length` in as few steps as `most` does."""
-    return ceil_div(length, ceil_div(length, most))
 
 
 def _tiles(traits: Traits, parts: dict[UOp, Part]) -> Iterator[_Tile]:
-    for wide, narrow in itertools.permutations(parts):
-        columns = _own_axes(traits, parts[wide], parts[narrow])
+    for wide, narrow in itertools.permutations(parts, 2):
+        columns = traits.own_axes(parts[wide], parts[narrow])
         for axis, row_axis in itertools.product(
-            columns, _own_axes(traits, parts[narrow], parts[wide])
+            columns, traits.own_axes(parts[narrow], parts[wide])
         ):
             length = ceil_div(extent(axis), traits.lanes(axis))
             shapes: list[tuple[int, UOp | None, int]] = []
@@ -106,9 +85,9 @@ def _tiles(traits: Traits, parts: dict[UOp, Part]) -> Iterator[_Tile]:
                     )
                     shapes += [(vectors, other, copies) for copies in range(2, most + 1)]
             for (vectors, copy_axis, copies), packed in itertools.product(shapes, (False, True)):
-                # Beside the accumulators, registers hold the wide vectors and one broadcast scalar.
-                most = (traits.target.registers - 1) // (vectors * copies) - 1
-                rows = _even_share(extent(row_axis), max(min(most, _MAX_TILE_ROWS), 1))
+                # Other registers hold the wide vectors and a broadcast scalar. gcc wants a spare.
+                most = (traits.target.registers - 2) // (vectors * copies) - 1
+                rows = even_share(extent(row_axis), max(min(most, _MAX_TILE_ROWS), 1))
                 yield _Tile(wide, narrow, axis, vectors, row_axis, rows, copy_axis, copies, packed)
 
 
@@ -166,17 +145,22 @@ def _epilogue_cycles(traits: Traits, tile: _Tile) -> float:
     return each * lanes * ceil_div(tile.rows, swapped) / tile.rows
 
 
+def _jumps(traits: Traits, operand: Part) -> bool:
+    """Whether each term needs new cache lines, which share few sets and pages and evict others."""
+    stride, terms = operand.stride(traits.summed[-1]), extent(traits.summed[-1])
+    return stride >= CACHE_LINE and stride * terms > traits.target.l1_bytes
+
+
 def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float:
     """For adding one term to each accumulator of a tile."""
-    lanes, vectors, last = traits.lanes(tile.axis), tile.vectors * tile.copies, traits.summed[-1]
+    lanes, vectors = traits.lanes(tile.axis), tile.vectors * tile.copies
     products = tile.rows * vectors / 2
     vector, extra = LOAD, tile.rows * narrow.instructions * INSTRUCTION
     if not tile.packed:
         vector = wide.cycles(tile.axis, lanes)
         extra += vectors * (vector - LOAD * len(wide.accesses))
         vector += LOAD * bool(extent(tile.axis) % (tile.vectors * lanes))
-        # Rows far apart share few cache sets and pages, and evict one another.
-        if wide.stride(last) * extent(last) > traits.target.l1_bytes:
+        if _jumps(traits, wide):
             vector, extra = vector + 3 * LOAD, extra + vectors * LOAD
     loads = vectors * vector + tile.rows * narrow.cycles()
     step = max(products + extra, loads, 1.25 * LATENCY) + 0.15 * loads
@@ -185,7 +169,7 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float
     if CACHE_LINE <= (apart := narrow.stride(tile.row_axis)) < math.inf:
         sets = Counter(row * apart % _WAY_BYTES // CACHE_LINE for row in range(tile.rows))
         step += tile.rows * _ROW_STREAM + products * (max(sets.values()) >= _WAYS)
-    return step
+    return step + _FAR_SCALARS * _jumps(traits, narrow)
 
 
 def _tile_cycles(traits: Traits, parts: dict[UOp, Part], tile: _Tile) -> float:
@@ -209,7 +193,7 @@ def _row_blocks(counts: list[int], tallest: int, threads: int) -> set[tuple[int,
     for split in _splits(threads):
         shape, left = [], min(tallest, ceil_div(math.prod(counts), split))
         for count in reversed(counts):
-            shape.append(_even_share(count, max(min(left, count), 1)))
+            shape.append(even_share(count, max(min(left, count), 1)))
             left //= count
         found.add(tuple(shape[::-1]))
         shape, left = [], split
@@ -224,7 +208,7 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
     """The loops around a tile: blocks that fit the cache, shared out among threads."""
     wide, narrow, lanes = parts[tile.wide], parts[tile.narrow], traits.lanes(tile.axis)
     counts, width = _counts(traits, tile), tile.vectors * lanes
-    row_axes = _own_axes(traits, narrow, wide)
+    row_axes = traits.own_axes(narrow, wide)
     outer = [axis for axis in traits.parallel if axis is not tile.axis and axis not in row_axes]
     outer.sort(key=lambda axis: axis is tile.copy_axis)
     inner, _ = _summing_loops(traits, narrow, tile)
@@ -233,7 +217,7 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
     strided = narrow.stride(traits.summed[-1]) >= CACHE_LINE
     sliced: list[Loop] = []
     if depth > MAX_TERMS and (strided or depth * width * tile.copies * itemsize * 2 > budget):
-        each = _even_share(extent(deep), max(MAX_TERMS // 2 * extent(deep) // depth, 1))
+        each = even_share(extent(deep), max(MAX_TERMS // 2 * extent(deep) // depth, 1))
         sliced, depth = [Loop(deep, each)], depth // extent(deep) * each
         inner[0] = replace(inner[0], fresh=True)
         budget //= 2
@@ -246,7 +230,7 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
     hoisted = traits.reuses(wide) > 1
     repack = 0 if hoisted else _pack_cycles(traits, wide, tile)
     used, options = min(wanted, traits.threads), []
-    for across in {_even_share(columns, min(fits, ceil_div(columns, n))) for n in _splits(used)}:
+    for across in {even_share(columns, min(fits, ceil_div(columns, n))) for n in _splits(used)}:
         tallest = math.prod(row_counts)
         if sliced:
             tallest = max(budget // (across * width * tile.copies * tile.rows * itemsize), 1)
@@ -274,58 +258,15 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
         if traits.needs_blocks
         else loops + tiled(tile.axis, tile.vectors, lanes)
     )
-    packs = []
+    packs, level = [], len(loops) - 1 - loops[::-1].index(within[0])
     if tile.packed:
         by_rows = wide.stride(tile.axis) < wide.stride(traits.summed[-1])
-        level = 0 if hoisted else len(loops) - 1 - loops[::-1].index(within[0])
-        packs.append(Pack(tile.wide, level, (*traits.summed, tile.axis) if by_rows else ()))
+        order = (*traits.summed, tile.axis) if by_rows else ()
+        packs.append(Pack(tile.wide, 0 if hoisted else level, order))
+    # Lines that evict one another, of which a short tile uses little, are fetched once per row.
+    aliases = _jumps(traits, narrow) and narrow.stride(traits.summed[-1]) % (_WAY_BYTES // 2) == 0
+    if aliases and across > 2 and 2 * tile.rows * itemsize <= CACHE_LINE:
+        packs.append(Pack(tile.narrow, level + len(within)))
     work = tile.rows * tile.vectors * tile.copies * traits.epilogue.cycles(tile.axis, lanes)
     unroll = work <= _MAX_UNROLLED_EPILOGUE and not sliced and not _turns(traits, tile)
     return Choice(total, Schedule(tuple(loops), tuple(packs), unroll))
-
-
-def _shares_pages(traits: Traits, part: Part, axis: UOp | None) -> bool:
-    """Whether reading a large operand's rows side by side makes several streams within a page."""
-    memories = [memory_root(access) for access in part.accesses]
-    nbytes = max([memory.shape[0] * memory.dtype.itemsize for memory in memories], default=0)
-    is_large = nbytes > 4 * traits.target.l1_bytes
-    return axis is not None and is_large and _SHORT_ROW < part.stride(axis) < _PAGE
-
-
-def _dot_tiles(traits: Traits, first: Part, second: Part) -> Iterator[Choice]:
-    """The best tile of dot products along each summed axis."""
-    lefts: list[UOp | None] = [*_own_axes(traits, first, second)] or [None]
-    rights: list[UOp | None] = [*_own_axes(traits, second, first)] or [None]
-    for axis in traits.summed:
-        lanes, options = traits.lanes(axis), []
-        others = [other for other in traits.summed if other is not axis]
-        vectors = ceil_div(extent(axis), lanes)
-        masked = LOAD * bool(extent(axis) % lanes) / vectors
-        for a, b, most in itertools.product(lefts, rights, range(1, _MAX_TILE_VECTORS + 1)):
-            n = 1 if b is None else _even_share(extent(b), most)
-            m = (
-                1
-                if a is None
-                else _even_share(extent(a), min((traits.target.registers - 1) // n - 1, 8))
-            )
-            # An operand that meets all of the other in one tile is read just once.
-            m = 1 if _shares_pages(traits, first, a) and (b is None or n == extent(b)) else m
-            n = 1 if _shares_pages(traits, second, b) and (a is None or m == extent(a)) else n
-            loads = m * (first.cycles(axis, lanes) + masked) + n * (
-                second.cycles(axis, lanes) + masked
-            )
-            step = max(m * n * (0.5 + masked), loads, LATENCY) + 0.2 * loads
-            steps = {x: count for x, count in ((a, m), (b, n)) if x is not None}
-            tiles = math.prod(ceil_div(extent(x), steps.get(x, 1)) for x in traits.parallel)
-            each = volume(others) * (vectors * step + 1) + m * n * (
-                ACROSS_LANES + traits.epilogue.cycles()
-            )
-            options.append((tiles * each, steps))
-        cycles, steps = min(options, key=lambda option: option[0])
-        # The larger operand is read once, and the smaller again and again from the cache.
-        larger = max(first, second, key=lambda part: volume(part.axes & set(traits.parallel)))
-        outer = sorted(traits.parallel, key=lambda x: x not in larger.axes)
-        loops = [Loop(x, steps.get(x, 1)) for x in outer] + [*map(Loop, others), Loop(axis, lanes)]
-        loops += [loop for x, count in steps.items() for loop in tiled(x, count)]
-        if steps:
-            yield finished(traits, loops + tiled(axis, 1, lanes), cycles, unroll=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Final, NamedTuple
 
 from uopc.ir import AddrSpace, AxisType, Ops, UOp, dtypes
@@ -102,6 +103,19 @@ class Traits:
             if node in inside and node is not without and node.op is not Ops.RANGE:
                 inside.update(node.src)
         return Part([node for node in self.nest.nodes if node in inside], self.nest)
+
+    @cached_property
+    def factors(self) -> dict[UOp, Part]:
+        """The two operands, if the nest sums a product of two different ones. Otherwise none."""
+        total = self.reduction
+        if total is None or total.arg.op is not Ops.ADD or total.src[0].op is not Ops.MUL:
+            return {}
+        first, second = total.src[0].src
+        return {} if first is second else {x: self.part(x) for x in (first, second)}
+
+    def own_axes(self, part: Part, other: Part) -> list[UOp]:
+        """The parallel axes that only the first of two operands varies along."""
+        return [axis for axis in self.parallel if axis in part.axes and axis not in other.axes]
 
     def reuses(self, part: Part) -> int:
         """For how many blocks of rows a part stays the same, so that it is packed only once."""
