@@ -110,7 +110,7 @@ def test_gradients_reach_inputs_and_trainable_weights():
     x, frozen = Tensor(data, requires_grad=True), load(LAYER)
     frozen(x)["y"].sum().backward()
     np.testing.assert_allclose(x.grad.numpy(), np.broadcast_to(W.sum(1), data.shape), atol=1e-4)
-    assert nn.parameters(frozen) == []
+    assert nn.state_dict(frozen) == {}
 
     model = load(LAYER, trainable=True)
     opt = nn.SGD(nn.parameters(model), lr=0.5)

@@ -21,18 +21,15 @@ _DEVICES: Final = {"CPU": "cpu", "CUDA": "cuda", "CUDA:0": "cuda"}
 
 
 class _Prepared(base.BackendRep):
-    def __init__(self, model: Model, device: str) -> None:
-        self._model, self._device = model, device
+    def __init__(self, model: Model) -> None:
+        self._model = model
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or name, for inputs in a list or a dictionary, or one array."""
         _refuse(kwargs)
-        with settings(device=self._device):
-            if isinstance(inputs, Mapping):
-                outputs = self._model(**inputs)
-            else:
-                outputs = self._model(*inputs if isinstance(inputs, Sequence) else [inputs])
-            return _arrays(outputs)
+        if isinstance(inputs, Mapping):
+            return _arrays(self._model(**inputs))
+        return _arrays(self._model(*(inputs if isinstance(inputs, Sequence) else [inputs])))
 
 
 def _arrays(outputs: Mapping[str, Value]) -> tuple[Any, ...]:
@@ -43,8 +40,8 @@ def _arrays(outputs: Mapping[str, Value]) -> tuple[Any, ...]:
 
 
 def _refuse(options: Mapping[str, Any]) -> None:
-    if options:
-        raise TypeError(f"the backend has no option {', '.join(options)}")
+    if unknown := options.keys() - {"rtol", "atol"}:  # ONNX's test runner passes its own along.
+        raise TypeError(f"the backend has no option {', '.join(sorted(unknown))}")
 
 
 def _device(device: str) -> str:
@@ -74,7 +71,7 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.
     """Load a model, whose `run(inputs)` can then be called many times."""
     _refuse(kwargs)
     with settings(device=_device(device)):
-        return _Prepared(Model(model), _DEVICES[device])
+        return _Prepared(Model(model))
 
 
 def run_model(

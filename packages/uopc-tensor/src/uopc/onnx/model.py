@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,8 @@ from uopc.onnx import passes
 from uopc.onnx.evaluation import evaluate
 from uopc.onnx.graphs import Port, Reader, opset_of
 from uopc.onnx.values import as_tensor
-from uopc.tensor import Tensor, dtypes
+from uopc.tensor import Tensor, dtypes, settings
+from uopc.tensor.devices import device_name
 
 
 class Model:
@@ -35,13 +37,16 @@ class Model:
             graph = reader.graph(proto.graph)
             self.inputs = reader.ports(x for x in proto.graph.input if x.name in graph.inputs)
             self.outputs = reader.ports(proto.graph.output)
+        graph.outputs = list(self.outputs)  # A name may be listed twice.
         if undefined := graph.needs():
             raise ValueError(f"the graph reads {min(undefined)!r} before anything defines it")
         self.parameters = passes.take_parameters(graph) if trainable else {}
         passes.join_log_sum_exp(graph)
         passes.precompute(graph)
         passes.pack(graph)
-        self._graph = graph
+        self._device = device_name(None)
+        # In a function, the packed constants stay out of `nn.state_dict(model)`.
+        self._evaluate = functools.partial(evaluate, graph)
 
     def __call__(self, /, *ordered: Any, **named: Any) -> dict[str, Tensor]:
         """The lazy outputs by name, for tensors or arrays given by name or in the graph's order."""
@@ -49,10 +54,11 @@ class Model:
         if given.keys() != self.inputs.keys() or len(given) != len(ordered) + len(named):
             got = [f"{len(ordered)} by position"] * bool(ordered) + list(named)
             raise TypeError(f"the model takes {_listed(list(self.inputs))}; got {_listed(got)}")
-        inputs = [_checked(name, port, given[name]) for name, port in self.inputs.items()]
-        results = map(as_tensor, evaluate(self._graph, self.parameters, *inputs))
+        with settings(device=self._device):
+            inputs = [_checked(name, port, given[name]) for name, port in self.inputs.items()]
+            results = list(map(as_tensor, self._evaluate(self.parameters, *inputs)))
         # A clone, since an output may be an input or a weight, and its user may assign to it.
-        outputs = {name: result.clone() for name, result in zip(self._graph.outputs, results)}
+        outputs = {name: result.clone() for name, result in zip(self.outputs, results)}
         for name, result in outputs.items():
             if result.dtype is not (declared := self.outputs[name].dtype):
                 raise TypeError(
