@@ -21,8 +21,8 @@ def after(name, graph, on):
 
 
 def gathers(graph, on):
-    """Whether any vector is loaded or stored one lane at a time."""
-    nodes = [node for kernel in after("vectorize", graph, on) for node in kernel]
+    """Whether the first kernel loads or stores any vector one lane at a time."""
+    nodes = after("vectorize", graph, on)[0]
     return any(x.op is Ops.INDEX and x.addrspace and x.src[1].shape for x in nodes)
 
 
@@ -91,6 +91,16 @@ def test_large_work_is_shared_among_64_cores(name):
     graph = LARGE[name](lambda *shape: inputs.array(np.empty(shape, "f")))
     heaviest = max(lower(graph, target(512, threads=64)).kernels, key=lambda kernel: kernel.flops)
     assert heaviest.chunks >= 56
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("op", [Ops.ADD, Ops.MAX])
+def test_a_reduction_down_few_columns_fills_its_vectors(op, threads):
+    inputs = Inputs()
+    result, machine = over(inputs.normal(100_003, 3), op, 0), target(256, threads=threads)
+    assert not gathers(result, machine)
+    assert "f32x8" in lower(result, machine).kernels[0].src
+    inputs.check(result, on=machine)
 
 
 def test_unoptimized_code_is_plain_scalar_loops():

@@ -61,7 +61,7 @@ def test_layers_apply_their_settings():
         nn.LayerNorm(13),
         nn.Dropout(0.1),
         nn.Linear(13, 2),
-        nn.RMSNorm(2),
+        nn.RMSNorm(2, eps=0),
     )
     result = model(Tensor(sample(2, 3, 8, 8)))
     assert len(nn.parameters(model)) == 11

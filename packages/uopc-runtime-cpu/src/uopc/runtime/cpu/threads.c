@@ -9,6 +9,7 @@
  * end, so a worker that arrives late either finds no ticket or joins the next job properly.
  */
 
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -21,6 +22,8 @@ enum {
     TICKETS_PER_THREAD = 64,     /* Even enough, and it bounds the atomic traffic. */
     WORKER_SPIN_NS = 1000000,    /* Bridges the Python between two steps. */
     CALLER_SPIN_NS = 100000,     /* Longer, and a worker has probably lost its core: free ours. */
+    MOVE_PAUSE_NS = 2000000,     /* Between two moves to another core. It doubles if they fail, */
+    MAX_MOVE_PAUSE_NS = 1 << 30, /* up to this, since then the other cores have work too. */
     SPINS_PER_CLOCK = 128,       /* A few microseconds. */
     STACK_BYTES = 8 << 20,       /* As much as a main thread has. */
     APART = 128,                 /* Some processors fetch cache lines in pairs. */
@@ -44,7 +47,7 @@ static int share_tag(uint64_t share) { return share >> 2 * FIELD_BITS; }
 
 typedef struct {
     _Alignas(APART) _Atomic uint64_t share;
-    _Alignas(APART) atomic_int asleep;
+    _Alignas(APART) atomic_int asleep, core;
     pthread_mutex_t mutex;
     pthread_cond_t woken;
 } Thread;
@@ -155,10 +158,43 @@ static void work(int self) {
         drain(self, (self + step) % width, tag);
 }
 
+#ifdef __linux__
+static void note_core(Thread *thread) {
+    int core = sched_getcpu();
+    if (thread->core != core) thread->core = core;
+}
+
+/* In a virtual machine, Linux can wake a worker on its waker's core and leave both there for
+ * seconds while other cores idle. Such a worker moves to a core with none of ours, and is then free
+ * again. Returns whether it had to. */
+static int leave_shared_core(Thread *thread) {
+    int width = share_tag(thread->share) & FIELD_MASK, shared = 0;
+    note_core(thread);
+    for (Thread *other = threads; other < thread; other++) shared |= other->core == thread->core;
+    cpu_set_t allowed, unused;
+    if (!shared || sched_getaffinity(0, sizeof allowed, &allowed)) return 0;
+    unused = allowed;
+    for (int index = 0; index < width; index++) CPU_CLR(threads[index].core, &unused);
+    if (!sched_setaffinity(0, sizeof unused, &unused))
+        sched_setaffinity(0, sizeof allowed, &allowed);
+    note_core(thread);
+    return 1;
+}
+#else
+static void note_core(Thread *thread) { (void)thread; }
+static int leave_shared_core(Thread *thread) { return (void)thread, 0; }
+#endif
+
 static void *worker(void *thread) {
+    long long next_look = 0, pause = MOVE_PAUSE_NS;
     swap_float_mode(IEEE_MODE);
     for (;;) {
         await(thread, has_tickets, WORKER_SPIN_NS);
+        if (now_ns() >= next_look) {
+            if (leave_shared_core(thread)) pause += pause < MAX_MOVE_PAUSE_NS ? pause : 0;
+            else pause -= pause > MOVE_PAUSE_NS ? pause / 2 : 0;
+            next_look = now_ns() + pause;
+        }
         work((Thread *)thread - threads);
     }
     return 0;
@@ -210,6 +246,7 @@ static void run_job(Job job, long long width) {
     if (width > pool.size) width = pool.size;
     job.tickets = job.chunks < width * TICKETS_PER_THREAD ? job.chunks : width * TICKETS_PER_THREAD;
     current.job = job;
+    note_core(threads);
     atomic_store_explicit(&progress.unfinished, job.tickets, memory_order_relaxed);
     uint64_t tag = width | pool.jobs++ << FIELD_BITS;
     for (int index = 0; index < width; index++) {
