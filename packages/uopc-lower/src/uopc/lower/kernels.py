@@ -151,4 +151,5 @@ def _result_shape(store: UOp) -> Shape:
     value = store.src[1]
     while value.op is Ops.RESHAPE:
         value = value.src[0]
-    return value.shape
+    # So many axes come from grouping or windowing, and not from the user.
+    return tuple([n for n in value.shape if n > 1]) if len(value.shape) > 4 else value.shape

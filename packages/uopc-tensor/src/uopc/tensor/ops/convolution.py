@@ -16,7 +16,8 @@ from uopc.tensor.ops.products import contracted
 _Sizes = tuple[int, ...]
 
 # The gradient of `_spread` is a product with the input channels among its results. With fewer than
-# these it cannot fill a register tile, and that of `_gathered` is faster.
+# these it cannot fill a register tile, and that of `_gathered` is faster, unless the
+# groups leave that one no tile either.
 _MIN_TURNED_INPUTS: Final = 8
 
 
@@ -112,7 +113,7 @@ def _convolve(
     if (
         total.dtype.is_float
         and max(stride) == 1
-        and inputs >= _MIN_TURNED_INPUTS
+        and (inputs >= _MIN_TURNED_INPUTS or groups > 1)
         and all(images.shape)
     ):
         # The same function in its other form, whose gradient is a plain convolution again.
