@@ -45,7 +45,7 @@ def calls(workload: Workload, bfloat: bool, place: str) -> tuple[Call, Call]:
     arrays = list(workloads.operands(workload))
     ours = [Tensor(array).cast(dtypes.bf16).realize() for array in arrays]
     theirs = [torch.tensor(array, device=place).bfloat16() for array in arrays]
-    return partial(jit(with_uopc.matmul), *ours), partial(with_torch.matmul, *theirs)
+    return partial(jit(Tensor.matmul), *ours), partial(torch.matmul, *theirs)
 
 
 def seconds(call: Call, wait: Call) -> float:

@@ -60,8 +60,8 @@ def build(workload: Workload, compiled: bool) -> Callable[[], Any]:
         torch.compiler.reset()  # After a few shapes of one function, it would stop compiling.
         return torch.compile(function, dynamic=False, fullgraph=True)
 
-    # Cloned, they have the alignment that PyTorch gives its own tensors.
-    operands = [torch.from_numpy(array).clone() for array in workloads.operands(workload)]
+    # Copied, they have the alignment that PyTorch gives its own tensors.
+    operands = [torch.tensor(array) for array in workloads.operands(workload)]
     if workload.kind == "resnet":
         network = importlib.import_module("benchmarks.peers.resnet").ResNet()
         return partial(torch.inference_mode()(prepared(network)), *operands)
