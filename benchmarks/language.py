@@ -2,7 +2,8 @@
 
     python -m benchmarks.language [MODEL ...]
 
-The contestants take turns, and a figure is the median token of the best round. transformers runs in
+The contestants take turns. The speed of a shared machine's memory changes within seconds, so ratios
+are taken within a round, and each figure is the median of the rounds. transformers runs in
 whichever of f32, bf16 and f16 is fastest. uopc's tokens must be those of its f32.
 """
 
@@ -23,8 +24,7 @@ from uopc.models.files import Files, Weights
 MODELS = ("distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 DTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 PROMPT = "The history of the steam engine begins in the first century, when Hero of Alexandria"
-TOKENS, LONG_PROMPT = 32, 512
-TRIAL, TRIAL_PROMPT = 8, 64  # Tokens that show which dtype is fastest.
+CHECKED, TIMED, LONG_PROMPT = 32, 10, 128  # Tokens.
 CAPACITY = 1024  # Of the cache that uopc makes for so few tokens.
 MILLI, MEGA = 1e3, 1e-6
 TITLES = (
@@ -66,47 +66,51 @@ def measure(report: Report, name: str, rounds: int) -> None:
         for dtype in DTYPES:
             theirs.ask("load", dtype, name)
         if (
-            ours.ask("run", "uopc", prompt, TOKENS)[0]
-            != (theirs.ask("run", "float32", prompt, TOKENS)[0])
+            ours.ask("run", "uopc", prompt, CHECKED)[0]
+            != (theirs.ask("run", "float32", prompt, CHECKED)[0])
         ):
             report.problem("uopc", name, "its tokens differ from those of transformers")
             return
-        trials = {x: theirs.ask("run", x, long_prompt[:TRIAL_PROMPT], TRIAL)[1] for x in DTYPES}
-        best = min(DTYPES, key=lambda dtype: min(trials[dtype]))
-        best_first = min(DTYPES, key=lambda dtype: trials[dtype][0])
-        token: dict[str, list[float]] = {"uopc": [], best: [], "reading": []}
+        token: dict[str, list[float]] = {each: [] for each in ("reading", "uopc", *DTYPES)}
         quiet = set()
         for _ in range(rounds):
-            token["reading"].append(statistics.median(read() for _ in range(TOKENS)))
-            for remote, contestant in ((ours, "uopc"), (theirs, best)):
-                _, seconds, others = remote.ask("run", contestant, prompt, TOKENS)
+            token["reading"].append(statistics.median(read() for _ in range(TIMED)))
+            for contestant in ("uopc", *DTYPES):
+                remote = ours if contestant == "uopc" else theirs
+                _, seconds, others = remote.ask("run", contestant, prompt, 1 + TIMED)
                 token[contestant].append(statistics.median(seconds[1:]))
                 quiet |= {contestant} if others < QUIET_CORES else set()
-        first = [
-            min(remote.ask("run", contestant, long_prompt, 1)[1][0] for _ in range(2))
-            for remote, contestant in ((ours, "uopc"), (theirs, best_first))
-        ]
+        first = {
+            contestant: min(remote.ask("run", contestant, long_prompt, 1)[1][0] for _ in range(2))
+            for remote, contestant in ((ours, "uopc"), *[(theirs, dtype) for dtype in DTYPES])
+        }
         peak = ours.ask("peak_bytes")
-    own, rival, reading = (min(token[each]) for each in ("uopc", best, "reading"))
+    best = min(DTYPES, key=lambda dtype: statistics.median(token[dtype]))
+    best_first = min(DTYPES, key=first.__getitem__)
+    own, rival, reading = (statistics.median(token[each]) for each in ("uopc", best, "reading"))
+
+    def ratio(contestant: str) -> float:
+        return statistics.median(a / b for a, b in zip(token[contestant], token["uopc"]))
+
     report.row(
         name.rpartition("/")[2],
         number(own, MILLI),
         f"{number(rival, MILLI)} {DTYPES[best]}",
-        *verdict(rival / own, 2),
+        *verdict(ratio(best), 2),
         number(reading, MILLI),
-        *verdict(reading / own, 0.75),
+        *verdict(ratio("reading"), 0.75),
         *verdict(peak * MEGA, round((1.3 * weights + cache) * MEGA + 150), at_most=True),
-        number(first[0], MILLI),
-        f"{number(first[1], MILLI)} {DTYPES[best_first]}",
+        number(first["uopc"], MILLI),
+        f"{number(first[best_first], MILLI)} {DTYPES[best_first]}",
     )
-    if len(quiet) < 2:
+    if not quiet >= {"uopc", best}:
         report.note(f"{name} was timed beside other work.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.language", description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, metavar="MODEL")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     arguments, report = parser.parse_args(argv), Report()
     report.write(
         f"Milliseconds per token, and in the last two columns for a prompt of {LONG_PROMPT} tokens."
