@@ -127,6 +127,14 @@ def test_attention_is_one_kernel_and_stops_at_its_mask(length, causal):
     assert bool(re.search(r"for \(i32 (\w+) = 0; \1 < [^\d]", kernel.src)) == causal
 
 
+@pytest.mark.parametrize("length", [700, 4200])
+def test_attention_stops_at_a_length_that_is_read_at_run_time(length):
+    scores = matmul(buffer(0, 4, 4), swapped(buffer(1, 4224, 4)))
+    limit = (buffer(3, 1, dtype=i32).maximum(0).minimum(1) + length).expand(scores.shape)
+    masked = (UOp.arange(4224).expand(scores.shape) < limit).where(scores, -np.inf)
+    assert len(checked(matmul(softmax(masked), buffer(2, 4224, 4)), threads=1)) == 1
+
+
 def test_long_attention_needs_no_buffer_for_its_scores():
     program = lower(attention(*[buffer(slot, 8, 8192, 64) for slot in range(3)]), H100)
     assert (len(program.kernels), program.arena_bytes) == (1, 0)
@@ -163,6 +171,14 @@ def test_what_comes_after_the_end_of_a_local_range_sees_all_its_threads():
     filled = table.index(t).store(t.cast(f32)).end(t)
     program = y.index(t).store(table.after(filled).index(63 - t).load()).end(t)
     assert executed(program, np.zeros(64, "f")).tolist() == list(range(63, -1, -1))
+
+
+def test_blocks_inside_an_ordered_loop_stay_in_it():
+    """Each pass doubles one half of the buffer into the other, reversed."""
+    k, block = range_(3, 0), range_(4, 1, GLOBAL)
+    y = buffer(0, 8).after(k)
+    step = y.index((k + 1) % 2 * 4 + block).store(y.index(k % 2 * 4 + 3 - block).load() * 2)
+    assert executed(step.end(k, block), np.arange(8, dtype="f"))[4:].tolist() == [24, 16, 8, 0]
 
 
 def test_a_histogram_by_hand_is_atomic():

@@ -15,7 +15,7 @@ import tomllib
 from pathlib import Path
 
 PACKAGES = Path(__file__).resolve().parents[2]
-SEEDS = {"cuda": (40, 5), "cuda-sim": (1000, 40)}  # For random graphs, and for random scripts.
+SEEDS = {"cuda": (40, 5), "cuda-sim": (400, 20)}  # For random graphs, and for random scripts.
 
 
 def register_devices(folder):

@@ -94,7 +94,12 @@ def launch(program: UOp, *, handwritten: bool) -> Launch:
 def _independent(loops: list[UOp], ended: list[UOp], scopes: _Scopes) -> list[UOp]:
     """The loops that hold every store to a BUFFER, and share no written memory with the outside."""
     accesses = [node for node in scopes if node.op in (Ops.LOAD, Ops.STORE)]
-    around = {loop: scopes[x] for x in scopes if x.op is Ops.END for loop in x.src[1:]}
+    around = {
+        loop: scopes[end].union(by_depth(end.src[1:])[:depth])
+        for end in scopes
+        if end.op is Ops.END
+        for depth, loop in enumerate(by_depth(end.src[1:]))
+    }
     found: list[UOp] = []
     for loop in loops:
         written = {memory_root(x) for x in accesses if x.op is Ops.STORE and loop in scopes[x]}

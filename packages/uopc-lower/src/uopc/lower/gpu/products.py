@@ -114,10 +114,8 @@ def _summed(team: Team, tile: Tile, feeds: list[_Feed], dtype: DType, shares: li
     firsts = [feed.fetch(ZERO) for feed in feeds]
     part = team.loop(terms.steps(_PART_TERMS) if is_long else 1, AxisType.REDUCE)
     steps = _PART_TERMS // tile.depth
-    totals, step = (
-        cleared(part),
-        team.loop(steps if is_long else terms.steps(tile.depth), AxisType.REDUCE),
-    )
+    totals = cleared(part)
+    step = team.loop(steps if is_long else terms.steps(tile.depth), AxisType.REDUCE)
     filled = barrier(*[x.fill(first, *ranges(part, step)) for x, first in zip(feeds, firsts)])
     panels = [feed.panel._replace(memory=feed.panel.memory.after(filled)) for feed in feeds]
     done = tile.multiply(team, panels, totals.after(*ranges(step)))
@@ -127,10 +125,8 @@ def _summed(team: Team, tile: Tile, feeds: list[_Feed], dtype: DType, shares: li
     if not is_long:
         return totals.after(done)
     whole, each = cleared(), team.loop(tile.accumulators)
-    cell, more = (
-        whole.after(*ranges(part)).index(each.node()),
-        totals.after(done).index(each.node()),
-    )
+    cell = whole.after(*ranges(part)).index(each.node())
+    more = totals.after(done).index(each.node())
     return whole.after(cell.store(cell.load() + more.load()).end(*ranges(part, each)))
 
 
