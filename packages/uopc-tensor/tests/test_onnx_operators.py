@@ -1,5 +1,8 @@
 """Operators give what ONNX's node tests and onnxruntime give. `nox -s onnx` runs all node tests."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -22,6 +25,15 @@ def test_each_operator_passes_a_node_test():
             if verdict == "passed":
                 waiting.remove(nodes[0].op_type)
     assert (faults, waiting) == ({}, set())
+
+
+def test_the_manual_lists_the_operators():
+    page = Path(__file__).resolve().parents[3] / "docs" / "onnx.md"
+    if not page.exists():
+        pytest.skip("the docs come only with a checkout")
+    section = page.read_text("utf-8").partition("| Family | Operators |")[2].partition("\n\n")[0]
+    listed = " ".join(re.findall(r"\| ([\w ]+) \|$", section, re.MULTILINE)).split()
+    assert sorted(listed) == sorted({*OPERATORS, *COMPOSITES})
 
 
 RANDOM = np.random.default_rng(0)

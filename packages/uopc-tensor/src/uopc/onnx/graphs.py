@@ -239,7 +239,8 @@ def _validate(label: str, proto: onnx.NodeProto, schema: defs.OpSchema) -> None:
     for name, formal in zip(proto.input, schema.inputs):
         if not name and formal.option == defs.OpSchema.FormalParameterOption.Single:
             raise ValueError(f"{label} lacks its input {formal.name}")
-    given, formals = {each.name: each.type for each in proto.attribute}, schema.attributes
+    given = {each.name: each.type for each in proto.attribute}
+    formals: dict[str, Any] = schema.attributes
     for name, kind in given.items():
         if name not in formals or formals[name].type.value != kind:
             described = AttributeProto.AttributeType.Name(kind).lower()
