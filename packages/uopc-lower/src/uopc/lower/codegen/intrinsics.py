@@ -99,8 +99,27 @@ class Intrinsics:
                 step = integer(old.itemsize // 2)
             elif old.is_float and new.is_int and new.itemsize < 4:
                 step = dtypes.i32
-            value, old = f"__builtin_convertvector({value}, {self.type(step, lanes)})", step
+            value, old = self._converted(value, old, step, lanes), step
         return value
+
+    def _converted(self, value: str, old: DType, new: DType, lanes: int) -> str:
+        """gcc widens integers in two halves and joins those, where x86 has one instruction."""
+        vector, bits = self.type(new, lanes), 8 * new.itemsize * lanes
+        widths = {(2, 4): "wd", (4, 8): "dq"}.get((old.itemsize, new.itemsize))
+        fits = 256 <= bits <= 8 * _X86_BYTES.get(self.target.isa, 0)
+        if not (widths and fits and old.is_int and new.is_int):
+            return f"__builtin_convertvector({value}, {vector})"
+        given, (narrow, wide) = self.type(old, lanes), (integer(x.itemsize) for x in (old, new))
+        name = f"__builtin_ia32_pmov{'s' if old.min else 'z'}x{widths}{bits}"
+        call = f"{name}(({self.type(narrow, lanes)})x)"
+        if bits == 512:
+            call = (
+                f"{name}_mask(({self.type(narrow, lanes)})x, ({self.type(wide, lanes)}){{0}}, -1)"
+            )
+        body = _per_compiler(
+            f"return __builtin_convertvector(x, {vector});", f"return ({vector}){call};"
+        )
+        return f"{self.define(vector, f'{given}_to_{new.name}', f'{given} x', *body)}({value})"
 
     def select(self, dtype: DType, lanes: int) -> str:
         vector, mask = self.type(dtype, lanes), self.type(dtypes.bool, lanes)
