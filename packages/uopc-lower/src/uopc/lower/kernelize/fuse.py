@@ -41,6 +41,7 @@ class Nest:
     reads: dict[Home, int]
     nodes: int = 0
     reduction: UOp | None = None
+    operands: set[Home] = field(default_factory=set)  # what the reduction reads
 
     @property
     def contracts(self) -> bool:
@@ -130,7 +131,9 @@ def _group(cut: Cut, write: UOp, position: int) -> Group:
         reads = {node: 0 for node in nodes if node.op is Ops.BUFFER and node not in own}
     by_home = {cut.places[buffer].home: rows for buffer, rows in reads.items()}
     reduction = next(filter(is_reduction, reversed(nodes)), None)
-    nest = Nest([write], position, {home}, by_home, len(nodes), reduction)
+    summed = [] if reduction is None else reduction.toposort()
+    operands = {cut.places[node].home for node in summed if node.op is Ops.BUFFER}
+    nest = Nest([write], position, {home}, by_home, len(nodes), reduction, operands)
     is_flag = home.region is Region.ARENA and home in cut.results
     return Group(
         [nest], size(value), address.op is Ops.BUFFER and not is_flag, members=1 << position
@@ -195,6 +198,7 @@ def _join_nests(feeder: Group, group: Group) -> str | None:
     second.writes[:0] = first.writes
     second.homes |= first.homes
     second.nodes += first.nodes
+    second.operands |= first.operands
     second.reduction = first.reduction if second.reduction is None else second.reduction
     for home in shared:
         del second.reads[home]
@@ -251,6 +255,8 @@ def _dominates(home: Home, product: Nest, times: int) -> bool:
     # If it is like the product's results, so is all else that the epilogue reads and writes.
     alike = results if home.layout.size == results else None
     homes = (product.homes | product.reads.keys()) - {home}
+    if alike and home not in product.operands:
+        homes &= product.operands  # A mask that the epilogue reads costs as much either way.
     others = [
         x.layout.nbytes
         for x in homes

@@ -1,0 +1,80 @@
+"""Attention, as users write it, trains without a T x T buffer and gives the same gradients."""
+
+import math
+
+import numpy as np
+import pytest
+
+from uopc.ir import Ops
+from uopc.ir.interpreter import interpret
+from uopc.lower import pipeline
+from uopc.lower.kernelize import recompute
+from uopc.tensor import Tensor, plan, settings
+
+BATCH, HEADS = 2, 4
+
+
+def scores(q, k):
+    return q @ k.transpose(-2, -1) / math.sqrt(q.shape[-1])
+
+
+def merged_heads(q, k, v, mask, _):
+    weights = scores(q.flatten(0, 1), k.flatten(0, 1)).reshape(BATCH, HEADS, *mask.shape) + mask
+    return weights.softmax(-1).flatten(0, 1) @ v.flatten(0, 1)
+
+
+FORMS = {
+    "additive mask": lambda q, k, v, mask, _: q.scaled_dot_product_attention(k, v, mask),
+    "dropout": lambda q, k, v, *_: q.scaled_dot_product_attention(k, v, dropout_p=0.25),
+    "grouped heads": lambda q, k, v, *_: q.scaled_dot_product_attention(
+        k[:, :2], v[:, :2], is_causal=True, enable_gqa=True
+    ),
+    "learned scale": lambda q, k, v, _, scale: (scores(q, k) * scale).softmax(-1) @ v,
+    "merged heads": merged_heads,
+    "uneven regrouping": lambda q, k, v, mask, _: (
+        (scores(q[:, :3], k[:, :3]) + mask).softmax(-1).reshape(3, BATCH, *mask.shape)
+        @ v[:, :3].reshape(3, BATCH, *v.shape[2:])
+    ),
+}
+
+
+class LoweredError(Exception):
+    """It ends a plan before its kernels are compiled."""
+
+
+def lowered_up_to(monkeypatch, stage, form, length, width):
+    """The arguments that a step of lowering gets for the gradients, and its result."""
+    random, original = np.random.default_rng(0), getattr(pipeline, stage)
+    shapes = (BATCH, length, 3, HEADS, width), (HEADS, 1, 1), (length, length)
+    projection, scale, mask = (Tensor(random.random(x, "f"), requires_grad=True) for x in shapes)
+    q, k, v = (projection[:, :, at].transpose(1, 2) for at in range(3))
+    loss = FORMS[form](q, k, v, mask.detach(), scale).square().sum() + scale.sum()
+    loss.backward([projection, scale])
+
+    def stop(*arguments):
+        raise LoweredError(arguments, original(*arguments))
+
+    monkeypatch.setattr(pipeline, stage, stop)
+    with pytest.raises(LoweredError) as stopped, settings(opt=1, threads=2):
+        plan(loss, projection.grad, scale.grad)
+    return stopped.value.args
+
+
+@pytest.mark.parametrize("form", list(FORMS)[:-1])
+def test_no_scores_are_stored(monkeypatch, form):
+    _, (_, arena_bytes) = lowered_up_to(monkeypatch, "plan_arena", form, 2048, 8)
+    assert arena_bytes < 2048 * 2048
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_copies_give_the_same_gradients(monkeypatch, form):
+    monkeypatch.setattr(recompute, "_MIN_BYTES", 0)
+    (before, _), after = lowered_up_to(monkeypatch, "recompute_products", form, 37, 2)
+    assert after is not before
+    random = np.random.default_rng(1)
+    buffers = sorted((x for x in before.toposort() if x.op is Ops.BUFFER), key=lambda x: x.arg.slot)
+    arrays = [random.standard_normal(x.shape).astype("f") for x in buffers]
+    keys = {x: x.const_like(7) for x in before.toposort() if x.op is Ops.PARAM}
+    results = [interpret(graph.substitute(keys), arrays) for graph in (after, before)]
+    for got, wanted in zip(*results, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5 * np.abs(wanted).max())
