@@ -238,7 +238,20 @@ def test_files_that_are_the_users_are_kept():
     Path("model.safetensors").write_text("a checkpoint")
     with pytest.raises(FileExistsError, match=r"model\.safetensors exists, and is not from"):
         export(Tensor.square, Tensor.zeros(4), ".")
+    with pytest.raises(NotADirectoryError, match="is a file; name a folder"):
+        export(Tensor.square, Tensor.zeros(4), "model.safetensors")
     assert sorted(os.listdir()) == ["a", "model.safetensors"]
+
+
+def test_an_export_keeps_weights_that_c_has_saved():
+    total = Tensor([0.0])
+    export(total.assign, Tensor([1.0]), ".", target=TARGET)
+    build("-O0")
+    outputs([np.array([5], "f")])
+    trained = Path("model.after.safetensors").replace("model.safetensors").read_bytes()
+    with pytest.raises(FileExistsError, match="is not from an export"):
+        export(total.assign, Tensor([1.0]), ".", target=TARGET)
+    assert Path("model.safetensors").read_bytes() == trained
 
 
 KEPT = []

@@ -51,6 +51,8 @@ def export(
         raise ValueError(f"export: the name must be a C identifier other than main, got {name!r}")
     names = _checked_names({} if tensors is None else tensors)
     machine, folder = target_named(target), Path(folder)
+    if folder.is_file():
+        raise NotADirectoryError(f"export: {folder} is a file; name a folder to write into")
     for path in (folder / f"{name}.{suffix}" for suffix in ("c", "h", "safetensors")):
         if path.exists() and not _is_ours(path):
             raise FileExistsError(f"export: {path} exists, and is not from an export; move it")

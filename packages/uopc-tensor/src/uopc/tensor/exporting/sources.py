@@ -152,6 +152,7 @@ def _tables(name: str, captured: Captured, program: Program, weights: WeightsFil
         "MAX_THREADS": min(max([1, *[kernel.chunks for kernel in kernels]]), _MAX_THREADS),
         "MAX_ARGUMENTS": max([1, *[len(kernel.arguments) for kernel in kernels]]),
         "HEADER_BYTES": len(weights.header),
+        "SAVED_AT": weights.saved_at,
     }
     sizes = {f"{base.lower()}_bytes": nbytes for base, nbytes in layout.sizes.items()}
     sizes["scratch_bytes"] = padded(max([0, *[x.scratch_bytes for x in kernels]])) + _SCRATCH_GAP

@@ -132,6 +132,7 @@ static bool put_weights(${name}_instance *instance, const char *path) {
     FILE *file = fopen(path, "wb");
     if (!file) return false;
     char digits[DIGITS + 1];
+    instance->header[SAVED_AT] = '1'; /* So that a later export does not replace the file. */
     checksum(instance, digits);
     memcpy(instance->header + PREFIX_BYTES, digits, DIGITS);
     fwrite(instance->header, 1, HEADER_BYTES, file);

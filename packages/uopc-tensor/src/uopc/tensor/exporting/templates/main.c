@@ -44,7 +44,7 @@ int main(int argc, char **argv) {
             FILE *file = inputs[at - 1].file;
             size_t nbytes = inputs[at - 1].nbytes;
             size_t found = fread(inputs[at - 1].array, 1, nbytes, file);
-            require(found == nbytes, argv[at], "is too short");
+            require(found == nbytes, argv[at], "is too short, or another file is too long");
             if (nbytes && ungetc(getc(file), file) != EOF) more = true;
         }
         check(${name}_run($arguments));
