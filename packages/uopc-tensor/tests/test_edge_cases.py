@@ -155,6 +155,12 @@ def test_a_long_sum_is_blocked():
     close(Tensor(np.full((2**19, 2), 0.1, "f")).sum(0), [52428.8, 52428.8], 1e-4)
 
 
+def test_so_is_the_gradient_of_a_row_that_is_read_very_often():
+    table = parameter([[1.0, 1.0], [2.0, 2.0]])
+    (table[Tensor(np.zeros(2**19, "i"))] * 0.1).sum().backward()
+    close(table.grad, [[52428.8, 52428.8], [0, 0]])
+
+
 def test_nan_wins_a_maximum_from_any_place():
     rows = [nan, 1.0, 2.0], [1.0, nan, 2.0], [1.0, 2.0, nan]
     close([Tensor(row).max().item() for row in rows], [nan] * 3)

@@ -18,6 +18,8 @@ from uopc.lower.costs import size
 
 # Up to this many parts, a CAT is a choice between them that fuses into its reader.
 _FUSED_CAT_PARTS: Final = 2
+# Adding this many equal terms in turn to one f32 loses about a ten-thousandth of their sum.
+_MAX_SCATTERED_IN_F32: Final = 1 << 14
 _LOOP_OPS: Final = frozenset(
     {Ops.ALLOC, Ops.STORE, Ops.AFTER, Ops.RANGE, Ops.END, Ops.BARRIER, Ops.PREFETCH}
 )
@@ -146,6 +148,14 @@ def accumulate_wide(x: UOp) -> UOp | None:
     return x.replace(src=(*wide, *x.src[summed:])).cast(x.dtype)
 
 
+def scatter_in_f64(x: UOp) -> UOp | None:
+    """A scatter cannot add in blocks, so a long one adds in f64, unless its target is larger."""
+    base, values, *indices = x.src
+    if x.arg is None or size(indices[0]) <= _MAX_SCATTERED_IN_F32 or size(base) > size(values):
+        return None
+    return x.replace(src=(base.cast(dtypes.f64), values.cast(dtypes.f64), *indices)).cast(x.dtype)
+
+
 def drop_single_reduction(x: UOp) -> UOp | None:
     """Combining one element gives that element."""
     return x.src[0].reshape(x.shape) if size(x) == size(x.src[0]) else None
@@ -163,6 +173,7 @@ _DESUGAR: Final = PatternMatcher(
         (UPat(Ops.CAT, name="x"), cat_as_choice),
         (UPat(Ops.WMMA, name="x"), wmma_as_product),
         (UPat(_SUMS, (dtypes.f16, dtypes.bf16), name="x"), accumulate_wide),
+        (UPat(Ops.SCATTER, dtypes.f32, name="x"), scatter_in_f64),
         (UPat(Ops.REDUCE, name="x"), drop_single_reduction),
         (UPat(Ops.LOAD, name="x"), drop_load),
     ]
