@@ -90,6 +90,16 @@ def test_recomputed_scores_give_the_same_gradients(monkeypatch, rows, columns):
     inputs.check(*gradients)
 
 
+def test_the_gradient_of_a_greatest_score_finds_it_whatever_the_schedules():
+    inputs = Inputs()
+    q, k = inputs.normal(270, 32), inputs.normal(30000, 32)
+    gradients = gradient(over(matmul(q, swapped(k)), Ops.MAX, 1), [q, k])
+    # So many threads make blocks of one row, whose products are summed in another order.
+    many = target(512, threads=192, l1_bytes=48 << 10, l2_bytes=2 << 20)
+    _, to_keys = inputs.run(*gradients, on=many)
+    np.testing.assert_allclose(to_keys.sum(0), inputs.arrays[0].reshape(q.shape).sum(0), atol=1e-3)
+
+
 def test_a_deep_product_is_stored_rather_than_recomputed():
     x, w = buffers((16384, 512), (512, 16384))
     logits = matmul(x, w).apply(Ops.EXP)

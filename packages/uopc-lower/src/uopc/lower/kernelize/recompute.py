@@ -9,7 +9,9 @@ along with it.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
@@ -97,9 +99,24 @@ def _huge_values(nodes: list[UOp]) -> dict[UOp, _Roots]:
             kept |= found
         elif not found and _is_huge(node):
             roots[node] = frozenset({node})
+    kept |= _compared_with_own_sums(nodes, roots)
     for found in roots.values():
         kept |= found if found & kept else set()
     return {node: found for node, found in roots.items() if not found & kept}
+
+
+def _compared_with_own_sums(nodes: list[UOp], roots: dict[UOp, _Roots]) -> set[UOp]:
+    """Products that need one value. A copy may round otherwise, and never equal the maximum."""
+    bits = {node: 1 << at for at, node in enumerate(x for x in roots if x.op is Ops.REDUCE)}
+    summed: dict[UOp, int] = {}  # a bit for each product, on a sum of which the node depends
+    found: set[UOp] = set()
+    for node in nodes if roots else ():
+        summed[node] = functools.reduce(operator.or_, [summed.get(x, 0) for x in node.src], 0)
+        if node.op is Ops.REDUCE:
+            summed[node] |= sum([bits[root] for root in roots.get(node.src[0], ())])
+        elif node.op in (Ops.CMPLT, Ops.CMPNE):
+            found.update([root for root in roots.get(node, ()) if bits[root] & summed[node]])
+    return found
 
 
 def _is_huge(node: UOp) -> bool:
