@@ -91,7 +91,7 @@ class UOp(_Fields):
     __slots__ = ()
 
     def __new__(cls, op: Ops, src: Iterable[UOp] = (), arg: Any = None) -> UOp:
-        if type(src) is UOp:
+        if isinstance(src, UOp):
             raise UOpError(f"{op!r}: the sources must be a tuple of UOps, got {src!r}")
         if op is not _CONST:
             return build(op, tuple(src), arg)
