@@ -36,6 +36,15 @@ def test_a_fault_is_named_and_the_next_kernel_runs(body):
     assert run("s[t] = t; __syncthreads(); a[blockIdx.x * 64 + t] = s[63 - t];")[65] == 62
 
 
+@pytest.mark.parametrize(("source", "target"), [(2, 0), (0, 2)], ids=["load", "store"])
+def test_a_misaligned_vector_is_caught_though_each_of_its_words_is_aligned(source, target):
+    text = Text(device("cuda-sim"))
+    load, store = text.load(dtypes.f32, 4), text.store(dtypes.f32, 4)
+    body = f"f32x4 x = {load}(&b[{source}], 1); x.word[1] += 1; {store}(&a[{target}], x);"
+    with pytest.raises(RuntimeError, match="vector at a misaligned address"):
+        text.run(body, np.zeros(8, "f"), np.zeros(8, "f"), threads=1)
+
+
 @pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
 def test_clang_finds_races_too():
     with pytest.raises(RuntimeError, match="race"):

@@ -58,6 +58,13 @@ HOOK void __tsan_read_range(void *p, long n) { sim_engine->access(p, n, 1, READS
 HOOK void __tsan_write_range(void *p, long n) { sim_engine->access(p, n, 1, WRITES); }
 #endif
 
+/* A C compiler may split a vector into its words before the hooks see it. A GPU does not. */
+static UNCHECKED void sim_misaligned(void) {
+  sim_engine->fault("moves a vector at a misaligned address");
+}
+#define sim_vector(type, p) \
+  (*((unsigned long)(p) % sizeof(type) ? sim_misaligned() : (void)0, (type *)(p)))
+
 static UNCHECKED void sim_barrier(int line) { sim_engine->barrier(line); }
 #define __syncthreads() sim_barrier(__LINE__)
 

@@ -1,7 +1,7 @@
 """Make a CUDA kernel a C function for the CPU runtime.
 
-Macros in dialect.h do nearly all of it. Only three things that no macro can match are replaced in
-the text: `extern "C"`, the declaration of shared memory, and inline PTX.
+Macros in dialect.h do nearly all of it. Only four things that no macro can match are replaced in
+the text: `extern "C"`, the declaration of shared memory, accesses of vectors, and inline PTX.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Final
 from uopc.ir.abi import CompileError, Kernel
 
 _SHARED: Final = re.compile(r"extern __shared__ (?:__align__\(\d+\) )?char (\w+)\[\];")
+_VECTOR: Final = re.compile(r"\*\(((?:const )?[fiu]\d+x\d+) \*\)(\w+)(?=;| =)")
 _ASSEMBLY: Final = re.compile(r'asm volatile\(((?:\s*"[^"]*")+)([^;]*)\);')
 _OPERAND: Final = re.compile(r'"([=+]?)([rfl])"\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)')
 # Each instruction's model in warps.c, and the numbers of its results and of all its operands.
@@ -53,7 +54,7 @@ def in_c(kernel: Kernel) -> Kernel:
 @lru_cache(maxsize=256)
 def _replaced(text: str) -> str:
     text = _SHARED.sub(r"char *\1 = sim_place().shared_memory;", text.replace('extern "C" ', ""))
-    return _ASSEMBLY.sub(_modelled, text)
+    return _ASSEMBLY.sub(_modelled, _VECTOR.sub(r"sim_vector(\1, \2)", text))
 
 
 def _modelled(statement: re.Match[str]) -> str:
