@@ -49,6 +49,12 @@ def test_a_map_moves_16_bytes_at_a_time_where_it_can():
     assert "f32x4" not in odd.src
 
 
+def test_a_part_that_starts_off_16_bytes_is_not_stored_as_vectors():
+    x, odd = buffer(0, 4, 512), buffer(1, 4, 1)
+    joined = UOp(Ops.CAT, (odd, x + 1, softmax(x), odd, odd, odd), 1)
+    assert any("load_f32x4(&in" in kernel.src for kernel in checked(joined))
+
+
 def test_transpositions_of_any_rank():
     checked(swapped(buffer(0, 3, 32, 24)), buffer(1, *[2, 3] * 4).permute([7, 0, 5, 2, 3, 4, 1, 6]))
 
@@ -56,6 +62,14 @@ def test_transpositions_of_any_rank():
 def test_indices_beyond_32_bits_are_kept_in_64():
     (huge,), (small,) = (lower(buffer(0, n) + 1, H100).kernels for n in (1 << 33, 1 << 20))
     assert (huge.chunks, "i64" in huge.src, "i64" in small.src) == (1 << 23, True, False)
+
+
+def test_a_result_too_large_for_any_grid_is_a_memory_error_as_on_the_cpu():
+    row, side = buffer(0, 1, 64), 1 << 25
+    product = matmul(buffer(0, side, 8), buffer(1, 8, side))
+    for result in (row.expand((1 << 40, 64)) + 1, softmax(row.expand((1 << 40, 64))), product):
+        with pytest.raises(MemoryError, match="too large for a GPU"):
+            lower(result, H100)
 
 
 @pytest.mark.parametrize("op", [Ops.ADD, Ops.MAX])

@@ -61,6 +61,8 @@ def launch(program: UOp, *, handwritten: bool) -> Launch:
     grid = by_depth({loop: None for loop in ended if loop.arg.kind in _SPREAD})
     if handwritten:
         grid = _independent(grid, ended, scopes)
+    elif (count := math.prod(map(extent, grid))) > MAX_BLOCKS:
+        raise MemoryError(f"a tensor is too large for a GPU: its kernel needs {count:,} blocks")
     if any(loop.src[0].op is not Ops.CONST or loop.src[1:] or extent(loop) < 1 for loop in local):
         raise UOpError("lower: a LOCAL range counts to a positive constant, and waits for nothing")
     blocks, digits = _digits(BLOCK, grid, MAX_BLOCKS, "blocks in a grid")
