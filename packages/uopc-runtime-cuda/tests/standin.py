@@ -28,7 +28,7 @@ ILLEGAL_ADDRESS, LAUNCH_OUT_OF_RESOURCES, LAUNCH_FAILED, UNKNOWN = 700, 701, 719
 # By CUdevice_attribute: an A100's multiprocessors, compute capability and most shared memory.
 ATTRIBUTES = {16: 108, 75: 8, 76: 0, 97: 163 << 10}
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-CONTEXT = 0xC0
+CONTEXT, STREAM_LEGACY = 0xC0, 1
 
 LIBRARY = """
 void *(*lookup)(const char *);
@@ -154,7 +154,7 @@ class GPU:
         del self.objects[handle]
 
     def enqueue(self, stream, work):
-        self.require(stream == 0, INVALID_HANDLE, "no such stream")
+        self.require(stream == STREAM_LEGACY, INVALID_HANDLE, "not a stream that all threads share")
         self.queue.append(work)
 
     def drain(self):

@@ -14,7 +14,8 @@ from typing import Any, Final
 
 from uopc.ir.abi import Target
 
-STREAM: Final = 0
+# CU_STREAM_LEGACY. A setting of the bindings can make stream 0 a different one in each thread.
+STREAM: Final = 1
 _CUDA_VERSION: Final = 13  # Of the bindings and of NVRTC. A cubin loads on any driver of its major.
 _INSTEAD: Final = "without a GPU, use the device cpu or cuda-sim"
 
