@@ -27,6 +27,7 @@ from random_inputs import data, numpy_type, size_of
 from toolchains import HOST, TOOLCHAINS
 
 from uopc.ir import Ops, UOp, dtypes, parse, sink, to_uir
+from uopc.ir.abi import Target
 from uopc.lower import Options, lower
 
 
@@ -57,7 +58,7 @@ class Case:
         return Reference(self.arrays, self.scalars)
 
     def program(self):
-        machine = target(**self.target)
+        machine = (Target if "shared_bytes" in self.target else target)(**self.target)
         return lower(self.graph, machine, Options(**self.options), donated=self.donated)
 
     def text(self):

@@ -8,7 +8,6 @@ import numpy as np
 from uopc.ir import Ops, UOp, dtypes, sink
 from uopc.ir.interpreter import interpret
 from uopc.lower import Options, lower
-from uopc.runtime.cpu import CPUDevice
 
 DTYPES = {
     "float32": dtypes.f32,
@@ -23,7 +22,13 @@ DTYPES = {
     "int64": dtypes.i64,
 }
 NUMPY = {dtype: np.dtype(name) for name, dtype in DTYPES.items()}
-device = functools.cache(CPUDevice)
+
+
+@functools.cache
+def device():
+    from uopc.runtime.cpu import CPUDevice  # A machine with a GPU may lack what this needs.
+
+    return CPUDevice()
 
 
 def target(bits=None, **changes):

@@ -15,8 +15,6 @@ from allowed import RUN_ERRORS
 from uopc.ir.abi import CHECK_ERRORS, CompileError, DeviceOptions, Region
 from uopc.ir.abi.disk import DiskCache
 from uopc.ir.abi.elements import ScalarPacker
-from uopc.runtime.cpu import CPUDevice
-from uopc.runtime.cpu.compiler import FLAGS
 from uopc.runtime.cuda import CUDADevice, CUDASimulator
 from uopc.runtime.cuda.compiler import Compiler
 
@@ -80,6 +78,8 @@ class Toolchain:
         return standalone.outcome(done.stdout)
 
     def build(self, source, *more):
+        from uopc.runtime.cpu.compiler import FLAGS
+
         command = [self.compiler, *FLAGS, *self.flags, "-Werror", "-x", "c", "-", *more]
         done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
         if done.returncode:
@@ -127,6 +127,8 @@ def unsettled(kernel):
 
 @functools.cache
 def device(compiler, flags):
+    from uopc.runtime.cpu import CPUDevice  # A machine with a GPU may lack what this needs.
+
     flags = (*flags, *shlex.split(os.environ.get("CFLAGS", "")))
     return CPUDevice(DeviceOptions(compiler=compiler, flags=flags))
 

@@ -33,11 +33,12 @@ def commands(device, more):
     tensor, cuda = PACKAGES / "uopc-tensor/tests", PACKAGES / "uopc-runtime-cuda/tests"
     tests = [cuda / "test_cuda_primitives.py", cuda / "test_cuda_training.py"]
     tests += [*sorted(tensor.glob("test_ops_*.py")), tensor / "test_edge_cases.py"]
+    if device == "cuda":  # These need no CPU runtime, but are too long to simulate.
+        tests.append(tensor / "test_examples_follow_torch.py")
     workers = ["-n", "auto", "--maxprocesses", "8"] if importlib.util.find_spec("xdist") else []
     yield "-m", "pytest", "-q", *workers, *tests, *more
     graphs, scripts = map(str, SEEDS[device])
-    if importlib.util.find_spec("cffi"):  # This fuzzer's harness needs the CPU runtime.
-        yield PACKAGES / "uopc-lower/tests/differential.py", "0", graphs, "--on", device
+    yield PACKAGES / "uopc-lower/tests/differential.py", "0", graphs, "--on", device
     yield tensor / "fuzz_scripts.py", "0", scripts
     if device == "cuda":
         yield "-m", "benchmarks.gpu"

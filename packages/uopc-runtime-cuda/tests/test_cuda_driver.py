@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -347,3 +348,18 @@ def test_what_is_missing_is_told_in_one_line(hidden, message):
     )
     (line,) = done.stdout.splitlines()
     assert message in line
+
+
+def test_the_fuzzers_reach_the_driver_with_no_cffi_and_no_c_compiler():
+    folders = [Path(__file__).parents[2] / name / "tests" for name in ("uopc-lower", "uopc-tensor")]
+    if not all(folder.exists() for folder in folders):
+        pytest.skip("they come only with a checkout")
+    script = (
+        f"import sys; sys.modules['cffi'] = None; sys.path += {list(map(str, folders))}\n"
+        "import differential, fuzz_scripts\n"
+        "cuda = differential.TOOLCHAINS['cuda']\n"
+        "differential.check(differential.random_case(0, cuda), cuda.run)"
+    )
+    command, environment = [sys.executable, "-c", script], os.environ | {"PATH": "", "CC": ""}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert "no NVIDIA driver is installed" in done.stderr.splitlines()[-1]

@@ -35,6 +35,15 @@ FULL = {
 }
 
 
+def require_cpu_runtime():
+    """A machine with a GPU may have no cffi or no C compiler. Anywhere else that is a failure."""
+    if DEVICE == "cuda":
+        try:
+            Tensor([1.0], device="cpu").exp().realize()
+        except (ImportError, RuntimeError) as error:
+            pytest.skip(f"needs the CPU runtime: {error}")
+
+
 def training(build, shape, dtype=dtypes.f32):
     """A function that takes one step. Parameters and activations are in `dtype`."""
     Tensor.manual_seed(0)
@@ -70,7 +79,7 @@ def retype(layer, dtype):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_losses_follow_those_of_the_cpu(name):
-    pytest.importorskip("cffi", reason="the CPU runtime needs it")
+    require_cpu_runtime()
     losses = {}
     for device in ("cpu", DEVICE):
         with settings(device=device):
@@ -82,7 +91,7 @@ def test_losses_follow_those_of_the_cpu(name):
 
 def kernels_of_a_step(name, isa, dtype, monkeypatch):
     """The distinct kernels, lowered but not run."""
-    pytest.importorskip("cffi", reason="the simulator needs it")
+    require_cpu_runtime()
     programs = []
 
     def run(inputs, outputs, scalars, finished):
@@ -138,7 +147,7 @@ def test_16_bit_contractions_use_tensor_cores_without_spills(name, isa, dtype, m
 
 @pytest.mark.skipif(not PAGE.exists(), reason="the docs come only with a checkout")
 def test_the_examples_in_the_manual_hold():
-    pytest.importorskip("cffi", reason="the simulator needs it")
+    require_cpu_runtime()
     examples = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
     assert any("BARRIER" in example for example in examples)
     exec(compile("\n".join(examples), PAGE.name, "exec"), {})

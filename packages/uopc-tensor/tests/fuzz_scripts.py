@@ -19,7 +19,6 @@ from uopc import nn
 from uopc.ir import Ops
 from uopc.ir.abi import Layout, Output, Program
 from uopc.ir.interpreter import interpret
-from uopc.runtime.cpu import CPUDevice
 from uopc.tensor import Tensor, builds, dtypes, jit, plans, settings
 
 PARAMETERS, STATE, RESULTS, LOCALS = ["p", "q"], ["s", "t"], ["a", "b", "c"], ["u", "v"]
@@ -243,7 +242,7 @@ def interpreted():
 
     with (
         mock.patch.object(builds, "program_for", program_for),
-        mock.patch.object(CPUDevice, "load", lambda self, program: program.target),
+        mock.patch("uopc.runtime.cpu.CPUDevice.load", lambda self, program: program.target),
         mock.patch.dict(plans._PLANS, clear=True),
     ):
         yield
