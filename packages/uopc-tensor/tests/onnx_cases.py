@@ -18,10 +18,7 @@ from onnx.backend.test.runner import Runner
 from uopc.onnx import backend
 
 LEAST_PASSES = 1100
-VERDICTS = ("passed", "refused", "inexact", "faulty")
-# Their expected values come from a softmax that rounds to f16 at each step, where ours rounds once.
-# They miss the tolerance, which is about one unit in the last place, and are not counted as passes.
-INEXACT = {"test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"}
+VERDICTS = ("passed", "refused", "faulty")
 
 
 @functools.cache
@@ -54,11 +51,7 @@ def outcome(name):
     try:
         prepared = backend.prepare(model_of(case))
         for inputs, expected in data_sets(case):
-            results = prepared.run(inputs)
-            if name in INEXACT and not np.allclose(results[0], expected[0], case.rtol, case.atol):
-                np.testing.assert_array_max_ulp(results[0], expected[0], 2)
-                return "inexact", "within 2 ULP of f16"
-            Runner.assert_similar_outputs(expected, results, case.rtol, case.atol)
+            Runner.assert_similar_outputs(expected, prepared.run(inputs), case.rtol, case.atol)
     except NotImplementedError as error:
         return "refused", str(error).rpartition("not supported: ")[2]
     except Exception as error:
@@ -74,7 +67,7 @@ def main(patterns):
     for why, count in reasons.most_common():
         print(f"{count:4} refused: {why}")
     for name, (verdict, how) in outcomes.items():
-        if verdict in ("inexact", "faulty"):
+        if verdict == "faulty":
             print(f"{name}: {how}")
     counts = Counter(verdict for verdict, _ in outcomes.values())
     totals = ", ".join(f"{counts[each]} {each}" for each in VERDICTS)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from uopc import nn
-from uopc.tensor import Tensor, dtypes, jit, plan
+from uopc.tensor import Tensor, dtypes, jit, plan, settings
 
 onnx = pytest.importorskip("onnx")
 
@@ -169,7 +169,8 @@ def test_all_that_is_unsupported_is_named_in_one_error():
 @pytest.mark.parametrize(
     ("nodes", "opset", "error", "message"),
     [
-        ("y = Clip<min=0.0>(x)", 9, NotImplementedError, "Clip of opset 9"),
+        ("y = Clip<min=0.0>(x)", 9, NotImplementedError, "Clip of opset 9; .*version_converter"),
+        ("y = Relu(x)", 0, ValueError, "imports no opset"),
         ("y = Relu(x)", 999, NotImplementedError, "opset 999"),
         ('y = Constant<value_string="a">()', 21, NotImplementedError, "with value_string"),
         ("y,a,b,c,d = BatchNormalization(x,x,x,x,x)", 11, NotImplementedError, "with 5 outputs"),
@@ -260,6 +261,67 @@ def test_functions_and_branches_on_shapes_can_be_jitted():
     Scaled<by>(v) => (w) { k = Constant<value_float: float = @by>() w = Mul(v, k) }"""
     run = jit(load(parsed(text)))
     assert [run(Tensor.ones(n))["y"].tolist() for n in (3, 2)] == [[3, 3, 3], [-1, -1]]
+
+
+FUNCTIONS = """
+    <domain: "other", opset_import: ["" : 18]>
+    Leaky<slope: float = 0.5>(x, top) => (y, x) {
+        t = LeakyRelu<alpha: float = @slope>(x)
+        y = Clip(t, "", top)
+    }
+    <domain: "other", opset_import: ["" : 18, "other" : 1]>
+    Twice<by>(x) => (y) {
+        yes = Constant<value = bool {1}>()
+        t = other.Leaky<slope: float = @by>(x)
+        y = If(yes) <
+            then_branch = a () => (float[] u) { u = other.Leaky<slope: float = @by>(t) },
+            else_branch = b () => (t) {}
+        >
+    }
+    <domain: "other", opset_import: ["" : 11]>
+    Old(x) => (y) { y = Softmax<axis=0>(x) }
+    <domain: "other", opset_import: ["other" : 1]>
+    Endless(x) => (y) { y = other.Endless(x) }"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("y = other.Leaky(x)", [-4, 2]),
+        ("top = Constant<value_float=1.0>() y = other.Leaky<slope=2.0>(x, top)", [-16, 1]),
+        ("t, y = other.Leaky(x)", [-8, 2]),
+        ("t = other.Twice(x) y = other.Twice<by=3.0>(t)", [-18, 2]),
+        ("t = Sub(x, x) y = other.Old(t)", [0.5, 0.5]),
+    ],
+)
+def test_a_function_has_its_own_defaults_names_and_opset(nodes, expected):
+    model = load(parsed(f"(float[1, 2] x) => (float[1, 2] y) {{ {nodes} }} {FUNCTIONS}"))
+    assert model([[-8, 2]])["y"].tolist() == [expected]
+
+
+def test_a_function_that_calls_itself_is_refused():
+    with pytest.raises(NotImplementedError, match=r"other\.Endless"):
+        load(parsed(f"(float x) => (float y) {{ y = other.Endless(x) }} {FUNCTIONS}"))
+
+
+def test_external_data_is_read_from_beside_the_file(tmp_path):
+    path, copy = tmp_path / "m.onnx", onnx.load_from_string(LAYER.SerializeToString())
+    onnx.save(copy, path, save_as_external_data=True, location="weights")
+    agrees(LAYER, load(path), x=floats(2, 3, 6))
+    with pytest.raises(ValueError, match="'w' is in another file; load the model by path"):
+        load(onnx.load(path, load_external_data=False))
+    with pytest.raises(TypeError, match=r"expected a path or an onnx\.ModelProto, got bytes"):
+        load(path.read_bytes())
+    (tmp_path / "weights").unlink()
+    with pytest.raises(ValueError, match=r"m\.onnx: .*weights"):
+        load(path)
+
+
+def test_a_nan_is_blamed_on_its_node_and_the_line_that_called_the_model():
+    model = load(parsed("(float[2] x) => (float[2] y) { root = Sqrt(x) y = Exp(root) }"))
+    with settings(check_nan=True), pytest.raises(FloatingPointError) as raised:
+        model([1, -1])["y"].realize()
+    assert f"Sqrt 'root' made a NaN at {__file__}" in str(raised.value)
 
 
 def test_the_backend_follows_the_standard_interface():

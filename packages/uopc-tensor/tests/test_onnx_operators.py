@@ -27,6 +27,21 @@ def test_each_operator_passes_a_node_test():
     assert (faults, waiting) == ({}, set())
 
 
+def test_a_softmax_of_halves_rounds_each_step_as_its_definition_does():
+    assert onnx_cases.outcome("test_attention_4d_causal_fp16") == ("passed", "")
+
+
+def test_a_softmax_of_halves_may_have_a_sum_beyond_their_range():
+    node = onnx.helper.make_node("Softmax", ["x"], ["y"])
+    assert (backend.run_node(node, [np.zeros(2**17, "f2")]).y == 2**-17).all()
+
+
+def test_standardizing_survives_a_large_mean():
+    node = onnx.helper.make_node("MeanVarianceNormalization", ["x"], ["y"], axes=[0])
+    x = np.array([9999, 10001], "f")
+    assert backend.run_node(node, [x], opset_version=13).y.tolist() == [-1, 1]
+
+
 def test_the_manual_lists_the_operators():
     page = Path(__file__).resolve().parents[3] / "docs" / "onnx.md"
     if not page.exists():
@@ -70,6 +85,7 @@ POOL = {"kernel_shape": [2, 3], "ceil_mode": 1, **WINDOWS}
     [
         case("Softmax", IMAGES, opset=11),
         case("LogSoftmax", IMAGES, opset=12, axis=-2),
+        case("MeanVarianceNormalization", IMAGES, opset=11),
         case("ReduceSum", IMAGES, opset=11, axes=[0, -1], keepdims=0),
         case("ReduceMean", np.array([[-7, 0], [7, 0]], "i4"), [1]),
         case("Squeeze", floats(1, 3, 1), opset=11, axes=[-1]),

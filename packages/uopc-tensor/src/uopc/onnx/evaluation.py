@@ -15,6 +15,7 @@ from uopc.ir import DType
 from uopc.onnx.graphs import Graph, Node, Port, expansion
 from uopc.onnx.values import MAX_KNOWN, Constant, Value
 from uopc.tensor import Tensor
+from uopc.tensor.inspecting.sites import NODE
 
 _ERRORS: Final = (ValueError, TypeError, IndexError, ArithmeticError, RuntimeError)
 # What a node remembers, in sets of inputs: one for each shape that the model is called with.
@@ -40,12 +41,15 @@ def _run(
 def apply(node: Node, scope: Mapping[str, Value]) -> dict[str, Value]:
     """The node's outputs, by name. An error names the node."""
     inputs = tuple(scope[name] if name else None for name in node.inputs)
+    outer = NODE.set(label := f"{node.kind} {node.name!r}")
     try:
         if node.bodies or any(isinstance(value, Tensor) for value in inputs):
             return _results(node, inputs, scope)
         return _folded(node, inputs)
     except _ERRORS as error:
-        raise type(error)(f"{node.kind} {node.name!r}: {error}") from error
+        raise type(error)(f"{label}: {error}") from error
+    finally:
+        NODE.reset(outer)
 
 
 def _results(

@@ -18,6 +18,7 @@ import onnx
 from onnx import AttributeProto, defs, helper
 
 from uopc.ir import DType
+from uopc.onnx.functions import bind, inlined, rename
 from uopc.onnx.operators import COMPOSITES, OPERATORS
 from uopc.onnx.registry import Operator
 from uopc.onnx.values import CODES, Value, dtype_of, stored
@@ -86,17 +87,21 @@ class Graph:
 
 
 def opset_of(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
-    """The version of the standard operators."""
-    return max((each.version for each in imports if each.domain in _DOMAINS), default=FIRST_OPSET)
+    """The version of the standard operators, or 0 if they are not imported."""
+    return max((each.version for each in imports if each.domain in _DOMAINS), default=0)
 
 
 class Reader:
-    """Reads graphs of one opset, and raises at the end of its `with` if any is unsupported."""
+    """Reads graphs of one opset, and raises at the end of its `with` if any is unsupported.
 
-    def __init__(self, opset: int) -> None:
+    Calls of the `functions` are inlined.
+    """
+
+    def __init__(self, opset: int, functions: Iterable[onnx.FunctionProto] = ()) -> None:
         if opset > (known := defs.onnx_opset_version()):
             raise NotImplementedError(f"not supported: opset {opset}; onnx knows up to {known}")
         self._opset = opset
+        self._functions = {(each.domain, each.name, each.overload): each for each in functions}
         self._missing: set[str] = set()
 
     def __enter__(self) -> Reader:
@@ -104,7 +109,10 @@ class Reader:
 
     def __exit__(self, kind: object, *details: object) -> None:
         if self._missing and kind is None:
-            raise NotImplementedError(f"not supported: {', '.join(sorted(self._missing))}")
+            listed = ", ".join(sorted(self._missing))
+            if 0 < self._opset < FIRST_OPSET:
+                listed += f"; uopc reads opset {FIRST_OPSET} and later: try onnx.version_converter"
+            raise NotImplementedError(f"not supported: {listed}")
 
     @contextlib.contextmanager
     def _noting(self, prefix: str = "") -> Iterator[None]:
@@ -147,8 +155,16 @@ class Reader:
         nodes = []
         for proto in protos:
             with self._noting():
-                nodes.append(self._node(proto))
+                function = self._functions.get((proto.domain, proto.op_type, proto.overload))
+                nodes += self._called(proto, function) if function else [self._node(proto)]
         return nodes
+
+    def _called(self, call: onnx.NodeProto, function: onnx.FunctionProto) -> list[Node]:
+        """A function's nodes, in its own opset. It does not see itself, so recursion is refused."""
+        others = [each for each in self._functions.values() if each is not function]
+        reader = Reader(opset_of(function.opset_import) or self._opset, others)
+        reader._missing = self._missing
+        return reader.nodes(inlined(call, function))
 
     def _node(self, proto: onnx.NodeProto) -> Node:
         kind, schema = proto.op_type, self._schema(proto)
@@ -181,6 +197,8 @@ class Reader:
             raise NotImplementedError(f"{proto.domain}.{kind}")
         if kind not in OPERATORS and kind not in COMPOSITES:
             raise NotImplementedError(kind)
+        if not self._opset:
+            raise ValueError(f"it uses {kind}, but imports no opset of the standard operators")
         if not defs.has(kind, self._opset):
             raise ValueError(f"opset {self._opset} has no operator {kind}")
         schema = defs.get_schema(kind, self._opset)
@@ -272,29 +290,11 @@ def expansion(kind: str, definition: bytes, opset: int, types: tuple[Port | None
     given = {name: each.default_value for name, each in schema.attributes.items()}
     given |= {each.name: each for each in onnx.NodeProto.FromString(definition).attribute}
     absent = set(function.input).difference(name for name, x in zip(function.input, types) if x)
-    _bind(function.node, given, absent)
+    rename(function.node, lambda name: "" if name in absent else name)
+    bind(function.node, given)
     with Reader(opset_of(function.opset_import)) as reader:
         return Graph(list(function.input), list(function.output), reader.nodes(function.node))
 
 
 def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
-
-
-def _bind(
-    nodes: Iterable[onnx.NodeProto], given: dict[str, AttributeProto], absent: set[str]
-) -> None:
-    """Put a caller's attributes into a function's nodes, and leave out its absent inputs."""
-    for node in nodes:
-        node.input[:] = ["" if name in absent else name for name in node.input]
-        for attribute in list(node.attribute):
-            if attribute.type == AttributeProto.GRAPH:
-                _bind(attribute.g.node, given, absent)
-            if not (reference := attribute.ref_attr_name):
-                continue
-            if given[reference].type:
-                name = attribute.name
-                attribute.CopyFrom(given[reference])
-                attribute.name = name
-            else:
-                node.attribute.remove(attribute)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import inliner
 
 from uopc.onnx import passes
 from uopc.onnx.evaluation import evaluate
@@ -31,9 +30,7 @@ class Model:
     def __init__(self, proto: onnx.ModelProto, *, trainable: bool = False) -> None:
         if not proto.graph.output:
             raise ValueError("it is not an ONNX model: it has no graph with outputs")
-        if proto.functions:
-            proto = inliner.inline_local_functions(proto, convert_version=False)
-        with Reader(opset_of(proto.opset_import)) as reader:
+        with Reader(opset_of(proto.opset_import), proto.functions) as reader:
             graph = reader.graph(proto.graph)
             self.inputs = reader.ports(x for x in proto.graph.input if x.name in graph.inputs)
             self.outputs = reader.ports(proto.graph.output)
@@ -115,6 +112,8 @@ def load(path: str | os.PathLike[str] | onnx.ModelProto, *, trainable: bool = Fa
     """
     if isinstance(path, onnx.ModelProto):
         return Model(path, trainable=trainable)
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"load: expected a path or an onnx.ModelProto, got {type(path).__name__}")
     try:
         return Model(onnx.load(os.fspath(path), format="protobuf"), trainable=trainable)
     except DecodeError:

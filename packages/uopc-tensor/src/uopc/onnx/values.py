@@ -67,6 +67,8 @@ def dtype_of(code: int) -> DType:
 
 def stored(proto: TensorProto) -> Value:
     """The value of a tensor in a file."""
+    if proto.data_location == TensorProto.EXTERNAL:
+        raise ValueError(f"the data of {proto.name!r} is in another file; load the model by path")
     dtype, array = dtype_of(proto.data_type), numpy_helper.to_array(proto)
     return Constant.of(array, dtype) if array.size <= MAX_KNOWN else Tensor(array, dtype)
 

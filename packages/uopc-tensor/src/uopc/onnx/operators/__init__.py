@@ -27,8 +27,8 @@ COMPOSITES: Final = frozenset(
     {
         *("AffineGrid", "Attention", "BlackmanWindow", "CausalConvWithState", "CenterCropPad"),
         *("GeGLU", "GroupedMatMul", "HammingWindow", "HannWindow", "LinearAttention"),
-        *("MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "RotaryEmbedding", "Shrink"),
-        *("SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish", "ThresholdedRelu"),
+        *("NegativeLogLikelihoodLoss", "RotaryEmbedding", "Shrink", "SoftmaxCrossEntropyLoss"),
+        *("Softsign", "SwiGLU", "Swish", "ThresholdedRelu"),
     }
 )
 

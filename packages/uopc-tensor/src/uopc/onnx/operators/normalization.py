@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Literal
 
+from uopc.ir import DType
 from uopc.onnx.operators.reductions import log_sum_exp_parts, widened
-from uopc.onnx.operators.shapes import axis_of, flatten
+from uopc.onnx.operators.shapes import axes_of, axis_of, flatten
 from uopc.onnx.registry import operator
 from uopc.tensor import Tensor
 
@@ -31,6 +33,21 @@ def _along_axis(
     return function(flatten(x, axis=axis), 1).reshape(x.shape)
 
 
+def _rounded(x: Tensor, dtype: DType) -> Tensor:
+    """`x` with the precision of a narrower dtype, but with its own range and gradient."""
+    error = (x.cast(dtype).cast(x.dtype) - x).detach()
+    return x + (error.abs() < math.inf).where(error, 0)
+
+
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    if x.dtype.itemsize >= 4 or not x.numel():
+        return x.softmax(axis)
+    # ONNX defines it by Sub, Exp, ReduceSum and Div in the input's dtype, so each of them rounds.
+    shifted = _rounded(x.float() - x.detach().max(axis, True), x.dtype)
+    powers = _rounded(shifted.exp(), x.dtype)
+    return (powers / _rounded(powers.sum(axis, True), x.dtype)).cast(x.dtype)
+
+
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     top, rest = log_sum_exp_parts(widened(x), [axis])
     return (x - top - rest).cast(x.dtype)
@@ -40,7 +57,7 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return x.argmax(axis).one_hot(x.shape[axis], x.dtype).movedim(-1, axis)
 
 
-operator("Softmax")(functools.partial(_along_axis, Tensor.softmax))
+operator("Softmax")(functools.partial(_along_axis, _softmax))
 operator("LogSoftmax")(functools.partial(_along_axis, _log_softmax))
 operator("Hardmax")(functools.partial(_along_axis, _hardmax))
 
@@ -114,6 +131,12 @@ def _group_norm(
     if version < 21:  # There was an element for each group.
         scale, bias = (each.repeat_interleave(x.size(1) // num_groups) for each in (scale, bias))
     return x.group_norm(num_groups, scale, bias, epsilon)
+
+
+@operator("MeanVarianceNormalization")
+def _standardize(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    wide, chosen = widened(x), axes_of(axes or None, x.ndim)
+    return ((x - wide.mean(chosen, True)) / (wide.var(chosen, True).sqrt() + epsilon)).cast(x.dtype)
 
 
 @operator("LpNormalization")

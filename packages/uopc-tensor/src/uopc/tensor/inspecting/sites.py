@@ -9,6 +9,7 @@ import linecache
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from types import FrameType
 from typing import Final, NamedTuple
 
@@ -17,8 +18,10 @@ from uopc.tensor.graph import Entries
 from uopc.tensor.values import Kind, Operation, Value
 
 # Frames of these modules are not the user's. Those of the second kind do not name an operation.
-_LIBRARY: Final = ("uopc.tensor.", "uopc.nn.", "contextlib")
-_WRAPPERS: Final = ("uopc.tensor.inspecting.", "uopc.tensor.jitting.", "contextlib")
+_LIBRARY: Final = ("uopc.tensor.", "uopc.nn.", "uopc.onnx.", "contextlib")
+_WRAPPERS: Final = ("uopc.tensor.inspecting.", "uopc.tensor.jitting.", "uopc.onnx.", "contextlib")
+# The node of an imported graph that is being built. All have one Python line, so it names them.
+NODE: Final = ContextVar("NODE", default="")
 
 
 class Site(NamedTuple):
@@ -62,7 +65,7 @@ def note(value: Value, shares: Callable[[], Sequence[tuple[UOp, Site]]] | None =
             called = name.removesuffix(".__call__") if is_layer else frame.f_code.co_name.strip("_")
         frame = frame.f_back
     place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
-    _NOTES[value] = Note(Site(called, *place), shares)
+    _NOTES[value] = Note(Site(NODE.get() or called, *place), shares)
 
 
 def notes(values: Iterable[Value]) -> list[Note]:
