@@ -13,6 +13,7 @@ for library in ("huggingface_hub", "ml_dtypes", "safetensors", "tokenizers"):
     pytest.importorskip(library)
 
 import tiny_models as tiny  # noqa: E402
+from safetensors.numpy import load_file, save_file  # noqa: E402
 from tiny_models import CONTEXT, END, GPT2, LLAMA, ODD_LLAMA, VOCAB  # noqa: E402
 
 from uopc.cli import main  # noqa: E402
@@ -168,6 +169,8 @@ def test_the_command_writes_text_alone_to_standard_output(made, capsys):
         ("gpt2", {"eos_token_id": "end"}, "eos_token_id must be a token's number"),
         ("llama", {"rope_scaling": {"type": "dynamic"}}, 'type "dynamic" is not supported'),
         ("llama", {"rope_parameters": {"rope_type": "yarn"}}, 'rope_type "yarn" is not supported'),
+        ("llama", {"rope_scaling": {}, "rope_parameters": {"type": "yarn"}}, '"yarn" is not'),
+        ("llama", {"model_type": None}, "model_type must be one of gpt2, llama, but is missing"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5 is not supported"),
         ("llama", {"rms_norm_eps": "small"}, "rms_norm_eps must be a positive number"),
         ("llama", {"tie_word_embeddings": False}, "the weights lack lm_head.weight"),
@@ -184,6 +187,24 @@ def test_a_damaged_or_missing_file_is_named(changed, refusal, file):
     assert re.search(f"{file} is (damaged|not JSON)", refusal(path.parent))
     path.unlink()
     assert f"has no {file}" in refusal(path.parent)
+
+
+@pytest.mark.parametrize("temperature", ["0", "1"])
+def test_logits_that_are_not_finite_give_an_error_and_no_text(changed, capsys, temperature):
+    weights = load_file(path := changed("gpt2") / "model.safetensors")
+    weights["transformer.wte.weight"][200, 0] = np.nan
+    save_file(weights, path)
+    assert main(["generate", str(path.parent), "--prompt", "Hi", "--temperature", temperature]) == 1
+    out, err = capsys.readouterr()
+    assert out == "Hi\n" and "uopc: error: the model's logits are not finite" in err
+
+
+@pytest.mark.parametrize(("closed", "text"), [("stdout", ""), ("stderr", "Hi\n")])
+def test_a_stream_may_be_closed(made, capsys, closed, text):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, closed, None)
+        status = main(["generate", str(made["gpt2"].folder), "--prompt", "Hi", "--max-tokens", "0"])
+    assert (status, capsys.readouterr().out) == (0, text)
 
 
 def test_bad_arguments_are_refused(made, refusal, tmp_path):

@@ -19,6 +19,8 @@ _COMMANDS = (mnist, gpt, generate, export, compile, run, info, cache)
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, by default the process's, and return its status."""
+    # Python has None for a closed stream, and print(file=None) writes to standard output.
+    sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()
     parser = Parser(prog="uopc", description="The uopc machine-learning compiler.")
     names = [command.__name__.rpartition(".")[2] for command in _COMMANDS]
     listed = "{" + ",".join(names) + "}"

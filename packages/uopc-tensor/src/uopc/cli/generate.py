@@ -40,12 +40,14 @@ def run(arguments: Namespace) -> None:
 
     Tensor.manual_seed(arguments.seed)
     print(arguments.prompt, end="", flush=True)
-    for piece in model.decode(timed(), after=prompt):
-        print(piece, end="", flush=True)
-    print(flush=True)
+    try:
+        for piece in model.decode(timed(), after=prompt):
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)  # An error then gets a line of its own.
 
     made = len(times) - 1
-    notes = [f"{len(prompt):,} tokens read and {made:,} written"]
+    notes = [f"{len(prompt):,} token{'s' * (len(prompt) != 1)} read and {made:,} written"]
     if made:
         notes.append(f"the first after {times[1] - times[0]:.2f} s")
     if made > 1:

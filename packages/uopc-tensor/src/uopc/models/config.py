@@ -66,6 +66,8 @@ class Config:
 
     def choice(self, name: str, supported: Collection[str], default: str | None = None) -> str:
         value = self.settings.get(name, default)
+        if value is None:
+            raise self._invalid(name, f"one of {', '.join(supported)}")
         if not isinstance(value, str) or value not in supported:
             raise ValueError(f"{self._unsupported(name, value)}; uopc has {', '.join(supported)}")
         return value

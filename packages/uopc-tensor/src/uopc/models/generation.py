@@ -130,6 +130,10 @@ class LanguageModel:
         for position in range(len(known), stop):
             logits = self._step(token, position, caches)
             token = int(_drawn(logits, heat) if temperature > _MIN_TEMPERATURE else _best(logits))
+            if token < 0:
+                raise FloatingPointError(
+                    "the model's logits are not finite; UOPC_CHECK_NAN=1 finds a NaN's maker"
+                )
             if token in self._ends:
                 return
             yield token
@@ -165,11 +169,17 @@ def _chunk(tokens: list[int], start: int) -> Tensor:
     return Tensor((tokens[start : start + _CHUNK] + [0] * _CHUNK)[:_CHUNK])
 
 
+def _is_sound(logits: Tensor) -> Tensor:
+    return logits.max().abs() < math.inf
+
+
 @jit
 def _best(logits: Tensor) -> Tensor:
-    return logits.argmax()
+    """The likeliest token. Here and in `_drawn`, -1 stands for logits that give no choice."""
+    return _is_sound(logits).where(logits.argmax(), -1)
 
 
 @jit
 def _drawn(logits: Tensor, temperature: Tensor) -> Tensor:
-    return ((logits - logits.max()) / temperature).exp().multinomial(1)
+    sound, weights = _is_sound(logits), ((logits - logits.max()) / temperature).exp()
+    return sound.where(sound.where(weights, 1).multinomial(1), -1)
