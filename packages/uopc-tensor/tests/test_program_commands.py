@@ -123,6 +123,8 @@ def test_a_loop_program_gives_the_buffers_that_it_stores_to(uopc):
         ("run product.uir a.npy product.uir", "product.uir is not a .npy array"),
         ("run product.uir a.npy objects.npy", "objects.npy is not a .npy array"),
         ("run product.uir a.npy cut.npy", "cut.npy is not a .npy array"),
+        ("run product.uir a.npy header.npy", "header.npy is not a .npy array"),
+        ("run lookup.uir table.npy at.npy --param 1 --output c --output ./c", "one file twice"),
         ("run product.uir a.npy b.npy --output c --output d", "takes 1 --output (f32[12]), got 2"),
         ("run product.uir a.npy b.npy --output no/c.npy", "no/c.npy: No such file"),
         ("run lookup.uir table.npy at.npy", "takes 1 --param (i64), got 0"),
@@ -136,6 +138,7 @@ def test_a_loop_program_gives_the_buffers_that_it_stores_to(uopc):
 def test_a_mistake_gets_one_line(refusal, command, message):
     np.save("objects.npy", np.array([None] * 24), allow_pickle=True)
     Path("cut.npy").write_bytes(Path("b.npy").read_bytes()[:-3])
+    Path("header.npy").write_bytes(Path("b.npy").read_bytes().replace(b"3)", b"3 ", 1))
     assert message in refusal(*command.split())
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections import namedtuple
 
+import numpy as np
 import pytest
 
 from uopc import nn
@@ -38,6 +39,10 @@ def test_a_masked_nan_and_an_infinity_are_no_errors():
     x = Tensor([1.0, -1.0, 0.0])
     with settings(check_nan=True):
         assert (x >= 0).where(x.log(), 2).tolist() == [0, 2, -math.inf]
+
+
+def test_an_empty_tensor_does_not_hinder_the_blame():
+    assert "mean made a NaN" in complaint(lambda x: x[:0].mean(), Tensor([1.0]))
 
 
 def test_a_gradient_is_blamed_on_its_forward_line_and_so_is_the_infinity_before_it():
@@ -113,6 +118,17 @@ def test_a_profile_that_cannot_be_written_stops_the_run_before_it_starts(tmp_pat
     assert weight.item() == 1
 
 
+def test_a_profile_stays_in_one_file_when_the_folder_changes(tmp_path, monkeypatch):
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with settings(profile="trace.json"):
+        monkeypatch.chdir("other")
+        Tensor([1.0]).exp().realize()
+    assert list(tmp_path.rglob("*.json")) == [tmp_path / "trace.json"]
+    with settings(profile=os.devnull), pytest.raises(ValueError, match="not a regular file"):
+        Tensor([1.0]).exp().realize()
+
+
 def test_the_variables_turn_both_on(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
@@ -134,6 +150,8 @@ X, Y = Tensor([1.0]), Tensor([1.0, 2.0])
     [
         ((X, 1), (Y, 1), "argument 1 was f32[1] and is now f32[2]"),
         ((X, 0.5), (X, "a"), "argument 2 was 0.5 and is now 'a'"),
+        ((np.float32(1),), (np.float32(2),), "argument 1 was 1.0 and is now 2.0"),
+        ((), (X,), "it has 1 positional argument, not 0"),
         ((X,), (X, None), "it has 2 positional arguments, not 1"),
         (([X, {"k": 1}],), ([X, {"k": 2}],), "argument 1[1]['k'] was 1 and is now 2"),
         (({"k": 1},), ({"j": 1},), "argument 1 was a dict of ['k'] and is now a dict of ['j']"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import tokenize
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any, Final
@@ -48,6 +49,8 @@ def run(arguments: Namespace) -> None:
     _require_count("--param", list(map(str, params.values())), arguments.param)
     if arguments.output:
         _require_count("--output", [_type(x.layout) for x in program.outputs], arguments.output)
+    if len({path.resolve() for path in arguments.output}) < len(arguments.output):
+        raise ValueError("--output names one file twice, which would lose a result")
 
     given = {
         slot: _load(file, layouts[slot], name) for slot, file in zip(layouts, arguments.inputs)
@@ -103,7 +106,7 @@ def _read_array(file: str) -> NDArray[Any]:
     with open(file, "rb") as stream:
         try:
             array: NDArray[Any] = np.lib.format.read_array(stream, allow_pickle=False)
-        except (ValueError, EOFError, SyntaxError) as error:
+        except (ValueError, EOFError, SyntaxError, tokenize.TokenError) as error:
             raise ValueError(f"{file} is not a .npy array of numbers ({error})") from None
     return array
 

@@ -103,7 +103,7 @@ def settings(
         "fuse_reduce": fuse_reduce,
         "check_jit": check_jit,
         "check_nan": check_nan,
-        "profile": None if profile is None else os.fspath(profile),
+        "profile": profile and os.path.abspath(profile),
         "search_seconds": search_seconds,
     }
     with changed(**{name: value for name, value in given.items() if value is not None}):
@@ -142,7 +142,8 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
     except ValueError as error:
         raise ValueError(f"CFLAGS cannot be split into words: {error}") from None
     device = given.get("UOPC_DEVICE", "cpu").lower()
-    fields["profile"] = given.get("UOPC_PROFILE")
+    if profile := given.get("UOPC_PROFILE"):
+        fields["profile"] = os.path.abspath(profile)  # The process may change its folder.
     return Settings(
         device=device, cache=given.get("UOPC_CACHE"), cc=given.get("CC"), cflags=flags, **fields
     )

@@ -48,7 +48,10 @@ def explain(
     with config.changed(watcher=watch):
         _compute(function(*args))
     if not seen:
-        raise ValueError(f"explain: {name} ran no kernel; have it return the tensors that it makes")
+        raise ValueError(
+            f"explain: {name} ran no kernel; have it return the tensors that it makes, "
+            "alone or in tuples, lists and dicts"
+        )
     file.write_text(page.render(str(name), list(seen.values())), encoding="utf-8")
     return file
 

@@ -47,7 +47,8 @@ def _blame(run: Run, spoiled: list[int]) -> str:
     order = sink(*roots).toposort(enter_calls=False)
     used = set(order)
     tested = [node for node in (*results, *given) if node in used]
-    nans, infinities = _not_finite(run, [node for node in tested if node.dtype.is_float])
+    floats = [node for node in tested if node.dtype.is_float and 0 not in node.shape]
+    nans, infinities = _not_finite(run, floats)
     if not (roots := [root for root in roots if root in nans]):
         if sums_over_ranks(order):  # The second program exchanges nothing.
             return "the NaN came of a sum over the ranks; another rank may name its maker"

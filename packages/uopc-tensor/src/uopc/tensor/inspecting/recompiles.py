@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from uopc.tensor.values import Kind
 
 
@@ -64,7 +66,8 @@ def call_difference(key: tuple[Any, ...], earlier: Iterable[tuple[Any, ...]]) ->
         return "this is its first call"
     named, training, gradients, settings, device, lines, *given = key
     if len(other) != len(key):
-        return f"it has {len(given)} positional arguments, not {len(other) - len(key) + len(given)}"
+        count = f"{len(given)} positional argument{'s' * (len(given) != 1)}"
+        return f"it has {count}, not {len(other) - len(key) + len(given)}"
     for position, (old, new) in enumerate(zip(other[-len(given) :], given)):
         if old != new:
             return _argument_change(f"argument {position + 1}", old, new)
@@ -119,4 +122,4 @@ def _shown(signature: Any) -> str:
         return "a tensor that it also gets another way"
     if kind is slice:
         return f"slice({', '.join(map(_shown, rest[0][1:]))})"
-    return repr(float.fromhex(rest[0]) if issubclass(kind, float) else rest[0])[:80]
+    return repr(float.fromhex(rest[0]) if issubclass(kind, float | np.floating) else rest[0])[:80]

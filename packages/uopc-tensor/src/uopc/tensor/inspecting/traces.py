@@ -25,11 +25,13 @@ _STARTED: Final[set[str]] = set()  # The files that this process, or its parent,
 def opened(path: str) -> Iterator[BinaryIO]:
     """The trace file. One from before this process is emptied. The ranks of a job share one."""
     with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
+        if not os.path.isfile(path):
+            raise ValueError(f"profile: {path} is not a regular file")
         fcntl.flock(file, fcntl.LOCK_EX)
-        if (name := os.path.abspath(path)) not in _STARTED:
+        if path not in _STARTED:
             if os.fstat(file.fileno()).st_mtime < _IMPORTED:
                 file.truncate(0)
-            _STARTED.add(name)
+            _STARTED.add(path)
         fcntl.flock(file, fcntl.LOCK_UN)
         yield file
 
