@@ -139,3 +139,12 @@ def test_bad_sizes_and_views_are_refused(device):
 def test_a_buffer_cannot_get_two_owners(device, duplicate):
     with pytest.raises(TypeError, match="cannot be copied or pickled"):
         duplicate(device.allocate(4))
+
+
+def test_a_buffer_can_be_freed_after_an_exit_has_cleared_the_module(monkeypatch):
+    block, errors = memory.Pool(0)._create(memory.SLAB_SIZES.start), []
+    monkeypatch.setattr(sys, "unraisablehook", errors.append)
+    for name in ("contextlib", "mmap"):
+        monkeypatch.setattr(memory, name, None)
+    del block
+    assert not errors

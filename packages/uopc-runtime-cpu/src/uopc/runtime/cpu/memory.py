@@ -138,9 +138,12 @@ class Pool:
             mapping, base, start = _map(SLAB_BYTES)
         self._slabs.append((mapping, base, start + span))
 
+        # At exit, a buffer can outlive this module's globals.
+        suppress, advice = contextlib.suppress, mmap.MADV_DONTNEED
+
         def release(_: object) -> None:
-            with contextlib.suppress(OSError):  # Locked memory stays until its whole slab is free.
-                mapping.madvise(mmap.MADV_DONTNEED, start, span)
+            with suppress(OSError):  # Locked memory stays until its whole slab is free.
+                mapping.madvise(advice, start, span)
 
         return base + start, ffi.gc(base + start, release)
 
