@@ -66,6 +66,7 @@ class dtypes:  # noqa: N801 - it reads as a namespace: `dtypes.f32`
 DTYPES: Final = {name: value for name, value in vars(dtypes).items() if isinstance(value, DType)}
 INTEGERS: Final = frozenset(dtype for dtype in DTYPES.values() if dtype.is_int)
 FLOATS: Final = frozenset(dtype for dtype in DTYPES.values() if dtype.is_float)
+HALVES: Final = frozenset({dtypes.f16, dtypes.bf16})
 
 
 def convert(value: Number, dtype: DType) -> Number:

@@ -11,7 +11,7 @@ from uopc.ir.algebra import simplify_exactly
 from uopc.ir.calls import inline_calls
 from uopc.ir.linear import Linear
 from uopc.ir.scopes import memory_root, open_ranges
-from uopc.lower.indices import INDEX, TRUE, ZERO, as_index, both, gate_of, gated, tidy
+from uopc.lower.indices import INDEX, TRUE, ZERO, as_index, both, gate_of, gated, in_range, tidy
 
 
 def scalars_as_buffers(program: UOp, first_slot: int) -> UOp:
@@ -52,7 +52,7 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
         elif node.op is Ops.CMPLT and not node.shape:
             new[node] = tidy(new[node])
         elif node.op is Ops.LOAD and may_skip and not src[0].shape:
-            new[node] = gated(new[node], both(gate_of(new[node]), _in_range(new[node])))
+            new[node] = gated(new[node], both(gate_of(new[node]), _in_memory(new[node])))
     return new[nodes[-1]]
 
 
@@ -97,9 +97,9 @@ def _flat(address: UOp) -> UOp:
     return node.after(*dict.fromkeys(effects)).index(offset.node())
 
 
-def _in_range(load: UOp) -> UOp:
+def _in_memory(load: UOp) -> UOp:
     form = Linear.of(load.src[0].src[1])
     if not form.fits() or gate_of(load).shape:
         return TRUE
     room = memory_root(load).shape[0] - (load.shape[0] - 1 if load.shape else 0)
-    return both((form * -1).below(1), form.below(room))
+    return in_range(form, room)

@@ -5,7 +5,7 @@ Indices are i64, which is what a CPU adds to an address. Vectors of them are nar
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp, dtypes, range_
@@ -17,6 +17,7 @@ INDEX: Final = dtypes.i64
 TRUE: Final = UOp.const(True)
 FALSE: Final = UOp.const(False)
 ZERO: Final = Linear(INDEX, {})
+IN_REGISTERS: Final = frozenset({AxisType.UPCAST, AxisType.VECTOR})
 _INDEX_OPS: Final = frozenset({Ops.ADD, Ops.MUL, Ops.MAX, Ops.FLOORDIV, Ops.FLOORMOD, Ops.CAST})
 
 
@@ -51,6 +52,11 @@ def both(a: UOp, b: UOp) -> UOp:
     if a is TRUE or b is FALSE or a is b:
         return b
     return a if b is TRUE or a is FALSE else a & b
+
+
+def in_range(position: Linear, length: int) -> UOp:
+    """The gate for 0 <= position < length."""
+    return both((position * -1).below(1), position.below(length))
 
 
 def gate_of(access: UOp) -> UOp:
@@ -212,3 +218,10 @@ def rebound(
 def by_depth(loops: Iterable[UOp]) -> list[UOp]:
     """The loops, outermost first."""
     return sorted(loops, key=lambda loop: loop.arg.idx)
+
+
+def nested(effect: UOp, loops: Sequence[UOp]) -> UOp:
+    """The effect within an END for each of the loops, which are listed outermost first."""
+    for loop in reversed(loops):
+        effect = effect.end(loop)
+    return effect

@@ -1,13 +1,27 @@
-"""Timing the passes, and showing what each one made."""
+"""What passes do alike: rebuild nodes, number new scratch memory, and report what they made."""
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from uopc.ir import UOp
+from uopc.ir import Ops, UOp
 
 Observer = Callable[[str, UOp, float], object]
+
+
+def rebuilt(node: UOp, new: Mapping[UOp, UOp]) -> UOp:
+    """The node on what its sources have become. A CALL's body is its own scope, and stays."""
+    src = tuple([new.get(source, source) for source in node.src])
+    if node.op is Ops.CALL:
+        src = (node.src[0], *src[1:])
+    return node if src == node.src else node.replace(src=src)
+
+
+def free_slots(nodes: Iterable[UOp]) -> Iterator[int]:
+    """Slots for new ALLOCs, beyond all that the nodes have."""
+    return itertools.count(1 + max((x.arg.slot for x in nodes if x.op is Ops.ALLOC), default=-1))
 
 
 class Passes:

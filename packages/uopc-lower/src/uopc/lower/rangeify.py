@@ -1,20 +1,17 @@
 """Rangeify: give a shaped kernel loops, and push their indices down through the views to loads.
 
 Every index map is defined here, in `_sources`. A loop is split wherever a reshape would divide its
-counter, and loops that every index walks together are merged again, so that addresses are linear
-and loops are long.
+counter, so that addresses are linear. `merge_loops` then undoes the splits that were not needed.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp, sink
 from uopc.ir.linear import Linear
 from uopc.ir.ops import ELEMENTWISE, ReduceArg, Shape, WindowArg
-from uopc.ir.scopes import CLOSERS
 from uopc.lower.costs import ceil_div, size
 from uopc.lower.indices import (
     FALSE,
@@ -26,12 +23,11 @@ from uopc.lower.indices import (
     counter,
     extent,
     gated,
-    index_const,
-    is_sum,
-    rebind,
+    in_range,
     tidy,
 )
 from uopc.lower.kernelize.extract import ShapedKernel
+from uopc.lower.merge import merge_loops
 from uopc.lower.nests import LoopNest, RowKernel
 
 # A last loop is not split into so short a one, since a vector can repeat elements among its lanes.
@@ -55,7 +51,7 @@ def rangeify(kernel: ShapedKernel) -> RowKernel:
     splits: dict[Hashable, list[int]] = {}
     while True:
         try:
-            return _merge_loops(_Pusher(splits).kernel(kernel))
+            return merge_loops(_Pusher(splits).kernel(kernel))
         except _SplitError:
             continue
 
@@ -192,7 +188,7 @@ class _Pusher:
         elif op is Ops.PAD:
             index = [i - before for i, (before, _) in zip(index, arg, strict=True)]
             for i, length, margins in zip(index, old, arg, strict=True):
-                inside = both(inside, _within(i, length)) if any(margins) else inside
+                inside = both(inside, in_range(i, length)) if any(margins) else inside
         elif op is Ops.WINDOW:
             tap = index.pop()
             index[arg.axis] = index[arg.axis] * arg.step + tap * arg.dilation
@@ -223,7 +219,7 @@ class _Pusher:
             ranges, tap = self.reduction_loops(old[-1])
             window, offset = self.divide(at - tap * arg.dilation, arg.step)
             exists = offset.below(1)
-        return window, tap, both(exists, _within(window, old[arg.axis])), ranges
+        return window, tap, both(exists, in_range(window, old[arg.axis])), ranges
 
     def combine(
         self, element: _Element, operands: list[UOp], inside: UOp, ranges: list[UOp]
@@ -260,53 +256,3 @@ def _nodes(index: Sequence[Linear]) -> tuple[UOp, ...]:
 def _to_index(value: UOp) -> UOp:
     form = as_index(value)
     return form.node() if form else value.cast(INDEX)
-
-
-def _within(position: Linear, length: int) -> UOp:
-    return both((position * -1).below(1), position.below(length))
-
-
-def _merge_loops(kernel: RowKernel) -> RowKernel:
-    """Merge each two neighbouring loops that every index walks as one."""
-    whole = sink(*[nest.body for nest in kernel.nests])
-    nodes = whole.toposort()
-    pending = [
-        source
-        for node in nodes
-        if not is_sum(node) and node.op is not Ops.AFTER
-        for source in (node.src[:1] if node.op in CLOSERS else node.src)
-        if source.dtype is INDEX and source.addrspace is None
-    ]
-    forms = []
-    for expression in pending:
-        forms.append(Linear.of(expression).terms)
-        pending += [source for term in forms[-1] if is_sum(term) for source in term.src]
-    replacements: dict[UOp, UOp] = {}
-
-    def merged(loops: Sequence[UOp]) -> tuple[UOp, ...]:
-        runs: list[list[UOp]] = []
-        for loop in loops:
-            outer = runs[-1][-1] if runs else loop
-            together = all(form.get(outer, 0) == form.get(loop, 0) * extent(loop) for form in forms)
-            if runs and together and outer.arg.kind is loop.arg.kind:
-                runs[-1].append(loop)
-            else:
-                runs.append([loop])
-        for *outers, last in runs:
-            if outers:
-                replacements.update(dict.fromkeys(outers, index_const(0)))
-                replacements[last] = counter(math.prod(map(extent, (*outers, last))), *last.arg)
-        return tuple([replacements.get(run[-1], run[-1]) for run in runs])
-
-    rows, axes = merged(kernel.rows), [merged(nest.axes) for nest in kernel.nests]
-    summed = {node: merged(node.src[1:]) for node in nodes if node.op is Ops.REDUCE}
-    if not replacements:
-        return kernel
-    new, start = replacements, 0
-    for position, node in enumerate(nodes):
-        if node in summed:
-            new, start = rebind(nodes[start:position], new), position
-            new[node] = node.replace(src=(new.get(node.src[0], node.src[0]), *summed[node]))
-    new = rebind(nodes[start:], new)
-    bodies = [new.get(nest.body, nest.body) for nest in kernel.nests]
-    return RowKernel(rows, tuple(map(LoopNest, axes, bodies)))

@@ -7,21 +7,21 @@ RANGE, and the only REDUCE left is one over the lanes of a vector.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.linear import Linear
 from uopc.ir.scopes import open_ranges
-from uopc.lower.indices import INDEX, ZERO, by_depth, extent
+from uopc.lower.indices import INDEX, ZERO, by_depth, extent, nested
 from uopc.lower.kernelize.prepare import identity
+from uopc.lower.passes import free_slots, rebuilt
 
 
 def accumulate(program: UOp, *, fma: bool) -> UOp:
     """The program with ALLOCs in place of STAGE and REDUCE. With `fma`, dot products are fused."""
     scopes = open_ranges(program)
-    slots = itertools.count(1 + max((n.arg.slot for n in scopes if n.op is Ops.ALLOC), default=-1))
+    slots = free_slots(scopes)
     staged = {node.src[0] for node in scopes if node.op is Ops.STAGE}
     used = {source for node in scopes if node.op is not Ops.STAGE for source in node.src}
     new: dict[UOp, UOp] = {}
@@ -53,8 +53,7 @@ def accumulate(program: UOp, *, fma: bool) -> UOp:
         elif node.op is Ops.END:
             new[node] = _closed(new[node.src[0]], [new[loop] for loop in node.src[1:]])
         else:
-            src = tuple([new.get(source, source) for source in node.src])
-            new[node] = node if src == node.src else node.replace(src=src)
+            new[node] = rebuilt(node, new)
     return new[program]
 
 
@@ -72,9 +71,7 @@ def _flat(indices: Sequence[UOp], shape: Sequence[int]) -> UOp:
 
 
 def _closed(effect: UOp, loops: Iterable[UOp]) -> UOp:
-    for loop in reversed(by_depth(loops)):
-        effect = effect.end(loop)
-    return effect
+    return nested(effect, by_depth(loops))
 
 
 def _combined(op: Ops, total: UOp, term: UOp, fma: bool) -> UOp:

@@ -14,14 +14,13 @@ from typing import Final
 
 from uopc.ir import DType, Ops, UOp, dtypes
 from uopc.ir.constant import uniform_value
-from uopc.ir.dtype import DTYPES
+from uopc.ir.dtype import DTYPES, HALVES
 from uopc.ir.folding import fold
 from uopc.ir.ops import ELEMENTWISE, Shape
 from uopc.lower.codegen import halves
 from uopc.lower.codegen.elementary import FUNCTIONS
 from uopc.lower.codegen.vectorize import shuffle
 
-_HALVES: Final = (dtypes.f16, dtypes.bf16)
 _STORED_AS: Final = {dtypes.f16: dtypes.u16, dtypes.bf16: dtypes.u16, dtypes.bool: dtypes.u8}
 
 
@@ -41,7 +40,7 @@ def _expanded(node: UOp, src: tuple[UOp, ...], fma: bool) -> UOp:
         return node.replace(src=src).ne(0)
     if op is Ops.STORE and src[1].dtype is dtypes.bool:
         return node.replace(src=(src[0], src[1].cast(dtypes.u8), *src[2:]))
-    if op is Ops.CONST and dtype in _HALVES:
+    if op is Ops.CONST and dtype in HALVES:
         return UOp.const(fold(Ops.BITCAST, dtypes.u16, [node.arg], dtype), dtypes.u16)
     if op is Ops.REDUCE:
         return _across_lanes(node, src[0], fma)
@@ -49,9 +48,9 @@ def _expanded(node: UOp, src: tuple[UOp, ...], fma: bool) -> UOp:
         return node if src == node.src else node.replace(src=src)
     if op is Ops.BITCAST:
         return src[0].bitcast(_STORED_AS.get(dtype, dtype))
-    if (given := node.src[0].dtype) in _HALVES:
+    if (given := node.src[0].dtype) in HALVES:
         src = tuple([_function(f"widen_{given}", _widen, given, bits) for bits in src])
-    if dtype not in _HALVES:
+    if dtype not in HALVES:
         return _cast(src[0], dtype) if op is Ops.CAST else _arithmetic(UOp(op, src), fma)
     if op is Ops.FMA:
         a, b, c = (value.cast(dtypes.f64) for value in src)

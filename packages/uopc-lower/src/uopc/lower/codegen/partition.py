@@ -12,11 +12,11 @@ from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.linear import Linear
 from uopc.ir.ops import RangeArg
 from uopc.ir.scopes import open_ranges
-from uopc.lower.indices import INDEX, TRUE, ZERO, counters_in, greatest, least, rebind
+from uopc.lower.indices import IN_REGISTERS, INDEX, TRUE, ZERO, counters_in, greatest, least, rebind
+from uopc.lower.passes import rebuilt
 
 # A larger body is not copied: its masks cost little beside its work, and gcc's time would double.
 _MAX_COPIED_NODES: Final = 400
-_IN_REGISTERS: Final = frozenset({AxisType.UPCAST, AxisType.VECTOR})
 _SEQUENTIAL: Final = frozenset({AxisType.LOOP, AxisType.REDUCE})
 
 
@@ -25,8 +25,7 @@ def partition(program: UOp) -> UOp:
     new: dict[UOp, UOp] = {}
     masked: set[UOp] = set()
     for node in program.toposort():
-        src = tuple([new[source] for source in node.src])
-        new[node] = node if src == node.src else node.replace(src=src)
+        new[node] = rebuilt(node, new)
         if _is_mask(node):
             masked |= counters_in(node)
         elif node.op is Ops.END and node.src[1] in masked and node.src[1].arg.kind in _SEQUENTIAL:
@@ -45,7 +44,7 @@ def _split(end: UOp) -> UOp:
     inner = {node.src[1] for node in inside if node.op is Ops.END}
     if loop.dtype is not INDEX or len(inside) > _MAX_COPIED_NODES:
         return end
-    if any(other.arg.kind not in _IN_REGISTERS for other in inner):
+    if any(other.arg.kind not in IN_REGISTERS for other in inner):
         return end
     # Lanes that a REDUCE combines have no END, and make the same passes all the same.
     inner |= {x for node in inside for x in scopes[node] if x.arg.kind is AxisType.VECTOR}

@@ -18,9 +18,18 @@ from uopc.ir.linear import Linear
 from uopc.ir.scopes import memory_root
 from uopc.lower.codegen.linearize import linearize
 from uopc.lower.costs import CACHE_LINE, ceil_div, instructions
-from uopc.lower.indices import INDEX, ZERO, counter, counters_in, extent, is_sum, rebound
+from uopc.lower.indices import (
+    IN_REGISTERS,
+    INDEX,
+    ZERO,
+    counter,
+    counters_in,
+    extent,
+    is_sum,
+    nested,
+    rebound,
+)
 
-_IN_REGISTERS: Final = frozenset({AxisType.UPCAST, AxisType.VECTOR})
 # A hardware prefetcher follows shorter jumps than this, in bytes.
 _MIN_JUMP: Final = 1024
 # How many instructions a core runs while it waits for a line from memory.
@@ -60,7 +69,7 @@ def prefetch(program: UOp, target: Target) -> UOp:
         return program
     loops = _Loops(program, large)
     for end in loops.bodies:
-        if end.src[1].arg.kind not in _IN_REGISTERS:
+        if end.src[1].arg.kind not in IN_REGISTERS:
             loops.ask_ahead(end)
             loops.ask_for_neighbours(end, most_bytes=target.l2_bytes // 4)
     new: dict[UOp, UOp] = {}
@@ -123,7 +132,7 @@ class _Loops:
         path = [busiest]
         while inner := self.children(path[-1]):
             path.append(max(inner, key=self.total))
-        path = [x for x in path if x.src[1].arg.kind not in _IN_REGISTERS]
+        path = [x for x in path if x.src[1].arg.kind not in IN_REGISTERS]
         first_use: dict[_Footprint, int] = {}
         for position, turn in enumerate(turns):
             for touched in self.footprints(turn, (turn.src[1],)):
@@ -153,14 +162,12 @@ class _Loops:
         if lines * touched.rows > _MAX_BURST:
             return
         line = CACHE_LINE // touched.memory.dtype.itemsize
-        loops = []
+        loops: list[UOp] = []
         for count, step in ((touched.rows, touched.pitch), (lines, line)):
             if count > 1:
                 loops.append(counter(count, self.first_idx + len(loops), AxisType.UPCAST))
                 start += Linear.of(loops[-1]) * step
-        request = UOp(Ops.PREFETCH, (touched.memory, start.node()))
-        for loop in reversed(loops):
-            request = request.end(loop)
+        request = nested(UOp(Ops.PREFETCH, (touched.memory, start.node())), loops)
         self.requests.setdefault(end, {})[request] = None
 
 
@@ -178,7 +185,7 @@ def _footprint(access: UOp, loops: Sequence[UOp]) -> _Footprint | None:
             x in loops or x.op is Ops.LOAD for x in term.toposort()
         ):
             return None
-    span, apart = 1, []
+    span, apart = 1, list[tuple[int, int]]()
     for step, count in sorted((form.terms[x], extent(x)) for x in loops if x in form.terms):
         if step < 0:
             return None

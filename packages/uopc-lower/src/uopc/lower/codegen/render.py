@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Final, NamedTuple
 
@@ -97,7 +97,7 @@ def _stored(effect: UOp, order: Order) -> set[UOp]:
 
 @lru_cache(maxsize=256)
 def _function(
-    language: type[Writer], body: UOp, name: str, target: Target
+    language: Callable[[UOp, Target], Writer], body: UOp, name: str, target: Target
 ) -> tuple[str, tuple[str, ...]]:
     """The name of a CALL's body as a C function, and its definition after all that it needs."""
     writer = language(body, target)
@@ -228,7 +228,8 @@ class Writer:
         given = [self.codes[source] for source in operands(node)]
         if node.op is not Ops.CALL:
             return expression(node, given, self.c)
-        name, declarations = _function(type(self), node.src[0], node.arg.name, self.c.target)
+        language: Callable[[UOp, Target], Writer] = type(self)
+        name, declarations = _function(language, node.src[0], node.arg.name, self.c.target)
         self.c.declarations.update(dict.fromkeys(declarations))
         return Code(f"{name}({', '.join(code.text for code in given)})")
 

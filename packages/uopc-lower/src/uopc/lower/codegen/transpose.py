@@ -6,7 +6,6 @@ along those rows, a block of its passes can share whole-vector accesses and a fe
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,9 +19,11 @@ from uopc.lower.indices import (
     counter,
     extent,
     least,
+    nested,
     rebind,
     strides,
 )
+from uopc.lower.passes import free_slots, rebuilt
 
 
 def transposes(
@@ -41,11 +42,10 @@ def swapped_lanes(passes: int, lanes: int) -> int:
 def transpose(program: UOp) -> UOp:
     """A generated program, in which each END closes one RANGE, with such accesses replaced."""
     nodes = program.toposort()
-    slots = itertools.count(1 + max((x.arg.slot for x in nodes if x.op is Ops.ALLOC), default=-1))
+    slots = free_slots(nodes)
     new: dict[UOp, UOp] = {}
     for node in nodes:
-        src = tuple([new[source] for source in node.src])
-        new[node] = node if src == node.src else node.replace(src=src)
+        new[node] = rebuilt(node, new)
         is_loop = node.op is Ops.END and node.src[1].arg.kind is AxisType.LOOP
         if is_loop and (loops := _Map.of(new[node])):
             changed = _with_lanes_swapped(loops, slots)
@@ -74,8 +74,8 @@ class _Map(NamedTuple):
             return None
         *between, lane = inner
         scopes = open_ranges(body)
-        nested = (Ops.END, Ops.RANGE, Ops.AFTER)
-        if any(x.op in nested and walk in scopes[x] and x is not walk for x in scopes):
+        looping = (Ops.END, Ops.RANGE, Ops.AFTER)
+        if any(x.op in looping and walk in scopes[x] and x is not walk for x in scopes):
             return None
         # The loops that fill scratch memory may use the same RANGEs, and must stay as they are.
         reached = {body}
@@ -110,7 +110,7 @@ def _with_lanes_swapped(loops: _Map, slots: Iterator[int]) -> UOp | None:
     end = rebind(loops.inside, replacements, gates)[loops.body].end(column).end(row)
     if (swapped := _Map.of(end)) and (in_blocks := _in_blocks(swapped, slots)) is not None:
         end = in_blocks
-    return _closed(end, [*loops.between, *blocks])
+    return nested(end, [*loops.between, *blocks])
 
 
 def _in_blocks(loops: _Map, slots: Iterator[int]) -> UOp | None:
@@ -131,13 +131,7 @@ def _in_blocks(loops: _Map, slots: Iterator[int]) -> UOp | None:
         turned = _turned(swapped[load], row, column, around, slots)
         replacements[load] = turned.index(_element(within, column)).load()
     body = rebind(loops.inside, replacements)[loops.body]
-    return _closed(body, [*loops.between, *blocks, within, column])
-
-
-def _closed(effect: UOp, loops: Sequence[UOp]) -> UOp:
-    for loop in reversed(loops):
-        effect = effect.end(loop)
-    return effect
+    return nested(body, [*loops.between, *blocks, within, column])
 
 
 def _element(row: UOp, column: UOp) -> UOp:
@@ -162,5 +156,5 @@ def _turned(value: UOp, row: UOp, column: UOp, around: Sequence[UOp], slots: Ite
             pair[0].store(shuffle(vectors, picks)),
             pair[1].store(shuffle(vectors, [pick + bit for pick in picks])),
         )
-        done = memory.after(_closed(effect, loops))
+        done = memory.after(nested(effect, loops))
     return done

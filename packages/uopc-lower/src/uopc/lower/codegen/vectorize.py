@@ -24,6 +24,7 @@ from uopc.lower.indices import (
     lane_offsets,
     least,
 )
+from uopc.lower.passes import rebuilt
 
 MAX_LANES: Final = 64
 _NARROW: Final = dtypes.i32
@@ -102,8 +103,7 @@ class _Lanes:
                 return self.new[value]
             if loop.arg.kind is AxisType.VECTOR:
                 return self.operand(value, extent(loop)).reduce(node.arg.op, 1)
-        src = tuple([self.new[source] for source in node.src])
-        return node if src == node.src else node.replace(src=src)
+        return rebuilt(node, self.new)
 
     def vector(self, node: UOp, lane: UOp) -> UOp:
         op, lanes = node.op, extent(lane)

@@ -12,6 +12,7 @@ from __future__ import annotations
 from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, DType, Ops, UOp, dtypes, sink
+from uopc.ir.dtype import HALVES
 from uopc.ir.linear import Linear
 from uopc.lower.costs import ceil_div
 from uopc.lower.gpu.casts import is_widening
@@ -36,7 +37,6 @@ _MIN_SIDE: Final = 4
 # One accumulator takes at most this many terms. A longer sum is a sum of parts.
 _MAX_TERMS: Final = 4096
 _PART_TERMS: Final = 1024
-_HALVES: Final = (dtypes.f16, dtypes.bf16)
 
 
 class _Operand(NamedTuple):
@@ -58,7 +58,7 @@ def product(nest: LoopNest, team: Team, rank: int) -> UOp | None:
     if min(sides[0].size, sides[1].size, terms.size) < _MIN_SIDE:
         return None
     values = [_unwidened(value) for value in term.src]
-    tensor_cores = values[0].dtype is values[1].dtype in _HALVES and term.dtype is dtypes.f32
+    tensor_cores = values[0].dtype is values[1].dtype in HALVES and term.dtype is dtypes.f32
     tensor_cores &= has_tensor_cores(team.target)
     operands = list(map(_Operand, values if tensor_cores else term.src, sides))
     # Neighbouring threads have neighbouring columns, so those are what the results run along.

@@ -17,6 +17,7 @@ from uopc.ir.linear import Linear
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS
 from uopc.lower.indices import TRUE, ZERO, both, counter, extent, gate_of, gated, rebind
 from uopc.lower.nests import LoopNest, RowKernel
+from uopc.lower.passes import free_slots
 
 
 class Team:
@@ -27,7 +28,7 @@ class Team:
         self.target, self.room = target, target.shared_bytes
         self.block: Linear | None = None
         self._idx = 1 + max((x.arg.idx for x in nodes if x.op is Ops.RANGE), default=-1)
-        self._slot = 1 + max((x.arg.slot for x in nodes if x.op is Ops.ALLOC), default=-1)
+        self._slots = free_slots(nodes)
         # Ranges of the grid lie outside the threads, though they are made later.
         self._grid_idx = self.reserve(3)
         self.thread = self.loop(THREADS, AxisType.LOCAL)
@@ -64,8 +65,7 @@ class Team:
         return self._memory(dtype, size, AddrSpace.LOCAL, (self.thread, *anew))
 
     def _memory(self, dtype: DType, size: int, space: AddrSpace, anew: Sequence[Linear]) -> UOp:
-        self._slot += 1
-        memory = UOp.alloc(self._slot - 1, dtype, size, space)
+        memory = UOp.alloc(next(self._slots), dtype, size, space)
         return memory.after(*ranges(self.block or ZERO, *anew))
 
     def finished(self, effect: UOp, shares: Sequence[Linear], *, uses_shared: bool) -> UOp:

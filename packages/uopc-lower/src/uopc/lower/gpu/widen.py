@@ -6,7 +6,6 @@ filled before it, and writes registers that one wide store empties after it.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Container, Iterator
 
 from uopc.ir import AddrSpace, AxisType, Ops, UOp, sink
@@ -14,16 +13,17 @@ from uopc.ir.linear import Linear
 from uopc.ir.scopes import memory_root, open_ranges
 from uopc.lower.gpu.limits import ACCESS_BYTES
 from uopc.lower.indices import ZERO, extent, gate_of, gated
+from uopc.lower.passes import free_slots, rebuilt
 
 
 def widen(program: UOp, unaligned: Container[int]) -> UOp:
     """Each END must close one RANGE. BUFFERs start on 16 bytes, but for the `unaligned` slots."""
     nodes = program.toposort(enter_calls=False)
-    slots = itertools.count(1 + max((x.arg.slot for x in nodes if x.op is Ops.ALLOC), default=-1))
+    slots = free_slots(nodes)
     runs = {loop for node in nodes if (loop := _run_of(node, unaligned)) is not None}
     new: dict[UOp, UOp] = {}
     for node in nodes:
-        new[node] = node.replace(src=[new.get(source, source) for source in node.src])
+        new[node] = rebuilt(node, new)
         if node.op is Ops.END and node.src[1] in runs:
             new[node] = _widened(new[node], unaligned, slots)
     return new[program]
@@ -68,7 +68,7 @@ def _widened(end: UOp, unaligned: Container[int], slots: Iterator[int]) -> UOp:
             run = gated(UOp(Ops.LOAD, (start,), lanes), gate_of(node))
             new[node] = held.after(held.index(first).store(run)).index(loop).load()
         else:
-            new[node] = node.replace(src=[new.get(source, source) for source in node.src])
+            new[node] = rebuilt(node, new)
     effects, waiting = [], []
     for effect in body.src if body.op is Ops.SINK else (body,):
         if effect.op is Ops.STORE and (start := start_of(effect)) is not None:

@@ -11,10 +11,11 @@ from typing import Final
 
 from uopc.ir import Ops, PatternMatcher, UOp, UOpError, UPat, dtypes, graph_rewrite, sink
 from uopc.ir.algebra import simplify_exactly
-from uopc.ir.dtype import DType, Number
+from uopc.ir.dtype import HALVES, DType, Number
 from uopc.ir.fragments import require_matrices
 from uopc.ir.ops import CheckArg
 from uopc.lower.costs import size
+from uopc.lower.passes import rebuilt
 
 # Up to this many parts, a CAT is a choice between them that fuses into its reader.
 _FUSED_CAT_PARTS: Final = 2
@@ -47,10 +48,7 @@ def prepare(graph: UOp, images: dict[UOp, UOp] | None = None) -> tuple[UOp, list
     new: dict[UOp, UOp] = {}
     for node in graph.toposort(enter_calls=False):
         _refuse_unshaped(node)
-        src = tuple([new.get(source, source) for source in node.src])
-        if node.op is Ops.CALL:
-            src = (node.src[0], *src[1:])
-        new[node] = _guarded(node if src == node.src else node.replace(src=src), require)
+        new[node] = _guarded(rebuilt(node, new), require)
     flags = [(~ok).reshape((size(ok),)).reduce(Ops.MAX, 1) for ok in conditions]
     results = new.pop(graph).src
     if images is not None:
@@ -172,7 +170,7 @@ _DESUGAR: Final = PatternMatcher(
         (UPat(Ops.STACK, name="x"), stack_as_cat),
         (UPat(Ops.CAT, name="x"), cat_as_choice),
         (UPat(Ops.WMMA, name="x"), wmma_as_product),
-        (UPat(_SUMS, (dtypes.f16, dtypes.bf16), name="x"), accumulate_wide),
+        (UPat(_SUMS, HALVES, name="x"), accumulate_wide),
         (UPat(Ops.SCATTER, dtypes.f32, name="x"), scatter_in_f64),
         (UPat(Ops.REDUCE, name="x"), drop_single_reduction),
         (UPat(Ops.LOAD, name="x"), drop_load),

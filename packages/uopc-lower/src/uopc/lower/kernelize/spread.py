@@ -13,6 +13,7 @@ from uopc.ir.abi import Target
 from uopc.lower.costs import chunk_count, size
 from uopc.lower.gpu.limits import reduction_parts
 from uopc.lower.kernelize.shapes import is_contraction
+from uopc.lower.passes import rebuilt
 
 # A thread wants this many results of a sum down columns, or of a product, to fill its registers.
 _RESULTS_PER_THREAD: Final = 256
@@ -27,10 +28,7 @@ def spread_reductions(graph: UOp, target: Target, images: dict[UOp, UOp] | None 
     """The graph with those reductions split. `images` is filled with what each node became."""
     new = {} if images is None else images
     for node in graph.toposort(enter_calls=False):
-        src = tuple([new.get(source, source) for source in node.src])
-        if node.op is Ops.CALL:
-            src = (node.src[0], *src[1:])
-        current = node if src == node.src else node.replace(src=src)
+        current = rebuilt(node, new)
         new[node] = _spread(current, target) if node.op is Ops.REDUCE else current
     return new[graph]
 

@@ -13,6 +13,7 @@ from uopc.ir.linear import Linear
 from uopc.ir.ops import RangeArg
 from uopc.lower.costs import ceil_div
 from uopc.lower.indices import (
+    IN_REGISTERS,
     TRUE,
     ZERO,
     both,
@@ -25,7 +26,7 @@ from uopc.lower.indices import (
 )
 from uopc.lower.kernelize.prepare import identity
 from uopc.lower.nests import LoopNest
-from uopc.lower.schedule.loops import IN_REGISTERS, Loop, Pack, Schedule
+from uopc.lower.schedule.loops import Loop, Pack, Schedule
 
 
 class Counters:

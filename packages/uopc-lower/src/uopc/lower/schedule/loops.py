@@ -9,9 +9,8 @@ from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, UOp
 from uopc.lower.costs import ceil_div
-from uopc.lower.indices import extent
+from uopc.lower.indices import IN_REGISTERS, extent
 
-IN_REGISTERS: Final = frozenset({AxisType.UPCAST, AxisType.VECTOR})
 # One accumulator takes at most this many terms. A longer sum is a sum of such blocks.
 MAX_TERMS: Final = 512
 _BLOCK_TERMS: Final = 256

@@ -11,7 +11,7 @@ from uopc.ir import AddrSpace, AxisType, Ops, UOp, dtypes
 from uopc.ir.abi import Target
 from uopc.lower.codegen.transpose import transposes
 from uopc.lower.costs import instructions
-from uopc.lower.indices import INDEX, TRUE, extent, gate_of, is_sum
+from uopc.lower.indices import INDEX, extent, is_sum
 from uopc.lower.nests import LoopNest
 
 # A core starts about two loads or two arithmetic instructions a cycle, and one store.
@@ -44,7 +44,6 @@ class Part:
         nodes = [node for node in nodes if not nest.loops.isdisjoint(nest.scopes[node])]
         self.accesses = {node: nest.accesses[node] for node in nodes if node in nest.accesses}
         self.instructions = instructions(node for node in nodes if not is_sum(node))
-        self.is_gated = any(gate_of(node) is not TRUE for node in self.accesses)
 
     def cycles(self, axis: UOp | None = None, lanes: int = 1, walk: UOp | None = None) -> float:
         """For one vector along `axis`, or for one scalar. A map's loop over `walk` holds it."""
