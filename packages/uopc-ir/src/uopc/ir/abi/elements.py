@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from uopc.ir.abi import Device, DType, Layout, Number, Program, dtypes
+from uopc.ir.dtype import convert
+from uopc.ir.folding import fold
+from uopc.ir.ops import Ops
 
 SCALAR_BYTES = 8  # Each scalar has a cell of the widest type's size.
 
@@ -66,21 +69,11 @@ def _fit(value: Any, dtype: DType, slot: int) -> Number:
         return operator.index(value)
     try:
         if dtype is dtypes.bf16:
-            return _bfloat16_bits(float(value))
+            return fold(Ops.BITCAST, dtypes.u16, [convert(float(value), dtype)], dtype)
         struct.pack("=" + CODES[dtype.name], float(value))
     except OverflowError:
         return _fit(math.inf if value > 0 else -math.inf, dtype, slot)
     return float(value)
-
-
-def _bfloat16_bits(value: float) -> int:
-    """Rounded once: by way of f32, a value just past a tie would land on it."""
-    if math.isfinite(value):
-        spacing = 2.0 ** (max(math.frexp(value)[1], -125) - 8)
-        value = math.copysign(round(value / spacing) * spacing, value)
-    if abs(value) >= 2.0**128:
-        value *= math.inf
-    return int.from_bytes(struct.pack(">f", value)[:2])
 
 
 def check_transfer(action: str, view: memoryview, nbytes: int) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 
-from uopc.ir.abi import Buffer, CompileError, DeviceOptions, Executable, Number, Program, Target
+from uopc.ir.abi import Buffer, DeviceOptions, Executable, Number, Program, Target
 from uopc.ir.abi.disk import DiskCache, entry_for
 from uopc.ir.abi.elements import run_on_arrays
+from uopc.ir.abi.validation import require_consistent, wrong_target
 from uopc.runtime.cpu import machine
 from uopc.runtime.cpu.compiler import INSTRUCTION_SETS, Compiler
 from uopc.runtime.cpu.executable import CPUExecutable
@@ -45,10 +46,8 @@ class CPUDevice:
         """Build a program, or find its kernels in a cache. Raises `CompileError`."""
         target, loader = self._ready or self._start()
         if not loader.compiler.supports(program.target.isa):
-            raise CompileError(
-                f"a program for {program.target.isa} cannot run on this {target.isa} device; "
-                "lower it for the device's target"
-            )
+            raise wrong_target(program, target)
+        require_consistent(program)
         return CPUExecutable(program, loader, target.threads)
 
     def recall(self, name: str) -> bytes | None:

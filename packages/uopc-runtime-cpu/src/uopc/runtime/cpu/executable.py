@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from uopc.ir.abi import CHECK_ERRORS, Argument, Buffer, Kernel, Number, Program, Region
+from uopc.ir.abi import CHECK_ERRORS, Argument, Buffer, Number, Program, Region
 from uopc.ir.abi.elements import ScalarPacker
+from uopc.ir.abi.validation import buffer_sizes, checked_buffers
 from uopc.runtime.cpu import sanitizer
 from uopc.runtime.cpu.loader import Loader
 from uopc.runtime.cpu.memory import POOL, CPUBuffer
@@ -27,26 +28,16 @@ class CPUExecutable:
         self._program = program
         self._scalars = ScalarPacker(program.scalars)
         self._packs = bool(self._scalars.offsets)
-        inputs = {slot: layout for slot, layout in enumerate(program.inputs) if layout}
-        self._input_slots = list(inputs)
+        self._input_slots = [slot for slot, layout in enumerate(program.inputs) if layout]
         self._output_slots = range(len(program.outputs))
 
         # The call's buffers are the inputs in use, the outputs, and last the workspace.
-        self._places = [(Region.INPUT, slot) for slot in inputs]
-        self._places += [(Region.OUTPUT, slot) for slot in self._output_slots]
-        self._places.append((Region.ARENA, 0))
-        self._numbers = {place: number for number, place in enumerate(self._places)}
-        self._sizes = [layout.nbytes for layout in inputs.values()]
-        self._sizes += [output.layout.nbytes for output in program.outputs]
-        self._sizes.append(program.arena_bytes)
-        same_as = list(range(len(self._places)))
+        self._sizes = buffer_sizes(program)
+        self._numbers = {place: at for at, place in enumerate([*self._sizes, (Region.ARENA, 0)])}
+        same_as = list(range(len(self._numbers)))
         overwritten = set()
-        for number, output in enumerate(program.outputs, len(inputs)):
+        for number, output in enumerate(program.outputs, len(self._input_slots)):
             if output.reuses is not None:
-                if output.reuses not in inputs:
-                    raise ValueError(
-                        f"load: an output reuses input {output.reuses}, which is unused"
-                    )
                 same_as[number] = self._numbers[Region.INPUT, output.reuses]
                 overwritten |= {number, same_as[number]}
 
@@ -54,9 +45,7 @@ class CPUExecutable:
         rows = []
         last_pause = len(program.kernels)
         for index, kernel in enumerate(program.kernels):
-            if kernel.check and not kernel.arguments:
-                raise ValueError(f"load: kernel {kernel.name} has a check but no argument")
-            own = [self._address(kernel, argument) for argument in kernel.arguments]
+            own = [self._address(argument) for argument in kernel.arguments]
             if any(base in overwritten for base, _ in own):
                 last_pause = min(last_pause, index)
             rows.append((kernel.chunks, len(addresses), len(own), kernel.check is not None))
@@ -69,25 +58,19 @@ class CPUExecutable:
             for library, kernel, row in zip(self._libraries, program.kernels, rows)
         ]
         self._tables = (
-            ffi.new(EXPECTED, list(zip([*self._sizes[:-1], space.nbytes], same_as))),
+            ffi.new(EXPECTED, list(zip([*self._sizes.values(), space.nbytes], same_as))),
             ffi.new(ADDRESSES, addresses),
             ffi.new(LAUNCHES, launches),
         )
-        counts = (len(self._places), len(launches), last_pause)
+        counts = (len(self._numbers), len(launches), last_pause)
         layout = (space.threads, space.scratch_offset, space.scratch_stride, space.table_offset)
         self._plan = ffi.new(PLAN, (*self._tables, *counts, *layout))
 
-    def _address(self, kernel: Kernel, argument: Argument) -> tuple[int, int]:
-        region, index, offset = argument.region, argument.index, argument.offset
-        if region is Region.SCALAR and index in self._scalars.offsets and offset == 0:
+    def _address(self, argument: Argument) -> tuple[int, int]:
+        region, index = argument.region, argument.index
+        if region is Region.SCALAR:
             return -1, self._scalars.offsets[index]
-        number = self._numbers.get((region, 0 if region is Region.ARENA else index))
-        if number is None or not 0 <= offset <= self._sizes[number]:
-            raise ValueError(
-                f"load: kernel {kernel.name} takes byte {offset} of {region.value} {index}, "
-                "which the program does not have"
-            )
-        return number, offset
+        return self._numbers[region, 0 if region is Region.ARENA else index], argument.offset
 
     def run(
         self,
@@ -146,16 +129,8 @@ class CPUExecutable:
             del block  # Or a traceback would keep it.
 
     def _wrong_buffer(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Exception:
-        for (region, slot), nbytes in zip(self._places[:-1], self._sizes):
-            given = inputs if region is Region.INPUT else outputs
-            name = f"run: {region.value} {slot}"
-            if slot >= len(given):
-                return ValueError(f"{name} is missing")
-            if not isinstance(given[slot], CPUBuffer):
-                return TypeError(f"{name} must be a CPU buffer, not {type(given[slot]).__name__}")
-            if given[slot].nbytes != nbytes:
-                return ValueError(f"{name} must have {nbytes} bytes, not {given[slot].nbytes}")
-            reuses = self._program.outputs[slot].reuses if region is Region.OUTPUT else None
-            if reuses is not None and given[slot] is not inputs[reuses]:
-                return ValueError(f"{name} must be the same buffer as input {reuses}")
+        try:
+            checked_buffers(self._program, self._sizes, inputs, outputs, CPUBuffer)
+        except (TypeError, ValueError) as error:
+            return error
         return ValueError("run: a buffer was changed while it was in use")

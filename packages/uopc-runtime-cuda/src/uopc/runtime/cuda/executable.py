@@ -10,6 +10,7 @@ from typing import Any
 
 from uopc.ir.abi import CHECK_ERRORS, Argument, Buffer, Number, Program, Region
 from uopc.ir.abi.elements import SCALAR_BYTES, ScalarPacker
+from uopc.ir.abi.validation import buffer_sizes, checked_buffers
 from uopc.runtime.cuda.driver import STREAM
 from uopc.runtime.cuda.memory import CUDABuffer, Pool
 from uopc.runtime.cuda.replay import Function, Launch, Replay
@@ -28,11 +29,7 @@ class CUDAExecutable:
         self._words: dict[int, int] = {}  # What the cells will hold once the queued work is done.
         self._overwrites = any(output.reuses is not None for output in program.outputs)
         # The bases of a run are these buffers, the arena, and the cells.
-        self._sizes = {(Region.INPUT, at): x.nbytes for at, x in enumerate(program.inputs) if x}
-        for slot, output in enumerate(program.outputs):
-            if output.reuses is not None and (Region.INPUT, output.reuses) not in self._sizes:
-                raise ValueError(f"load: an output reuses input {output.reuses}, which is unused")
-            self._sizes[Region.OUTPUT, slot] = output.layout.nbytes
+        self._sizes = buffer_sizes(program)
         numbers = {place: number for number, place in enumerate(self._sizes)}
 
         def place(argument: Argument) -> tuple[int, int]:
@@ -95,7 +92,8 @@ class CUDAExecutable:
         finished: bytearray | None,
         start: Callable[[Replay, Sequence[int]], None],
     ) -> None:
-        bases = self._addresses(inputs, outputs)
+        buffers = checked_buffers(self._program, self._sizes, inputs, outputs, CUDABuffer)
+        bases = [buffer.address for buffer in buffers]
         cells = self._scalars.pack(scalars) if self._scalars.offsets else b""
         with self._driver, contextlib.ExitStack() as last:
             arena = CUDABuffer(self._pool, self._program.arena_bytes)
@@ -120,24 +118,6 @@ class CUDAExecutable:
             if self._words.pop(at, None) != word:
                 self._driver.call("cuMemsetD32Async", self._cells.address + 4 * at, word, 1, STREAM)
             self._words[at] = word
-
-    def _addresses(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> list[int]:
-        addresses = []
-        for (region, slot), nbytes in self._sizes.items():
-            given = inputs if region is Region.INPUT else outputs
-            reuses = self._program.outputs[slot].reuses if region is Region.OUTPUT else None
-            if slot >= len(given):
-                raise ValueError(f"run: {region.value} {slot} is missing")
-            if not isinstance(buffer := given[slot], CUDABuffer):
-                kind = type(buffer).__name__
-                raise TypeError(f"run: {region.value} {slot} must be a CUDA buffer, not {kind}")
-            if buffer.nbytes != nbytes:
-                problem = f"must have {nbytes} bytes, not {buffer.nbytes}"
-                raise ValueError(f"run: {region.value} {slot} {problem}")
-            if reuses is not None and buffer is not inputs[reuses]:
-                raise ValueError(f"run: output {slot} must be the same buffer as input {reuses}")
-            addresses.append(buffer.address)
-        return addresses
 
 
 @contextlib.contextmanager

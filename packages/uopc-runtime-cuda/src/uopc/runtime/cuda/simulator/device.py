@@ -27,7 +27,8 @@ from uopc.ir.abi import (
     dtypes,
 )
 from uopc.ir.abi.elements import run_on_arrays
-from uopc.runtime.cuda.limits import nbytes_behind, require_launchable
+from uopc.ir.abi.validation import nbytes_behind
+from uopc.runtime.cuda.limits import require_launchable
 from uopc.runtime.cuda.simulator.dialect import c_files, in_c
 
 H100: Final = Target(isa="sm_90", fma=True, threads=132, shared_bytes=227 << 10)

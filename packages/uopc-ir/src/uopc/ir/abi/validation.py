@@ -1,0 +1,84 @@
+"""What every runtime refuses alike: a program at odds with itself, and buffers that do not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from uopc.ir.abi import Argument, Buffer, CompileError, Program, Region, Target
+
+_Buffer = TypeVar("_Buffer", bound=Buffer)
+
+Sizes = Mapping[tuple[Region, int], int]
+
+
+def buffer_sizes(program: Program) -> Sizes:
+    """The bytes of each input in use and then of each output, by region and slot."""
+    inputs = {(Region.INPUT, slot): x.nbytes for slot, x in enumerate(program.inputs) if x}
+    outputs = {(Region.OUTPUT, slot): x.layout.nbytes for slot, x in enumerate(program.outputs)}
+    return inputs | outputs
+
+
+def nbytes_behind(program: Program, argument: Argument) -> int:
+    """The size of the buffer that an argument points into, or -1 if the program has none such."""
+    region, index = argument.region, argument.index
+    if region is Region.ARENA:
+        return program.arena_bytes
+    if region is Region.SCALAR:
+        dtype = program.scalars[index] if index in range(len(program.scalars)) else None
+        return dtype.itemsize if dtype else -1
+    if region is Region.OUTPUT:
+        return program.outputs[index].layout.nbytes if index in range(len(program.outputs)) else -1
+    layout = program.inputs[index] if index in range(len(program.inputs)) else None
+    return layout.nbytes if layout else -1
+
+
+def wrong_target(program: Program, target: Target) -> CompileError:
+    """The error for a program that was lowered for another kind of machine."""
+    return CompileError(
+        f"a program for {program.target.isa} cannot run on this {target.isa} device; "
+        "lower it for the device's target"
+    )
+
+
+def require_consistent(program: Program) -> None:
+    """Refuse a program whose outputs or kernels name memory that it does not have."""
+    for slot in (output.reuses for output in program.outputs):
+        if slot is not None and nbytes_behind(program, Argument(Region.INPUT, slot)) < 0:
+            raise ValueError(f"load: an output reuses input {slot}, which is unused")
+    for kernel in program.kernels:
+        if kernel.check and not kernel.arguments:
+            raise ValueError(f"load: kernel {kernel.name} has a check but no argument")
+        for argument in kernel.arguments:
+            splits_a_scalar = argument.region is Region.SCALAR and argument.offset
+            if splits_a_scalar or not 0 <= argument.offset <= nbytes_behind(program, argument):
+                raise ValueError(
+                    f"load: kernel {kernel.name} takes byte {argument.offset} of "
+                    f"{argument.region.value} {argument.index}, which the program does not have"
+                )
+
+
+def checked_buffers(
+    program: Program,
+    sizes: Sizes,
+    inputs: Sequence[Buffer],
+    outputs: Sequence[Buffer],
+    kind: type[_Buffer],
+) -> list[_Buffer]:
+    """A run's buffers in the order of `sizes`, once each is known to be a `kind` that fits."""
+    buffers = []
+    for (region, slot), nbytes in sizes.items():
+        given = inputs if region is Region.INPUT else outputs
+        reuses = program.outputs[slot].reuses if region is Region.OUTPUT else None
+        if slot >= len(given):
+            raise ValueError(f"run: {region.value} {slot} is missing")
+        if not isinstance(buffer := given[slot], kind):
+            device, found = kind.__name__.removesuffix("Buffer"), type(buffer).__name__
+            raise TypeError(f"run: {region.value} {slot} must be a {device} buffer, not {found}")
+        if buffer.nbytes != nbytes:
+            problem = f"must have {nbytes} bytes, not {buffer.nbytes}"
+            raise ValueError(f"run: {region.value} {slot} {problem}")
+        if reuses is not None and buffer is not inputs[reuses]:
+            raise ValueError(f"run: output {slot} must be the same buffer as input {reuses}")
+        buffers.append(buffer)
+    return buffers
