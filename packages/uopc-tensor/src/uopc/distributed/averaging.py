@@ -10,8 +10,9 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Final
 
-from uopc.ir import DType, UOp, dtypes, sink
+from uopc.ir import UOp, sink
 from uopc.tensor import Tensor, no_grad
+from uopc.tensor.ops.alignment import wide_dtype
 from uopc.tensor.ranks import world
 from uopc.tensor.stages import sum_over_ranks
 from uopc.tensor.tensor import require_tensors
@@ -51,9 +52,9 @@ def _means(tensors: Mapping[int, Tensor]) -> dict[int, Tensor]:
     assert job is not None
     for bucket in _buckets(tensors):
         described = str([(key, x.dtype.name, x.shape) for key, x in bucket.items()])
-        joined = Tensor.cat([x.cast(_summed_as(x)).reshape(x.numel()) for x in bucket.values()])
+        parts = [x.cast(wide_dtype(x.dtype)).reshape(x.numel()) for x in bucket.values()]
         label = hashlib.sha256(described.encode()).hexdigest()[:16]
-        totals += compute(_total, joined, label=label)
+        totals += compute(_total, Tensor.cat(parts), label=label)
         start = 0
         for key, x in bucket.items():
             part = totals[-1].shrink([(start, start := start + x.numel())])
@@ -66,16 +67,12 @@ def _total(joined: UOp, *, label: str) -> UOp:
     return sink(sum_over_ranks(joined, label=label))
 
 
-def _summed_as(tensor: Tensor) -> DType:
-    return dtypes.f64 if tensor.dtype is dtypes.f64 else dtypes.f32
-
-
 def _buckets(tensors: Mapping[int, Tensor]) -> list[dict[int, Tensor]]:
     """Each has one device and one summed dtype. A tensor that is too large gets one to itself."""
     buckets: list[dict[int, Tensor]] = []
     latest: dict[object, tuple[dict[int, Tensor], int]] = {}
     for key, tensor in tensors.items():
-        kind = (_summed_as(tensor), tensor.device)
+        kind = (wide_dtype(tensor.dtype), tensor.device)
         bucket, size = latest.get(kind, ({}, 0))
         if not bucket or size + tensor.numel() > _BUCKET_ELEMENTS:
             buckets.append(bucket := {})

@@ -1,7 +1,8 @@
 """Optimizers, and gradient clipping.
 
 All that a step reads is a tensor, hyperparameters included. So `jit` finds it by itself, and a new
-learning rate compiles nothing.
+learning rate compiles nothing. Updates and state are at least f32, since the square of a gradient
+underflows 16 bits.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from uopc.ir import DType, Ops, UOp, dtypes, sink
+from uopc.ir import Ops, UOp, dtypes, sink
 from uopc.nn.state import load_state_dict
 from uopc.tensor import Tensor, no_grad
+from uopc.tensor.ops.alignment import wide_dtype
 from uopc.tensor.updates import Update, compute, is_tracing, update
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
@@ -152,7 +154,7 @@ class Optimizer:
             param = self.params[position]
             zeros = np.zeros(param.shape, np.float32)
             self._state[f"{name}.{position}"] = Tensor(
-                zeros, _wide(param.dtype), device=param.device
+                zeros, wide_dtype(param.dtype), device=param.device
             )
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -162,11 +164,6 @@ class Optimizer:
     def load_state_dict(self, state: Mapping[str, Tensor], /) -> None:
         """Go on from a `state_dict`. One that does not fit raises `ValueError`."""
         load_state_dict({self._name: self._state}, state)
-
-
-def _wide(dtype: DType) -> DType:
-    """The dtype of an update's arithmetic and state: a square of a gradient underflows 16 bits."""
-    return dtypes.f64 if dtype is dtypes.f64 else dtypes.f32
 
 
 def _elements(vector: UOp) -> list[UOp]:
@@ -200,7 +197,7 @@ class SGD(Optimizer):
 
 
 def _descend(values: UOp, gradient: UOp, param: UOp, *velocity: UOp) -> UOp:
-    wide = param.cast(_wide(param.dtype))
+    wide = param.cast(wide_dtype(param.dtype))
     lr, momentum, decay = (x.cast(wide.dtype).expand(wide.shape) for x in _elements(values))
     # 0 * inf is NaN, and an infinite parameter, such as a mask, is to stay as it is.
     direction = gradient.cast(wide.dtype) + decay.ne(0).where(decay * wide, 0)
@@ -275,7 +272,7 @@ def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> Tensor:
         raise ValueError(f"clip_grad_norm_: max_norm must be at least 0, got {max_norm}")
     params = [params] if isinstance(params, Tensor) else params
     pairs = {id(param): (param, grad) for param in params if (grad := param.grad) is not None}
-    squares = [grad.cast(_wide(grad.dtype)).square().sum() for _, grad in pairs.values()]
+    squares = [grad.cast(wide_dtype(grad.dtype)).square().sum() for _, grad in pairs.values()]
     if not squares:
         return Tensor(0.0)
     norm = sum(squares[1:], squares[0]).sqrt()

@@ -15,31 +15,16 @@ from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
-from uopc.ir import DType, dtypes
+from uopc.ir import dtypes
 from uopc.nn.atomic import write_atomically
-from uopc.tensor import Tensor
+from uopc.tensor import Tensor, arrays
+from uopc.tensor.devices import device_name
 
 VERSION: Final = 1
 
-# Each dtype's name in a file, and its name for the library, which is NumPy's too but for bf16.
-_NAMES: Final[dict[DType, tuple[str, str]]] = {
-    dtypes.bool: ("BOOL", "bool"),
-    dtypes.i8: ("I8", "int8"),
-    dtypes.u8: ("U8", "uint8"),
-    dtypes.i16: ("I16", "int16"),
-    dtypes.u16: ("U16", "uint16"),
-    dtypes.i32: ("I32", "int32"),
-    dtypes.u32: ("U32", "uint32"),
-    dtypes.i64: ("I64", "int64"),
-    dtypes.u64: ("U64", "uint64"),
-    dtypes.f16: ("F16", "float16"),
-    dtypes.bf16: ("BF16", "bfloat16"),
-    dtypes.f32: ("F32", "float32"),
-    dtypes.f64: ("F64", "float64"),
-}
-_DTYPES: Final = {stored: dtype for dtype, (stored, _) in _NAMES.items()}
+# A file names each dtype as uopc does, in capitals.
+_DTYPES: Final = {dtype.name.upper(): dtype for dtype in arrays.STORED_AS}
 
 
 def save(tensors: Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
@@ -69,8 +54,9 @@ def write(
     Tensor.realize_all(*tensors.values())
     entries, specs = {}, {}
     for name, tensor in tensors.items():
-        stored, known_as = _NAMES[tensor.dtype]
-        data, shape = _encode(tensor), list(tensor.shape)
+        array, shape = arrays.fetch(tensor._computed()), list(tensor.shape)
+        stored, data = tensor.dtype.name.upper(), array.ravel().view(np.uint8)
+        known_as = "bfloat16" if tensor.dtype is dtypes.bf16 else array.dtype.name
         entries[name] = {"dtype": stored, "shape": shape, "data": data}  # Keeps the address valid.
         specs[name] = library.TensorSpec(
             dtype=known_as, shape=shape, data_ptr=data.ctypes.data, data_len=data.nbytes
@@ -120,18 +106,7 @@ def _digest(record: Mapping[str, Any], entries: Mapping[str, Mapping[str, Any]])
     return digest.hexdigest()
 
 
-def _encode(tensor: Tensor) -> NDArray[np.uint8]:
-    array = tensor.numpy().ravel()
-    if tensor.dtype is dtypes.bf16:  # NumPy got it as f32, whose upper halves are its bits.
-        array = (array.view(np.uint32) >> 16).astype(np.uint16)
-    return array.view(np.uint8)
-
-
 def _decode(entry: Mapping[str, Any]) -> Tensor:
     dtype = _DTYPES[entry["dtype"]]
-    array: NDArray[Any]
-    if dtype is dtypes.bf16:
-        array = (np.frombuffer(entry["data"], np.uint16).astype(np.uint32) << 16).view(np.float32)
-    else:
-        array = np.frombuffer(entry["data"], _NAMES[dtype][1])
-    return Tensor(array.reshape(entry["shape"]), dtype)
+    array = np.frombuffer(entry["data"], arrays.STORED_AS[dtype]).reshape(entry["shape"])
+    return Tensor._of(arrays.store(array, dtype, device_name(None)))

@@ -5,8 +5,10 @@ from uopc.tensor.config import settings
 from uopc.tensor.exporting.folder import export
 from uopc.tensor.inspecting.explain import explain
 from uopc.tensor.jitting.decorator import jit
+from uopc.tensor.kernels import custom_kernel, plan
 from uopc.tensor.modes import eval_mode, is_training, no_grad, train_mode
-from uopc.tensor.tensor import Tensor, custom_kernel, get_rng_state, plan, set_rng_state
+from uopc.tensor.random_state import get_rng_state, set_rng_state
+from uopc.tensor.tensor import Tensor
 
 __all__ = [
     "Tensor",

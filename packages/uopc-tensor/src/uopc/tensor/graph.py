@@ -116,7 +116,4 @@ def expression(value: Value) -> UOp:
     """A value as one UOp graph, with BUFFERs for what is computed and constants for numbers."""
     graph = Graph()
     graph.add([value])
-    entries = tuple(graph.entries)
-    pairs = zip(graph.numbers, number_kinds(entries), strict=True)
-    numbers = [UOp.const(number, kind.dtype) for number, kind in pairs]
-    return build(entries, buffers(entries), numbers)[-1]
+    return plan_nodes(tuple(graph.entries), dict(enumerate(graph.numbers)))[-1]

@@ -15,6 +15,7 @@ import uopc.ir
 import uopc.lower
 from uopc.ir import UOp
 from uopc.ir.abi import Device, Program
+from uopc.ir.abi.disk import digest
 from uopc.lower import Options
 from uopc.lower.search import Measure
 from uopc.tensor.config import current
@@ -55,18 +56,18 @@ def _name(graph: UOp, heading: str) -> str:
         numbers[node] = len(numbers)
         sources = [numbers[source] for source in node.src]
         lines.append(f"{node.op.name} {node.dtype} {node.arg!r} {sources}")
-    return hashlib.sha256("\n".join(lines).encode(errors="surrogatepass")).hexdigest()[:32]
+    return digest("\n".join(lines))
 
 
 @cache
 def _compiler_version() -> str:
     """A version number would miss edits to the passes, which users are invited to make."""
-    digest = hashlib.sha256(sys.version.encode())
+    sources = hashlib.sha256(sys.version.encode())
     for root in (*uopc.ir.__path__, *uopc.lower.__path__):
         for folder, subfolders, names in os.walk(root):
             subfolders.sort()
             for name in sorted(names):
                 if name.endswith(".py"):
                     with open(os.path.join(folder, name), "rb") as file:
-                        digest.update(file.read())
-    return digest.hexdigest()
+                        sources.update(file.read())
+    return sources.hexdigest()

@@ -12,18 +12,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from uopc.ir import DType, Ops, UOp, dtypes
+from uopc.ir import DType, UOp, dtypes
 from uopc.ir.dtype import Number
 from uopc.ir.ops import Shape
 from uopc.tensor import arrays, gradients, randomness
 from uopc.tensor.devices import device_name
-from uopc.tensor.graph import Graph, expression
+from uopc.tensor.graph import expression
 from uopc.tensor.handle import TRACE, Handle, assign, gradient_of, local, set_gradient
 from uopc.tensor.modes import GRADIENTS
 from uopc.tensor.operations import apply
 from uopc.tensor.ops import Operations
 from uopc.tensor.ops.base import Function, Operand, Scalar
-from uopc.tensor.plans import Plan, plan_for
 from uopc.tensor.promotion import number_dtype, promote
 from uopc.tensor.realize import is_known, realize
 from uopc.tensor.values import CONSTANT, DERIVED, LEAF, LOCK, Value, number_value
@@ -401,58 +400,3 @@ def _exact_number(number: Any, dtype: DType) -> Value:
     if dtype.is_int and not dtype.min - 1 < number < dtype.max + 1:
         raise OverflowError(f"the number {number} does not fit {dtype}")
     return number_value(int(number) if dtype.is_int else bool(number), dtype)
-
-
-def plan(*tensors: Tensor) -> Plan:
-    """Compile what computing these tensors takes, without running it."""
-    require_tensors("plan", tensors)
-    devices = {tensor.device for tensor in tensors} or {device_name(None)}
-    if len(devices) > 1:
-        raise ValueError(f"plan: the tensors are on {' and '.join(sorted(devices))}")
-    values = dict.fromkeys([local(tensor)._value for tensor in tensors])
-    graph = Graph()
-    with LOCK:
-        graph.add([value for value in values if value.data is None], stop_at_parameters=True)
-    return plan_for(graph, devices.pop())
-
-
-def custom_kernel(
-    program: UOp, *arguments: Tensor | Number, result: int = 0, name: str = "kernel"
-) -> Tensor:
-    """Run a hand-written loop program on tensors, as part of the lazy graph.
-
-    The program's BUFFER of slot i is a copy of tensor i, and its scalar PARAM of slot i is number
-    i. The value is what the copy of argument `result` holds at the end. It has no derivative.
-    """
-    if not isinstance(program, UOp) or program.dtype is not dtypes.void:
-        raise TypeError(f"custom_kernel: expected a loop program, such as a SINK, got {program!r}")
-    if not 0 <= result < len(arguments) or not isinstance(first := arguments[result], Tensor):
-        raise ValueError(f"custom_kernel: argument {result}, the result, must be a tensor")
-    nodes = program.toposort(enter_calls=False)
-    scalars = {node.arg.slot: node.dtype for node in nodes if node.op is Ops.PARAM}
-    operands = [
-        Scalar(given, scalars[slot]) if slot in scalars and not isinstance(given, Tensor) else given
-        for slot, given in enumerate(arguments)
-    ]
-    static = {"program": program, "result": result, "name": name}
-    values = operand_values(operands, first.device)
-    return Tensor._of(apply(_call, values, static, tracked=GRADIENTS.get()))
-
-
-def _call(*arguments: UOp, program: UOp, result: int, name: str) -> UOp:
-    return program.call(*arguments, name=name, result=result)
-
-
-def get_rng_state() -> Tensor:
-    """The random state, for `set_rng_state`."""
-    if TRACE.get() is not None:
-        raise RuntimeError("jit: the random state was read during a trace; read it outside")
-    return Tensor([randomness.COUNTER.state], dtypes.u64)
-
-
-def set_rng_state(state: Tensor) -> None:
-    """Go on drawing random numbers from a state that `get_rng_state` gave."""
-    require_tensors("set_rng_state", [state])
-    if state.dtype is not dtypes.u64 or state.shape != (1,):
-        raise ValueError(f"set_rng_state: the state must be u64[1], got {state._value.kind}")
-    randomness.set_state(state.item())

@@ -7,7 +7,6 @@ keep their margin. Every choice is remembered, so that a kernel gives the same b
 
 from __future__ import annotations
 
-import hashlib
 import importlib
 import statistics
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from time import monotonic
 from typing import Any, Final
 
 from uopc.ir.abi import Buffer, CompileError, Device, Program
+from uopc.ir.abi.disk import digest
 from uopc.tensor import reports
 from uopc.tensor.config import current
 from uopc.tensor.tuning.rehearsal import Rehearsal
@@ -83,8 +83,7 @@ def choose(
     winners: dict[str, int] = {}
     unknown: dict[str, str] = {}
     for symbol, default in defaults.items():
-        described = f"{context} {_identity(default)} {sorted(rehearsal.launches[symbol])}"
-        name = hashlib.sha256(described.encode(errors="surrogatepass")).hexdigest()[:32]
+        name = digest(f"{context} {_identity(default)} {sorted(rehearsal.launches[symbol])}")
         if (data := device.recall(name)) is None:
             unknown[symbol] = name
         else:
