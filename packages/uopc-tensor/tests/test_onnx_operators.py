@@ -77,6 +77,7 @@ SCAN = {"scan_input_axes": [-1], "scan_input_directions": [1], "scan_output_axes
 IMAGES = floats(2, 4, 7, 8)
 SPECIAL = np.array([np.inf, -np.inf, np.nan, -0.0, 1], "f")
 WINDOWS = {"strides": [2, 3], "pads": [0, 1, 1, 2], "dilations": [2, 1]}
+AS_IN_PYTORCH = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 POOL = {"kernel_shape": [2, 3], "ceil_mode": 1, **WINDOWS}
 
 
@@ -102,6 +103,7 @@ POOL = {"kernel_shape": [2, 3], "ceil_mode": 1, **WINDOWS}
         case("AveragePool", IMAGES, **POOL),
         case("Resize", SPECIAL, ABSENT, ABSENT, [12]),
         case("Resize", floats(2, 10), ABSENT, np.array([1, 0.7], "f"), mode="linear"),
+        case("Resize", floats(5, 10), ABSENT, np.array([1.2, 0.8], "f"), **AS_IN_PYTORCH),
         case("ScatterND", IMAGES, [[1, -1], [1, 3]], floats(2, 7, 8), reduction="add"),
         case("Scan", floats(2), floats(2, 3), outputs=2, body=STEP, num_scan_inputs=1, **SCAN),
         case("DynamicQuantizeLinear", np.zeros(3, "f"), outputs=3),

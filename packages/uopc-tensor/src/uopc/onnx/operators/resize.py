@@ -6,6 +6,7 @@ The places and weights depend on shapes alone, so they are tables that the kerne
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -67,6 +68,12 @@ def _filter(sources: _Table, mode: _Mode, a: float, shrink: float) -> tuple[_Tab
     return places, np.where(d <= 1, near, np.where(d < 2, far, 0))
 
 
+def _meant(scale: float) -> float:
+    """The simple fraction that an f32 stands for, if any: 4 / 0.8 must not fall short of 5."""
+    simple = float(Fraction(scale).limit_denominator(1000))
+    return simple if np.float32(simple) == scale else scale
+
+
 def _targets(
     old: list[int], scales: list[float] | None, sizes: list[int] | None, policy: str
 ) -> list[tuple[int, float]]:
@@ -76,7 +83,7 @@ def _targets(
         raise ValueError(f"needs either {len(old)} scales or {len(old)} sizes, all above zero")
     if not sizes:
         # In f32, as the scales are: 0.7 of 10 is 7.
-        return [(int(np.float32(n) * np.float32(x)), x) for n, x in zip(old, given)]
+        return [(int(np.float32(n) * np.float32(x)), _meant(x)) for n, x in zip(old, given)]
     ratios = [new / n for new, n in zip(sizes, old)]
     if policy == "stretch":
         return list(zip(sizes, ratios))
