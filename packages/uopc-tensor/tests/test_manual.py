@@ -51,6 +51,7 @@ def run_commands(session, capsys):
             Path(*arguments).write_text(expected, encoding="utf-8")
         else:
             assert program == "uopc"
+            assert not {"generate", "--download"} & {*arguments}, "it downloads: fence it as sh"
             main(arguments)
             require_printed(expected, "".join(capsys.readouterr()))
 
