@@ -13,8 +13,8 @@ import griffe
 PAGE = Path(__file__).with_suffix(".md")
 SOURCES = sorted(PAGE.resolve().parents[1].glob("packages/*/src"))
 MODULES = (
-    *("tensor", "nn", "models", "onnx", "distributed", "examples.mnist", "examples.gpt"),
-    *("ir", "ir.interpreter", "ir.abi", "lower", "runtime.cpu", "runtime.cuda", "cli"),
+    *("tensor", "nn", "models", "onnx", "onnx.backend", "distributed"),
+    *("ir", "ir.interpreter", "ir.abi", "lower", "runtime.cpu", "runtime.cuda"),
 )
 # Classes that users get from a function, and never make or import.
 RETURNED = {"tensor": ["plans.Plan"]}

@@ -11,8 +11,6 @@ from uopc.cli import cache, compile, export, generate, gpt, info, mnist, run
 from uopc.cli.arguments import Parser
 from uopc.tensor.ranks import report_failure
 
-__all__ = ["main"]
-
 # Each module is the command of its name.
 _COMMANDS = (mnist, gpt, generate, export, compile, run, info, cache)
 

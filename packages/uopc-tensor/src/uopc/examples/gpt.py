@@ -9,8 +9,6 @@ import numpy as np
 from uopc import distributed, nn
 from uopc.tensor import Tensor, jit, no_grad
 
-__all__ = ["GPT"]
-
 VALIDATION_BATCHES = 64
 
 

@@ -11,8 +11,6 @@ from uopc.examples.digits import Digits
 from uopc.examples.progress import run_steps
 from uopc.tensor import Tensor, dtypes, jit, no_grad
 
-__all__ = ["CNN", "MLP"]
-
 Model = Callable[[Tensor], Tensor]
 
 
