@@ -193,6 +193,7 @@ def test_an_encoding_that_cannot_be_told_is_asked_for(refusal, text):
         ("mnist --lr nan", "--lr: expected a number"),
         ("mnist --data .", f". has no {IMAGES}"),
         ("mnist --data text.txt", "text.txt is not a folder"),
+        ("mnist --epochs 3", "unrecognized arguments: --epochs 3; see uopc mnist --help"),
         ("gpt", "give --data FILE"),
         ("gpt --data absent.txt", "absent.txt: No such file"),
         ("gpt --data .", ".: Is a directory"),

@@ -15,6 +15,13 @@ class Parser(argparse.ArgumentParser):
         # An abbreviation that works today would break when a flag is added.
         super().__init__(allow_abbrev=False, **options)
 
+    def parse_known_args(self, *args: Any, **options: Any) -> Any:
+        """A command refuses its own unknown flags, so that the error points to its own help."""
+        known, unknown = super().parse_known_args(*args, **options)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return known, unknown
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"uopc: error: {message}; see {self.prog} --help\n")
 
