@@ -16,11 +16,10 @@ from uopc.ir.derivatives import DERIVATIVES
 from uopc.ir.dtype import dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.node import UOp
-from uopc.ir.ops import Ops
+from uopc.ir.ops import REARRANGEMENTS, Ops
 from uopc.ir.scopes import CLOSERS
 
 _STOPS: Final = frozenset({Ops.FLOOR, Ops.BITCAST})
-_REARRANGEMENTS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE})
 
 
 class _Product(NamedTuple):
@@ -124,7 +123,7 @@ def _moving(root: UOp, targets: set[UOp]) -> tuple[dict[UOp, bool], set[UOp]]:
             passes = not unmoved(node.src[1:])
         if passes or node in targets:
             moving[node] = passes
-        if passes and (op is expand or (op in _REARRANGEMENTS and node.src[0] in broadcasts)):
+        if passes and (op is expand or (op in REARRANGEMENTS and node.src[0] in broadcasts)):
             broadcasts.add(node)
     return moving, broadcasts
 

@@ -225,3 +225,9 @@ TRANSCENDENTAL: Final = frozenset(
 ELEMENTWISE: Final = frozenset(op for op in Ops if Ops.ADD.value <= op.value <= Ops.ERF.value)
 # The index maps of one source that give each element a place in it. A view of memory is memory.
 VIEWS: Final = frozenset({Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.SHRINK, Ops.FLIP, Ops.WINDOW})
+# The views that show every element of their source exactly once.
+REARRANGEMENTS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE})
+# What only a loop program has.
+LOOP_OPS: Final = frozenset(
+    {Ops.RANGE, Ops.END, Ops.ALLOC, Ops.LOAD, Ops.STORE, Ops.AFTER, Ops.BARRIER, Ops.PREFETCH}
+)

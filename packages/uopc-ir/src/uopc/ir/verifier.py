@@ -13,15 +13,12 @@ from uopc.ir.errors import UOpError
 from uopc.ir.fragments import require_matrices
 from uopc.ir.linear import Linear
 from uopc.ir.node import UOp, sink
-from uopc.ir.ops import AxisType, Ops
+from uopc.ir.ops import LOOP_OPS, AxisType, Ops
 from uopc.ir.scopes import closed_ranges, memory_root, open_ranges
 
 Scopes = dict[UOp, frozenset[UOp]]
 
 _STAGES: Final = ("shaped", "kernels", "ranged", "loops")
-_LOOP_OPS: Final = frozenset(
-    {Ops.RANGE, Ops.END, Ops.ALLOC, Ops.LOAD, Ops.STORE, Ops.AFTER, Ops.BARRIER, Ops.PREFETCH}
-)
 _SHAPED_OPS: Final = frozenset({Ops.PAD, Ops.UNWINDOW, Ops.SCATTER, Ops.DETACH, Ops.CHECK})
 
 
@@ -58,7 +55,7 @@ def _verify_kernels(root: UOp) -> None:
     for kernel in dict.fromkeys(root.src):
         nodes = kernel.toposort()
         grouped = all(node.op is Ops.SINK for node in (kernel, *kernel.src))
-        if not grouped or any(node.op in _LOOP_OPS - {Ops.STORE, Ops.ALLOC} for node in nodes):
+        if not grouped or any(node.op in LOOP_OPS - {Ops.STORE, Ops.ALLOC} for node in nodes):
             verify(kernel, "ranged")
             continue
         declared: dict[tuple[Ops, object], UOp] = {}
@@ -121,7 +118,7 @@ def _declare(node: UOp, declared: dict[tuple[Ops, object], UOp]) -> None:
 
 
 def _check_shaped(node: UOp, root: UOp) -> None:
-    if node.op in _LOOP_OPS:
+    if node.op in LOOP_OPS:
         raise UOpError(f"verify: {node.op.name} belongs in a loop program, not a shaped graph")
     require_matrices(node, "verify")
     if node.op is Ops.SINK and node is not root:
@@ -130,7 +127,7 @@ def _check_shaped(node: UOp, root: UOp) -> None:
 
 def _check_loop_node(node: UOp, stage: str, *, pure: bool) -> None:
     op = node.op
-    if pure and (op in _LOOP_OPS or op is Ops.BUFFER):
+    if pure and (op in LOOP_OPS or op is Ops.BUFFER):
         raise UOpError(f"verify: a body called from a loop program must be pure, but has {op.name}")
     if op in _SHAPED_OPS or (op is Ops.CALL and node.arg.result is not None):
         what = "a CALL of a loop program" if op is Ops.CALL else op.name

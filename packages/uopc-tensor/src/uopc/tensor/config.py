@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any, Final
 
+from uopc.ir.abi.disk import cache_root
 from uopc.tensor.modes import scoped
 
 _RANGES: Final = {
@@ -117,8 +118,7 @@ def changed(**fields: Any) -> AbstractContextManager[None]:
 
 def cache_folder() -> str:
     """The folder that holds compiled plans and downloads."""
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "uopc")
-    return os.path.expanduser(current().cache or default)
+    return cache_root(current().cache or None)
 
 
 @cache

@@ -19,6 +19,13 @@ SWEEPS_PER_LIMIT = 32  # A sweep lists every file, so it happens once per this s
 CHECKSUM_BYTES = 32
 
 
+def cache_root(folder: str | None) -> str:
+    """The cache folder: the given one, or by default the user's."""
+    if folder is None:
+        folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "uopc")
+    return os.path.expanduser(folder)
+
+
 def digest(*parts: str) -> str:
     """A name that stands for these strings."""
     return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]
@@ -42,9 +49,7 @@ class DiskCache:
     """
 
     def __init__(self, folder: str | None, section: str, limit: int = LIMIT_BYTES) -> None:
-        if folder is None:
-            folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "uopc")
-        self.folder = Path(os.path.abspath(os.path.expanduser(folder)), section)
+        self.folder = Path(os.path.abspath(cache_root(folder)), section)
         self.limit = limit
 
     def get(self, name: str) -> bytes | None:

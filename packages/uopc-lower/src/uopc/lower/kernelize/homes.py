@@ -11,10 +11,9 @@ from collections import Counter
 from typing import Final, NamedTuple
 
 from uopc.ir import Ops, UOp
-from uopc.ir.ops import ELEMENTWISE
+from uopc.ir.ops import ELEMENTWISE, REARRANGEMENTS
 from uopc.lower.costs import instructions, size
 from uopc.lower.kernelize.shapes import (
-    REARRANGEMENTS,
     is_batched,
     is_contraction,
     is_length_mask,

@@ -13,7 +13,7 @@ from uopc.ir import Ops, PatternMatcher, UOp, UOpError, UPat, dtypes, graph_rewr
 from uopc.ir.algebra import simplify_exactly
 from uopc.ir.dtype import HALVES, DType, Number
 from uopc.ir.fragments import require_matrices
-from uopc.ir.ops import CheckArg
+from uopc.ir.ops import LOOP_OPS, CheckArg
 from uopc.lower.costs import size
 from uopc.lower.passes import rebuilt
 
@@ -21,9 +21,6 @@ from uopc.lower.passes import rebuilt
 _FUSED_CAT_PARTS: Final = 2
 # Adding this many equal terms in turn to one f32 loses about a ten-thousandth of their sum.
 _MAX_SCATTERED_IN_F32: Final = 1 << 14
-_LOOP_OPS: Final = frozenset(
-    {Ops.ALLOC, Ops.STORE, Ops.AFTER, Ops.RANGE, Ops.END, Ops.BARRIER, Ops.PREFETCH}
-)
 _SUMS: Final = (Ops.REDUCE, Ops.UNWINDOW, Ops.SCATTER)
 
 Require = Callable[[UOp, str, str], None]
@@ -62,7 +59,8 @@ def _simplified(graph: UOp) -> UOp:
 
 def _refuse_unshaped(node: UOp) -> None:
     require_matrices(node, "lower")
-    if node.op in _LOOP_OPS or (node.op is Ops.LOAD and (len(node.src) > 1 or node.arg)):
+    is_plain_load = node.op is Ops.LOAD and len(node.src) == 1 and not node.arg
+    if node.op in LOOP_OPS and not is_plain_load:
         raise UOpError(f"lower: {node.op.name} belongs in a loop program, not among values")
     if node.op is Ops.VAR:
         raise UOpError(f"lower: substitute a value or a PARAM for the variable {node.arg.name}")

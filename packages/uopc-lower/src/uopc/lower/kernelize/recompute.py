@@ -19,6 +19,7 @@ from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.ops import ELEMENTWISE, VIEWS
 from uopc.lower.costs import size
 from uopc.lower.kernelize.shapes import is_contraction, varies
+from uopc.lower.passes import rebuilt
 
 # Storing a product is faster than recomputing it, unless it outgrows the cache and has few terms.
 _MIN_BYTES: Final = 4 << 20
@@ -64,8 +65,7 @@ def recompute_products(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
     new = {} if images is None else images
     copies: dict[tuple[UOp, _Order, _Roots], UOp] = {}
     for node in nodes:
-        src = [new.get(source, source) for source in node.src]
-        new[node] = node.replace(src=node.src[:1] + tuple(src[1:]) if node.op is Ops.CALL else src)
+        new[node] = rebuilt(node, new)
         if node.op is Ops.PERMUTE:
             new[node] = _straightened(new[node])
         for order, group in wanted.get(node, ()):

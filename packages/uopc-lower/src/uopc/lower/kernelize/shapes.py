@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Final
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.ops import VIEWS
 from uopc.lower.costs import size
-
-# Views that show every element of their source exactly once.
-REARRANGEMENTS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE})
 
 
 def is_reduction(node: UOp) -> bool:
