@@ -271,7 +271,11 @@ def _hidden_values(nodes: list[UOp], weights: Iterable[UOp]) -> _Hidden:
                 hidden[node] = _HIDDEN
         elif (
             (op in (Ops.EXP, Ops.EXP2) and kinds[0] == _HIDDEN)
-            or (op is Ops.WHERE and kinds[1] == 0 and _is(src[2], 0))
+            or (
+                op is Ops.WHERE
+                and 0 in kinds[1:]
+                and all(_is(x, 0) or hidden.get(x) == 0 for x in src[1:])
+            )
             or (op is Ops.MUL and 0 in kinds)
             or (op in (Ops.DIV, Ops.CAST) and kinds[0] == 0)
         ):
