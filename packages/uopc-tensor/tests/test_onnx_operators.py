@@ -11,7 +11,8 @@ onnx = pytest.importorskip("onnx")
 import onnx_cases  # noqa: E402
 
 from uopc.onnx import backend  # noqa: E402
-from uopc.onnx.operators import COMPOSITES, OPERATORS  # noqa: E402
+from uopc.onnx.operators import COMPOSITES  # noqa: E402
+from uopc.onnx.registry import OPERATORS  # noqa: E402
 
 
 def test_each_operator_passes_a_node_test():

@@ -19,8 +19,8 @@ from onnx import AttributeProto, defs, helper
 
 from uopc.ir import DType
 from uopc.onnx.functions import bind, inlined, rename
-from uopc.onnx.operators import COMPOSITES, OPERATORS
-from uopc.onnx.registry import Operator
+from uopc.onnx.operators import COMPOSITES
+from uopc.onnx.registry import OPERATORS, Operator
 from uopc.onnx.values import CODES, Value, dtype_of, stored
 
 # An operator is supported in each form that it has had between these opsets.

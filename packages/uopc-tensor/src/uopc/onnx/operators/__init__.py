@@ -14,7 +14,6 @@ from uopc.onnx.operators import (
     shapes,
     windows,
 )
-from uopc.onnx.registry import OPERATORS
 
 # Importing a family registers its operators.
 FAMILIES: Final = (
@@ -31,5 +30,3 @@ COMPOSITES: Final = frozenset(
         *("Softsign", "SwiGLU", "Swish", "ThresholdedRelu"),
     }
 )
-
-__all__ = ["COMPOSITES", "OPERATORS"]
