@@ -302,6 +302,7 @@ def test_wrong_buffers_and_programs_are_refused(gpu):
         ({"src": "not CUDA"}, "NVRTC_ERROR_COMPILATION.*error"),
         ({"block_threads": 2048}, "2,048 threads in a block"),
         ({"shared_bytes": 200 << 10}, "204,800 bytes of shared memory"),
+        ({"arguments": program.kernels[0].arguments[:1] * 4096}, "4,096 arguments"),
     ]:
         kernel = dataclasses.replace(program.kernels[0], **change)
         with pytest.raises(CompileError, match=message):

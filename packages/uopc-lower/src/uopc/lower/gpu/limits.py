@@ -9,6 +9,7 @@ from uopc.ir.abi import Target
 WARP: Final = 32
 MAX_BLOCK_THREADS: Final = 1024
 MAX_BLOCKS: Final = (1 << 31) - 1  # Along x, the only axis of the grid that is used.
+MAX_ARGUMENTS: Final = 32764 // 8  # A kernel's parameters have so many bytes, from CUDA 12.1 on.
 # A generated block has eight warps, each of whose threads can then have all 255 registers.
 THREADS: Final = 256
 ACCESS_BYTES: Final = 16  # The widest load or store.
@@ -34,8 +35,10 @@ def row_bytes(target: Target) -> int:
     return target.shared_bytes * 2 // 3
 
 
-def block_drawback(target: Target, rows: int, work: int, nbytes: int) -> str | None:
+def block_drawback(target: Target, rows: int, work: int, nbytes: int, arrays: int) -> str | None:
     """Why nests should not run row by row, given their operations and the bytes they pass on."""
+    if arrays > MAX_ARGUMENTS:
+        return "the kernel would take more arrays than a GPU allows"
     if nbytes > rows * row_bytes(target):
         return "a row would not fit in shared memory"
     if 4 * rows < target.threads and work > rows * _SHORT_ROW:

@@ -221,7 +221,8 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> str | None:
         return "the kernel would have too many loop nests"
     if target.shared_bytes:
         work, nbytes = sum([x.work for x in nests]), sum([x.layout.nbytes for x in inside])
-        if refusal := block_drawback(target, rows, work, nbytes):
+        arrays = len({home for nest in nests for home in (*nest.homes, *nest.reads)})
+        if refusal := block_drawback(target, rows, work, nbytes, arrays):
             return refusal
     elif max(h.layout.nbytes for h in inside) > rows * target.l2_bytes // 2:
         return "a row would not fit in the cache"
