@@ -14,10 +14,12 @@ import math
 from typing import Final, NamedTuple
 
 from uopc.ir import AddrSpace, AxisType, Ops, UOp, UOpError, dtypes
+from uopc.ir.dtype import HALVES
 from uopc.ir.linear import Linear
 from uopc.ir.scopes import memory_root, open_ranges
 from uopc.lower.gpu.limits import MAX_BLOCK_THREADS, MAX_BLOCKS, WARP
 from uopc.lower.indices import INDEX, TRUE, both, by_depth, extent, gate_of, gated
+from uopc.lower.passes import rebuilt
 
 BLOCK, THREAD = "blockIdx.x", "threadIdx.x"
 SHUFFLE, ATOMIC_ADD, MMA, LDMATRIX = "gpu.shuffle", "gpu.atomic_add", "gpu.mma", "gpu.ldmatrix"
@@ -25,7 +27,6 @@ ATOMIC_DTYPES: Final = frozenset(
     {dtypes.f32, dtypes.f64, dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64}
 )
 _SPREAD: Final = frozenset({AxisType.GLOBAL, AxisType.THREAD})
-_HALVES: Final = (dtypes.f16, dtypes.bf16)
 
 _Scopes = dict[UOp, frozenset[UOp]]
 
@@ -125,7 +126,7 @@ def _joined(program: UOp, parallel: dict[UOp, UOp]) -> UOp:
         awaited.update(() if groups and node not in awaited else node.src)
     new: dict[UOp, UOp] = {}
     for node in nodes:
-        new[node] = node.replace(src=[new.get(source, source) for source in node.src])
+        new[node] = rebuilt(node, new)
         if node.op is Ops.END and any(x.arg.kind is AxisType.LOCAL for x in node.src[1:]):
             effect, loops = new[node].src[0], by_depth(node.src[1:])
             for depth, loop in reversed(list(enumerate(loops))):
@@ -152,7 +153,7 @@ def _without_parallel_sums(program: UOp, parallel: dict[UOp, UOp], lane: UOp | N
     """The program with its shuffles. Any other REDUCE or STAGE runs within one thread."""
     new: dict[UOp, UOp] = {}
     for node in program.toposort(enter_calls=False):
-        new[node] = node.replace(src=[new.get(source, source) for source in node.src])
+        new[node] = rebuilt(node, new)
         if lane is not None and (distance := _shuffle_distance(node, lane)):
             new[node] = _primitive(SHUFFLE, 0, new[node.src[0].src[0]], UOp.const(distance))
         elif node.op in (Ops.REDUCE, Ops.STAGE):
@@ -163,7 +164,7 @@ def _without_parallel_sums(program: UOp, parallel: dict[UOp, UOp], lane: UOp | N
 
 
 def _shuffle_distance(node: UOp, lane: UOp) -> int:
-    if node.op is not Ops.INDEX or node.src[0].op is not Ops.STAGE or node.dtype in _HALVES:
+    if node.op is not Ops.INDEX or node.src[0].op is not Ops.STAGE or node.dtype in HALVES:
         return 0
     index = node.src[1]
     if node.src[0].src[1:] != (lane,) or node.shape or index.op is not Ops.XOR:
