@@ -75,8 +75,9 @@ def test_attention_keeps_no_scores(causal):
 def test_the_gradient_of_attention_needs_memory_linear_in_its_length(shape, causal):
     operands = buffers(*[shape] * 3)
     result = attention(*operands, causal)
-    program = lower(sink(*gradient(result * result, operands)), MACHINE)
-    assert program.arena_bytes < 4 * np.prod(shape) * 4
+    for loss in (result * result, result):
+        program = lower(sink(*gradient(loss, operands)), MACHINE)
+        assert program.arena_bytes < 4 * np.prod(shape) * 4
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(200, 200), (131, 260), (260, 131)])

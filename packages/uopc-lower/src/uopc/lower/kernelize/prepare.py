@@ -13,8 +13,9 @@ from uopc.ir import Ops, PatternMatcher, UOp, UOpError, UPat, dtypes, graph_rewr
 from uopc.ir.algebra import simplify_exactly
 from uopc.ir.dtype import HALVES, DType, Number
 from uopc.ir.fragments import require_matrices
-from uopc.ir.ops import LOOP_OPS, CheckArg
+from uopc.ir.ops import LOOP_OPS, VIEWS, CheckArg
 from uopc.lower.costs import size
+from uopc.lower.kernelize.shapes import varies
 from uopc.lower.passes import rebuilt
 
 # Up to this many parts, a CAT is a choice between them that fuses into its reader.
@@ -54,7 +55,8 @@ def prepare(graph: UOp, images: dict[UOp, UOp] | None = None) -> tuple[UOp, list
 
 
 def _simplified(graph: UOp) -> UOp:
-    return simplify_exactly(graph_rewrite(graph, _DESUGAR, enter_calls=False))
+    simple = simplify_exactly(graph_rewrite(graph, _DESUGAR, enter_calls=False))
+    return graph_rewrite(simple, _PRODUCTS, enter_calls=False)
 
 
 def _refuse_unshaped(node: UOp) -> None:
@@ -157,6 +159,15 @@ def drop_single_reduction(x: UOp) -> UOp | None:
     return x.src[0].reshape(x.shape) if size(x) == size(x.src[0]) else None
 
 
+def keep_product_with_ones(x: UOp) -> UOp | None:
+    """The gradient of a sum multiplies by ones. It stays a product, so that it fuses like one."""
+    terms = x.src[0]
+    repeats = any(n > 1 and not varies(terms, axis) for axis, n in enumerate(x.shape))
+    if x.arg.op is not Ops.ADD or not x.dtype.is_float or terms.op not in VIEWS or not repeats:
+        return None
+    return x.replace(src=(UOp(Ops.MUL, (terms, terms.const_like(1))),))
+
+
 def drop_load(x: UOp) -> UOp:
     """Among values, memory is read wherever it is used."""
     return x.src[0]
@@ -174,3 +185,4 @@ _DESUGAR: Final = PatternMatcher(
         (UPat(Ops.LOAD, name="x"), drop_load),
     ]
 )
+_PRODUCTS: Final = PatternMatcher([(UPat(Ops.REDUCE, name="x"), keep_product_with_ones)])
