@@ -126,11 +126,12 @@ def test_keeping_each_loss_keeps_only_scalars(wrap):
     tracemalloc.start()
     try:
         sizes = []
-        for _ in range(2):
+        for _ in range(4):
             for _ in range(100):
                 step(batch)
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 100 * 32
+    # A leak shows in every interval, whereas a table that earlier tests filled is rebuilt in one.
+    assert np.diff(sizes).min() < 100 * 32

@@ -71,19 +71,14 @@ class Access:
         if self.index.shape:
             text = self._by_lane(name, kind, codes)
         elif self.masks or self.count is not None:
+            index, stored = codes[self.index], [value.text] if value else []
             if self.count is None:
-                function = c.masked(dtype, lanes, store=value is not None)
+                function = c.masked(dtype, lanes, store=bool(stored))
                 kept = " & ".join(codes[mask].at(TIGHT) for mask in self.masks)
+                given = [name, index.text, *stored, kept]
             else:
-                function, kept = (
-                    c.first(dtype, lanes, store=value is not None),
-                    codes[self.count].text,
-                )
-            given = [
-                f"{name} + {codes[self.index].at(SUM)}",
-                *([value.text] if value else []),
-                kept,
-            ]
+                function = c.first(dtype, lanes, store=bool(stored))
+                given = [f"{name} + {index.at(SUM)}", *stored, codes[self.count].text]
             text = f"{function}({', '.join(given)}){';' if value else ''}"
         else:
             text = f"{name}[{codes[self.index].text}]"

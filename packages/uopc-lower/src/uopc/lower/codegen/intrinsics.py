@@ -206,33 +206,37 @@ class Intrinsics:
         return wide_enough and 16 <= nbytes <= _X86_BYTES[self.target.isa]
 
     def masked(self, dtype: DType, lanes: int, *, store: bool) -> str:
-        """A load or a store of the adjacent elements that a mask keeps."""
+        """A load or a store of the adjacent elements that a mask keeps, from `p[at]` on.
+
+        `at` may lie before the array, as under padding, where C allows no pointer.
+        """
         vector, mask, element = (
             self.type(dtype, lanes),
             self.type(dtypes.bool, lanes),
             self.type(dtype),
         )
         if store:
-            body = [f"for (int i = 0; i < {lanes}; i++) if (mask[i]) p[i] = x[i];"]
+            body = [f"for (int i = 0; i < {lanes}; i++) if (mask[i]) p[at + i] = x[i];"]
         else:
-            body = self._by_lane(vector, lanes, "mask[i] ? p[i] : 0")
+            body = self._by_lane(vector, lanes, "mask[i] ? p[at + i] : 0")
         if self.has_masked_access(dtype, lanes):
             floats, bits = self.type(dtypes.f32, lanes), "" if lanes == 4 else 32 * lanes
+            place = "(void *)(p + at)"
             if lanes == 16:
                 kept = "__builtin_ia32_cvtd2mask512(mask)"
-                write = f"storeups512_mask((void *)p, ({floats})x, {kept})"
-                read = f"loadups512_mask((const void *)p, ({floats}){{0}}, {kept})"
+                write = f"storeups512_mask({place}, ({floats})x, {kept})"
+                read = f"loadups512_mask({place}, ({floats}){{0}}, {kept})"
             else:
-                write = f"maskstoreps{bits}((void *)p, mask, ({floats})x)"
-                read = f"maskloadps{bits}((const void *)p, mask)"
+                write = f"maskstoreps{bits}({place}, mask, ({floats})x)"
+                read = f"maskloadps{bits}({place}, mask)"
             body = [
                 f"__builtin_ia32_{write};" if store else f"return ({vector})__builtin_ia32_{read};"
             ]
         if store:
-            parameters = f"{element} *p, {vector} x, {mask} mask"
+            parameters = f"{element} *p, long long at, {vector} x, {mask} mask"
             return self.define("void", f"store_where_{vector}", parameters, *body)
         return self.define(
-            vector, f"load_where_{vector}", f"const {element} *p, {mask} mask", *body
+            vector, f"load_where_{vector}", f"const {element} *p, long long at, {mask} mask", *body
         )
 
     def first(self, dtype: DType, lanes: int, *, store: bool) -> str:
