@@ -23,7 +23,7 @@ from uopc.lower.schedule.apply import apply
 from uopc.lower.schedule.loops import Loop, Pack, Schedule, tiled
 from uopc.runtime.cpu import CPUDevice
 
-SECONDS = 0.5  # For each rung, after its first run.
+SECONDS = 1.5  # For each rung, after its first run.
 TILE_ROWS = 6
 
 

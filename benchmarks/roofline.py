@@ -19,7 +19,7 @@ CHAINS = 12  # Independent sums: more than the FMA units can have in flight.
 ITERATIONS = 200_000
 STREAM_BYTES = 256 << 20  # Each way. More than a last-level cache.
 CHUNKS_PER_THREAD = 8
-TRIES = 12
+PROBE_SECONDS = 2  # A virtual machine's two cores can be one core's threads for a second.
 
 FMA_PROBE = """
 typedef float vector __attribute__((vector_size({width})));
@@ -78,7 +78,10 @@ def peaks(threads: int | None) -> tuple[float, float]:
 
     def seconds(source: str, nbytes: int) -> float:
         timer = _timer(device, source, nbytes)
-        return min(timer() for _ in range(TRIES))
+        best, deadline = timer(), time.monotonic() + PROBE_SECONDS
+        while time.monotonic() < deadline:
+            best = min(best, timer())
+        return best
 
     source = FMA_PROBE.format(width=width, chains=CHAINS, iterations=ITERATIONS)
     flops = 2 * (width // 4) * CHAINS * ITERATIONS * chunks / seconds(source, width * chunks)

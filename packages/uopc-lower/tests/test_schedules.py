@@ -117,3 +117,14 @@ def test_a_long_sum_is_blocked():
     for opt in (0, 1):
         [found] = inputs.run(total, options=Options(opt=opt))
         assert found == pytest.approx(np.float64(np.float32(0.1)) * (1 << 22), rel=2e-5)
+
+
+def test_a_scheduled_program_keeps_its_register_tile_when_it_is_lowered_again():
+    inputs, machine = Inputs(), target(256, threads=1)
+    graph = matmul(inputs.normal(24, 40), inputs.normal(40, 32))
+    [nodes] = after("schedule", graph, machine)
+
+    def stages(nodes):
+        return [node.shape for node in nodes if node.op is Ops.STAGE]
+
+    assert stages(after("normalize", sink(nodes[-1]), machine)[0]) == stages(nodes)

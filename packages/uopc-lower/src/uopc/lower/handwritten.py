@@ -31,6 +31,7 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
     nodes = simplify_exactly(inline_calls(program)).toposort()
     may_skip = any(node.op is Ops.RANGE and node.src[0].vmin < 1 for node in nodes)
     new: dict[UOp, UOp] = {}
+    whole: dict[UOp, UOp] = {}
     for node in nodes:
         src = [new[source] for source in node.src]
         is_local = node.op is Ops.RANGE and node.arg.kind is AxisType.LOCAL
@@ -48,7 +49,11 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
             src[0] = _flat(src[0])
         new[node] = node.replace(src=src)
         if node.op is Ops.REDUCE and node.src[1:]:
+            whole |= {} if any(map(_is_vector, src[1:])) else {node: new[node]}
             new[node] = _by_lane(new[node])
+        elif node.op is Ops.STAGE and node.src[0] in whole and any(map(_is_vector, src[1:])):
+            # This already gives each lane its accumulator, in a tile that should stay whole.
+            new[node] = node.replace(src=(whole[node.src[0]], *src[1:]))
         elif node.op is Ops.CMPLT and not node.shape:
             new[node] = tidy(new[node])
         elif node.op is Ops.LOAD and may_skip and not src[0].shape:
@@ -56,11 +61,15 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
     return new[nodes[-1]]
 
 
+def _is_vector(loop: UOp) -> bool:
+    return loop.arg.kind is AxisType.VECTOR
+
+
 def _by_lane(reduction: UOp) -> UOp:
     """A reduction with an accumulator for each lane of the VECTOR range in or around it."""
     value, *loops = reduction.src
     around = [*loops, *open_ranges(reduction)[reduction]]
-    lane = next((loop for loop in around if loop.arg.kind is AxisType.VECTOR), None)
+    lane = next(filter(_is_vector, around), None)
     if lane is None or loops == [lane]:
         return reduction
     each = reduction.replace(src=(value, *[loop for loop in loops if loop is not lane]))

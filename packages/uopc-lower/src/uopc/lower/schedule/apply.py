@@ -119,9 +119,10 @@ def _packed(pack: Pack, filling: Counters, reading: Counters) -> UOp:
         place = pack.order.index(axes[made]) if axes[made] in pack.order else -1
         return made.arg.kind is AxisType.VECTOR, place
 
+    rolled = {AxisType.REDUCE} if pack.unrolled else {AxisType.REDUCE, AxisType.UPCAST}
     renamed: dict[UOp, UOp] = {}
     for made, other in zip(sorted(ranges, key=rank), ranges):
-        kind = AxisType.LOOP if made.arg.kind is AxisType.REDUCE else made.arg.kind
+        kind = AxisType.LOOP if made.arg.kind in rolled else made.arg.kind
         count = made.src[0].substitute(renamed)
         renamed[made] = UOp(Ops.RANGE, (count,), RangeArg(other.arg.idx, kind))
     value = rebound(pack.value, filling.positions, filling.masks).substitute(renamed)

@@ -37,12 +37,14 @@ class Loop:
 class Pack(NamedTuple):
     """Stage `value` ahead of the loop at position `level`, laid out as the loops inside read it.
 
-    `order` lists axes, outermost first, to change the order of the loops that fill it.
+    `order` lists axes, outermost first, to change the order of the loops that fill it. Those
+    that are unrolled where they read are so too where they fill, if it is `unrolled`.
     """
 
     value: UOp
     level: int
     order: tuple[UOp, ...] = ()
+    unrolled: bool = True
 
 
 @dataclass(frozen=True)

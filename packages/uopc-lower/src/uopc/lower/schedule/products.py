@@ -262,7 +262,8 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
     if tile.packed:
         by_rows = wide.stride(tile.axis) < wide.stride(traits.summed[-1])
         order = (*traits.summed, tile.axis) if by_rows else ()
-        packs.append(Pack(tile.wide, 0 if hoisted else level, order))
+        # Copies of a transposition or a gather would cost gcc much, and gain nothing.
+        packs.append(Pack(tile.wide, 0 if hoisted else level, order, unrolled=by_rows))
     # Lines that evict one another, of which a short tile uses little, are fetched once per row.
     aliases = _jumps(traits, narrow) and narrow.stride(traits.summed[-1]) % (_WAY_BYTES // 2) == 0
     if aliases and across > 2 and 2 * tile.rows * itemsize <= CACHE_LINE:
