@@ -178,12 +178,22 @@ class Writer:
                 taken += ceil_div(size * dtype.itemsize, ALIGNMENT) * ALIGNMENT
             elif lanes and not others:
                 self.vector_arrays.add(memory)
-                aligned = f"__attribute__((aligned({lanes * dtype.itemsize})))"
-                self.line(f"{self.c.type(dtype, lanes)} {name}[{size // lanes}] {aligned};")
+                aligned = self.aligned(lanes * dtype.itemsize, size * dtype.itemsize)
+                self.line(f"{self.c.type(dtype, lanes)} {name}[{size // lanes}]{aligned};")
             else:
-                self.line(f"{element} {name}[{size}];")
+                self.line(f"{element} {name}[{size}]{self.aligned(0, size * dtype.itemsize)};")
             self.codes[memory] = Code(name)
         return taken
+
+    def aligned(self, vector_bytes: int, nbytes: int) -> str:
+        """The attribute that aligns a local array, if it needs one.
+
+        On x86, gcc 12 takes an array of 16 bytes or more to be aligned to 16, and can fail to
+        make it so, unless a greater alignment makes it realign the stack.
+        """
+        is_exposed = nbytes >= 16 and self.c.target.isa != "neon" and not self.c.target.shared_bytes
+        alignment = max(vector_bytes, 32 * is_exposed)
+        return f" __attribute__((aligned({alignment})))" if alignment else ""
 
     def body(self, nodes: list[UOp]) -> None:
         # For each value, how many effects come before each of its uses.

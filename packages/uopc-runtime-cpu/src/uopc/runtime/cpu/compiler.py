@@ -94,7 +94,9 @@ class Compiler:
         self._links_lightly = plain and sys.platform == "linux" and "__clang__" not in macros
         # Tuned for some CPUs, clang would split each 512-bit vector in two.
         wide = ["-mprefer-vector-width=512"] if self.isa == "avx512" else []
-        self._flags = [*FLAGS, *native, *wide, *flags]
+        # gcc 12 can misalign a slot below the stack pointer, and then use an aligned store on it.
+        framed = ["-mno-red-zone"] if "__x86_64__" in macros else []
+        self._flags = [*FLAGS, *native, *wide, *framed, *flags]
         self.description = " ".join([shlex.join([*self._command, *flags]), version.strip('"')])
         self.fingerprint = digest(identity, version, *self._flags)
 
