@@ -45,6 +45,11 @@ def even_share(length: int, most: int) -> int:
     return ceil_div(length, ceil_div(length, most))
 
 
+def lanes_for(length: int, most: int) -> int:
+    """The lanes of a vector along so many elements: `most`, or fewer if they are that few."""
+    return min(most, max(1 << (length - 1).bit_length(), 4))
+
+
 def chunk_count(cycles: float, threads: int) -> int:
     """Into how many chunks to split work of this many cycles: 1, or a multiple of the threads."""
     worthwhile = int(cycles / CYCLES_PER_CHUNK)

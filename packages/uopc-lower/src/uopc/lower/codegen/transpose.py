@@ -13,6 +13,7 @@ from uopc.ir import AxisType, Ops, UOp, dtypes, sink
 from uopc.ir.linear import Linear
 from uopc.ir.scopes import open_ranges
 from uopc.lower.codegen.vectorize import shuffle
+from uopc.lower.costs import lanes_for
 from uopc.lower.indices import (
     ZERO,
     by_depth,
@@ -32,11 +33,6 @@ def transposes(
     """Whether an access with these strides goes by blocks, in a loop over `walk` around `lane`."""
     is_across = moves.get(walk) == 1 and abs(moves.get(lane) or 0) > 2
     return is_across and access.src[0].dtype is not dtypes.bool and 2 * extent(walk) > lanes >= 4
-
-
-def swapped_lanes(passes: int, lanes: int) -> int:
-    """The lanes of the vectors that take the place of a loop of `passes`."""
-    return min(lanes, max(1 << (passes - 1).bit_length(), 4))
 
 
 def transpose(program: UOp) -> UOp:
@@ -99,7 +95,7 @@ class _Map(NamedTuple):
 def _with_lanes_swapped(loops: _Map, slots: Iterator[int]) -> UOp | None:
     """The map with vectors along its walk, if that makes its stores adjacent."""
     walk, lane, idx = loops.walk, loops.lane, loops.lane.arg.idx
-    lanes = swapped_lanes(extent(walk), extent(lane))
+    lanes = lanes_for(extent(walk), extent(lane))
     stores = loops.accesses(Ops.STORE).items()
     if not all(transposes(x, moves, lane, walk, lanes) for x, moves in stores):
         return None

@@ -16,7 +16,15 @@ from uopc.lower.costs import ceil_div, even_share
 from uopc.lower.indices import extent
 from uopc.lower.schedule.loops import Choice, Loop, tiled
 from uopc.lower.schedule.streams import finished
-from uopc.lower.schedule.traits import ACROSS_LANES, LATENCY, LOAD, Part, Traits, volume
+from uopc.lower.schedule.traits import (
+    ACROSS_LANES,
+    FROM_SECOND_LEVEL,
+    LATENCY,
+    LOAD,
+    Part,
+    Traits,
+    volume,
+)
 
 _MAX_ROWS: Final = 8
 _MAX_COLUMNS: Final = 4
@@ -24,8 +32,7 @@ _MAX_COLUMNS: Final = 4
 # unless they are so close together as to look like one.
 _PAGE: Final = 4096
 _SHORT_ROW: Final = 256
-# The cycles that a vector takes more if it comes from the second-level cache, and from beyond.
-_FROM_SECOND_LEVEL: Final = 0.15
+# The cycles that a vector takes more if it comes from beyond the second-level cache.
 _FROM_BEYOND: Final = 1.5
 
 
@@ -81,7 +88,7 @@ def _cycles(traits: Traits, axis: UOp, steps: dict[UOp, int], larger: Part) -> f
         nbytes = volume(traits.own_axes(part, larger) + traits.summed) * operand.dtype.itemsize
         if part is not larger and nbytes > traits.target.l1_bytes:
             is_near = nbytes <= traits.target.l2_bytes // 2
-            waits += count * (_FROM_SECOND_LEVEL if is_near else _FROM_BEYOND)
+            waits += count * (FROM_SECOND_LEVEL if is_near else _FROM_BEYOND)
     step = max(results * (0.5 + masked), loads, LATENCY) + 0.2 * loads + waits
     tiles = math.prod(ceil_div(extent(x), steps.get(x, 1)) for x in traits.parallel)
     summing = volume(traits.summed) // extent(axis) * (vectors * step + 1)

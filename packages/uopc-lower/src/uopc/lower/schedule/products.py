@@ -15,12 +15,12 @@ from dataclasses import replace
 from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp
-from uopc.lower.codegen.transpose import swapped_lanes
-from uopc.lower.costs import CACHE_LINE, LATE_SHARE, ceil_div, chunk_count, even_share
+from uopc.lower.costs import CACHE_LINE, LATE_SHARE, ceil_div, chunk_count, even_share, lanes_for
 from uopc.lower.indices import extent
 from uopc.lower.schedule.loops import MAX_TERMS, Choice, Loop, Pack, Schedule, blocked, tiled
 from uopc.lower.schedule.streams import summing_loops
 from uopc.lower.schedule.traits import (
+    FROM_SECOND_LEVEL,
     INSTRUCTION,
     LATENCY,
     LOAD,
@@ -37,9 +37,7 @@ _TILES_CONSIDERED: Final = 4
 # An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
 _MAX_UNROLLED_EPILOGUE: Final = 64
 _BYTES_PER_CYCLE: Final = 24  # from the outer caches
-# What a step of a tile loses to each vector that comes from the second-level cache, and to each row
-# of the narrow operand that has cache lines of its own.
-_FROM_SECOND_LEVEL: Final = 0.15
+# What a step of a tile loses to each row of the narrow operand that has cache lines of its own,
 _ROW_STREAM: Final = 0.06
 _FAR_SCALARS: Final = 1.0  # and to a narrow operand that has new lines for every step
 # So many rows, a multiple of so many bytes apart, overflow their set of the first-level cache.
@@ -140,7 +138,7 @@ def _epilogue_cycles(traits: Traits, tile: _Tile) -> float:
     lanes = traits.lanes(tile.axis)
     if not _turns(traits, tile):
         return traits.epilogue.cycles(tile.axis, lanes)
-    swapped = swapped_lanes(tile.rows, lanes)
+    swapped = lanes_for(tile.rows, lanes)
     each = traits.epilogue.cycles(tile.row_axis, swapped) + transposing(swapped)
     return each * lanes * ceil_div(tile.rows, swapped) / tile.rows
 
@@ -165,7 +163,7 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float
     loads = vectors * vector + tile.rows * narrow.cycles()
     step = max(products + extra, loads, 1.25 * LATENCY) + 0.15 * loads
     if volume(traits.summed) * vectors * traits.target.vector_bytes > traits.target.l1_bytes:
-        step += vectors * _FROM_SECOND_LEVEL
+        step += vectors * FROM_SECOND_LEVEL
     if CACHE_LINE <= (apart := narrow.stride(tile.row_axis)) < math.inf:
         sets = Counter(row * apart % _WAY_BYTES // CACHE_LINE for row in range(tile.rows))
         step += tile.rows * _ROW_STREAM + products * (max(sets.values()) >= _WAYS)

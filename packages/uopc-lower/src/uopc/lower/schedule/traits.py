@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 from uopc.ir import AddrSpace, AxisType, Ops, UOp, dtypes
 from uopc.ir.abi import Target
 from uopc.lower.codegen.transpose import transposes
-from uopc.lower.costs import instructions
+from uopc.lower.costs import instructions, lanes_for
 from uopc.lower.indices import INDEX, extent, is_sum
 from uopc.lower.nests import LoopNest
 
@@ -21,6 +21,7 @@ INSTRUCTION: Final = 0.4
 LATENCY: Final = 4.0  # of an addition or a fused multiply-add
 LOOP_ENTRY: Final = 3.0
 ACROSS_LANES: Final = 6.0
+FROM_SECOND_LEVEL: Final = 0.15  # more, for a vector that comes from that cache
 _SHUFFLED_LOAD: Final = 2.5
 _GATHERED_LANE: Final = 0.9
 _SCATTERED_LANE: Final = 1.5
@@ -124,7 +125,7 @@ class Traits:
     def lanes(self, axis: UOp) -> int:
         """The lanes of a vector along `axis`: a register's worth, or fewer if it is that short."""
         most = max(self.target.vector_bytes // self._widest.get(axis, 4), 2)
-        return min(most, max(1 << (extent(axis) - 1).bit_length(), 4))
+        return lanes_for(extent(axis), most)
 
     @property
     def needs_blocks(self) -> bool:
