@@ -58,8 +58,9 @@ def _members(owner: Any) -> Iterator[str]:
     others = []
     for name, member in owner.all_members.items():
         member = member.final_target if member.is_alias else member
+        is_field = "dataclass" in member.parent.labels
         is_state = member.labels == {"instance-attribute"} and member.value is not None
-        if is_state or (name[0] == "_" and name != "__call__"):
+        if (is_state and not is_field) or (name[0] == "_" and name != "__call__"):
             continue
         name = f"{owner.name}.{name}" if member.labels & {"staticmethod", "classmethod"} else name
         if text := " ".join(_text(member).split()).replace("|", r"\|"):
