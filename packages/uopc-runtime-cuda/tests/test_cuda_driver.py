@@ -251,7 +251,10 @@ def test_a_kernel_that_faults_is_reported_at_the_next_read_and_ever_after(gpu):
             action()
 
 
-def test_ctrl_c_waits_until_an_update_is_known_to_have_happened(gpu):
+def test_ctrl_c_waits_until_an_update_is_known_to_have_happened(gpu, request):
+    # A background job starts with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     device = CUDADevice()
     executable, buffer, finished = device.load(two_kernels(device)), filled(device), bytearray(1)
     gpu.fail("cuGraphLaunch", lambda: signal.raise_signal(signal.SIGINT) or 0)
