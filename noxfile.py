@@ -30,6 +30,11 @@ PACKAGES = {
     for path in sorted(ROOT.glob("packages/*/pyproject.toml"))
 }
 TORCH = "torch==2.13.0"
+# Every tool and library is installed at the version in this file, so that no release of theirs can
+# fail a check. `nox -s pin` moves them on.
+PINS = ROOT / ".ci" / "pins.txt"
+CONSTRAINTS = ("UV_CONSTRAINT", "UV_BUILD_CONSTRAINT", "PIP_CONSTRAINT")
+os.environ.update(dict.fromkeys(CONSTRAINTS, PINS.as_uri()))
 MNIST_ACCURACY = 85.0  # Far above chance, and far below what the bundled sample gives.
 
 
@@ -73,17 +78,34 @@ def lint(session: nox.Session) -> None:
     session.run("lint-imports", env={"PYTHONPATH": sources})
 
 
-@nox.session
-def types(session: nox.Session) -> None:
-    """Check all source with mypy --strict."""
+def libraries() -> list[str]:
+    """What the packages and their extras require, besides each other."""
     projects = [package["project"] for package in PACKAGES.values()]
     needs = [project["dependencies"] for project in projects]
     needs += [
         each for project in projects for each in project.get("optional-dependencies", {}).values()
     ]
-    others = {name for names in needs for name in names if not name.startswith("uopc")}
-    session.install(*group("types"), *sorted(others))
+    return sorted({name for names in needs for name in names if not name.startswith("uopc")})
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check all source with mypy --strict."""
+    session.install(*group("types"), *libraries())
     session.run("mypy")
+
+
+@nox.session(default=False)
+def pin(session: nox.Session) -> None:
+    """Write .ci/pins.txt anew, with the latest version of all that a session installs."""
+    projects = [nox.project.load_toml(ROOT / "pyproject.toml"), *PACKAGES.values()]
+    groups = [each for project in projects for each in project["dependency-groups"].values()]
+    needs = {name for names in groups for name in names if not name.startswith("uopc")}
+    wanted = Path(session.create_tmp(), "wanted.txt")
+    wanted.write_text("\n".join([*sorted(needs), *libraries()]), encoding="utf-8")
+    options = ("--universal", "--python-version=3.11", "--upgrade", "--no-annotate", "--no-header")
+    free = dict.fromkeys(CONSTRAINTS)
+    session.run("uv", "pip", "compile", "-q", *options, wanted, "-o", PINS, env=free, external=True)
 
 
 def add_test_session(name: str) -> None:
