@@ -33,10 +33,12 @@ def attend(inputs, mask, lengths, rows, values=None):
 @pytest.mark.parametrize(
     "name, rows, bits", [*[(name, 1, None) for name in MASKS], ("both", 13, 128), (SHIFTED, 5, 256)]
 )
-def test_every_length_gives_what_the_interpreter_does(name, rows, bits):
+@pytest.mark.parametrize("integer", [np.int32, np.int64])
+def test_every_length_gives_what_the_interpreter_does(name, rows, bits, integer):
     inputs = Inputs()
-    result = attend(inputs, MASKS[name], np.int32(0), rows)
-    for length in (-(2**31), -1, 0, 1, 63, 64, 65, CAPACITY - 1, CAPACITY + 9, 2**31 - 1):
+    result = attend(inputs, MASKS[name], integer(0), rows)
+    limits = np.iinfo(integer)
+    for length in (limits.min, -1, 0, 1, 63, 64, 65, CAPACITY - 1, CAPACITY + 9, limits.max):
         inputs.arrays[-1][0] = length
         inputs.check(result, on=target(bits))
 
@@ -52,8 +54,9 @@ def test_each_row_may_have_its_own_length(shape, dtype):
 @pytest.mark.parametrize(
     "name, rows, threads", [("j < n", 1, 64), ("either", 1, 1), ("j <= n + i", 13, 2)]
 )
-def test_values_far_beyond_the_length_are_never_read(name, rows, threads):
+@pytest.mark.parametrize("integer", [np.int32, np.int64])
+def test_values_far_beyond_the_length_are_never_read(name, rows, threads, integer):
     inputs, values = Inputs(), np.ones((2, 1, CAPACITY, 8), "f")
     values[:, :, 64:] = np.nan
-    result = attend(inputs, MASKS[name], np.int32(30), rows, values)
+    result = attend(inputs, MASKS[name], integer(30), rows, values)
     np.testing.assert_allclose(inputs.run(result, on=target(threads=threads))[0], 1, rtol=1e-5)

@@ -140,7 +140,7 @@ def test_reading_the_loss_and_each_gradient_runs_one_plan(capsys):
         (lambda x: x.sum().backward([Tensor([1.0])]), "none of the given tensors"),
         (lambda x: x.sum().backward([1.0]), "expected a Tensor, got a float"),
         (lambda x: x.backward(gradient=Tensor([1.0])), r"must be f32\[2\] on cpu, got f32\[1\]"),
-        (lambda x: setattr(x, "grad", Tensor([1, 2])), r"must be f32\[2\] on cpu, got i32\[2\]"),
+        (lambda x: setattr(x, "grad", Tensor([1, 2])), r"must be f32\[2\] on cpu, got i64\[2\]"),
     ],
 )
 def test_a_mistake_is_named(misuse, message):

@@ -196,10 +196,12 @@ def test_integers_meet_floats_as_floats():
     assert (Tensor([1, 2]) + Tensor([0.5, 0.5])).tolist() == [1.5, 2.5]
 
 
-def test_an_integer_beyond_i32_needs_its_dtype():
-    with pytest.raises(OverflowError, match="1099511627781 does not fit i32"):
-        Tensor(np.array([2**40 + 5]))
-    assert Tensor(np.array([2**40 + 5]), dtypes.i64).tolist() == [2**40 + 5]
+def test_integers_are_as_wide_as_they_were_given():
+    assert Tensor(np.array([2**40 + 5])).tolist() == [2**40 + 5]
+    for x in (Tensor(np.array([50_000, 100_000])), Tensor.arange(50_000, 100_001, 50_000)):
+        assert (x * x).sum().item() == 12_500_000_000
+    made = Tensor([1]), Tensor.full((1,), 1), Tensor.randint(5, (1,)), Tensor.randperm(2)
+    assert {x.dtype for x in (*made, Tensor([True]) + 1, Tensor([True]) ** 2)} == {dtypes.i64}
 
 
 def test_integers_are_summed_in_i64():

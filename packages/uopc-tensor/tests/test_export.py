@@ -175,7 +175,7 @@ int main(void) {
     }
     assert(count_open_memory(&a, bytes, size, 0) == COUNT_OK);
 
-    int32_t index = 3, divisor = 1, total = -1;
+    int64_t index = 3, divisor = 1, total = -1;
     assert(count_run(a, &index, &divisor, &total) == COUNT_INDEX_ERROR);
     index = 2, divisor = 0;
     assert(count_run(a, &index, &divisor, &total) == COUNT_DIVISION_ERROR && total == -1);

@@ -37,9 +37,9 @@ def test_shapes_dtypes_arguments_and_modes_select_the_plan():
     for _ in range(2):
         assert f(Tensor([1.0])).tolist() == [2]
         assert f(Tensor([1.0, 2.0])).tolist() == [2, 4]
-        assert f(Tensor([1])).dtype is dtypes.i32
+        assert f(Tensor([1])).dtype is dtypes.i64
         assert f(Tensor([1]), 1.0).dtype is dtypes.f32
-        assert f(Tensor([1]), 1).dtype is dtypes.i32
+        assert f(Tensor([1]), 1).dtype is dtypes.i64
         assert f(Tensor([1.0]), k=5).tolist() == [10]
         assert [np.signbit(f(Tensor([1.0]), k).item()) for k in (0.0, -0.0)] == [False, True]
         with eval_mode():

@@ -21,8 +21,7 @@ STORED_AS: Final[dict[DType, np.dtype[Any]]] = {
 _DEFAULTS: Final = {
     stored: dtype for dtype, stored in STORED_AS.items() if dtype is not dtypes.bf16
 }
-_DEFAULTS.update({np.dtype("f8"): dtypes.f32, np.dtype("i8"): dtypes.i32})
-_DEFAULTS.update({np.dtype("u8"): dtypes.i32})
+_DEFAULTS[np.dtype("f8")] = dtypes.f32
 
 
 def upload(data: Any, dtype: DType | None, device: str) -> Value:
@@ -87,7 +86,7 @@ def _default_dtype(array: NDArray[Any]) -> DType:
     if array.dtype.name == "bfloat16":
         return dtypes.bf16
     if array.dtype.kind == "O" and _all_integers(array):
-        return dtypes.i32
+        return dtypes.i64
     return _DEFAULTS.get(array.dtype.newbyteorder("="), dtypes.f32)
 
 

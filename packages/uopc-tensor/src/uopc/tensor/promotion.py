@@ -41,14 +41,14 @@ def promote(*types: DType) -> DType:
 def number_dtype(number: Number, beside: DType) -> DType:
     """The dtype of a Python number beside tensors that promote to `beside`.
 
-    That is `beside` itself if its kind is high enough, and otherwise f32 or i32. An integer that
-    does not fit takes a wider type rather than wrapping around.
+    That is `beside` itself if its kind is high enough, and otherwise f32 or i64. An integer that
+    does not fit takes i64 rather than wrapping around.
     """
     if beside.is_float or isinstance(number, bool):
         return beside
     if isinstance(number, float):
         return dtypes.f32
-    for dtype in (beside, dtypes.i32, dtypes.i64):
+    for dtype in (beside, dtypes.i64):
         if dtype.is_int and dtype.min <= number <= dtype.max:
             return dtype
     raise OverflowError(f"the integer {number} does not fit i64")

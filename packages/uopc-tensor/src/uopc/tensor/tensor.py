@@ -31,8 +31,8 @@ from uopc.tensor.values import CONSTANT, DERIVED, LEAF, LOCK, Value, number_valu
 class Tensor(Handle, Operations):
     """A lazy array: operations record what to compute, and reading a result compiles and runs it.
 
-    `data` is copied. Python and NumPy 64-bit values become f32 and i32 unless `dtype` says
-    otherwise, and an integer that does not fit is an error.
+    `data` is copied. Unless `dtype` says otherwise, an array keeps its type, Python's ints are
+    i64, and Python's floats and float64 become f32. A number that does not fit is an error.
     """
 
     __slots__ = ()
@@ -310,7 +310,7 @@ class Tensor(Handle, Operations):
         notes = [np.array2string(self.numpy(), separator=", ", prefix="Tensor(")]
         notes += [f"shape={self.shape}"] * (self.numel() == 0)
         notes += [f"dtype={self.dtype!r}"] * (
-            self.dtype not in (dtypes.f32, dtypes.i32, dtypes.bool)
+            self.dtype not in (dtypes.f32, dtypes.i64, dtypes.bool)
         )
         notes += ["requires_grad=True"] * self.requires_grad
         notes += [f"device={self.device!r}"] * (self.device != "cpu")

@@ -100,7 +100,7 @@ def _edge(mask: UOp, nest: LoopNest, column: UOp) -> tuple[Linear, UOp] | None:
     """For a comparison: a column from which it has one value in the block, and that value."""
     if mask.op is not Ops.CMPLT or not mask.src[0].dtype.is_int:
         return None
-    left, right = map(as_index, mask.src)
+    left, right = [None if _is_data(side) else as_index(side) for side in mask.src]
     if left and not right:
         right = _limit(mask.src[1], left, nest, column)
     elif right and not left:
@@ -116,6 +116,10 @@ def _edge(mask: UOp, nest: LoopNest, column: UOp) -> tuple[Linear, UOp] | None:
         return None
     inner = Linear(INDEX, {t: k for t, k in edge.terms.items() if counters_in(t) & nest.loops})
     return edge - inner + inner.high, TRUE if factor < 0 else FALSE
+
+
+def _is_data(integer: UOp) -> bool:
+    return any(node.op in (Ops.LOAD, Ops.PARAM) for node in integer.toposort())
 
 
 def _limit(limit: UOp, index: Linear, nest: LoopNest, column: UOp) -> Linear | None:

@@ -107,7 +107,7 @@ def _pow(name: str, a: UOp, b: UOp) -> UOp:
 
 def _whole_power(x: UOp, exponent: int) -> UOp:
     if x.dtype is dtypes.bool:
-        x = x.cast(dtypes.i32)
+        x = x.cast(dtypes.i64)
     if exponent == 0:
         return x.const_like(1)
     wide = x.cast(wide_dtype(x.dtype)) if x.dtype.is_float else x

@@ -26,7 +26,7 @@ def _number(name: str, value: Any) -> Number:
 def _default_dtype(*values: Number) -> DType:
     if all(isinstance(value, bool) for value in values):
         return dtypes.bool
-    return dtypes.f32 if any(isinstance(value, float) for value in values) else dtypes.i32
+    return dtypes.f32 if any(isinstance(value, float) for value in values) else dtypes.i64
 
 
 def _element(name: str, value: Number, dtype: DType) -> Scalar:
@@ -79,7 +79,7 @@ class Creation(TensorBase):
         requires_grad: bool = False,
         device: str | None = None,
     ) -> Self:
-        """Every element is `v`. By default a float gives f32, an int i32, and a bool bool."""
+        """Every element is `v`. By default a float gives f32, an int i64, and a bool bool."""
         value = _number("full", v)
         fill = _element("full", value, element_type("full", dtype or _default_dtype(value)))
         sizes = new_shape("full", (shape,))
@@ -126,7 +126,7 @@ class Creation(TensorBase):
     ) -> Self:
         """start, start + step, ... short of `stop`; `arange(n)` counts from 0 to n - 1.
 
-        By default integers give i32, and a float among the three gives f32.
+        By default integers give i64, and a float among the three gives f32.
         """
         counts = stop is None and step == 1
         limits = (0, start, step) if stop is None else (start, stop, step)
@@ -134,7 +134,7 @@ class Creation(TensorBase):
         dtype = element_type("arange", dtype or _default_dtype(0, start, stop, step))
         if not step or not all(map(math.isfinite, (start, stop, step))):
             raise ValueError(f"arange: cannot go from {start} to {stop} in steps of {step}")
-        whole = _default_dtype(0, start, stop, step) is dtypes.i32
+        whole = _default_dtype(0, start, stop, step) is dtypes.i64
         size = max(int(-((start - stop) // step)) if whole else math.ceil((stop - start) / step), 0)
         for value in (start, start + step, start + (size - 1) * step)[:size]:
             _element("arange", value, dtype)

@@ -49,7 +49,7 @@ def _randint(key: UOp, low: UOp, count: UOp, shape: Shape, dtype: DType) -> UOp:
 
 def _randperm(key: UOp, n: int) -> UOp:
     keys = sampling.uniform(key, (n,), dtypes.f64)
-    return first_in_order(keys, n, descending=False).cast(dtypes.i32)
+    return first_in_order(keys, n, descending=False).cast(dtypes.i64)
 
 
 def dropout(key: UOp, x: UOp, p: UOp) -> UOp:
@@ -192,7 +192,7 @@ class Randomness(TensorBase):
         high: Sizes,
         shape: Sizes | None = None,
         *,
-        dtype: DType = dtypes.i32,
+        dtype: DType = dtypes.i64,
         device: str | None = None,
     ) -> Self:
         """Integers spread evenly over [low, high). `randint(high, shape)` starts at zero."""
@@ -212,7 +212,7 @@ class Randomness(TensorBase):
 
     @classmethod
     def randperm(cls, n: int, *, device: str | None = None) -> Self:
-        """The integers from 0 to n - 1 in random order, as i32."""
+        """The integers from 0 to n - 1 in random order, as i64."""
         (n,) = new_shape("randperm", (integer("randperm", n),))
         return cls._draw(_randperm, device=device, n=n)
 
