@@ -5,14 +5,18 @@ from __future__ import annotations
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from uopc.cli import cache, compile, export, generate, gpt, info, mnist, run
 from uopc.cli.arguments import Parser
+from uopc.cli.terminal import escaped
 from uopc.tensor.ranks import report_failure
 
 # Each module is the command of its name.
 _COMMANDS = (mnist, gpt, generate, export, compile, run, info, cache)
+# The errors whose messages are written for users.
+_REFUSALS = (OSError, ValueError, ImportError, MemoryError, RuntimeError, FloatingPointError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,15 +43,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader has left, as `head` does. Keep the exit's flush quiet too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (
-        OSError,
-        ValueError,
-        ImportError,
-        MemoryError,
-        RuntimeError,
-        FloatingPointError,
-    ) as error:
-        _fail("uopc: error: {}", _describe(error))
+    except Exception as error:
+        if os.environ.get("UOPC_DEBUG") == "1":
+            print(escaped(traceback.format_exc(), lines=True), end="", file=sys.stderr)
+        _fail("uopc: error: {}", escaped(_describe(error)))
         return 1
     return 0
 
@@ -60,4 +59,11 @@ def _fail(heading: str, why: str = "") -> None:
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}"
-    return " ".join(str(error).splitlines()) or type(error).__name__
+    if isinstance(error, RecursionError):
+        return "the input is nested too deeply"
+    message = " ".join(str(error).strip().split("\n"))
+    if isinstance(error, OverflowError):
+        return f"a number is too large ({message})"
+    if isinstance(error, _REFUSALS):
+        return message or type(error).__name__
+    return f"{type(error).__name__}: {message} (UOPC_DEBUG=1 shows where)"

@@ -7,6 +7,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, Final, NoReturn, TypeVar
 
+from uopc.cli.terminal import escaped
+
 _Number = TypeVar("_Number", int, float)
 
 
@@ -23,7 +25,7 @@ class Parser(argparse.ArgumentParser):
         return known, unknown
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"uopc: error: {message}; see {self.prog} --help\n")
+        self.exit(2, f"uopc: error: {escaped(message)}; see {self.prog} --help\n")
 
 
 def _between(kind: type[_Number], low: _Number, high: _Number) -> Callable[[str], _Number]:

@@ -8,6 +8,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
 from uopc.cli.arguments import amount, count, seed
+from uopc.cli.terminal import escaped
 from uopc.models import LanguageModel
 from uopc.tensor import Tensor
 
@@ -31,7 +32,7 @@ def run(arguments: Namespace) -> None:
     prompt = model.encode(arguments.prompt)
     tokens = model.generate(prompt, arguments.max_tokens, arguments.temperature)
     times = [time.perf_counter()]
-    print(f"loaded {arguments.model} in {times[0] - began:.1f} s", file=sys.stderr)
+    print(f"loaded {escaped(arguments.model)} in {times[0] - began:.1f} s", file=sys.stderr)
 
     def timed() -> Iterator[int]:
         for token in tokens:
@@ -39,10 +40,10 @@ def run(arguments: Namespace) -> None:
             yield token
 
     Tensor.manual_seed(arguments.seed)
-    print(arguments.prompt, end="", flush=True)
+    print(escaped(arguments.prompt, lines=True), end="", flush=True)
     try:
         for piece in model.decode(timed(), after=prompt):
-            print(piece, end="", flush=True)
+            print(escaped(piece, lines=True), end="", flush=True)
     finally:
         print(flush=True)  # An error then gets a line of its own.
 
