@@ -88,7 +88,7 @@ def test_a_cache_that_is_not_a_folder_is_done_without(tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "function", "code"),
-    [(tempfile, "mkstemp", errno.EROFS), (os, "replace", errno.ENOSPC)],
+    [(Path, "mkdir", errno.EROFS), (os, "replace", errno.ENOSPC)],
 )
 def test_a_read_only_or_full_cache_is_still_read(tmp_path, monkeypatch, module, function, code):
     def refuse(*arguments, **keywords):  # Permissions would not stop root.
@@ -107,7 +107,7 @@ def test_many_processes_share_one_cache(tmp_path):
     for process in [start(text, tmp_path) for _ in range(4)]:
         status, output, errors = finish(process)
         assert (status, output) == (0, "[0, 1, 2, 3]"), errors
-    assert not list(tmp_path.rglob("*.partial"))
+    assert not list(tmp_path.rglob("*.tmp"))
 
 
 def test_a_device_recalls_what_another_remembered(tmp_path):

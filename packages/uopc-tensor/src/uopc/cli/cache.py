@@ -11,12 +11,13 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Final
 
+from uopc.ir.abi.files import TEMPORARY_PATTERN
 from uopc.tensor.config import cache_folder
 
 SUMMARY = "Show the cache of compiled kernels, or clear it."
 
 _SECTION: Final = re.compile(r"[a-z][a-z0-9-]*-v[0-9]+")
-_ENTRY: Final = re.compile(r"[0-9a-f]{32,128}(\.\w+)?|tmp\w+\.partial")
+_ENTRY: Final = re.compile(rf"[0-9a-f]{{32,128}}(\.\w+)?|{TEMPORARY_PATTERN}")
 
 
 def add_arguments(parser: ArgumentParser) -> None:

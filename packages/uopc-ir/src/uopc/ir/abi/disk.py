@@ -10,8 +10,9 @@ import contextlib
 import hashlib
 import os
 import re
-import tempfile
 from pathlib import Path
+
+from uopc.ir.abi.files import replacing
 
 LIMIT_BYTES = 512 << 20
 FILE_OVERHEAD = 4096  # A small file still takes a block.
@@ -68,14 +69,8 @@ class DiskCache:
     def put(self, name: str, data: bytes) -> None:
         with contextlib.suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor, partial = tempfile.mkstemp(suffix=".partial", dir=self.folder)
-            try:
-                with open(descriptor, "wb") as file:
-                    file.write(data + _checksum(name, data))
-                os.replace(partial, self.folder / name)
-            except BaseException:
-                os.unlink(partial)
-                raise
+            with replacing(self.folder / name, cached=True) as file:
+                file.writelines([data, _checksum(name, data)])
             # The name serves as a die, so that short-lived processes need no shared counter.
             if int(name[:16], 16) % (self.limit // SWEEPS_PER_LIMIT) < len(data) + FILE_OVERHEAD:
                 self._sweep()
