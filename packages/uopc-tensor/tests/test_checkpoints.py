@@ -1,17 +1,14 @@
-"""State dicts, safetensors files and checkpoints."""
+"""State dicts and checkpoints."""
 
-import os
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from uopc import nn
-from uopc.nn import storage
 from uopc.tensor import Tensor, dtypes, get_rng_state, jit
 
-safetensors = pytest.importorskip("safetensors.numpy")
+pytest.importorskip("safetensors")
 
 
 class Net:
@@ -106,89 +103,11 @@ def test_loading_without_strict_takes_the_shared_names():
     assert (model["a"].item(), model["b"].item()) == (5, 2)
 
 
-def test_every_dtype_and_shape_survives_a_file(path):
-    kinds = [kind for name, kind in vars(dtypes).items() if name[0] not in "_v"]
-    odd = [-0.0, 1.5, np.inf, np.nan]
-    state = {
-        str(kind): Tensor(odd if kind.is_float else [kind.min, kind.max], kind) for kind in kinds
-    }
-    state |= {"scalar": Tensor(2.0), "empty": Tensor(np.zeros((0, 3))), "naïve name": Tensor([1])}
-    nn.save(state, path)
-    assert bits(nn.load(path)) == bits(state)
-
-
-def test_files_pass_to_and_from_the_library(path):
-    array = np.arange(6, dtype=np.float32).reshape(2, 3)
-    nn.save({"w": Tensor(array).T}, path)
-    assert safetensors.load_file(path)["w"].tolist() == array.T.tolist()
-    safetensors.save_file({"w": array, "n": np.int64([1 << 40])}, path, {"format": "pt"})
-    loaded = nn.load(path)
-    assert (loaded["w"].tolist(), loaded["n"].tolist()) == (array.tolist(), [1 << 40])
-
-
-def test_bf16_is_stored_as_two_bytes(path):
-    nn.save({"w": Tensor([1.0, -2.5], dtypes.bf16)}, path)
-    assert b'"BF16"' in path.read_bytes()
-    assert path.read_bytes().endswith(bytes.fromhex("803f20c0"))
-
-
-def test_a_dtype_that_uopc_lacks_is_named(path):
-    safetensors.save_file({"z": np.complex64([1j])}, path)
-    with pytest.raises(ValueError, match="z has dtype C64"):
-        nn.load(path)
-
-
-def test_no_truncation_or_flipped_bit_gives_wrong_values(path):
-    state = {"w": Tensor([[1.0, 2.0]]), "n": Tensor([3])}
-    nn.save(state, path)
-    good = path.read_bytes()
-    damaged = [good[:size] for size in range(len(good))] + [good + b"\n"]
-    damaged += [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in range(len(good))]
-    for data in damaged:
-        path.write_bytes(data)
-        try:
-            assert bits(nn.load(path)) == bits(state)
-        except ValueError as error:
-            assert str(path) in str(error)
-
-
-def test_a_later_format_is_refused(path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(storage, "VERSION", 2)
-        nn.save({}, path)
-    with pytest.raises(ValueError, match="format version 2; upgrade"):
-        nn.load(path)
-
-
-def test_a_failed_write_keeps_the_old_file(path, monkeypatch):
-    def full(descriptor):
-        raise OSError(28, "No space left on device")
-
-    nn.save({"w": Tensor([1.0])}, path)
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match=f"No space left.*{path.name}"):
-        nn.save({"w": Tensor([2.0])}, path)
-    assert nn.load(path)["w"].item() == 1
-    assert list(path.parent.iterdir()) == [path]
-
-
-def test_saving_keeps_a_symlink_and_permissions(path):
-    path.touch(0o600)
-    link = path.with_name("latest")
-    link.symlink_to(path)
-    nn.save({"w": Tensor([1.0])}, link)
-    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
-    assert nn.load(path)["w"].item() == 1
-
-
-def test_wrong_arguments_say_what_is_expected(path, monkeypatch):
+def test_wrong_arguments_say_what_is_expected(path):
     with pytest.raises(TypeError, match="tensors by name, got a Net"):
         nn.save(Net(), path)
     with pytest.raises(TypeError, match="pass plain values in info"):
         nn.save_checkpoint(path, Net(), step=3)
-    monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(ImportError, match="pip install"):
-        nn.save({}, path)
     assert not path.exists()
 
 

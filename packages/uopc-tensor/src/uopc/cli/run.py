@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from uopc.cli.compile import read_program
 from uopc.ir import DType, dtypes
 from uopc.ir.abi import CHECK_ERRORS, Layout, Number
+from uopc.ir.abi.files import replacing
 from uopc.lower import Options
-from uopc.nn.atomic import write_atomically
 from uopc.tensor import arrays
 from uopc.tensor.builds import Build
 from uopc.tensor.config import current
@@ -73,7 +73,8 @@ def run(arguments: Namespace) -> None:
     for position, result in enumerate(map(arrays.download, results)):
         if arguments.output:
             np.save(stream := io.BytesIO(), result)
-            write_atomically(arguments.output[position], stream.getvalue())
+            with replacing(arguments.output[position]) as file:
+                file.write(stream.getbuffer())
         else:
             print(result)
 

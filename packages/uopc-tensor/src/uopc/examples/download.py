@@ -10,7 +10,7 @@ import zlib
 from http.client import HTTPException
 from pathlib import Path
 
-from uopc.nn.atomic import write_atomically
+from uopc.ir.abi.files import replacing
 from uopc.tensor.config import cache_folder
 
 _TIMEOUT_SECONDS = 30
@@ -31,7 +31,8 @@ def download(url: str, name: str, sha256: str) -> Path:
         raise OSError(f"cannot download {url} ({reason}); try again, or use --data") from None
     if _digest(data) != sha256:
         raise ValueError(f"{url} gave the wrong contents; try again, or use --data")
-    write_atomically(path, data)
+    with replacing(path) as file:
+        file.write(data)
     return path
 
 

@@ -22,7 +22,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from uopc.ir.dtype import DType, Number, dtypes
 from uopc.ir.ops import CHECK_ERRORS, CheckArg
@@ -38,6 +38,7 @@ __all__ = [
     "Device",
     "DeviceOptions",
     "Executable",
+    "HostBuffer",
     "Kernel",
     "Layout",
     "Number",
@@ -179,6 +180,14 @@ class Buffer(Protocol):
 
     def read(self, into: memoryview) -> None:
         """Copy the buffer to `nbytes` contiguous bytes."""
+
+
+@runtime_checkable
+class HostBuffer(Protocol):
+    """What a `Buffer` in this process's memory may add, so that files pass without a copy."""
+
+    def view(self) -> memoryview:
+        """Its own bytes, which last as long as the view does."""
 
 
 class Executable(Protocol):

@@ -194,6 +194,10 @@ class CPUBuffer:
         ffi.memmove(other._pointer, self._pointer, self.nbytes)
         return other
 
+    def view(self) -> memoryview:
+        """Its own bytes, which last as long as the view does."""
+        return memoryview(ffi.buffer(self._pointer, self.nbytes))
+
     def write(self, data: memoryview) -> None:
         """Fill the buffer from `nbytes` contiguous bytes."""
         check_transfer("write", data, self.nbytes)
