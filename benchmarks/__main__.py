@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     versions = [f"{name} {importlib.metadata.version(name)}" for name in libraries]
     settings = [
         f"{name}={os.environ[name]}"
-        for name in ("UOPC_DEVICE", "UOPC_OPT", "UOPC_THREADS", "CC", "CFLAGS")
+        for name in ("UOPC_DEVICE", "UOPC_OPT", "UOPC_THREADS", "CC", "CFLAGS", "UOPC_CFLAGS")
         if name in os.environ
     ]
 

@@ -23,7 +23,11 @@ PROBE_SECONDS = 2  # A virtual machine's two cores can be one core's threads for
 
 FMA_PROBE = """
 typedef float vector __attribute__((vector_size({width})));
+#ifndef __clang__
+__attribute__((optimize("fp-contract=fast")))
+#endif
 void probe(void *const *arguments, char *scratch, long long chunk) {{
+#pragma clang fp contract(fast)
     vector *data = (vector *)arguments[0] + chunk, half = *data * 0 + 0.5f, sums[{chains}];
     for (int j = 0; j < {chains}; j++) sums[j] = half + (float)j;
     for (int i = 0; i < {iterations}; i++) {{
@@ -73,7 +77,7 @@ def _timer(device: CPUDevice, source: str, nbytes: int) -> Callable[[], float]:
 
 def peaks(threads: int | None) -> tuple[float, float]:
     """The most f32 operations, and the most bytes read plus written, per second."""
-    device = CPUDevice(DeviceOptions(threads=threads, flags=("-ffp-contract=fast",)))
+    device = CPUDevice(DeviceOptions(threads=threads))
     width, chunks = device.target.vector_bytes, _chunks(device)
 
     def seconds(source: str, nbytes: int) -> float:

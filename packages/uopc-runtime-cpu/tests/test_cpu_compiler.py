@@ -149,9 +149,85 @@ def test_flags_beyond_the_cpu_are_refused(tmp_path, monkeypatch, flag):
     assert "which this CPU lacks" in message
 
 
-@pytest.mark.parametrize("flag", ["-ffast-math", "-Ofast", "-ffinite-math-only"])
-def test_fast_math_is_refused(tmp_path, flag):
-    assert "fast-math" in error_of(constant(1), cache=str(tmp_path), flags=(flag,))
+@pytest.mark.parametrize(
+    "inherited",
+    ["-march=nocona -mtune=haswell -O2", "-mno-avx -O0", "-Os -fno-inline -fvisibility=hidden"],
+)
+@pytest.mark.parametrize("through", ["CFLAGS", "CC"])
+@pytest.mark.filterwarnings("error")
+@on_x86
+def test_flags_for_other_programs_cost_no_speed(device, kernel_cache, inherited, through):
+    given = {"CFLAGS": {"inherited_flags": tuple(inherited.split())}}
+    options = given.get(through, {"compiler": f"cc {inherited}"})
+    own = CPUDevice(DeviceOptions(cache=kernel_cache, threads=4, **options))
+    assert own.target == device.target
+    body = "\n#if !__OPTIMIZE__ || __OPTIMIZE_SIZE__ || __NO_INLINE__\n#error\n#endif\n*a = 1;"
+    assert own.run(program(kernel(body, OUT)))[0].tolist() == [1]
+
+
+def test_a_wrapper_that_insists_on_slow_code_is_named(tmp_path):
+    slow = script(tmp_path / "slow", 'exec cc "$@" -O0')
+    with pytest.warns(RuntimeWarning, match="kernels will be slow: .*slow .* with -O2"):
+        CPUDevice(DeviceOptions(cache=str(tmp_path), compiler=slow)).load(constant(1))
+
+
+@pytest.mark.parametrize(
+    ("compiler", "flags", "finding"),
+    [
+        ("gcc", "-Ofast", "reorders sums"),
+        ("gcc", "-ffinite-math-only", "no NaN"),
+        ("gcc", "-fsingle-precision-constant", "rounds constants"),
+        pytest.param("gcc", "-mfpmath=387", "extra precision", marks=on_x86),
+        ("gcc", "-ffp-contract=fast", "fuses products"),
+        ("clang", "-ffp-contract=on", "fuses products"),
+        ("clang", "-funsafe-math-optimizations", "reorders sums"),
+        ("clang", "-Xclang -mreassociate", "reorders products"),
+        ("clang", "-freciprocal-math", "in place of dividing"),
+        ("clang", "-fno-signed-zeros", "sign of zero"),
+        ("clang", "-fno-honor-infinities", "no infinity"),
+    ],
+)
+def test_unsafe_math_is_found_in_the_built_code(device, tmp_path, compiler, flags, finding):
+    if not shutil.which(compiler) or ("fuses" in finding and not device.target.fma):
+        pytest.skip(f"needs {compiler}, and a CPU that can fuse")
+    device.load(constant(0))  # The launcher is built by now.
+    hidden = script(tmp_path / "wrapper", f'exec {compiler} "$@" {flags}')
+    message = error_of(constant(1), cache=str(tmp_path), compiler=hidden)
+    assert finding in message
+    assert "take fast-math" in message
+    assert not list(tmp_path.rglob("*.kernel"))
+
+
+def test_a_wrapper_that_turns_unsafe_later_is_caught(tmp_path, monkeypatch):
+    options = {
+        "cache": str(tmp_path),
+        "compiler": script(tmp_path / "wrapper", 'exec cc "$@" $MORE'),
+    }
+    CPUDevice(DeviceOptions(**options)).load(constant(1))
+    monkeypatch.setenv("MORE", "-fno-signed-zeros")
+    assert "sign of zero" in error_of(constant(2), **options)
+
+
+def test_a_changed_file_of_flags_builds_again(tmp_path):
+    for value in (1, 22):
+        (tmp_path / "flags").write_text(f"-DVALUE={value}")
+        device = CPUDevice(DeviceOptions(cache=str(tmp_path), flags=(f"@{tmp_path}/flags",)))
+        assert device.run(constant("VALUE"))[0].tolist() == [value]
+
+
+@on_x86
+def test_a_library_that_turns_on_flush_to_zero_leaves_the_process_as_it_was(tmp_path):
+    text = """
+    start = "__attribute__((constructor)) void start(void) { __builtin_ia32_ldmxcsr(0x9fc0); }"
+    made = program(kernel("*a = 1;", OUT, declarations=(start,)))
+    for flags in [("-Ofast", "-fno-fast-math"), ("-ffast-math",)] * 2:
+        try:
+            make_device(flags=flags).load(made)
+        except CompileError:
+            pass
+        print(sys.float_info.min / 2 > 0)
+    """
+    assert output_of(text, tmp_path).split() == ["True"] * 4
 
 
 @pytest.mark.parametrize("width", [16, 32, 64])

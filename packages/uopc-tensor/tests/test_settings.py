@@ -1,12 +1,13 @@
 """The environment variables, their scoped forms, and devices from other packages."""
 
+import platform
 import threading
 from types import SimpleNamespace
 
 import pytest
 
 from uopc.tensor import Tensor, devices, settings
-from uopc.tensor.config import Settings, current, from_environment
+from uopc.tensor.config import Settings, changed, current, from_environment
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,8 @@ from uopc.tensor.config import Settings, current, from_environment
         ({"UOPC_THREADS": "3", "UOPC_CHECK_JIT": "1"}, Settings(threads=3, check_jit=True)),
         ({"UOPC_OPT": "2", "UOPC_SEARCH_SECONDS": "90"}, Settings(opt=2, search_seconds=90)),
         ({"UOPC_DEVICE": "CUDA", "UOPC_CACHE": "a b"}, Settings(device="cuda", cache="a b")),
-        ({"CC": "clang", "CFLAGS": "-g '-DX=a b'"}, Settings(cc="clang", cflags=("-g", "-DX=a b"))),
+        ({"CC": "clang", "UOPC_CFLAGS": "-O1"}, Settings(cc="clang", cflags=("-O1",))),
+        ({"CFLAGS": "-g '-DX=a b'"}, Settings(inherited_cflags=("-g", "-DX=a b"))),
     ],
 )
 def test_variables_are_read(environment, want):
@@ -48,6 +50,16 @@ def test_scopes_nest_end_and_belong_to_their_thread():
     assert current() == before and seen[0].cflags == before.cflags
     with pytest.raises(ValueError, match="opt must be a whole number from 0 to 2"), settings(opt=7):
         pass
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+def test_only_flags_that_were_meant_for_uopc_narrow_the_target():
+    with settings(cflags=""):
+        native = devices.open_device("cpu").target
+        with changed(inherited_cflags=("-march=nocona", "-mtune=haswell")):
+            assert devices.open_device("cpu").target == native
+            with settings(cflags="-march=nocona"):
+                assert devices.open_device("cpu").target.isa == "sse2"
 
 
 def test_an_entry_point_adds_a_device(monkeypatch):

@@ -23,7 +23,10 @@ _RANGES: Final = {
 }
 _SWITCHES: Final = {"check_jit": range(2), "check_nan": range(2)}
 # All that a plan depends on.
-_PLAN_FIELDS: Final = ("opt", "threads", "cache", "cc", "cflags", "fuse_reduce", "search_seconds")
+_PLAN_FIELDS: Final = (
+    *("opt", "threads", "cache", "fuse_reduce", "search_seconds"),
+    *("cc", "cflags", "inherited_cflags"),
+)
 # Empty until some settings ask for Python lines, so that operations need not look the settings up.
 LINES_ASKED: Final[set[bool]] = set()
 
@@ -39,6 +42,7 @@ class Settings:
     cache: str | None = None
     cc: str | None = None
     cflags: tuple[str, ...] = ()
+    inherited_cflags: tuple[str, ...] = ()  # CFLAGS, which may be meant for other programs.
     fuse_reduce: bool = False
     check_jit: bool = False
     check_nan: bool = False
@@ -101,6 +105,7 @@ def settings(
         "cache": None if cache is None else os.fspath(cache),
         "cc": cc,
         "cflags": None if flags is None else tuple(flags),
+        "inherited_cflags": None if flags is None else (),
         "fuse_reduce": fuse_reduce,
         "check_jit": check_jit,
         "check_nan": check_nan,
@@ -137,16 +142,15 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
             fields[name] = int(text)
         elif name in ("opt", "debug") and _spells(plain := given.get(name.upper(), ""), allowed):
             fields[name] = int(plain)  # Other programs use these names for other things.
-    try:
-        flags = tuple(shlex.split(given.get("CFLAGS", "")))
-    except ValueError as error:
-        raise ValueError(f"CFLAGS cannot be split into words: {error}") from None
+    for name, variable in (("cflags", "UOPC_CFLAGS"), ("inherited_cflags", "CFLAGS")):
+        try:
+            fields[name] = tuple(shlex.split(given.get(variable, "")))
+        except ValueError as error:
+            raise ValueError(f"{variable} cannot be split into words: {error}") from None
     device = given.get("UOPC_DEVICE", "cpu").lower()
     if profile := given.get("UOPC_PROFILE"):
         fields["profile"] = os.path.abspath(profile)  # The process may change its folder.
-    return Settings(
-        device=device, cache=given.get("UOPC_CACHE"), cc=given.get("CC"), cflags=flags, **fields
-    )
+    return Settings(device=device, cache=given.get("UOPC_CACHE"), cc=given.get("CC"), **fields)
 
 
 def _spells(text: str, allowed: range) -> bool:

@@ -34,16 +34,20 @@ def installed_devices() -> list[str]:
 def open_device(name: str) -> Device:
     """The device under the current settings. Devices of one name can use each other's buffers."""
     chosen = current()
-    threads = chosen.threads or default_threads.get(name)
-    return _open(name, threads, chosen.cache, chosen.cc, chosen.cflags)
+    options = DeviceOptions(
+        threads=chosen.threads or default_threads.get(name),
+        cache=chosen.cache,
+        compiler=chosen.cc,
+        flags=chosen.cflags,
+        inherited_flags=chosen.inherited_cflags,
+    )
+    return _open(name, options)
 
 
 @lru_cache(maxsize=16)
-def _open(
-    name: str, threads: int | None, folder: str | None, compiler: str | None, flags: tuple[str, ...]
-) -> Device:
+def _open(name: str, options: DeviceOptions) -> Device:
     factory: Callable[[DeviceOptions], Device] = _entry_points()[name].load()
-    return factory(DeviceOptions(threads=threads, cache=folder, compiler=compiler, flags=flags))
+    return factory(options)
 
 
 @cache

@@ -45,8 +45,15 @@ def program_for(
 def context(device: Device, options: Options) -> str:
     """All that decides a program besides its graph. A search's outcome depends on more settings."""
     chosen = current()
-    timed = (chosen.cc, chosen.cflags, chosen.search_seconds) if options.opt == 2 else ()
-    return repr((_compiler_version(), device.target, options, *timed))
+    compiler = (chosen.cc, chosen.cflags, chosen.inherited_cflags)
+    timed = (*compiler, chosen.search_seconds) if options.opt == 2 else ()
+    return repr((_compiler_version(), _float_mode(), device.target, options, *timed))
+
+
+def _float_mode() -> tuple[bool, ...]:
+    """Constants are folded by Python, which another library may have told to round differently."""
+    tiny = sys.float_info.min
+    return tiny / 2 == 0, 1 + tiny > 1, 1 - tiny < 1
 
 
 def _name(graph: UOp, heading: str) -> str:

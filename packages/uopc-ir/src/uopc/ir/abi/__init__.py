@@ -158,12 +158,17 @@ class Program:
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceOptions:
-    """What an entry point in the group `uopc.devices` is called with. None asks for the default."""
+    """What an entry point in the group `uopc.devices` is called with. None asks for the default.
+
+    `flags` were chosen for uopc, and override the device's own. `inherited_flags` may have been set
+    for other programs, as `CFLAGS` is, so the device's own override them.
+    """
 
     threads: int | None = None
     cache: str | None = None
     compiler: str | None = None
     flags: tuple[str, ...] = ()
+    inherited_flags: tuple[str, ...] = ()
 
 
 class Buffer(Protocol):

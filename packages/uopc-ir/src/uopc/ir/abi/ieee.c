@@ -22,22 +22,25 @@ enum { IEEE_MODE = 0 };
 static inline unsigned long swap_float_mode(unsigned long mode) { return mode; }
 #endif
 
+/* These may be called before a sanitizer is ready. */
+#define PROBE static __attribute__((no_sanitize("thread"), unused))
+
 /* The same number, about which the compiler now knows nothing. */
-static inline float unknown_float(float number) {
+PROBE float unknown_float(float number) {
     volatile float hidden = number;
     return hidden;
 }
 
-static inline unsigned float_bits(float number) {
+PROBE unsigned float_bits(float number) {
     union { float number; unsigned bits; } both = {unknown_float(number)};
     return both.bits;
 }
 
 /* How this code was built to depart from IEEE arithmetic, or null. Each expression is one that a
  * compiler rewrites as soon as it may. Build it as the kernels are, and call it in IEEE_MODE. */
-__attribute__((noinline, unused)) static const char *unsafe_math(void) {
+PROBE __attribute__((noinline)) const char *unsafe_math(void) {
     float near_one = unknown_float(0x1.001p0f), largest = unknown_float(0x1p127f);
-    float nan = unknown_float(unknown_float(0) / unknown_float(0));
+    union { unsigned bits; float number; } nan = {0x7fc00000};
     volatile double tenth = 0.1;
     if (__FLT_EVAL_METHOD__ == 1 || __FLT_EVAL_METHOD__ == 2 || __FLT_EVAL_METHOD__ < 0)
         return "keeps extra precision";
@@ -46,7 +49,7 @@ __attribute__((noinline, unused)) static const char *unsafe_math(void) {
     if (float_bits(unknown_float(5) / 3) != 0x3fd55555) return "multiplies in place of dividing";
     if (float_bits(near_one * near_one - 0x1.002p0f)) return "fuses products into sums";
     if (float_bits(unknown_float(-0.0f) + 0.0f)) return "ignores the sign of zero";
-    if (!__builtin_isnan(nan)) return "assumes that there is no NaN";
+    if (!__builtin_isnan(unknown_float(nan.number))) return "assumes that there is no NaN";
     if (!__builtin_isinf(largest * 4)) return "assumes that there is no infinity";
     if (float_bits(unknown_float(0x1p-126f) / 2) != 0x400000) return "flushes subnormals";
     if (tenth == (double)unknown_float(0.1f)) return "rounds constants to single precision";
@@ -58,3 +61,4 @@ __attribute__((noinline, unused)) static const char *unsafe_math(void) {
     return 0;
 #endif
 }
+#undef PROBE

@@ -1,6 +1,9 @@
 """The C compiler: finding it, learning what it will enable, and building libraries with it.
 
-The instruction set comes from the compiler's own predefined macros, so it follows the user's flags.
+A command is CC, the inherited flags, the flags here, and the flags that were chosen for uopc. The
+last word wins, so what an environment sets for other programs costs no speed.
+
+The instruction set comes from the compiler's own predefined macros, so it follows all those flags.
 The answer is kept on disk, so a process whose kernels are all cached starts no compiler.
 """
 
@@ -17,19 +20,21 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from uopc.ir.abi import CompileError
+from uopc.ir.abi import CompileError, DeviceOptions
 from uopc.ir.abi.disk import DiskCache, digest
 from uopc.runtime.cpu import machine, sanitizer
 
 COMPILERS = ("gcc", "cc", "clang")
 FLAGS = (
     "-O2",
+    "-finline",
     "-ffp-contract=off",  # An expression must round the same way in every kernel.
     "-fwrapv",
     "-fno-math-errno",
     "-fno-strict-aliasing",  # The arena holds one type after another.
     "-Wno-psabi",  # Vectors never cross a library's edge.
     "-fPIC",
+    "-fvisibility=default",
     "-pipe",
 )
 LIBRARIES = ("-lm", "-pthread")
@@ -55,8 +60,9 @@ EXTENSIONS = {
     )
 } | {"__ARM_FEATURE_SVE": "sve", "__ARM_FEATURE_SVE2": "sve2"}
 
-# What -ffast-math, -Ofast and their parts define. CFLAGS may have been set for another program.
-FAST_MATH = {"__FAST_MATH__", "__ASSOCIATIVE_MATH__", "__RECIPROCAL_MATH__", "__FINITE_MATH_ONLY__"}
+# A flag such as -mno-avx2 outlasts a later -march, so those that the CPU has are asked for by name.
+VECTOR_UNITS = sorted(EXTENSIONS[macro] for macro in INSTRUCTION_SETS["avx512"][0])
+HARMLESS = ("-march=", "-mcpu=", "-mtune=", "-mno-")  # Before the flags here, they enable nothing.
 
 MESSAGE_CHARACTERS = 240  # Of the compiler's own words, in an error.
 
@@ -64,41 +70,45 @@ MESSAGE_CHARACTERS = 240  # Of the compiler's own words, in an error.
 class Compiler:
     """A working compiler and its flags. `fingerprint` stands for all that decides its output."""
 
-    def __init__(self, command: str | None, flags: Sequence[str], disk: DiskCache) -> None:
-        self._command = _find(command)
-        sanitizer.require_runtime([*self._command, *flags])
+    def __init__(self, options: DeviceOptions, disk: DiskCache) -> None:
+        self._command, flags = [*_find(options.compiler), *options.inherited_flags], options.flags
+        words = [*self._command, *flags]
+        sanitizer.require_runtime(words)
         model, features = machine.processor()
-        identity = digest(
-            "macros", *_stamps(self._command), *FLAGS, *flags, model, *sorted(features)
-        )
+        identity = digest(*self._command, *FLAGS, *flags, *_stamps(words), model, *sorted(features))
         answer = disk.get(f"{identity}.json")
         if answer is None:
-            answer = json.dumps(self._probe(flags)).encode()
+            answer = json.dumps(self._probe(flags, features)).encode()
             disk.put(f"{identity}.json", answer)
         native, version, macros = json.loads(answer)
         self._macros = set(macros)
         lacking = [name for macro, name in EXTENSIONS.items() if macro in macros]
         lacking = [name for name in lacking if name not in features]
-        chosen = not native or any(flag.startswith("-m") for flag in (*self._command, *flags))
+        chosen = not native or any(x.startswith("-m") and not x.startswith(HARMLESS) for x in words)
         if features and lacking and chosen:
             raise CompileError(
                 f"the compiler is set to use {', '.join(lacking)}, which this CPU lacks; "
-                "change CFLAGS"
+                "change CFLAGS or UOPC_CFLAGS"
             )
-        if not self._macros.isdisjoint(FAST_MATH):
-            raise CompileError("fast-math would give wrong numbers; take it out of CC and CFLAGS")
         self.isa = next(filter(self.supports, INSTRUCTION_SETS))
         self.fma = self.isa in ("avx512", "avx2", "neon")
-        self.debugging = "-g" in flags
-        plain = not flags and len(self._command) == 1  # A flag may bring a library of its own.
+        self.debugging = "-g" in words
+        self.forgone = [] if flags else self._forgone(features)
+        plain = len(words) == 1  # A flag may bring a library of its own.
         self._links_lightly = plain and sys.platform == "linux" and "__clang__" not in macros
         # Tuned for some CPUs, clang would split each 512-bit vector in two.
         wide = ["-mprefer-vector-width=512"] if self.isa == "avx512" else []
         # gcc 12 can misalign a slot below the stack pointer, and then use an aligned store on it.
         framed = ["-mno-red-zone"] if "__x86_64__" in macros else []
         self._flags = [*FLAGS, *native, *wide, *framed, *flags]
-        self.description = " ".join([shlex.join([*self._command, *flags]), version.strip('"')])
+        self.description = " ".join([shlex.join(words), version.strip('"')])
         self.fingerprint = digest(identity, version, *self._flags)
+
+    def _forgone(self, features: frozenset[str]) -> list[str]:
+        """What was asked for and is not enabled, as when a wrapper script has the last word."""
+        enabled = {EXTENSIONS.get(macro) for macro in self._macros}
+        fast = "__OPTIMIZE__" in self._macros and "__OPTIMIZE_SIZE__" not in self._macros
+        return ["-O2"] * (not fast) + sorted(features.intersection(VECTOR_UNITS) - enabled)
 
     def supports(self, isa: str) -> bool:
         return isa in INSTRUCTION_SETS and INSTRUCTION_SETS[isa][0] <= self._macros
@@ -135,13 +145,16 @@ class Compiler:
                 stderr=log,
             )
 
-    def _probe(self, flags: Sequence[str]) -> tuple[list[str], str, list[str]]:
-        """The flag that selects this CPU, the compiler's version, and its predefined macros."""
+    def _probe(
+        self, flags: Sequence[str], features: frozenset[str]
+    ) -> tuple[list[str], str, list[str]]:
+        """The flags that select this CPU, the compiler's version, and its predefined macros."""
         # On Arm and POWER the flag is -mcpu, and an old compiler may know neither.
-        choices = [["-march=native"], ["-mcpu=native"], []]
-        if os.uname().machine != "x86_64":
-            choices[:2] = choices[1::-1]
-        if any(flag.startswith(("-march=", "-mcpu=")) for flag in (*self._command, *flags)):
+        choices = [["-mcpu=native"], ["-march=native"], []]
+        if os.uname().machine == "x86_64":
+            units = [f"-m{name}" for name in VECTOR_UNITS if name in features]
+            choices[0] = ["-march=native", "-mtune=native", *units]
+        if any(flag.startswith(("-march=", "-mcpu=")) for flag in flags):
             choices = [[]]
         for native in choices:
             command = [*self._command, *FLAGS, *native, *flags, "-dM", "-E", "-x", "c", "-"]
@@ -187,7 +200,8 @@ def _find(command: str | None) -> list[str]:
     )
 
 
-def _stamps(command: Sequence[str]) -> list[str]:
-    """The command, with a size and a time for each program in it, which an upgrade changes."""
-    programs = [os.stat(path) for path in map(shutil.which, command) if path]
-    return [*command, *(f"{status.st_size} {status.st_mtime_ns}" for status in programs)]
+def _stamps(words: Sequence[str]) -> list[str]:
+    """A size and a time for each program and each @file of flags, which an upgrade changes."""
+    paths = [word[1:] if word.startswith("@") else shutil.which(word) for word in words]
+    files = [os.stat(path) for path in paths if path and os.path.exists(path)]
+    return [f"{status.st_size} {status.st_mtime_ns}" for status in files]

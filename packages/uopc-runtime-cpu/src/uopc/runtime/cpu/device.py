@@ -71,7 +71,7 @@ class CPUDevice:
         return run_on_arrays(self, program, arrays, scalars)
 
     def _start(self) -> tuple[Target, Loader]:
-        compiler = Compiler(self._options.compiler, self._options.flags, self._disk)
+        compiler = Compiler(self._options, self._disk)
         _, vector_bytes, registers = INSTRUCTION_SETS[compiler.isa]
         caches = machine.cache_bytes()
         target = Target(

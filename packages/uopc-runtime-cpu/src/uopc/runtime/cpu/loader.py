@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -17,12 +18,22 @@ from typing import Any
 
 from uopc.ir.abi import CompileError, Kernel
 from uopc.ir.abi.disk import DiskCache, digest
+from uopc.ir.abi.ieee import ieee_source
 from uopc.runtime.cpu import machine
 from uopc.runtime.cpu.compiler import Compiler
 from uopc.runtime.cpu.native import close_library, ffi, find_symbol, open_library
 
 RECENT_LIBRARIES = 64  # Kept though no executable needs them. Each is about five mappings.
 FILE_CHARACTERS = 2000  # Less source than this compiles faster than another compiler starts.
+
+PROBE = """
+__attribute__((no_sanitize("thread"))) const char *uopc_probe(void) {
+    unsigned long mode = swap_float_mode(IEEE_MODE);
+    const char *how = unsafe_math();
+    swap_float_mode(mode);
+    return how;
+}
+"""
 
 # The process has one launcher, and so one pool of threads. It is never unloaded.
 _launcher: dict[str, Any] = {}
@@ -46,9 +57,19 @@ class Loader:
         self._by_kernel = weakref.WeakValueDictionary[str, Library]()
         self._by_name = weakref.WeakValueDictionary[str, Library]()
         self._recent = OrderedDict[Library, None]()
+        self._probed = False
+        self._warned = False
 
     def load(self, kernels: Sequence[Kernel]) -> tuple[Any, list[Library], int]:
         """The launcher's entry point, each kernel's library, and how many kernels were compiled."""
+        if self.compiler.forgone and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"kernels will be slow: {self.compiler.description} will not build with "
+                f"{', '.join(self.compiler.forgone)}; set CC to a plain gcc or clang",
+                RuntimeWarning,
+                stacklevel=1,
+            )
         keys = [
             digest(self.compiler.fingerprint, kernel.symbol, *kernel.declarations, kernel.src)
             for kernel in kernels
@@ -57,10 +78,10 @@ class Loader:
         found = {key: library for key in distinct if (library := self._find(key))}
         missing = {key: kernel for key, kernel in distinct.items() if key not in found}
         files = _balance(missing, machine.cores()) if missing else []
-        images = self._build([_join([missing[key] for key in file]) for file in files])
-        for file, image in zip(files, images):
+        built = self._compile([_join([missing[key] for key in file]) for file in files])
+        for file, (image, library) in zip(files, built):
             name = f"{digest(*file)}.so"
-            library = self._by_name[name] = Library(self._open(image))
+            self._by_name[name] = library
             self._disk.put(name, image)
             for key in file:
                 found[key] = library
@@ -82,11 +103,29 @@ class Loader:
             library = self._by_name[name] = Library(handle)
         return library
 
+    def _compile(self, sources: list[str]) -> list[tuple[bytes, Library]]:
+        """The first build of each process carries a test of its arithmetic.
+
+        No flag is trusted to tell that, since a wrapper script can add any. Only what has passed is
+        stored, so a process that finds all its kernels in the cache has nothing to test.
+        """
+        if probing := bool(sources) and not self._probed:
+            sources[-1] += ieee_source() + PROBE
+        built = [(image, Library(self._open(image))) for image in self._build(sources)]
+        if probing:
+            if how := ffi.cast("Probe", find_symbol(built[-1][1].handle, "uopc_probe"))():
+                raise CompileError(
+                    f"the compiler is set so that it {ffi.string(how).decode()}, which would give "
+                    "wrong numbers; take fast-math and its like out of CC, CFLAGS and UOPC_CFLAGS"
+                )
+            self._probed = True
+        return built
+
     def _build(self, sources: list[str]) -> list[bytes]:
         """Compile sources, and beside them the launcher if this process still needs it."""
         if _launcher:
             return self.compiler.build(sources) if sources else []
-        source = "".join(
+        source = ieee_source() + "".join(
             Path(__file__).with_name(file).read_text(encoding="utf-8")
             for file in ("threads.c", "launch.c")
         )

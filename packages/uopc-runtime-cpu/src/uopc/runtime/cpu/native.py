@@ -20,6 +20,8 @@ ffi.cdef("""
     char *dlerror(void);
     int posix_memalign(void **memory, size_t alignment, size_t size);
     void free(void *memory);
+    int fegetenv(void *state);
+    int fesetenv(const void *state);
     void __asan_poison_memory_region(void *memory, size_t size);
 
     /* These mirror launch.c, which explains them. */
@@ -33,6 +35,7 @@ ffi.cdef("""
         long long buffer_count, launch_count, last_pause;
         long long threads, scratch_offset, scratch_stride, table_offset;
     } Plan;
+    typedef const char *(*Probe)(void);
     typedef long long (*Run)(const Plan *, const char *, const char *, long long, double *, char *);
 """)
 libc: Any = ffi.dlopen(None)
@@ -40,7 +43,10 @@ libc: Any = ffi.dlopen(None)
 # Looked up now: a first use goes through dlsym, which clears the message that dlerror would give,
 # and takes a lock of cffi's, which a finalizer or a forked child could find held.
 _dlopen, _dlsym, _dlclose, _dlerror = libc.dlopen, libc.dlsym, libc.dlclose, libc.dlerror
+_fegetenv, _fesetenv = libc.fegetenv, libc.fesetenv
 posix_memalign, free = libc.posix_memalign, libc.free
+
+FLOAT_STATE = ffi.typeof("long long[64]")  # More than any system's fenv_t.
 
 
 def open_library(image: bytes, folders: Sequence[Path], *, keep: bool = False) -> Any:
@@ -57,7 +63,7 @@ def open_library(image: bytes, folders: Sequence[Path], *, keep: bool = False) -
             ) as file:
                 file.write(image)
                 file.flush()
-                if handle := _dlopen(os.fsencode(file.name), os.RTLD_NOW | os.RTLD_LOCAL):
+                if handle := _open_keeping_float_mode(file.name):
                     return handle
                 reason = os.fsdecode(ffi.string(_dlerror())).removeprefix(f"{file.name}: ")
         except OSError as error:
@@ -67,6 +73,16 @@ def open_library(image: bytes, folders: Sequence[Path], *, keep: bool = False) -
         f"cannot load compiled code ({problem}); CC and CFLAGS must build for this machine, "
         "and TMPDIR must allow programs to run"
     )
+
+
+def _open_keeping_float_mode(path: str) -> Any:
+    """With some flags a compiler links in code that turns on flush-to-zero as the library loads."""
+    state = ffi.new(FLOAT_STATE)
+    _fegetenv(state)
+    try:
+        return _dlopen(os.fsencode(path), os.RTLD_NOW | os.RTLD_LOCAL)
+    finally:
+        _fesetenv(state)
 
 
 def find_symbol(handle: Any, symbol: str) -> Any:

@@ -7,6 +7,9 @@
  *
  * A worker reads `job` only while it holds a ticket. Until it reports that ticket the job cannot
  * end, so a worker that arrives late either finds no ticket or joins the next job properly.
+ *
+ * This file is compiled after the ABI's ieee.c. Every thread runs kernels in IEEE_MODE, or a result
+ * would depend on which thread ran a chunk.
  */
 
 #define _GNU_SOURCE
@@ -70,28 +73,6 @@ static void relax(void) {
     __asm__ volatile("isb");
 #endif
 }
-
-/* Another library may have told this thread to flush subnormals or to round differently, and then
- * a result would depend on which thread ran a chunk. Sets the mode, and returns the old one. */
-#if defined(__x86_64__)
-enum { IEEE_MODE = 0x1f80 };
-static uint64_t swap_float_mode(uint64_t mode) {
-    uint64_t old = __builtin_ia32_stmxcsr();
-    if ((old ^ mode) >> 6) __builtin_ia32_ldmxcsr(mode); /* The low six bits are only flags. */
-    return old;
-}
-#elif defined(__aarch64__)
-enum { IEEE_MODE = 0 };
-static uint64_t swap_float_mode(uint64_t mode) {
-    uint64_t old;
-    __asm__ volatile("mrs %0, fpcr" : "=r"(old));
-    if (old != mode) __asm__ volatile("msr fpcr, %0" : : "r"(mode));
-    return old;
-}
-#else
-enum { IEEE_MODE = 0 };
-static uint64_t swap_float_mode(uint64_t mode) { return mode; }
-#endif
 
 static int has_tickets(Thread *thread) {
     uint64_t share = thread->share;
