@@ -14,7 +14,7 @@ from uopc import nn
 from uopc.ir import UOp, dtypes, parse, range_, sink
 from uopc.lower import Options, lower
 from uopc.lower.account import account
-from uopc.tensor import Tensor, custom_kernel, explain, jit, operations, plan, settings
+from uopc.tensor import Tensor, custom_kernel, explain, jit, operations, plan, plans, settings
 from uopc.tensor.devices import installed_devices, open_device
 
 
@@ -179,6 +179,37 @@ def test_the_page_stands_alone_and_escapes_the_title(tmp_path):
     text = explain(function, path=tmp_path / "page.html").read_text("utf-8")
     assert "<h1>&lt;b&gt;?</h1>" in text and "<b>" not in text
     assert not re.search(r"\b(src|href)=|url\(|innerHTML", text)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jit], ids=["plain", "jitted"])
+def test_the_page_holds_no_weight_and_no_data(facts, wrap):
+    def page(number):
+        stored, filled = Tensor([number], requires_grad=True), Tensor.full((3,), number)
+        scalar, token = Tensor(number), int(number * 1000)
+
+        def function(x, given):
+            y = (x / given + stored * filled - scalar).clamp(-number, number)
+            y = y.pad([(1, 1)], value=number)
+            (y.masked_fill(y > 0, number) ** number).sum().backward([stored])
+            return y * y, stored.grad, x.long() == token, x.half() * number
+
+        function = wrap(function)
+        found = facts(function, Tensor([number, 1.0, 2.0]), number)
+        for part in found:
+            del part["roof"]
+        return re.sub(r'"seconds": [^,]+,', "", json.dumps(found))
+
+    first = page(271.828)
+    plans._PLANS.clear()
+    assert first == page(314.159)
+
+
+def test_the_page_keeps_the_permissions_and_the_link_of_the_old_one(tmp_path):
+    (real := tmp_path / "real.html").touch(0o600)
+    (link := tmp_path / "link.html").symlink_to(real)
+    explain(Tensor.square, ones(2), path=link)
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o600
+    assert real.read_text("utf-8").startswith("<!doctype html>")
 
 
 def test_mistakes_are_refused_before_the_call(tmp_path):

@@ -109,6 +109,16 @@ def test_a_profile_is_a_chrome_trace_after_every_run(tmp_path, monkeypatch):
     assert all(a <= b + 0.011 for a, b in itertools.pairwise(edges))
 
 
+def test_a_profile_holds_no_data(tmp_path):
+    x, path = Tensor([1.0, 2.0, 3.0, 4.0, 5.0]), tmp_path / "trace.json"
+    with settings(profile=path):
+        for mean in (271.828, 314.159):
+            (x.flip(0) - mean).realize()
+    reasons = [event["args"].get("reason") for event in json.loads(path.read_text())]
+    assert "a number changed, and is now a run-time argument" in reasons
+    assert "271" not in str(reasons) and "314" not in str(reasons)
+
+
 def test_a_profile_that_cannot_be_written_stops_the_run_before_it_starts(tmp_path):
     weight = Tensor([1.0], requires_grad=True)
     optimizer = nn.SGD([weight], lr=1.0)

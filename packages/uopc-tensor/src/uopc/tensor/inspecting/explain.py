@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import errno
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
+from uopc.ir import sink
+from uopc.ir.abi import Program
+from uopc.ir.abi.files import replacing
 from uopc.tensor import config
+from uopc.tensor.builds import Build
+from uopc.tensor.graph import plan_nodes
 from uopc.tensor.handle import TRACE, Handle
 from uopc.tensor.inspecting import page, sites
 from uopc.tensor.inspecting.runs import Run, Trial
 from uopc.tensor.jitting import trees
 from uopc.tensor.realize import realize
 from uopc.tensor.stages import Stages
+
+# Small whole numbers and halves shape kernels, as divisors and powers do, and give nothing away.
+_LARGEST_SHOWN: Final = 16
 
 
 def explain(
@@ -24,7 +33,8 @@ def explain(
 
     The page needs no other file and no network. It shows the kernels and why each value between
     them went to memory; each kernel's Python lines, passes, loops, source and time; a roofline
-    plot; and the arena. The call has its usual effects, such as a training step. Returns `path`.
+    plot; and the arena. The call has its usual effects, such as a training step. It holds no
+    weights and no data. Returns `path`.
     """
     if not callable(function):
         raise TypeError(f"explain: expected a function, got a {type(function).__name__}")
@@ -32,12 +42,15 @@ def explain(
         raise RuntimeError("explain: nothing runs in a jit trace; explain the jitted function")
     _require_writable(file := Path(path))
     name = getattr(function, "__name__", type(function).__name__)
-    seen: dict[int, page.Observation] = {}  # by the id of the program, which each one holds
+    seen: dict[int, page.Observation] = {}
+    programs: list[Program] = []  # Holding each keeps its id, the key in `seen`, from being reused.
 
     def watch(run: Run) -> None:
         if isinstance(run.executable, Stages):
             raise RuntimeError("explain: this plan sums over ranks; run it without mpiexec")
         if (key := id(run.program)) not in seen:
+            programs.append(run.program)
+            run = _without_data(run)
             graph, seconds = run.graph, Trial(run).best_seconds()
             notes = sites.notes(graph.order)
             observed = (tuple(graph.entries), notes, run.recipe, run.device, run.program, seconds)
@@ -52,8 +65,29 @@ def explain(
             f"explain: {name} ran no kernel; have it return the tensors that it makes, "
             "alone or in tuples, lists and dicts"
         )
-    file.write_text(page.render(str(name), list(seen.values())), encoding="utf-8")
+    with replacing(file) as stream:
+        stream.write(page.render(str(name), list(seen.values())).encode())
     return file
+
+
+def _without_data(run: Run) -> Run:
+    """The same run, by a program that takes as arguments the numbers that may be weights or data.
+
+    So neither they nor what the compiler would work out from them can be in any of its stages.
+    """
+    constants = {slot: x for slot, x in run.recipe.constants.items() if _is_plain(x)}
+    if len(constants) == len(run.recipe.constants):
+        return run
+    recipe = run.recipe._replace(constants=constants)
+    nodes = plan_nodes(tuple(run.graph.entries), constants)
+    graph = sink(*[nodes[at] for at in recipe.outputs])
+    built = Build(graph, run.device, recipe.options, recipe.donated)
+    executable = built.executable(run.inputs, run.numbers)
+    return run._replace(recipe=recipe, executable=executable, program=built.program)
+
+
+def _is_plain(number: float) -> bool:
+    return not math.isfinite(number) or (abs(number) <= _LARGEST_SHOWN and number % 0.5 == 0)
 
 
 def _compute(tree: Any) -> None:
@@ -64,9 +98,11 @@ def _compute(tree: Any) -> None:
 
 def _require_writable(file: Path) -> None:
     """Fail now, rather than after the call has had its effects."""
+    folder = file.resolve().parent  # A file is replaced by a rename there.
+    changed = [file, folder] if file.is_file() else [file if file.exists() else folder]
     if file.is_dir() or not file.parent.is_dir():
         code = errno.EISDIR if file.is_dir() else errno.ENOENT
-    elif not os.access(file if file.exists() else file.parent, os.W_OK):
+    elif not all(os.access(x, os.W_OK) for x in changed):
         code = errno.EACCES
     else:
         return

@@ -8,6 +8,7 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -40,7 +41,9 @@ def append(file: BinaryIO, run: Run, started: float, took: float, seconds: Seque
     """Add a run. A device reports only how long its kernels took, so they are laid end to end."""
     events = []
     if made := run.compilation:
-        events.append(_event(made.how, "compile", made.started, made.seconds, reason=made.reason))
+        # A profile is passed around, and a Python number may be a weight or data.
+        reason = re.sub(r"the number \S+ became \S+,", "a number changed,", made.reason)
+        events.append(_event(made.how, "compile", made.started, made.seconds, reason=reason))
     kernels = run.program.kernels
     name = f"{len(kernels)} kernel{'s' * (len(kernels) != 1)}"
     took = max(took, sum(seconds))
