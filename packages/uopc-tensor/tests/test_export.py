@@ -306,3 +306,13 @@ def test_the_command_exports_an_onnx_model(capsys):
     assert capsys.readouterr().out.endswith("input0: x, f32[2, 2]\noutput0: y, f32[2, 3]\n")
     build()
     assert outputs([np.array([1, 0, 1, 1], "f")])[0].tolist() == [1, 2, 3, 0, 0, 9]
+
+
+def test_the_command_escapes_the_names_in_a_model(capsys):
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        net (float[2] x) => (float[2] y) { y = Relu(x) }""")
+    model.graph.input[0].name = model.graph.node[0].input[0] = "x\x1b[2J\noutput9: forged"
+    onnx.save(model, "net.onnx")
+    assert main(["export", "net.onnx", "--target", TARGET]) == 0
+    assert capsys.readouterr().out.splitlines()[1] == r"input0: x\x1b[2J\noutput9: forged, f32[2]"

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib
 import re
+import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from uopc.cli.terminal import escaped
 from uopc.tensor import Tensor, export
 from uopc.tensor.targets import TARGET_NAMES
 
@@ -58,7 +60,8 @@ def run(arguments: Namespace) -> None:
         export(call, list(inputs.values()), arguments.out, arguments.name, target=arguments.target)
     except (RuntimeError, TypeError, IndexError) as error:  # What the model does is bad input too.
         raise ValueError(str(error)) from None
-    print(f"wrote {arguments.out / arguments.name}.c, .h and .safetensors for {arguments.target}")
+    stem = escaped(str(arguments.out / arguments.name))
+    print(f"wrote {stem}.c, .h and .safetensors for {arguments.target}")
     _list("input", {name: _described(tensor) for name, tensor in inputs.items()})
     _list("output", outputs)
 
@@ -69,9 +72,8 @@ def _fixed(name: str, shape: Sequence[int | str | None] | None) -> tuple[int, ..
     ]
     if None in sizes:
         example = ",".join(str(size or 1) for size in sizes)
-        raise ValueError(
-            f"the input {name!r} has free sizes; fix them, as in --shape {name}={example}"
-        )
+        flag = shlex.quote(f"{name}={example}")  # It is there to be pasted into a shell.
+        raise ValueError(f"the input {name!r} has free sizes; fix them, as in --shape {flag}")
     return tuple(size for size in sizes if size is not None)
 
 
@@ -81,4 +83,4 @@ def _described(tensor: Tensor) -> str:
 
 def _list(role: str, described: Mapping[str, str]) -> None:
     for position, (name, kind) in enumerate(described.items()):
-        print(f"{role}{position}: {name}, {kind}")
+        print(f"{role}{position}: {escaped(name)}, {kind}")
