@@ -1,17 +1,20 @@
 /* ---- IEEE arithmetic. Kernels rely on it, and a build or another library can take it away. ---- */
 
+/* These may be called before a sanitizer is ready. */
+#define UNWATCHED static __attribute__((no_sanitize("thread"), unused))
+
 /* A library may have told this thread to flush subnormals or to round differently. Sets the mode,
  * and returns the old one. */
 #if defined(__x86_64__)
 enum { IEEE_MODE = 0x1f80 };
-static inline unsigned long swap_float_mode(unsigned long mode) {
+UNWATCHED unsigned long swap_float_mode(unsigned long mode) {
     unsigned old = __builtin_ia32_stmxcsr();
     if ((old ^ mode) >> 6) __builtin_ia32_ldmxcsr((unsigned)mode); /* The low bits are flags. */
     return old;
 }
 #elif defined(__aarch64__)
 enum { IEEE_MODE = 0 };
-static inline unsigned long swap_float_mode(unsigned long mode) {
+UNWATCHED unsigned long swap_float_mode(unsigned long mode) {
     unsigned long old;
     __asm__ volatile("mrs %0, fpcr" : "=r"(old));
     if (old != mode) __asm__ volatile("msr fpcr, %0" : : "r"(mode));
@@ -19,26 +22,23 @@ static inline unsigned long swap_float_mode(unsigned long mode) {
 }
 #else
 enum { IEEE_MODE = 0 };
-static inline unsigned long swap_float_mode(unsigned long mode) { return mode; }
+UNWATCHED unsigned long swap_float_mode(unsigned long mode) { return mode; }
 #endif
 
-/* These may be called before a sanitizer is ready. */
-#define PROBE static __attribute__((no_sanitize("thread"), unused))
-
 /* The same number, about which the compiler now knows nothing. */
-PROBE float unknown_float(float number) {
+UNWATCHED float unknown_float(float number) {
     volatile float hidden = number;
     return hidden;
 }
 
-PROBE unsigned float_bits(float number) {
+UNWATCHED unsigned float_bits(float number) {
     union { float number; unsigned bits; } both = {unknown_float(number)};
     return both.bits;
 }
 
 /* How this code was built to depart from IEEE arithmetic, or null. Each expression is one that a
  * compiler rewrites as soon as it may. Build it as the kernels are, and call it in IEEE_MODE. */
-PROBE __attribute__((noinline)) const char *unsafe_math(void) {
+UNWATCHED __attribute__((noinline)) const char *unsafe_math(void) {
     float near_one = unknown_float(0x1.001p0f), largest = unknown_float(0x1p127f);
     union { unsigned bits; float number; } nan = {0x7fc00000};
     volatile double tenth = 0.1;
@@ -61,4 +61,4 @@ PROBE __attribute__((noinline)) const char *unsafe_math(void) {
     return 0;
 #endif
 }
-#undef PROBE
+#undef UNWATCHED
