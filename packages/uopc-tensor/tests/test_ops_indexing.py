@@ -87,7 +87,7 @@ def test_a_selection_is_no_alias():
     x = Tensor([1, 2, 3])
     before = x[:2]
     x[0] = 9
-    before[1] = 7
+    before += Tensor([0, 5])
     assert (x.tolist(), before.tolist()) == ([9, 2, 3], [1, 7])
 
 

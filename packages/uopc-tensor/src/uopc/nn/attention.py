@@ -48,6 +48,6 @@ class MultiheadAttention:
             project(x).unflatten(-1, (self.heads, dim // self.heads)).transpose(-2, -3)
             for project, x in ((self.q_proj, query), (self.k_proj, key), (self.v_proj, value))
         )
-        p = self.dropout if is_training() else 0.0
+        p = self.dropout if self.dropout and is_training() else 0.0
         attended = q.scaled_dot_product_attention(k, v, mask, p, is_causal)
         return self.out_proj(attended.transpose(-2, -3).flatten(-2))

@@ -115,6 +115,7 @@ class Sequential:
         self.layers = list(layers)
 
     def __call__(self, x: Tensor) -> Tensor:
+        result = x
         for layer in self.layers:
-            x = layer(x)
-        return x
+            result = layer(result)
+        return x.clone() if result is x and isinstance(x, Tensor) else result

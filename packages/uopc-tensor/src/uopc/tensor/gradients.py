@@ -17,7 +17,8 @@ from uopc.tensor.config import current
 from uopc.tensor.handle import TRACE, Handle, gradient_of, local, set_gradient
 from uopc.tensor.inspecting import sites
 from uopc.tensor.operations import apply
-from uopc.tensor.realize import realize
+from uopc.tensor.realize import realize, realize_parameters
+from uopc.tensor.transfers import copied
 from uopc.tensor.values import (
     CONSTANT,
     DERIVED,
@@ -48,6 +49,15 @@ class _Node(NamedTuple):
     sources: tuple[int, ...] = ()
 
 
+class _Part(NamedTuple):
+    """The values on its own device that one was derived from, each after its sources."""
+
+    order: list[Value]
+    structure: tuple[Any, ...]
+    positions: dict[Value, int]
+    copies: dict[Value, Value]  # Those that came from another device, and their origins.
+
+
 _Targets = tuple[
     tuple[int | None, Kind], ...
 ]  # Each one's position, if the loss reads it, and kind.
@@ -64,38 +74,92 @@ def backward(
             "check requires_grad, detach() and no_grad()"
         )
     with LOCK:
-        order, nodes, positions = _history(root)
-    owners = [value.owner() for value in order if value.role == LEAF and value.owner]
-    leaves = [leaf for leaf in owners if leaf is not None and leaf._value in positions]
-    targets = leaves if params is None else _targets(params)
+        parts = _parts(root)
+    values = [value for part in parts.values() for value in part.order]
+    owners = [value.owner() for value in values if value.role == LEAF and value.owner]
+    found = set(values)
+    alive = {id(leaf): leaf for leaf in owners if leaf is not None and leaf._value in found}
+    targets = list(alive.values()) if params is None else _targets(params)
     if TRACE.get() is None:
-        realize(leaves)  # Or a loop of updates that never looks at a value would be unrolled.
+        # Or a loop of updates that never looks at a value would be unrolled.
+        realize_parameters(alive.values())
     else:
-        _require_whole_history(order, targets)
+        _require_whole_history(values, targets)
     if not targets:
         return
-    wanted = tuple([(positions.get(each._value), each._value.kind) for each in targets])
-    operation, read = _differentiate(nodes, wanted, seed is not None)
-    if seed is not None:
-        order.append(local(seed)._value)
-    sources = tuple([order[at] for at in read])
-    role = DERIVED if differentiable else CONSTANT
-    whole = Value(operation.kind, role, None, operation, sources)
-    if current().lines:
-        forward = [known.site for known in sites.notes(order)]
-        sites.note(whole, functools.partial(_blame, nodes, wanted, seed is not None, forward))
+    start = None if seed is None else local(seed)._value
+    wanted = [target._value for target in targets]
     companions: list[Any] = []
-    for index, target in enumerate(targets):
-        value = Value(operation.kinds[index], role, None, pick(index), (whole,))
-        if (earlier := gradient_of(target)) is not None:
-            value = apply(_sum, [local(earlier)._value, value], {}, tracked=differentiable)
-        set_gradient(target, total := type(target)._of(value))
+    if len(parts) == 1:
+        shares = _gradients(parts[root], wanted, start, differentiable, companions)
+    else:
+        shares = _across_devices(parts, wanted, start, differentiable)
+    for target, share in zip(targets, shares, strict=True):
+        earlier = gradient_of(target)
+        share = _added(None if earlier is None else local(earlier)._value, share, differentiable)
+        set_gradient(target, total := type(target)._of(share))
         companions.append(weakref.ref(total))
     # Computing the gradients and the loss one by one would repeat most of the work each time.
-    whole.companions = companions
-    if root.kind.size == 1 and root.data is None:
+    if len(parts) == 1 and root.kind.size == 1 and root.data is None:
         companions.append(weakref.ref(root))
         root.companions = companions
+
+
+def _gradients(
+    part: _Part,
+    wanted: Sequence[Value],
+    seed: Value | None,
+    differentiable: bool,
+    companions: list[Any],
+) -> list[Value]:
+    """The lazy gradient of each wanted value. Any of them is computed with the `companions`."""
+    order, nodes, positions, _ = part
+    targets = tuple([(positions.get(value), value.kind) for value in wanted])
+    operation, read = _differentiate(nodes, targets, seed is not None)
+    order = order if seed is None else [*order, seed]
+    role = DERIVED if differentiable else CONSTANT
+    whole = Value(operation.kind, role, None, operation, tuple([order[at] for at in read]))
+    whole.companions = companions
+    if current().lines:
+        forward = [known.site for known in sites.notes(order)]
+        sites.note(whole, functools.partial(_blame, nodes, targets, seed is not None, forward))
+    return [Value(kind, role, None, pick(k), (whole,)) for k, kind in enumerate(operation.kinds)]
+
+
+def _across_devices(
+    parts: dict[Value, _Part], wanted: Sequence[Value], seed: Value | None, differentiable: bool
+) -> list[Value]:
+    """The same for a history with copies. A copy's gradient is computed at once, and sent back."""
+    # A copy is made after its origin, so this order has each part before those that copy from it.
+    roots, useful = sorted(parts, key=lambda root: root.made), set[Value]()
+    for root in roots:
+        positions, origins = parts[root].positions, parts[root].copies.values()
+        if any(value in positions for value in wanted) or not useful.isdisjoint(origins):
+            useful.add(root)
+    seeds: dict[Value, Value] = {}
+    totals: dict[Value, Value] = {}
+    for root in filter(useful.__contains__, reversed(roots)):
+        part = parts[root]
+        own = [value for value in wanted if value in part.positions]
+        copies = [copy for copy, origin in part.copies.items() if origin in useful]
+        shares = _gradients(part, own + copies, seeds.get(root, seed), differentiable, [])
+        if copies:
+            realize([Handle._of(share) for share in shares])
+        for value, share in zip(own, shares):
+            totals[value] = _added(totals.get(value), share, differentiable)
+        for copy, share in zip(copies, shares[len(own) :], strict=True):
+            origin = part.copies[copy]
+            share = copied(share, origin.kind.device, tracked=differentiable)
+            seeds[origin] = _added(seeds.get(origin), share, differentiable)
+    return [totals.get(value) or apply(_zeros, [value], {}, tracked=False) for value in wanted]
+
+
+def _added(earlier: Value | None, later: Value, differentiable: bool) -> Value:
+    return later if earlier is None else apply(_sum, [earlier, later], {}, tracked=differentiable)
+
+
+def _zeros(like: UOp) -> UOp:
+    return like.const_like(0)
 
 
 def _sum(earlier: UOp, later: UOp) -> UOp:
@@ -120,11 +184,21 @@ def _require_whole_history(order: list[Value], targets: list[Handle]) -> None:
             )
 
 
-def _history(root: Value) -> tuple[list[Value], tuple[Any, ...], dict[Value, int]]:
-    """The values that `root` was derived from, each after its sources, and their structure."""
+def _parts(root: Value) -> dict[Value, _Part]:
+    """The history of `root`, and that of the origin of each copy from another device."""
+    parts, waiting = dict[Value, _Part](), [root]
+    while waiting:
+        if (value := waiting.pop()) not in parts:
+            parts[value] = _history(value)
+            waiting += parts[value].copies.values()
+    return parts
+
+
+def _history(root: Value) -> _Part:
     order: list[Value] = []
     nodes: list[Any] = []
     positions: dict[Value, int] = {}
+    copies: dict[Value, Value] = {}
     stack: list[tuple[Value | None, Iterator[Value]]] = [(None, iter((root,)))]
     while stack:
         value, pending = stack[-1]
@@ -133,7 +207,12 @@ def _history(root: Value) -> tuple[list[Value], tuple[Any, ...], dict[Value, int
                 continue
             if source.expired:
                 raise RuntimeError(_EXPIRED)
-            if source.role == DERIVED and source.step is not None:
+            if source.origin is not None:
+                if (origin := source.origin()) is not None and not origin.expired:
+                    copies[source] = origin
+                elif source.role == DERIVED:
+                    raise RuntimeError(_EXPIRED)
+            elif source.role == DERIVED and source.step is not None:
                 stack.append((source, iter(source.sources)))
                 break
             positions[source] = len(order)
@@ -145,7 +224,7 @@ def _history(root: Value) -> tuple[list[Value], tuple[Any, ...], dict[Value, int
                 nodes.append((value.kind, value.step, tuple([positions[s] for s in value.sources])))
                 positions[value] = len(order)
                 order.append(value)
-    return order, tuple(nodes), positions
+    return _Part(order, tuple(nodes), positions, copies)
 
 
 @functools.lru_cache(maxsize=_MAX_STRUCTURES)

@@ -8,12 +8,14 @@ from __future__ import annotations
 import threading
 import weakref
 from contextvars import ContextVar
-from typing import Final, Protocol, Self, TypeVar
+from typing import Final, Protocol, Self, TypeAlias, TypeVar
 
 from uopc.tensor.history import expire
 from uopc.tensor.values import ASSIGN, CONSTANT, LEAF, LOCK, Value
 
 _Handle = TypeVar("_Handle", bound="Handle")
+# The tensors that one would share its memory with in PyTorch: the nearest, and that one's bases.
+Bases: TypeAlias = "tuple[weakref.ref[Handle], Bases] | None"
 
 
 class Tracer(Protocol):
@@ -40,6 +42,7 @@ class _Assigned(threading.local):
 
     def __init__(self) -> None:
         self.handles: list[weakref.ref[Handle]] = []
+        self.since = 0  # The tick at which a plan last took them all.
 
 
 ASSIGNED: Final = _Assigned()
@@ -48,8 +51,9 @@ ASSIGNED: Final = _Assigned()
 class Handle:
     """A name for a value."""
 
-    __slots__ = ("__weakref__", "_grad", "_value")
+    __slots__ = ("__weakref__", "_bases", "_grad", "_value")
     _value: Value
+    _bases: Bases
     _grad: Self | None
 
     @classmethod
@@ -59,7 +63,7 @@ class Handle:
         return handle
 
     def _start(self, value: Value) -> None:
-        self._value, self._grad = value, None
+        self._value, self._grad, self._bases = value, None, None
         if value.role == LEAF:
             value.owner = weakref.ref(self)
         if (trace := TRACE.get()) is not None:
@@ -70,6 +74,25 @@ def local(handle: _Handle) -> _Handle:
     """The tensor to read or write in place of `handle`: itself, except in a trace."""
     trace = TRACE.get()
     return handle if trace is None else trace.local(handle)
+
+
+def mark_view(view: _Handle, base: Handle) -> _Handle:
+    """Note that PyTorch would make `view` share the memory of `base`, and return it."""
+    further = base._bases
+    while further is not None and further[0]() is None:
+        further = further[1]
+    view._bases = weakref.ref(base), further
+    return view
+
+
+def viewed(handle: Handle) -> list[Handle]:
+    """The living tensors that this is a view of. In PyTorch, a write to it would change them."""
+    found, bases = [], handle._bases
+    while bases is not None:
+        reference, bases = bases
+        if (base := reference()) is not None:
+            found.append(base)
+    return found
 
 
 def gradient_of(handle: _Handle) -> _Handle | None:

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import itertools
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
 from uopc.ir.abi import CHECK_ERRORS
+from uopc.tensor.failures import take_back
 from uopc.tensor.graph import Graph
 from uopc.tensor.handle import ASSIGNED, Handle, assign, undo_assign
 from uopc.tensor.history import watch
 from uopc.tensor.plans import commit, plan_for
-from uopc.tensor.values import ASSIGN, DERIVED, KEY, LOCK, Same, Value
+from uopc.tensor.values import ASSIGN, DERIVED, KEY, LOCK, Same, Value, tick
 
 _FAILED_CHECKS: Final[tuple[type[Exception], ...]] = (*CHECK_ERRORS.values(), FloatingPointError)
 
@@ -33,16 +35,16 @@ ALONE: Final = references([object()])[0]
 def realize(handles: Iterable[Handle], updates: Sequence[tuple[Handle, Value]] = ()) -> None:
     """Compute these tensors, and those that this thread has assigned lazily.
 
-    If a check fails, the assignments that cannot be computed are taken back. `updates` are lazy
-    values to assign and compute too. On any failure, none of them is assigned.
+    `updates` are lazy values to assign and compute too. On any failure, none of them is assigned.
+    If a check fails, the assignments that belong to the failed computation are taken back.
     """
     handles = [handle for handle in handles if handle._value.data is None]
     handles += [handle for handle, _ in updates]
     if not handles:
         return
-    waiting = [handle for reference in ASSIGNED.handles if (handle := reference()) is not None]
+    handles += _assigned()
+    since, ASSIGNED.since = ASSIGNED.since, tick()
     ASSIGNED.handles.clear()
-    handles += [handle for handle in waiting if handle._value.step is ASSIGN]
     try:
         for handle, value in updates:
             assign(handle, value, urgent=False)
@@ -52,16 +54,33 @@ def realize(handles: Iterable[Handle], updates: Sequence[tuple[Handle, Value]] =
             if handle._value.sources[:1] == (value,):
                 undo_assign(handle)
         if type(error) in _FAILED_CHECKS:
-            _undo_failing(handles)
+            wanted = [handle._value for handle in handles] + [value for _, value in updates]
+            if undone := take_back(handles, wanted, since, _fails):
+                error.add_note(f"Assignments that were taken back with this run: {undone}")
         raise
 
 
-def _undo_failing(handles: list[Handle]) -> None:
-    for handle in handles:
-        while handle._value.step is ASSIGN and handle._value.data is None:
-            if not _fails(handle._value):
-                break
-            undo_assign(handle)
+def realize_assigned() -> None:
+    """Compute the tensors that this thread has assigned lazily."""
+    realize(_assigned())
+    ASSIGNED.handles, ASSIGNED.since = [], tick()
+
+
+def realize_parameters(leaves: Iterable[Handle]) -> None:
+    """Compute these, and what was assigned before them. What came later may yet be taken back."""
+    if waiting := [leaf for leaf in leaves if leaf._value.data is None]:
+        last = max(ASSIGNED.since, *[leaf._value.made for leaf in waiting])
+        later = [weakref.ref(handle) for handle in _assigned() if handle._value.made > last]
+        ASSIGNED.handles = [weakref.ref(each) for each in _assigned() if each._value.made <= last]
+        try:
+            realize(waiting)
+        finally:
+            ASSIGNED.handles, ASSIGNED.since = later, last
+
+
+def _assigned() -> list[Handle]:
+    alive = [handle for reference in ASSIGNED.handles if (handle := reference()) is not None]
+    return [handle for handle in alive if handle._value.step is ASSIGN]
 
 
 def _fails(value: Value) -> bool:

@@ -6,11 +6,12 @@ Its operations are in `uopc.tensor.ops`, one file for each family.
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Final, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from uopc.ir import DType, UOp, dtypes
 from uopc.ir.dtype import Number
@@ -18,17 +19,28 @@ from uopc.ir.ops import Shape
 from uopc.tensor import arrays, gradients, randomness
 from uopc.tensor.devices import device_name
 from uopc.tensor.graph import expression
-from uopc.tensor.handle import TRACE, Handle, assign, gradient_of, local, set_gradient
+from uopc.tensor.handle import (
+    TRACE,
+    Handle,
+    assign,
+    gradient_of,
+    local,
+    mark_view,
+    set_gradient,
+    viewed,
+)
+from uopc.tensor.interop import Interop
 from uopc.tensor.modes import GRADIENTS
 from uopc.tensor.operations import apply
 from uopc.tensor.ops import Operations
 from uopc.tensor.ops.base import Function, Operand, Scalar
 from uopc.tensor.promotion import number_dtype, promote
 from uopc.tensor.realize import is_known, realize
+from uopc.tensor.transfers import copied
 from uopc.tensor.values import CONSTANT, DERIVED, LEAF, LOCK, Value, number_value
 
 
-class Tensor(Handle, Operations):
+class Tensor(Handle, Interop, Operations):
     """A lazy array: operations record what to compute, and reading a result compiles and runs it.
 
     `data` is copied. Unless `dtype` says otherwise, an array keeps its type, Python's ints are
@@ -36,7 +48,6 @@ class Tensor(Handle, Operations):
     """
 
     __slots__ = ()
-    __array_priority__ = 1000  # So that `array * tensor` is a tensor.
 
     def __init__(
         self,
@@ -121,16 +132,15 @@ class Tensor(Handle, Operations):
         return self.numpy().item()
 
     def to(self, device: str | DType) -> Self:
-        """This tensor on a device, or in a dtype. A copy of a parameter is a new parameter."""
+        """The elements on a device, or in a dtype. Gradients pass back through the copy.
+
+        A parameter that is moved gives a new parameter, and one that is there already itself.
+        """
         if isinstance(device, DType):
             return self.cast(device)
         if device_name(device) == self.device:
-            return self
-        role = local(self)._value.role
-        if role == DERIVED and GRADIENTS.get():
-            raise ValueError("to: gradients do not cross between devices; detach() the tensor")
-        value = arrays.store(arrays.fetch(self._computed()), self.dtype, device)
-        return self._of(_as_leaf(value) if role == LEAF else value)
+            return self if local(self)._value.role == LEAF else self.clone()
+        return self._of(copied(self._computed(), device, tracked=GRADIENTS.get()))
 
     # Changing.
 
@@ -139,13 +149,15 @@ class Tensor(Handle, Operations):
 
         Expressions that were built from this tensor keep its old elements.
         """
+        if self._bases is not None and sys.getrefcount(self) < _NAMED:
+            self._require_own("assign")  # As in `x[0].assign(v)`, nobody could see the change.
         if not isinstance(value, Tensor):
-            value = Tensor(value, self.dtype, device=self.device)
+            value = self._elements("assign", value)
         if value._value.kind is not self._value.kind:
             fits = all(n in (1, m) for n, m in zip(value.shape[::-1], self.shape[::-1]))
             if not fits or value.ndim > self.ndim or value.dtype is not self.dtype:
-                given, own = value._value.kind, self._value.kind
-                raise ValueError(f"assign: a tensor of {own} cannot take a value of {given}")
+                new, own = value._value.kind, self._value.kind
+                raise ValueError(f"assign: a tensor of {own} cannot take a value of {new}")
             value = value.detach().to(self.device).broadcast_to(self.shape)
         assign(local(self), local(value)._value)
         return self
@@ -160,9 +172,26 @@ class Tensor(Handle, Operations):
             assign(target, source, urgent=target._value.role == LEAF)
         return self
 
+    def _elements(self, name: str, data: Any) -> Self:
+        # Beside u64, NumPy would take a list of large and small integers for floats.
+        if not self.dtype.is_float and _array_dtype(data, {self.dtype}) is None:
+            array = np.asarray(data)
+            if array.size and (array.dtype.kind == "f" or array.dtype.name == "bfloat16"):
+                raise TypeError(
+                    f"{name}: cannot put a float into {self._value.kind}; cast it first"
+                )
+        return type(self)(data, self.dtype, device=self.device)
+
+    def _require_own(self, name: str) -> None:
+        if self._bases is not None and viewed(self):
+            raise RuntimeError(
+                f"{name}: this is a view of another tensor, which would not change; index that "
+                "one once, as in x[0, 1] = v, or clone() this one to change it alone"
+            )
+
     def detach(self) -> Self:
         """The same elements, through which no gradient passes."""
-        return self._of(local(self)._value.alias())
+        return mark_view(self._of(local(self)._value.alias()), self)
 
     def clone(self) -> Self:
         """The same elements in a tensor of its own, through which gradients pass."""
@@ -249,6 +278,9 @@ class Tensor(Handle, Operations):
         operands = operand_values((self, *others), self._value.kind.device)
         return self._of(apply(fn, operands, static, tracked=GRADIENTS.get()))
 
+    def _view(self, fn: Function, /, *others: Operand, **static: Hashable) -> Self:
+        return mark_view(self._apply(fn, *others, **static), self)
+
     @classmethod
     def _create(
         cls,
@@ -319,21 +351,6 @@ class Tensor(Handle, Operations):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False:
-            raise ValueError("a tensor cannot become an array without a copy")
-        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
-
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        if copy is False:
-            raise BufferError("a tensor's memory is never shared; allow a copy")
-        if self.dtype is dtypes.bf16:
-            raise BufferError("a bf16 tensor cannot be exported; call float() first")
-        return self.numpy().__dlpack__(**options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return np.empty(0).__dlpack_device__()
-
     def __copy__(self) -> Self:
         value = local(self)._value
         return self._of(value.alias(LEAF if value.role == LEAF else CONSTANT))
@@ -349,6 +366,20 @@ class Tensor(Handle, Operations):
         array, dtype, requires_grad, device = state
         value = arrays.store(np.asarray(array, arrays.STORED_AS[dtype]), dtype, device_name(device))
         self._start(_as_leaf(value) if requires_grad else value)
+
+
+class _Probe:
+    def references(self) -> int:
+        return sys.getrefcount(self)
+
+
+def _references_if_named() -> int:
+    probe = _Probe()
+    return probe.references()
+
+
+# The reference count of `self` in a method, if the caller has a name for it. Fewer mean none.
+_NAMED: Final = _references_if_named()
 
 
 def _as_leaf(value: Value) -> Value:
@@ -369,7 +400,7 @@ def operand_values(operands: Sequence[Any], device: str) -> list[Value]:
     """The value of each operand. A Python number takes its dtype from the tensors beside it."""
     trace = TRACE.get()
     values: list[Any] = []
-    numbers = []
+    numbers, listed = [], []
     for operand in operands:
         if isinstance(operand, Tensor):
             values.append((operand if trace is None else trace.local(operand))._value)
@@ -379,15 +410,30 @@ def operand_values(operands: Sequence[Any], device: str) -> list[Value]:
             numbers.append(len(values))
             values.append(operand.item() if isinstance(operand, np.generic) else operand)
         elif isinstance(operand, list | tuple | range) or hasattr(operand, "__array__"):
-            values.append(arrays.upload(operand, None, device))
+            listed.append(len(values))
+            values.append(operand)
         else:
             raise TypeError(f"expected a tensor or a number, got a {type(operand).__name__}")
+    if listed:
+        types = {value.kind.dtype for value in values if type(value) is Value and value.kind.device}
+        for at in listed:
+            values[at] = arrays.upload(values[at], _array_dtype(values[at], types), device)
     if numbers:
         tensors = [value for value in values if type(value) is Value and value.kind.device]
         beside = promote(*[tensor.kind.dtype for tensor in tensors])
         for at in numbers:
             values[at] = number_value(values[at], number_dtype(values[at], beside))
     return values
+
+
+def _array_dtype(data: Any, beside: set[DType]) -> DType | None:
+    """The dtype of an array or a list beside tensors, where its default would not do."""
+    if dtypes.f64 in beside and np.asarray(data).dtype == np.float64:
+        return dtypes.f64
+    if dtypes.u64 in beside and isinstance(data, list | tuple | range):
+        elements = np.asarray(data, object).flat
+        return dtypes.u64 if all(type(x) is int and x >= 0 for x in elements) else None
+    return None
 
 
 def _exact_number(number: Any, dtype: DType) -> Value:

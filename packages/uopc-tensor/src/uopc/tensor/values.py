@@ -7,6 +7,7 @@ UOp body. The UOp graph of a whole expression is put together only when no cache
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import sys
@@ -28,6 +29,10 @@ if hasattr(os, "register_at_fork"):
 
 # A value's role in differentiation: none, computed from a parameter, or a parameter.
 CONSTANT, DERIVED, LEAF = range(3)
+
+
+# Numbers the values in the order in which they are made.
+tick: Final = itertools.count().__next__
 
 
 class Kind:
@@ -146,11 +151,12 @@ class Value:
     placeholder in a trace. A DERIVED value keeps its step and sources once it has data, as its
     history, until it expires. `owner` is a weak reference to the tensor whose LEAF this is.
     `companions` give values to compute whenever this one is, if they are still alive.
+    `origin` is a weak reference to the value on another device that its gradient goes on to.
     """
 
     __slots__ = (
         *("__weakref__", "companions", "data", "dependents", "expired"),
-        *("kind", "owner", "role", "sources", "step"),
+        *("kind", "made", "origin", "owner", "role", "sources", "step"),
     )
 
     def __init__(
@@ -166,7 +172,9 @@ class Value:
         self.data = data
         self.step = step
         self.sources = sources
+        self.made = tick()
         self.expired = False
+        self.origin: Callable[[], Value | None] | None = None
         self.owner: Callable[[], Any] | None = None
         self.dependents: list[weakref.ref[Value]] | None = None
         self.companions: Sequence[Callable[[], Any]] = ()

@@ -16,7 +16,7 @@ from uopc.tensor.jitting.bindings import Bindings
 from uopc.tensor.jitting.replay import Replay
 from uopc.tensor.jitting.staleness import difference
 from uopc.tensor.jitting.tracing import Recording, record
-from uopc.tensor.modes import GRADIENTS, TRAINING
+from uopc.tensor.modes import modes
 from uopc.tensor.values import LOCK
 
 _Arguments = ParamSpec("_Arguments")
@@ -83,8 +83,7 @@ class _Jitted:
         arguments = list(tensors.values())
         key = (
             named,
-            TRAINING.get(),
-            GRADIENTS.get(),
+            *modes(),
             chosen.key,
             chosen.device,
             chosen.lines,

@@ -94,8 +94,10 @@ def probability(name: str, what: str, value: Any, beside: DType) -> Scalar:
 
 
 def fitted(value: Operand, dtype: DType) -> Operand:
-    """A value to be written among elements of `dtype`. A Python int has to fit it."""
-    return Scalar(value, dtype) if isinstance(value, int) and dtype.is_int else value
+    """A value to be written among elements of `dtype`. An integer has to fit it."""
+    if isinstance(value, int | numbers.Integral) and dtype.is_int:
+        return Scalar(int(value), dtype)
+    return value
 
 
 def one_of(name: str, what: str, value: str, *choices: str) -> str:

@@ -71,11 +71,18 @@ class TensorBase:
     def detach(self) -> Self:
         raise NotImplementedError
 
+    def clone(self) -> Self:
+        raise NotImplementedError
+
     def tolist(self) -> Any:
         raise NotImplementedError
 
     def _apply(self, fn: Function, /, *others: Operand, **static: Hashable) -> Self:
         """The tensor `fn(self, *others, **static)`. Arrays and lists become tensors first."""
+        raise NotImplementedError
+
+    def _view(self, fn: Function, /, *others: Operand, **static: Hashable) -> Self:
+        """`_apply`, for a result that in PyTorch would share this tensor's memory."""
         raise NotImplementedError
 
     @classmethod
@@ -112,4 +119,12 @@ class TensorBase:
 
         Gradients flow through to `value`, unless this tensor is a leaf that requires one.
         """
+        raise NotImplementedError
+
+    def _elements(self, name: str, data: Any) -> Self:
+        """Numbers, lists or an array as a tensor to write into this one. They have to fit it."""
+        raise NotImplementedError
+
+    def _require_own(self, name: str) -> None:
+        """Refuse a write to a view of a tensor that is still alive, and would not get it."""
         raise NotImplementedError

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any, Final, Self
 
+import numpy as np
+
 from uopc.ir import Ops, UOp, dtypes
 from uopc.tensor.modes import GRADIENTS
 from uopc.tensor.ops.arguments import fitted
@@ -54,17 +56,21 @@ def _is_mask(item: object) -> bool:
 class Indexing(Pieces):
     """`x[key]` and `x[key] = value`, with integers, slices, None, `...`, and int or bool arrays.
 
-    The result is a new value, never an alias. A negative index counts from the end. Of several
-    writes to one place, the last wins.
+    The result is a new value, never an alias, so `x[0][1] = 5` is an error. A negative index counts
+    from the end. Of several writes to one place, the last wins.
     """
 
     __slots__ = ()
 
     def __getitem__(self, key: Any) -> Self:
         parsed, operands = self._parsed(self._items(key))
-        return self._apply(getitem, *operands, key=parsed)
+        copies = any(isinstance(index, TensorBase) and index.ndim for index in operands)
+        return (self._apply if copies else self._view)(getitem, *operands, key=parsed)
 
     def __setitem__(self, key: Any, value: Operand) -> None:
+        self._require_own("index assignment")
+        if isinstance(value, list | tuple | range | np.ndarray):
+            value = self._elements("index assignment", value)
         items, value = self._items(key), fitted(value, self.dtype)
         mask, is_scalar = (
             items[0],

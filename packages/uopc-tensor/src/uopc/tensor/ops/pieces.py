@@ -183,7 +183,7 @@ class Pieces(TensorBase):
 
     def shrink(self, spans: Pairs) -> Self:
         """The block given by a (start, stop) for each axis, first axis first. None keeps all."""
-        return self._apply(_shrink, spans=_pairs("shrink", spans, self.shape))
+        return self._view(_shrink, spans=_pairs("shrink", spans, self.shape))
 
     def pad(self, margins: Pairs, value: Operand | None = None, mode: str = "constant") -> Self:
         """With a (before, after) margin for each axis, first axis first. A negative one crops.
@@ -219,7 +219,7 @@ class Pieces(TensorBase):
         if sum(counts) != length or min(counts, default=0) < 0:
             raise ValueError(f"split: cannot cut axis {axis} of {self.shape} into parts of {sizes}")
         edges = itertools.pairwise([0, *itertools.accumulate(counts)])
-        return tuple([self._apply(_piece, axis=axis, start=a, stop=b) for a, b in edges])
+        return tuple([self._view(_piece, axis=axis, start=a, stop=b) for a, b in edges])
 
     @axis_or_dim
     def chunk(self, chunks: int, axis: int = 0) -> tuple[Self, ...]:
@@ -233,7 +233,7 @@ class Pieces(TensorBase):
     def unbind(self, axis: int = 0) -> tuple[Self, ...]:
         """Every slice along `axis`, without that axis."""
         axis, length = self._length("unbind", axis)
-        return tuple([self._apply(_layer, axis=axis, at=at) for at in range(length)])
+        return tuple([self._view(_layer, axis=axis, at=at) for at in range(length)])
 
     @classmethod
     def _parts(cls, name: str, tensors: Iterable[Self]) -> list[Self]:
@@ -291,4 +291,4 @@ class Pieces(TensorBase):
     def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
         """The elements at (i, i + offset) in axes `dim1` and `dim2`, as a new last axis."""
         offset, a, b = integers("diagonal", (offset, dim1, dim2))
-        return self._apply(_diagonal, offset=offset, a=a, b=b)
+        return self._view(_diagonal, offset=offset, a=a, b=b)

@@ -223,7 +223,7 @@ class Randomness(TensorBase):
         """
         share = probability("dropout", "p", p, self.dtype)
         if not share.value or not (is_training() if training is None else training):
-            return self
+            return self.clone()
         return self._draw(dropout, self, share)
 
     def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:

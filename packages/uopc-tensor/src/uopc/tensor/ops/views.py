@@ -127,7 +127,7 @@ class Views(TensorBase):
 
     def reshape(self, *shape: Sizes) -> Self:
         """The elements in row-major order, in another shape. One size may be -1: what is left."""
-        return self._apply(_reshape, shape=unpacked("reshape", shape))
+        return self._view(_reshape, shape=unpacked("reshape", shape))
 
     view = reshape
 
@@ -137,36 +137,36 @@ class Views(TensorBase):
 
     def flatten(self, start: int = 0, end: int = -1) -> Self:
         """The axes from `start` to `end`, both included, as one."""
-        return self._apply(_flatten, start=integer("flatten", start), end=integer("flatten", end))
+        return self._view(_flatten, start=integer("flatten", start), end=integer("flatten", end))
 
     @axis_or_dim
     def unflatten(self, axis: int, sizes: Sizes) -> Self:
         """One axis as several, of `sizes`. One size may be -1."""
         sizes = integers("unflatten", sizes)
-        return self._apply(_unflatten, axis=integer("unflatten", axis), sizes=sizes)
+        return self._view(_unflatten, axis=integer("unflatten", axis), sizes=sizes)
 
     @axis_or_dim
     def squeeze(self, axis: Axes = None) -> Self:
         """Without those of the given axes, by default all, that have size 1."""
-        return self._apply(_squeeze, axes=some_axes("squeeze", axis))
+        return self._view(_squeeze, axes=some_axes("squeeze", axis))
 
     @axis_or_dim
     def unsqueeze(self, axis: int) -> Self:
         """With a new axis of size 1, which is number `axis` of the result."""
-        return self._apply(_unsqueeze, axis=integer("unsqueeze", axis))
+        return self._view(_unsqueeze, axis=integer("unsqueeze", axis))
 
     def permute(self, *order: Sizes) -> Self:
         """Axis i of the result is axis `order[i]` of this tensor."""
-        return self._apply(_permute, order=unpacked("permute", order))
+        return self._view(_permute, order=unpacked("permute", order))
 
     def transpose(self, a: int = -1, b: int = -2) -> Self:
         """With axes `a` and `b` exchanged."""
-        return self._apply(_transpose, a=integer("transpose", a), b=integer("transpose", b))
+        return self._view(_transpose, a=integer("transpose", a), b=integer("transpose", b))
 
     @property
     def T(self) -> Self:  # noqa: N802 - NumPy's name
         """With the last two axes exchanged. A vector or a scalar stays as it is."""
-        return self._apply(_swap_last)
+        return self._view(_swap_last)
 
     def t(self) -> Self:
         """`T`, as a method."""
@@ -175,11 +175,11 @@ class Views(TensorBase):
     def movedim(self, source: int, destination: int) -> Self:
         """With axis `source` at `destination`, and the others in their order."""
         source, destination = integers("movedim", (source, destination))
-        return self._apply(_movedim, source=source, destination=destination)
+        return self._view(_movedim, source=source, destination=destination)
 
     def expand(self, *shape: Sizes) -> Self:
         """Broadcast to `shape`: leading axes are added, and axes of size 1 repeat. -1 keeps one."""
-        return self._apply(_expand, shape=unpacked("expand", shape), name="expand")
+        return self._view(_expand, shape=unpacked("expand", shape), name="expand")
 
     def expand_as(self, other: TensorBase) -> Self:
         """`expand(other.shape)`."""
@@ -187,7 +187,7 @@ class Views(TensorBase):
 
     def broadcast_to(self, *shape: Sizes) -> Self:
         """`expand`, by NumPy's name."""
-        return self._apply(_expand, shape=unpacked("broadcast_to", shape), name="broadcast_to")
+        return self._view(_expand, shape=unpacked("broadcast_to", shape), name="broadcast_to")
 
     @axis_or_dim
     def flip(self, axis: Axes = None) -> Self:
@@ -198,7 +198,7 @@ class Views(TensorBase):
     def unfold(self, axis: int, size: int, step: int = 1) -> Self:
         """Windows of `size` elements, `step` apart along `axis`. They form a new last axis."""
         axis, size, step = integers("unfold", (axis, size, step))
-        return self._apply(_unfold, axis=axis, size=size, step=step)
+        return self._view(_unfold, axis=axis, size=size, step=step)
 
     def contiguous(self) -> Self:
         """The same value, written to memory here: a kernel boundary. No operation requires it."""

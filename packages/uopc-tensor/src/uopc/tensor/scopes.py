@@ -1,0 +1,98 @@
+"""A value that holds within a block or a decorated function, generators and coroutines included.
+
+Blocks may end in any order, as those of two generators do: the latest that is still open decides.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextvars import ContextVar
+from typing import Any, Final, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# This context's open blocks, oldest first, each with what its variable goes back to.
+_OPEN: Final[ContextVar[tuple[tuple[Scope, Any], ...]]] = ContextVar("uopc.scopes", default=())
+
+
+class Scope:
+    """Gives `variable`, which has a default, a value."""
+
+    def __init__(self, variable: ContextVar[Any], value: object) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        _OPEN.set((*_OPEN.get(), (self, self._variable.get())))
+        self._variable.set(self._value)
+
+    def __exit__(self, *error: object) -> None:
+        blocks = list(_OPEN.get())
+        own = [at for at, (scope, _) in enumerate(blocks) if scope is self]
+        if not own:  # A generator is being closed in another thread or task than it ran in.
+            return
+        _, before = blocks.pop(own[-1])
+        for at in range(own[-1], len(blocks)):
+            if (later := blocks[at][0])._variable is self._variable:
+                blocks[at] = later, before
+                break
+        else:
+            self._variable.set(before)
+        _OPEN.set(tuple(blocks))
+
+    def __call__(self, function: _Function) -> _Function:
+        def plain(*args: Any, **keywords: Any) -> Any:
+            with self:
+                result = function(*args, **keywords)
+            return _resumed(result, [self]) if inspect.isgenerator(result) else result
+
+        def generator(*args: Any, **keywords: Any) -> Any:
+            return (yield from _resumed(function(*args, **keywords), [self]))
+
+        async def coroutine(*args: Any, **keywords: Any) -> Any:
+            return await _resumed(function(*args, **keywords), [self])
+
+        async def stream(*args: Any, **keywords: Any) -> AsyncGenerator[Any, Any]:
+            body, scopes = function(*args, **keywords), [self]
+            step = body.asend(None)
+            while True:
+                try:
+                    item = await _resumed(step, scopes)
+                except StopAsyncIteration:
+                    return
+                try:
+                    step = body.asend((yield item))
+                except BaseException as error:
+                    step = body.athrow(error)
+
+        kinds: list[tuple[Callable[..., bool], Callable[..., Any]]] = [
+            (inspect.isgeneratorfunction, generator),
+            (inspect.iscoroutinefunction, coroutine),
+            (inspect.isasyncgenfunction, stream),
+        ]
+        wrapper = next((wrapper for is_kind, wrapper in kinds if is_kind(function)), plain)
+        return cast(_Function, functools.wraps(function)(wrapper))
+
+
+@types.coroutine
+def _resumed(body: Any, scopes: list[Scope]) -> Generator[Any, Any, Any]:
+    """Run a generator or a coroutine. `scopes`, and those it opens, hold only while it runs."""
+    step, argument = body.send, None
+    while True:
+        outer = _OPEN.get()
+        try:
+            for scope in scopes:
+                scope.__enter__()
+            item = step(argument)
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            scopes[:] = [scope for scope, _ in _OPEN.get()[len(outer) :]]
+            for scope in reversed(scopes):
+                scope.__exit__()
+        try:
+            step, argument = body.send, (yield item)
+        except BaseException as error:
+            step, argument = body.throw, error

@@ -1,0 +1,23 @@
+"""Copying a computed value to another device, so that its gradient can find the way back."""
+
+from __future__ import annotations
+
+import weakref
+
+from uopc.tensor import arrays
+from uopc.tensor.history import watch
+from uopc.tensor.values import ALIAS, DERIVED, LEAF, LOCK, Value
+
+
+def copied(value: Value, device: str, *, tracked: bool) -> Value:
+    """The elements on `device`. A parameter's copy is a parameter, which does not keep it alive."""
+    copy = arrays.store(arrays.fetch(value), value.kind.dtype, device)
+    if value.role == LEAF:
+        copy.role = LEAF
+    elif value.role and tracked:
+        copy.role, copy.step, copy.sources = DERIVED, ALIAS, (value,)
+        with LOCK:
+            watch(copy)
+    if value.role and tracked:
+        copy.origin = weakref.ref(value)
+    return copy

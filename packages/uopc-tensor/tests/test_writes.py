@@ -1,0 +1,182 @@
+"""A write reaches the tensor that it names and no other, or is refused; a failed run makes none."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+from uopc import nn
+from uopc.tensor import Tensor, dtypes, eval_mode, no_grad
+
+
+@pytest.mark.parametrize("dtype", [dtypes.i64, dtypes.u64, dtypes.u8, dtypes.bool])
+@pytest.mark.parametrize("value", [1.7, [1.7, 0], np.array([1.7, 0.5]), np.float16(0.5)])
+def test_a_float_is_never_truncated_by_a_write(dtype, value):
+    x = Tensor([0, 0], dtype)
+    with pytest.raises(TypeError, match="assign: cannot put a float"):
+        x.assign(value)
+    with pytest.raises(TypeError, match="index assignment: cannot put"):
+        x[:] = value
+    assert x.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("value", [300, -1, np.int64(300), [1, 300], np.array([1, 300])])
+def test_a_written_integer_has_to_fit(value):
+    x = Tensor([0, 0], dtypes.u8)
+    with pytest.raises(OverflowError, match="does not fit u8"):
+        x.assign(value)
+    with pytest.raises(OverflowError, match="does not fit u8"):
+        x[:] = value
+
+
+def test_integers_and_nothing_at_all_can_be_written():
+    assert Tensor([0, 0], dtypes.u64).assign([2**64 - 1, 1]).tolist() == [2**64 - 1, 1]
+    assert Tensor([0.0, 0.0]).assign(np.array([1, 2])).tolist() == [1, 2]
+    assert Tensor([], dtypes.i32).assign([]).tolist() == []
+
+
+def test_no_operation_returns_its_input():
+    x, tried = Tensor([[1.0]]), set()
+    choices = [(), (0,), (1,), (x,), (x.shape,), ([None, None],), (0, 0), (x.dtype,), ("cpu",)]
+    for name, method in inspect.getmembers(x, inspect.ismethod):
+        if name[0] == "_" or name in ("assign", "realize", "requires_grad_", "manual_seed"):
+            continue
+        for arguments in choices:
+            try:
+                with eval_mode():
+                    result = method(*arguments)
+            except (TypeError, ValueError, IndexError, AttributeError):
+                continue
+            tried.add(name)
+            parts = result if isinstance(result, tuple) else (result,)
+            assert all(part is not x for part in parts), (name, arguments)
+    assert {"dropout", "to", "cast", "reshape", "split", "pad", "contiguous"} <= tried
+    others = [+x, x[...], x.T, Tensor.cat([x]), Tensor.einsum("ij", x), nn.Sequential()(x)]
+    assert all(other is not x for other in others)
+
+
+VIEWS = {
+    "row": lambda x: x[0],
+    "row by a tensor": lambda x: x[Tensor(0)],
+    "slice": lambda x: x[:, 1:],
+    "view of a view": lambda x: x[None][0].T,
+    "iteration": lambda x: next(iter(x)),
+    "reshape": lambda x: x.view(-1),
+    "squeeze": lambda x: x.unsqueeze(0).squeeze(),
+    "expand": lambda x: x.expand(3, 2, 2),
+    "chunk": lambda x: x.chunk(2)[1],
+    "unbind": lambda x: x.unbind(1)[0],
+    "diagonal": Tensor.diagonal,
+    "detach": Tensor.detach,
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_write_to_a_view_is_refused_while_it_would_miss_the_base(view):
+    x = Tensor([[1.0, 2.0], [3.0, 4.0]])
+    part = view(x)
+    with pytest.raises(RuntimeError, match=r"index that one once.*clone\(\)"):
+        part[0] = 5
+    own = part.clone()
+    own[0] = 5
+    del x
+    part[0] = 5
+    assert part.tolist() == own.tolist() and part.numpy().ravel()[0] == 5
+
+
+def test_a_view_of_a_living_view_is_refused_too():
+    x = Tensor.arange(4).reshape(2, 2)
+    with pytest.raises(RuntimeError, match="index assignment: this is a view"):
+        x[0][1] += 5
+    x[0] += 10
+    x[:, 1] *= 2
+    assert x.tolist() == [[10, 22], [2, 6]]
+
+
+def test_a_copy_by_indexing_can_be_written():
+    x = Tensor([1, 2, 3])
+    for own in (x[[0, 1, 2]], x.flip().flip()):
+        own[0] = 5
+        assert (own.tolist(), x.tolist()) == ([5, 2, 3], [1, 2, 3])
+
+
+def test_an_assign_to_a_view_changes_that_view_alone():
+    x = Tensor([[1, 2], [3, 4]])
+    row = x[0]
+    row.assign(0)
+    assert (row.tolist(), x.tolist()) == ([0, 0], [[1, 2], [3, 4]])
+
+
+@pytest.mark.skipif("sys.version_info >= (3, 14)", reason="a name may hold no reference")
+def test_an_assign_that_nobody_could_see_is_refused():
+    x = Tensor([[1, 2], [3, 4]])
+    with pytest.raises(RuntimeError, match="assign: this is a view"):
+        x[0].assign(0)
+
+
+class Net:
+    def __init__(self):
+        self.first, self.linear, self.second = nn.BatchNorm(2), nn.Linear(2, 2), nn.BatchNorm(2)
+        self.calls, self.last = Tensor(0), Tensor.zeros(3, 2)
+
+    def __call__(self, x):
+        hidden = self.linear(self.first(x))
+        self.calls.assign(self.calls + 1)
+        self.last.assign(hidden.detach())
+        return self.second(self.second(hidden))
+
+
+def state(*objects):
+    return {name: tensor.tolist() for name, tensor in nn.named_tensors(list(objects)).items()}
+
+
+def trained(labels, ending):
+    Tensor.manual_seed(0)
+    net, total = Net(), Tensor(0.0)
+    average = Tensor.zeros(2)
+    optimizer = nn.SGD(nn.parameters(net), lr=0.1)
+    x = Tensor([[1.0, 2.0], [3.0, 5.0], [4.0, 1.0]])
+    for label in labels:
+        try:
+            loss = net(x).cross_entropy(Tensor([0, 1, label]))
+            if ending == "step":
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+            elif ending == "item":
+                loss.item()
+            else:
+                total.assign(total + loss.detach()).realize()
+        except IndexError:
+            continue
+        average.assign(average * 0.5 + net.linear.bias + 1)
+    return state(net, total, average)
+
+
+@pytest.mark.parametrize("ending", ["step", "item", "total"])
+def test_a_failed_step_leaves_no_trace(ending):
+    got, want = trained([7, 0, 7, 1, 7], ending), trained([0, 1], ending)
+    assert got.keys() == want.keys()
+    for name in want:
+        np.testing.assert_allclose(got[name], want[name], rtol=1e-5, atol=1e-6, err_msg=name)
+
+
+def test_a_failed_run_takes_back_statistics_without_gradients_too():
+    norm = nn.BatchNorm(2)
+    with no_grad(), pytest.raises(IndexError) as failure:
+        norm(Tensor([[1.0, 2.0], [3.0, 5.0]])).cross_entropy(Tensor([0, 2])).item()
+    assert failure.value.__notes__ == ["Assignments that were taken back with this run: 2"]
+    assert (norm.running_mean.tolist(), norm.running_var.tolist()) == ([0, 0], [1, 1])
+
+
+def test_a_failed_run_keeps_its_inputs_and_what_is_unrelated():
+    layer, unused, shift = nn.Linear(2, 2), nn.Linear(2, 2), Tensor([0.0, 0.0])
+    x = Tensor([[2.0, 4.0]]) / 2
+    layer.weight.assign(Tensor.eye(2))
+    unused.bias.assign(x[0] * 3)
+    hidden = layer(x)
+    shift.assign(shift + 1)
+    with pytest.raises(IndexError):
+        (hidden + shift).cross_entropy(Tensor([2])).item()
+    assert layer.weight.tolist() == [[1, 0], [0, 1]]
+    assert (unused.bias.tolist(), shift.tolist()) == ([3, 6], [1, 1])
