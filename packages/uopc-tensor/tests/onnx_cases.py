@@ -17,7 +17,7 @@ from onnx.backend.test.runner import Runner
 
 from uopc.onnx import backend
 
-LEAST_PASSES = 1100
+LEAST_PASSES = 1807
 VERDICTS = ("passed", "refused", "faulty")
 
 

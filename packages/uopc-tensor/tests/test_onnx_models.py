@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from uopc import nn
+from uopc.ir import Ops
 from uopc.tensor import Tensor, dtypes, jit, plan, settings
 
 onnx = pytest.importorskip("onnx")
@@ -137,6 +138,77 @@ def test_statistics_and_settings_are_not_trained():
     weights = {name: np.ones(2, "f") for name in ("scale", "bias", "mean", "var")}
     model = load(parsed(text, **weights, scales=np.array([1, 1, 2], "f")), trainable=True)
     assert list(model.parameters) == ["scale", "bias"]
+
+
+SCALARS = parsed(
+    """(float[2] x, float[2] mask) => (float[?] y)
+    <float gain = {1}, float[1] shift = {0}, float eps = {0.5}, float two = {2}, float one = {1},
+     float top = {99}, float half = {0.5}> {
+        scaled = Mul(x, gain) moved = Add(scaled, shift) square = Pow(moved, two)
+        safe = Add(square, eps) root = Sqrt(safe) hidden = Sub(one, mask) kept = Mul(root, hidden)
+        clipped = Clip(kept, , top)
+        shape = Shape(x) real = Cast<to=1>(shape) fewer = Mul(real, half) end = Cast<to=7>(fewer)
+        start = Constant<value_ints=[0]>() y = Slice(clipped, start, end)
+    }"""
+)
+
+
+def test_single_weights_are_trained_but_not_the_numbers_of_a_formula():
+    model = load(SCALARS, trainable=True)
+    assert list(model.parameters) == ["gain", "shift"]
+    assert len(nn.state_dict(model)) == 2
+    jit(model)(Tensor([2.0, 3.0]), Tensor.zeros(2))
+    model([2, 3], [0, 0])["y"].sum().backward()
+    gradients = [each.grad.item() for each in model.parameters.values()]
+    assert gradients == pytest.approx([4 / 4.5**0.5, 2 / 4.5**0.5])
+
+
+@pytest.mark.parametrize("value", [1.0, 0.625])
+def test_a_single_weight_is_data_and_no_part_of_the_program(value):
+    text = "(float[2] x) => (float[2] y) { v = Neg(w) y = Mul(x, v) }"
+    graphs = [load(parsed(text, w=np.array(w, "f")))([1, 2])["y"].uop for w in (value, 3)]
+    assert [sum(x.op is Ops.BUFFER for x in graph.toposort()) for graph in graphs] == [2, 2]
+
+
+def test_the_weights_of_branches_are_parameters_even_if_they_share_a_name():
+    text = """(float[1] x, bool c) => (float[1] y) { y = If(c) <
+        then_branch = t () => (float[1] a) <float[1] w = {2}> { a = Mul(x, w) },
+        else_branch = f () => (float[1] b) <float[1] w = {3}> { b = Mul(x, w) }
+    > }"""
+    model = load(parsed(text), trainable=True)
+    assert len(model.parameters) == 2
+    for weight in model.parameters.values():
+        weight.assign(weight * 10)
+    assert [model([1], c)["y"].item() for c in (True, False)] == [20, 30]
+
+
+@pytest.mark.parametrize(
+    "square",
+    [
+        "p = Mul(x, x) m = ReduceMean(p)",
+        "two = Constant<value_float=2.0>() p = Pow(x, two) q = Transpose(p) m = ReduceMean(q)",
+        "f = Cast<to=1>(x) p = Mul(f, f) q = Cast<to=10>(p) m = ReduceMean(q)",
+        "p = Mul(x, x) q = Cast<to=1>(p) r = ReduceMean(q) m = CastLike(r, x)",
+    ],
+)
+@pytest.mark.parametrize("size", [600, 1e-4])
+def test_a_written_out_norm_of_halves_neither_overflows_nor_underflows(square, size):
+    text = f"(float16[4] x) => (float16[4] y) {{ {square} s = Sqrt(m) y = Div(x, s) }}"
+    y = load(parsed(text))(np.array([size, 0, 0, 0], "f2"))["y"]
+    assert (y.dtype, y.tolist()) == (dtypes.f16, [2, 0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("h = Cast<to=10>(x) y = Cast<to=1>(h)", [2048, np.inf]),
+        ("h = Cast<to=10>(x) z = Sub(h, h) s = Add(h, z) y = Cast<to=1>(s)", [2048, 1e5]),
+        ("h = Cast<to=10>(x) s = Abs(h) i = IsInf(s) y = Cast<to=1>(i)", [0, 1]),
+    ],
+)
+def test_casts_and_comparisons_see_halves_rounded(nodes, expected):
+    model = load(parsed(f"(float[2] x) => (float[2] y) {{ {nodes} }}"))
+    assert model([2048.5, 1e5])["y"].tolist() == expected
 
 
 def test_changing_an_output_changes_no_weight_or_input():

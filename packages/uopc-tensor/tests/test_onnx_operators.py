@@ -1,5 +1,6 @@
 """Operators give what ONNX's node tests and onnxruntime give. `nox -s onnx` runs all node tests."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -28,7 +29,32 @@ def test_each_operator_passes_a_node_test():
     assert (faults, waiting) == ({}, set())
 
 
-def test_a_softmax_of_halves_rounds_each_step_as_its_definition_does():
+def test_each_operator_takes_an_empty_batch():
+    # These have no batch, or their cases choose or combine elements along the first axis.
+    exempt = {"BlackmanWindow", "Constant", "ConstantOfShape", "HammingWindow", "HannWindow"}
+    exempt |= {"AffineGrid", "Range", "Scan", "If", "Loop", "ScatterND"}
+    waiting = {*OPERATORS, *COMPOSITES} - exempt
+    for case in onnx_cases.cases().values():
+        node, *others = (model := onnx_cases.model_of(case)).graph.node
+        if others or node.op_type not in waiting or not backend.is_compatible(model):
+            continue
+        inputs, _ = next(onnx_cases.data_sets(case))
+        version, batch = model.opset_import[0].version, inputs[0].shape[:1]
+        for cut in (1, len(inputs)) if batch else ():
+            empty = [x[:0] if x.shape[:1] == batch else x for x in inputs[:cut]] + inputs[cut:]
+            with contextlib.suppress(ValueError, IndexError, NotImplementedError):
+                backend.run_node(node, empty, opset_version=version)
+                waiting.discard(node.op_type)
+    assert waiting == set()
+
+
+@pytest.mark.parametrize(("shape", "expected"), [([0, -1], (0, 12)), ([0, 3, -1, 2], (0, 3, 2, 2))])
+def test_an_empty_batch_is_reshaped_as_any_other(shape, expected):
+    node = onnx.helper.make_node("Reshape", ["x", "shape"], ["y"])
+    assert backend.run_node(node, [np.zeros((0, 3, 4), "f"), shape]).y.shape == expected
+
+
+def test_attention_on_halves_is_within_the_standard_tolerance():
     assert onnx_cases.outcome("test_attention_4d_causal_fp16") == ("passed", "")
 
 
@@ -108,6 +134,9 @@ POOL = {"kernel_shape": [2, 3], "ceil_mode": 1, **WINDOWS}
         case("ScatterND", IMAGES, [[1, -1], [1, 3]], floats(2, 7, 8), reduction="add"),
         case("Scan", floats(2), floats(2, 3), outputs=2, body=STEP, num_scan_inputs=1, **SCAN),
         case("DynamicQuantizeLinear", np.zeros(3, "f"), outputs=3),
+        case("DynamicQuantizeLinear", floats(0, 3), outputs=3),
+        case("Hardmax", floats(0, 3), axis=0),
+        case("Resize", floats(0, 1, 2, 2), ABSENT, ABSENT, [0, 1, 4, 4], mode="linear"),
         case("MatMulInteger", integers("u1", 2, 3, 700), integers("u1", 700, 5), np.uint8(7)),
         case("MatMulInteger", np.full((2, 2001), 255, "u1"), np.full((2001, 3), 255, "u1")),
     ],

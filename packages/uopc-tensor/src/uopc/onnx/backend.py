@@ -11,8 +11,9 @@ from onnx.backend import base
 
 from uopc.onnx.evaluation import evaluate
 from uopc.onnx.graphs import LAST_OPSET, Graph, Reader
+from uopc.onnx.limits import budget
 from uopc.onnx.model import Model
-from uopc.onnx.values import NUMPY_TYPES, Value, dtype_of
+from uopc.onnx.values import NUMPY_TYPES, as_tensor, dtype_of
 from uopc.tensor import Tensor, settings
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -32,8 +33,8 @@ class _Prepared(base.BackendRep):
         return _arrays(self._model(*(inputs if isinstance(inputs, Sequence) else [inputs])))
 
 
-def _arrays(outputs: Mapping[str, Value]) -> tuple[Any, ...]:
-    Tensor.realize_all(*[value for value in outputs.values() if isinstance(value, Tensor)])
+def _arrays(outputs: Mapping[str, Tensor]) -> tuple[Any, ...]:
+    Tensor.realize_all(*outputs.values())
     arrays = [value.numpy().astype(NUMPY_TYPES[value.dtype]) for value in outputs.values()]
     named: tuple[Any, ...] = base.namedtupledict("Outputs", list(outputs))(*arrays)
     return named
@@ -94,11 +95,11 @@ def run_node(
     arrays = [inputs[name] for name in names] if isinstance(inputs, Mapping) else inputs
     if len(arrays) != len(names):
         raise TypeError(f"{node.op_type} takes {len(names)} inputs here, got {len(arrays)}")
-    with settings(device=_device(device)):
+    with settings(device=_device(device)), budget():
         with Reader(opset_version or min(LAST_OPSET, onnx.defs.onnx_opset_version())) as reader:
             graph = Graph(names, outputs, reader.nodes([node]))
         tensors = [
             Tensor(array, dtype_of(onnx.helper.np_dtype_to_tensor_dtype(array.dtype)))
             for array in map(np.asarray, arrays)
         ]
-        return _arrays(dict(zip(outputs, evaluate(graph, {}, *tensors))))
+        return _arrays(dict(zip(outputs, map(as_tensor, evaluate(graph, {}, *tensors)))))

@@ -2,21 +2,27 @@
 
 Shapes are known here, so arithmetic on them is folded: a node whose inputs are all constants runs
 at once, through the same kernels as any other, and its small results are remembered.
+
+Arithmetic on 16-bit floats is done in f32, and its result stays `Wide` for the nodes that read it.
 """
 
 from __future__ import annotations
 
-import functools
+import dataclasses
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
 from uopc.ir import DType
-from uopc.onnx.graphs import Graph, Node, Port, expansion
-from uopc.onnx.values import MAX_KNOWN, Constant, Value
-from uopc.tensor import Tensor
+from uopc.onnx.graphs import Formal, Graph, Node, Port, expansion
+from uopc.onnx.limits import AXES, ELEMENTS, NODES, PASSES
+from uopc.onnx.values import HALVES, MAX_KNOWN, Constant, Value, Wide, as_tensor, computed, held
+from uopc.tensor import Tensor, dtypes
 from uopc.tensor.inspecting.sites import NODE
 
+_PRODUCTS: Final = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _ERRORS: Final = (ValueError, TypeError, IndexError, ArithmeticError, RuntimeError)
 # What a node remembers, in sets of inputs: one for each shape that the model is called with.
 _MAX_REMEMBERED: Final = 64
@@ -28,13 +34,37 @@ def evaluate(graph: Graph, outer: Mapping[str, Value], *inputs: Value | None) ->
     return [scope[name] for name in graph.outputs]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Body:
+    graph: Graph
+    outer: Mapping[str, Value]
+
+    @property
+    def is_endless(self) -> bool:
+        [condition, *_], nodes = self.graph.outputs, self.graph.nodes
+        for node in reversed(nodes):
+            if condition in node.outputs and node.kind != "Constant":
+                if node.kind != "Identity":
+                    return False
+                [condition] = node.inputs
+        return condition not in self.graph.inputs[2:]
+
+    def expect(self, passes: float) -> None:
+        PASSES.expect(passes)
+        NODES.expect(passes * self.graph.size)
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        return evaluate(self.graph, self.outer, *inputs)
+
+
 def _run(
     graph: Graph, outer: Mapping[str, Value], inputs: Sequence[Value | None]
-) -> dict[str, Value]:
-    scope = {**outer, **graph.constants}
-    scope |= {name: value for name, value in zip(graph.inputs, inputs) if value is not None}
+) -> Mapping[str, Value]:
+    NODES.spend(graph.size)
+    own = {name: value for name, value in zip(graph.inputs, inputs) if value is not None}
+    scope = ChainMap(own, graph.constants, outer)  # type: ignore[arg-type]  # Only `own` changes.
     for node in graph.nodes:
-        scope |= apply(node, scope)
+        own |= apply(node, scope)
     return scope
 
 
@@ -43,9 +73,11 @@ def apply(node: Node, scope: Mapping[str, Value]) -> dict[str, Value]:
     inputs = tuple(scope[name] if name else None for name in node.inputs)
     outer = NODE.set(label := f"{node.kind} {node.name!r}")
     try:
-        if node.bodies or any(isinstance(value, Tensor) for value in inputs):
+        if node.bodies or any(x is not None and isinstance(held(x), Tensor) for x in inputs):
             return _results(node, inputs, scope)
         return _folded(node, inputs)
+    except (OverflowError, MemoryError) as error:
+        raise ValueError(f"{label}: a number is too large ({error})") from error
     except _ERRORS as error:
         raise type(error)(f"{label}: {error}") from error
     finally:
@@ -55,26 +87,46 @@ def apply(node: Node, scope: Mapping[str, Value]) -> dict[str, Value]:
 def _results(
     node: Node, inputs: Sequence[Value | None], scope: Mapping[str, Value]
 ) -> dict[str, Value]:
-    _check_dtypes(node, inputs)
+    bound = _bound_dtypes(node, inputs)
     if node.operator is None:
         types = tuple(None if x is None else Port(x.dtype, x.shape) for x in inputs)
         body = expansion(node.kind, node.definition, node.opset, types)
         inner = _run(body, {}, inputs)
         results = {x: inner[y] for x, y in zip(node.outputs, body.outputs) if x and y in inner}
     else:
-        bodies = {key: functools.partial(evaluate, x, scope) for key, x in node.bodies.items()}
-        values = node.operator(inputs, node.attributes | bodies)
-        results = {name: value for name, value in zip(node.outputs, values) if name}
+        bodies = {key: _Body(x, scope) for key, x in node.bodies.items()}
+        values = node.operator([_operand(node, x) for x in inputs], node.attributes | bodies)
+        results = {}
+        for name, value, formal in zip(node.outputs, values, _repeated(node.signature.outputs)):
+            AXES.check(len(value.shape))
+            ELEMENTS.check(math.prod(filter(None, value.shape)))
+            is_wide = value.dtype is dtypes.f32 and bound.get(formal.variable) in HALVES
+            results[name] = Wide(bound[formal.variable], held(value)) if is_wide else value
+        results.pop("", None)
     for name in node.outputs:
         if name and name not in results:
             raise ValueError(f"it cannot give the output {name!r}")
     return results
 
 
-def _check_dtypes(node: Node, inputs: Sequence[Value | None]) -> None:
-    """ONNX promotes nothing, and `Tensor` would."""
-    bound: dict[str, DType] = {}
-    for value, formal in zip(inputs, node.formals + node.formals[-1:] * len(inputs)):
+def _operand(node: Node, value: Value | None) -> Value | None:
+    """A wide value is rounded for a comparison or the like, and for a GPU's tensor cores."""
+    if not isinstance(value, Wide):
+        return value
+    decides = not any(dtype.is_float for dtype in node.signature.outputs[0].dtypes)
+    is_on_gpu = isinstance(value.held, Tensor) and value.held.device != "cpu"
+    return as_tensor(value) if decides or (is_on_gpu and node.kind in _PRODUCTS) else value
+
+
+def _repeated(formals: Sequence[Formal]) -> Iterator[Formal]:
+    """The last one stands for any further inputs or outputs."""
+    return itertools.chain(formals, itertools.cycle(formals[-1:]))
+
+
+def _bound_dtypes(node: Node, inputs: Sequence[Value | None]) -> dict[str | None, DType]:
+    """The dtype of each type variable. ONNX promotes nothing, and `Tensor` would."""
+    bound: dict[str | None, DType] = {}
+    for value, formal in zip(inputs, _repeated(node.signature.inputs)):
         if value is None:
             continue
         if value.dtype not in formal.dtypes:
@@ -84,6 +136,7 @@ def _check_dtypes(node: Node, inputs: Sequence[Value | None]) -> None:
             and (first := bound.setdefault(formal.variable, value.dtype)) != value.dtype
         ):
             raise TypeError(f"it needs one dtype, got {first} and {value.dtype}")
+    return bound
 
 
 def _folded(node: Node, inputs: tuple[Value | None, ...]) -> dict[str, Value]:
@@ -94,5 +147,13 @@ def _folded(node: Node, inputs: tuple[Value | None, ...]) -> dict[str, Value]:
         return results
     if len(node.folded) >= _MAX_REMEMBERED:
         node.folded.clear()
-    known = {name: Constant.of(value.numpy(), value.dtype) for name, value in results.items()}
+    sources = [held(x) for x in inputs if x is not None]
+    is_weight = any(isinstance(x, Constant) and x.is_weight for x in sources)
+    known = {name: _known(value, is_weight) for name, value in results.items()}
     return node.folded.setdefault(inputs, known)
+
+
+def _known(value: Value, is_weight: bool) -> Value:
+    dtype = held(value).dtype
+    constant = Constant.of(computed(held(value)), dtype, is_weight)
+    return dataclasses.replace(value, held=constant) if isinstance(value, Wide) else constant

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import typing
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,19 +16,23 @@ from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
 import onnx
-from onnx import AttributeProto, defs, helper
+from onnx import AttributeProto, TensorProto, defs, helper, numpy_helper
 
 from uopc.ir import DType
-from uopc.onnx.functions import bind, inlined, rename
+from uopc.onnx.functions import Functions, bind, inlined, rename
+from uopc.onnx.limits import AXES, COPIES, DEPTH, NODES
 from uopc.onnx.operators import COMPOSITES
 from uopc.onnx.registry import OPERATORS, Operator
-from uopc.onnx.values import CODES, Value, dtype_of, stored
+from uopc.onnx.values import CODES, MAX_KNOWN, Constant, Value, dtype_of
+from uopc.tensor import Tensor
 
 # An operator is supported in each form that it has had between these opsets.
 FIRST_OPSET: Final = 11
 LAST_OPSET: Final = 29
 _DOMAINS: Final = ("", "ai.onnx")
-_TYPE_NAME: Final = onnx.TensorProto.DataType.Name
+_TYPE_NAME: Final = TensorProto.DataType.Name
+# Tied weights may share their bytes in an external file, so it may be read this often for free.
+_SHARERS: Final = 4
 
 
 class Port(NamedTuple):
@@ -38,10 +43,15 @@ class Port(NamedTuple):
 
 
 class Formal(NamedTuple):
-    """What the standard allows for an input. Inputs with the same `variable` share a dtype."""
+    """What the standard allows for an input or an output. Those of one `variable` share a dtype."""
 
     dtypes: frozenset[DType]
     variable: str | None
+
+
+class Signature(NamedTuple):
+    inputs: tuple[Formal, ...]
+    outputs: tuple[Formal, ...]
 
 
 @dataclass(eq=False)
@@ -54,8 +64,8 @@ class Node:
     outputs: tuple[str, ...]
     operator: Operator | None
     attributes: dict[str, Any]
+    signature: Signature
     opset: int = LAST_OPSET
-    formals: tuple[Formal, ...] = ()
     definition: bytes = b""  # A composite's message.
     folded: dict[object, dict[str, Value]] = field(default_factory=dict)  # For constant inputs.
 
@@ -77,6 +87,12 @@ class Graph:
     nodes: list[Node]
     constants: dict[str, Value] = field(default_factory=dict)
 
+    @functools.cached_property
+    def size(self) -> int:
+        """What one run counts as, in nodes. Long lists of inputs and outputs count as more."""
+        parts: list[Graph | Node] = [self, *self.nodes]
+        return len(self.nodes) + sum(len(x.inputs) // 8 + len(x.outputs) // 8 for x in parts)
+
     def needs(self) -> set[str]:
         """The names that it reads and does not define."""
         needed = set(self.outputs)
@@ -92,16 +108,17 @@ def opset_of(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
 
 
 class Reader:
-    """Reads graphs of one opset, and raises at the end of its `with` if any is unsupported.
+    """Reads graphs, and raises at the end of its `with` if any is unsupported.
 
-    Calls of the `functions` are inlined.
+    Calls of the `functions` are inlined, and external data is read from the `folder`.
     """
 
-    def __init__(self, opset: int, functions: Iterable[onnx.FunctionProto] = ()) -> None:
-        if opset > (known := defs.onnx_opset_version()):
-            raise NotImplementedError(f"not supported: opset {opset}; onnx knows up to {known}")
-        self._opset = opset
-        self._functions = {(each.domain, each.name, each.overload): each for each in functions}
+    def __init__(
+        self, opset: int, functions: Iterable[onnx.FunctionProto] = (), folder: str | None = None
+    ) -> None:
+        self._opset, self._functions, self._folder = _known(opset), Functions(functions), folder
+        self._around: list[object] = []  # The functions and graphs that are being read.
+        self._files: set[int] = set()
         self._missing: set[str] = set()
 
     def __enter__(self) -> Reader:
@@ -121,6 +138,17 @@ class Reader:
         except NotImplementedError as error:
             self._missing.add(f"{prefix}{error}")
 
+    @contextlib.contextmanager
+    def _within(self, proto: object, opset: int) -> Iterator[None]:
+        DEPTH.check(len(self._around) + 1)
+        outer, self._opset = self._opset, _known(opset)
+        self._around.append(proto)
+        try:
+            yield
+        finally:
+            self._around.pop()
+            self._opset = outer
+
     def ports(self, infos: Iterable[onnx.ValueInfoProto]) -> dict[str, Port]:
         """The declared types of inputs or outputs."""
         ports = {}
@@ -131,6 +159,7 @@ class Reader:
                 if kind != "tensor_type":
                     raise NotImplementedError(f"the type {kind.removesuffix('_type')}")
                 declared = info.type.tensor_type
+                AXES.check(len(declared.shape.dim))
                 shape = tuple(map(_size, declared.shape.dim))
                 dtype = dtype_of(declared.elem_type)
                 ports[info.name] = Port(dtype, shape if declared.HasField("shape") else None)
@@ -143,7 +172,7 @@ class Reader:
             self._missing.add("sparse initializers")
         for tensor in proto.initializer:
             with self._noting():
-                constants[tensor.name] = stored(tensor)
+                constants[tensor.name] = self._stored(tensor, is_initializer=True)
         inputs = [info.name for info in proto.input if info.name not in constants]
         defined = Counter([*inputs, *constants, *(x for node in proto.node for x in node.output)])
         if repeated := [name for name, count in defined.items() if name and count > 1]:
@@ -155,24 +184,41 @@ class Reader:
         nodes = []
         for proto in protos:
             with self._noting():
-                function = self._functions.get((proto.domain, proto.op_type, proto.overload))
+                function = self._functions.called_by(proto)
                 nodes += self._called(proto, function) if function else [self._node(proto)]
         return nodes
 
     def _called(self, call: onnx.NodeProto, function: onnx.FunctionProto) -> list[Node]:
-        """A function's nodes, in its own opset. It does not see itself, so recursion is refused."""
-        others = [each for each in self._functions.values() if each is not function]
-        reader = Reader(opset_of(function.opset_import) or self._opset, others)
-        reader._missing = self._missing
-        return reader.nodes(inlined(call, function))
+        """A function's nodes, in its own opset."""
+        if any(each is function for each in self._around):
+            raise NotImplementedError(f"{call.domain}.{call.op_type}, which calls itself")
+        NODES.expect(self._functions.size(function))
+        with self._within(function, opset_of(function.opset_import) or self._opset):
+            return self.nodes(inlined(call, function))
+
+    def _stored(self, proto: TensorProto, *, is_initializer: bool = False) -> Value:
+        dtype, is_external = dtype_of(proto.data_type), proto.data_location == TensorProto.EXTERNAL
+        if is_external and self._folder is None:
+            raise ValueError(
+                f"the data of {proto.name!r} is in another file; load the model by path"
+            )
+        array = numpy_helper.to_array(proto, self._folder or "")
+        if is_external:
+            location = {entry.key: entry.value for entry in proto.external_data}["location"]
+            file = os.stat(os.path.join(self._folder or "", location))
+            COPIES.spend(array.nbytes - _SHARERS * file.st_size * (file.st_ino not in self._files))
+            self._files.add(file.st_ino)
+        if array.size > MAX_KNOWN:
+            return Tensor(array, dtype)
+        return Constant.of(array, dtype, is_initializer)
 
     def _node(self, proto: onnx.NodeProto) -> Node:
         kind, schema = proto.op_type, self._schema(proto)
         inputs, outputs = _trimmed(proto.input), _trimmed(proto.output)
         name = proto.name or next(filter(None, outputs), "")
         _validate(f"{kind} {name!r}", proto, schema)
-        node = Node(kind, name, inputs, outputs, OPERATORS.get(kind), {}, self._opset)
-        node.formals = _formals(kind, self._opset)
+        signature = _signature(kind, self._opset)
+        node = Node(kind, name, inputs, outputs, OPERATORS.get(kind), {}, signature, self._opset)
         if node.operator is None:
             node.definition = proto.SerializeToString()
             return node
@@ -214,14 +260,21 @@ class Reader:
         elif attribute.type == AttributeProto.STRINGS:
             value = [each.decode(errors="replace") for each in value]
         elif attribute.type == AttributeProto.TENSOR:
-            value = stored(value)
+            value = self._stored(value)
         elif attribute.type == AttributeProto.GRAPH:
-            value = self.graph(value)
+            with self._within(value, self._opset):
+                value = self.graph(value)
         if wanted is DType:
             return dtype_of(value) if value else None
         if typing.get_origin(wanted) is typing.Literal and value not in typing.get_args(wanted):
             raise NotImplementedError(f"{attribute.name}={value}")
         return value
+
+
+def _known(opset: int) -> int:
+    if opset > (latest := defs.onnx_opset_version()):
+        raise NotImplementedError(f"not supported: opset {opset}; onnx knows up to {latest}")
+    return opset
 
 
 def _size(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
@@ -235,15 +288,15 @@ def _trimmed(names: Sequence[str]) -> tuple[str, ...]:
 
 
 @functools.cache
-def _formals(kind: str, opset: int) -> tuple[Formal, ...]:
+def _signature(kind: str, opset: int) -> Signature:
     names = {f"tensor({_TYPE_NAME(code).lower()})": dtype for dtype, code in CODES.items()}
-    return tuple(
-        Formal(
-            frozenset(names[name] for name in formal.types if name in names),
-            formal.type_str if formal.is_homogeneous else None,
-        )
-        for formal in defs.get_schema(kind, opset).inputs
-    )
+
+    def allowed(formal: defs.OpSchema.FormalParameter) -> Formal:
+        dtypes = frozenset(names[name] for name in formal.types if name in names)
+        return Formal(dtypes, formal.type_str if formal.is_homogeneous else None)
+
+    schema = defs.get_schema(kind, opset)
+    return Signature(tuple(map(allowed, schema.inputs)), tuple(map(allowed, schema.outputs)))
 
 
 def _validate(label: str, proto: onnx.NodeProto, schema: defs.OpSchema) -> None:

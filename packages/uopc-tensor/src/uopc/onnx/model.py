@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from uopc.onnx import passes
 from uopc.onnx.evaluation import evaluate
 from uopc.onnx.graphs import Port, Reader, opset_of
+from uopc.onnx.limits import budget
 from uopc.onnx.values import as_tensor
 from uopc.tensor import Tensor, dtypes, settings
 from uopc.tensor.devices import device_name
@@ -27,12 +28,16 @@ class Model:
     `parameters` has the weights by name if the model is trainable, and is otherwise empty.
     """
 
-    def __init__(self, proto: onnx.ModelProto, *, trainable: bool = False) -> None:
+    @budget()
+    def __init__(
+        self, proto: onnx.ModelProto, *, trainable: bool = False, folder: str | None = None
+    ) -> None:
         if not proto.graph.output:
             raise ValueError("it is not an ONNX model: it has no graph with outputs")
-        with Reader(opset_of(proto.opset_import), proto.functions) as reader:
+        with Reader(opset_of(proto.opset_import), proto.functions, folder) as reader:
             graph = reader.graph(proto.graph)
-            self.inputs = reader.ports(x for x in proto.graph.input if x.name in graph.inputs)
+            fed = set(graph.inputs)
+            self.inputs = reader.ports(x for x in proto.graph.input if x.name in fed)
             self.outputs = reader.ports(proto.graph.output)
         graph.outputs = list(self.outputs)  # A name may be listed twice.
         if undefined := graph.needs():
@@ -51,7 +56,7 @@ class Model:
         if given.keys() != self.inputs.keys() or len(given) != len(ordered) + len(named):
             got = [f"{len(ordered)} by position"] * bool(ordered) + list(named)
             raise TypeError(f"the model takes {_listed(list(self.inputs))}; got {_listed(got)}")
-        with settings(device=self._device):
+        with settings(device=self._device), budget():
             inputs = [_checked(name, port, given[name]) for name, port in self.inputs.items()]
             results = list(map(as_tensor, self._evaluate(self.parameters, *inputs)))
         # A clone, since an output may be an input or a weight, and its user may assign to it.
@@ -115,7 +120,8 @@ def load(path: str | os.PathLike[str] | onnx.ModelProto, *, trainable: bool = Fa
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"load: expected a path or an onnx.ModelProto, got {type(path).__name__}")
     try:
-        return Model(onnx.load(os.fspath(path), format="protobuf"), trainable=trainable)
+        proto = onnx.load(os.fspath(path), format="protobuf", load_external_data=False)
+        return Model(proto, trainable=trainable, folder=os.path.dirname(os.path.abspath(path)))
     except DecodeError:
         raise ValueError(f"{path}: it is not an ONNX model, or it is damaged") from None
     except NotImplementedError as error:

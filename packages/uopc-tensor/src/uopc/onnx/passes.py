@@ -4,40 +4,89 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import Final
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, Final
 
 from uopc.onnx.evaluation import apply
-from uopc.onnx.graphs import Graph, Node
+from uopc.onnx.graphs import Formal, Graph, Node, Signature
+from uopc.onnx.limits import affordable
 from uopc.onnx.registry import OPERATORS, Operator
-from uopc.onnx.values import MAX_KNOWN, Value
+from uopc.onnx.values import MAX_KNOWN, Constant, Value, Wide, as_tensor
 from uopc.tensor import Tensor
 
 # Outputs of a product in one panel of its weight: the widest register tile, which others divide.
 _PANEL: Final = 64
+_MEASURES: Final = ("Shape", "Size")
+_SINGULAR_AT_ZERO: Final = ("Log", "Pow", "Reciprocal", "Sqrt")
+# The scalars of these operators are bounds, fills or the steps of a quantization.
+_WITHOUT_SCALAR_WEIGHTS: Final = "Clip|Equal|Greater|Less|Max$|Min$|Pad|Range|Where|Linear$|QLinear"
 
 
 def take_parameters(graph: Graph) -> dict[str, Tensor]:
-    """Remove the constants that training should change, and return them as parameters."""
-    settings = {
-        name
-        for node in graph.nodes
-        for position, name in enumerate(node.inputs)
-        if _is_setting(node, position)
-    }
+    """Remove the initializers that training should change, and return them as parameters."""
+    graphs = _nested(graph)
+    nodes = [node for each in graphs for node in each.nodes]
+    settings, fixed = _settings(graphs, nodes), _fixed_scalars(nodes)
+    taken = Counter(name for each in graphs for name in (*each.inputs, *each.constants))
+    taken.update(name for node in nodes for name in node.outputs)
     parameters = {}
-    for name, value in list(graph.constants.items()):
-        if value.dtype.is_float and value.shape and name not in settings:
-            data = value if isinstance(value, Tensor) else value.numpy()
-            parameters[name] = Tensor(data, value.dtype, requires_grad=True)
-            del graph.constants[name]
+    for number, each in enumerate(graphs):
+        views = []
+        for name, value in list(each.constants.items()):
+            if not value.dtype.is_float or name in settings or (not value.shape and name in fixed):
+                continue
+            key = name
+            while number and taken[key] > (key == name):  # Two branches may use one name.
+                key += f"#{number}"
+            if key != name:
+                views.append(_view(name, key, value, OPERATORS["Identity"]))
+            data = value.numpy() if isinstance(value, Constant) else value
+            parameters[key] = Tensor(data, value.dtype, requires_grad=True)
+            del each.constants[name]
+        each.nodes[:0] = views
     return parameters
+
+
+def _nested(graph: Graph) -> list[Graph]:
+    graphs = [graph]
+    for each in graphs:
+        graphs += [body for node in each.nodes for body in node.bodies.values()]
+    return graphs
+
+
+def _settings(graphs: Iterable[Graph], nodes: Sequence[Node]) -> set[str]:
+    """What operators take as settings, and the constants and shapes that those are made from."""
+    known = {name for graph in graphs for name in graph.constants}
+    for node in nodes:
+        if node.kind in _MEASURES or node.needs() <= known:
+            known.update(node.outputs)
+    settings = {x for node in nodes for at, x in enumerate(node.inputs) if _is_setting(node, at)}
+    for node in reversed(nodes):
+        is_read = any(name in settings and name in known for name in node.outputs)
+        if is_read and node.kind not in _MEASURES:
+            settings |= node.needs()
+    return settings
 
 
 def _is_setting(node: Node, position: int) -> bool:
     is_statistic = node.kind == "BatchNormalization" and position > 2
     return is_statistic or (node.operator is not None and node.operator.reads(position))
+
+
+def _fixed_scalars(nodes: Sequence[Node]) -> set[str]:
+    """The names at which a scalar is part of a formula, which training it would break."""
+    divisors = {x.inputs[-1] for x in nodes if x.kind == "Div"}
+    singular = divisors | {x.inputs[0] for x in nodes if x.kind in _SINGULAR_AT_ZERO}
+    fixed = set[str]()
+    for node in nodes:
+        is_epsilon = node.kind == "Add" and not singular.isdisjoint(node.outputs)
+        if is_epsilon or re.search(_WITHOUT_SCALAR_WEIGHTS, node.kind):
+            fixed.update(node.inputs)
+        elif node.kind in ("Pow", "Sub"):  # The exponent, and the 1 in `1 - mask`.
+            fixed.add(node.inputs[node.kind == "Pow"])
+    return fixed
 
 
 def join_log_sum_exp(graph: Graph) -> None:
@@ -66,28 +115,36 @@ def precompute(graph: Graph) -> None:
     constants, graph.nodes = graph.constants, []
     last_reader = {name: node for node in reversed(live) for name in node.needs()}
     needed = set(graph.outputs)
+    room = _size(constants.values())  # Constants may come to take twice what the file's do.
     for node in reversed(live):
-        if (results := _precomputed(node, constants)) is None:
+        if (results := _precomputed(node, constants, room)) is None:
             graph.nodes.append(node)
             needed |= node.needs()
             continue
         constants |= results
+        room += _size(results.values()) * (1 if node.kind == "Constant" else -1)
         for name in node.needs() - needed:
             if last_reader[name] is node:  # So that memory never holds all weights in two forms.
-                del constants[name]
-    graph.constants = {name: value for name, value in constants.items() if name in needed}
+                room += _size([constants.pop(name)])
+    graph.constants = {name: _kept(x) for name, x in constants.items() if name in needed}
 
 
-def _precomputed(node: Node, constants: dict[str, Value]) -> dict[str, Value] | None:
+def _precomputed(node: Node, constants: dict[str, Value], room: int) -> dict[str, Value] | None:
     if node.bodies or not node.needs() <= constants.keys():
         return None
     results = apply(node, constants)
     # A result that is larger than its sources, such as a mask, is cheaper to make than to read.
-    sources = [constants[name] for name in node.needs()]
-    if node.kind != "Constant" and _size(results.values()) > max(_size(sources), MAX_KNOWN):
+    worthwhile = min(_size(constants[name] for name in node.needs()), room)
+    if node.kind != "Constant" and _size(results.values()) > max(worthwhile, MAX_KNOWN):
         return None
-    Tensor.realize_all(*[value for value in results.values() if isinstance(value, Tensor)])
+    Tensor.realize_all(*[affordable(x) for x in results.values() if isinstance(x, Tensor)])
     return results
+
+
+def _kept(value: Value) -> Value:
+    """A weight is rounded once all work on it is done, so that it takes 16 bits in memory."""
+    is_pending = isinstance(value, Wide) and isinstance(value.held, Tensor)
+    return affordable(as_tensor(value)).realize() if is_pending else value
 
 
 def _size(values: Iterable[Value]) -> int:
@@ -103,6 +160,7 @@ def pack(graph: Graph) -> None:
     for node in graph.nodes:
         for position, name in enumerate(node.inputs):
             axes[name].add(_output_axis(node) if position == 1 else None)
+    views = []
     for name, weight in graph.constants.items():
         if len(axes[name]) != 1 or (axis := axes[name].pop()) is None:
             continue
@@ -111,7 +169,15 @@ def pack(graph: Graph) -> None:
         if (axis := axis % weight.ndim) <= 1 and weight.shape[axis] % _PANEL == 0:
             panels = weight.movedim(axis, -1).unflatten(-1, (-1, _PANEL)).movedim(-2, 0)
             graph.constants[name] = panels.realize()
-            graph.nodes.insert(0, Node("unpack", name, (name,), (name,), _UNPACK, {"axis": axis}))
+            views.append(_view(name, name, weight, _UNPACK, axis=axis))
+    graph.nodes[:0] = views
+
+
+def _view(name: str, source: str, weight: Value, operator: Operator, **attributes: Any) -> Node:
+    """A node that gives a weight under its `name`."""
+    formals = (Formal(frozenset({weight.dtype}), None),)
+    signature = Signature(formals, formals)
+    return Node("weight", name, (source,), (name,), operator, attributes, signature)
 
 
 def _output_axis(node: Node) -> int | None:
@@ -127,4 +193,4 @@ def _unpacked(panels: Tensor, *, axis: int) -> Tensor:
     return panels.movedim(0, -2).flatten(-2).movedim(-1, axis)
 
 
-_UNPACK: Final = Operator(_unpacked, 1)
+_UNPACK: Final = Operator(_unpacked, 1, moves=True)

@@ -5,9 +5,9 @@ an attribute with no parameter is refused, and so is a value that a `Literal` do
 
 | Annotation | The function gets |
 |---|---|
-| `Tensor` | The input, as a lazy tensor |
+| `Tensor` | The input, as a lazy tensor. A 16-bit float is f32, unless the operator only moves it |
 | `list[int]`, `list[float]`, `int`, `float` | The input's elements, or the attribute |
-| `Value` | The input as it is, which may be a `Constant` |
+| `Value` | The input as it is, which may be a `Constant` or `Wide` |
 | `DType`, `Body` | An attribute that is an element type, or a graph |
 
 A parameter named `outputs` gets the number of the node's outputs, and `version` the opset in which
@@ -23,7 +23,7 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, Final, Protocol, TypeVar
 
-from uopc.onnx.values import Value, as_tensor, elements, only_element
+from uopc.onnx.values import Value, as_tensor, elements, is_unrounded, only_element, widened
 from uopc.tensor import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -32,11 +32,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Body(Protocol):
     """A graph within a node, which sees the values around that node."""
 
+    @property
+    def is_endless(self) -> bool:
+        """Whether, as a Loop's body, it gives the same condition in every pass."""
+
+    def expect(self, passes: float) -> None:
+        """Refuse now if so many more calls would pass a limit."""
+
     def __call__(self, *inputs: Value) -> list[Value]: ...
 
 
 _READERS: Final[dict[Any, Callable[[Value], Any]]] = {
-    Tensor: as_tensor,
     list[int]: elements,
     list[float]: elements,
     int: only_element,
@@ -47,8 +53,8 @@ _READERS: Final[dict[Any, Callable[[Value], Any]]] = {
 class Operator:
     """An implementation, and what its signature says."""
 
-    def __init__(self, function: Callable[..., Any], max_outputs: int | None) -> None:
-        self.function, self.max_outputs = function, max_outputs
+    def __init__(self, function: Callable[..., Any], max_outputs: int | None, moves: bool) -> None:
+        self.function, self.max_outputs, self.moves = function, max_outputs, moves
 
     @functools.cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -69,10 +75,11 @@ class Operator:
     def reads(self, position: int) -> bool:
         """Whether an input's elements must be known before the operator can be applied."""
         parameter = self.input(position)
-        reader = parameter and _READERS.get(parameter.annotation)
-        return reader in (elements, only_element)
+        return parameter is not None and parameter.annotation in _READERS
 
     def __call__(self, inputs: Sequence[Value | None], attributes: dict[str, Any]) -> list[Value]:
+        stays_narrow = self.moves and not any(map(is_unrounded, inputs))
+        readers = _READERS | {Tensor: as_tensor if stays_narrow else widened}
         arguments = []
         for position, value in enumerate(inputs):
             parameter = self.input(position)
@@ -80,7 +87,7 @@ class Operator:
             if value is None:
                 arguments.append(parameter.default)
             else:
-                reader = _READERS.get(parameter.annotation)
+                reader = readers.get(parameter.annotation)
                 arguments.append(reader(value) if reader else value)
         results = self.function(*arguments, **attributes)
         return list(results) if isinstance(results, tuple | list) else [results]
@@ -96,11 +103,17 @@ def _required(annotation: Any) -> Any:
 OPERATORS: Final[dict[str, Operator]] = {}
 
 
-def operator(name: str, outputs: int | None = 1) -> Callable[[_Function], _Function]:
+def operator(
+    name: str, outputs: int | None = 1, *, moves: bool = False
+) -> Callable[[_Function], _Function]:
     """Register a function that gives up to `outputs` results, or any number if that is None."""
 
     def register(function: _Function) -> _Function:
-        OPERATORS[name] = Operator(function, outputs)
+        OPERATORS[name] = Operator(function, outputs, moves)
         return function
 
     return register
+
+
+# Registers an operator that does no arithmetic on its tensors' elements.
+mover: Final = functools.partial(operator, moves=True)

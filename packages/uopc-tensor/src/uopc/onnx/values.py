@@ -1,19 +1,24 @@
-"""What flows along a graph's edges: a lazy `Tensor`, or a small `Constant` whose value is known."""
+"""What flows along a graph's edges: a lazy `Tensor`, a small `Constant` whose value is known, or
+either of them as the `Wide` form of a 16-bit float.
+"""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, Final, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from uopc.ir import DType
+from uopc.onnx.limits import SETTINGS, affordable
 from uopc.tensor import Tensor, dtypes
 
 # Shapes, pads and the sizes of a split fit in this many elements. Anything larger is data.
 MAX_KNOWN: Final = 256
+HALVES: Final = (dtypes.f16, dtypes.bf16)
 
 DTYPES: Final[dict[int, DType]] = {
     TensorProto.BOOL: dtypes.bool,
@@ -41,11 +46,12 @@ class Constant:
     dtype: DType
     shape: tuple[int, ...]
     data: bytes
+    is_weight: bool = False  # Whether it comes from the float initializers.
 
     @classmethod
-    def of(cls, data: Any, dtype: DType) -> Constant:
+    def of(cls, data: Any, dtype: DType, is_weight: bool = False) -> Constant:
         array = np.asarray(data, NUMPY_TYPES[dtype])
-        return cls(dtype, array.shape, array.tobytes())
+        return cls(dtype, array.shape, array.tobytes(), is_weight and dtype.is_float)
 
     def numpy(self) -> NDArray[Any]:
         """The elements. As from a tensor, bf16 becomes f32."""
@@ -53,7 +59,23 @@ class Constant:
         return array.astype(np.float32) if self.dtype is dtypes.bf16 else array
 
 
-Value: TypeAlias = Tensor | Constant
+@dataclass(frozen=True)
+class Wide:
+    """A 16-bit float that is held in f32, so that the arithmetic which reads it cannot overflow.
+
+    If it `is_cast`, the model asked for 16 bits, and only arithmetic goes without their range.
+    """
+
+    dtype: DType
+    held: Tensor | Constant
+    is_cast: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.held.shape
+
+
+Value: TypeAlias = Tensor | Constant | Wide
 
 
 def dtype_of(code: int) -> DType:
@@ -65,32 +87,51 @@ def dtype_of(code: int) -> DType:
     return DTYPES[code]
 
 
-def stored(proto: TensorProto) -> Value:
-    """The value of a tensor in a file."""
-    if proto.data_location == TensorProto.EXTERNAL:
-        raise ValueError(f"the data of {proto.name!r} is in another file; load the model by path")
-    dtype, array = dtype_of(proto.data_type), numpy_helper.to_array(proto)
-    return Constant.of(array, dtype) if array.size <= MAX_KNOWN else Tensor(array, dtype)
+def held(value: Value) -> Tensor | Constant:
+    """What holds the value's elements."""
+    return value.held if isinstance(value, Wide) else value
+
+
+def is_unrounded(value: Value | None) -> bool:
+    """Whether it comes from arithmetic on 16-bit floats, and so may lie beyond their range."""
+    return isinstance(value, Wide) and not value.is_cast
 
 
 def as_tensor(value: Value) -> Tensor:
-    """The value as an operand. A single number is compiled into the kernels that read it."""
+    """The value in its own dtype.
+
+    A single number is compiled into the kernels that read it, unless it is a weight.
+    """
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, Wide):
+        return as_tensor(value.held).cast(value.dtype)
     array = value.numpy()
-    if array.size == 1:
+    if array.size == 1 and not (value.is_weight and math.isfinite(array.item())):
         return Tensor.full(value.shape, array.item(), value.dtype)
     return Tensor(array, value.dtype)
 
 
+def widened(value: Value) -> Tensor:
+    """The value as an operand of arithmetic: a 16-bit float is f32."""
+    tensor = as_tensor(held(value))
+    return tensor.float() if tensor.dtype in HALVES else tensor
+
+
+def computed(value: Tensor | Constant) -> NDArray[Any]:
+    """The elements. A tensor is computed for this, which `jit` may refuse."""
+    return (affordable(value) if isinstance(value, Tensor) else value).numpy()
+
+
 def elements(value: Value) -> list[Any]:
-    """All elements, as Python numbers. A tensor is computed for this, which `jit` may refuse."""
-    numbers: list[Any] = value.numpy().ravel().tolist()
+    """All elements, as Python numbers."""
+    SETTINGS.check(math.prod(value.shape))
+    numbers: list[Any] = computed(held(value)).ravel().tolist()
     return numbers
 
 
 def only_element(value: Value) -> Any:
     """The one element, as a Python number."""
-    if len(numbers := elements(value)) != 1:
+    if math.prod(value.shape) != 1:
         raise ValueError(f"expected one element, got the shape {value.shape}")
-    return numbers[0]
+    return elements(value)[0]

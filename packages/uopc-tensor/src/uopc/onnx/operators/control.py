@@ -6,11 +6,13 @@ So a loop is unrolled, and a condition that depends on an input's elements is co
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
+from uopc.onnx.limits import NODES, PASSES, affordable
 from uopc.onnx.operators.shapes import counted
 from uopc.onnx.registry import Body, operator
-from uopc.onnx.values import Constant, Value, as_tensor, only_element
+from uopc.onnx.values import Constant, Value, as_tensor, held, only_element
 from uopc.tensor import Tensor, dtypes
 
 
@@ -26,6 +28,14 @@ def _columns(rows: Sequence[Sequence[Value]], count: int) -> list[list[Tensor]]:
     return [list(map(as_tensor, column)) for column in zip(*rows)]
 
 
+def _holds(condition: Value, state: Sequence[Value]) -> bool:
+    """The state is computed along with a condition, or each pass would repeat all before it."""
+    if isinstance(condition, Tensor):
+        tensors = [x for x in (condition, *map(held, state)) if isinstance(x, Tensor)]
+        Tensor.realize_all(*map(affordable, tensors))
+    return bool(only_element(condition))
+
+
 @operator("Loop", outputs=None)
 def _loop(
     limit: int | None = None,
@@ -39,8 +49,11 @@ def _loop(
     going = Constant.of(True, dtypes.bool) if condition is None else condition
     state, rows = list(initial), []
     for count in itertools.count() if limit is None else range(limit):
-        if condition is not None and not only_element(going):
+        if condition is not None and not _holds(going, state):
             break
+        if count == 1 and (condition is None or body.is_endless):
+            body.expect(math.inf if limit is None else limit - 1)
+        PASSES.spend(1)
         going, *results = body(Constant.of(count, dtypes.i64), going, *state)
         state = results[: len(initial)]
         rows.append(results[len(initial) :])
@@ -49,7 +62,7 @@ def _loop(
 
 @operator("Scan", outputs=None)
 def _scan(
-    *inputs: Tensor,
+    *inputs: Value,
     body: Body,
     num_scan_inputs: int,
     scan_input_axes: list[int] | None = None,
@@ -61,15 +74,17 @@ def _scan(
     def each(given: list[int] | None, count: int) -> Sequence[int]:
         return counted("the axes and directions", given or [0] * count, count)
 
-    carried = len(inputs) - num_scan_inputs
+    if not 0 <= (carried := len(inputs) - num_scan_inputs) < len(inputs):
+        raise ValueError(f"it cannot scan {num_scan_inputs} of its {len(inputs)} inputs")
     ways = (each(given, num_scan_inputs) for given in (scan_input_axes, scan_input_directions))
-    slices = [
-        x.unbind(axis)[:: -1 if backwards else 1]
-        for x, axis, backwards in zip(inputs[carried:], *ways)
-    ]
-    if len(lengths := set(map(len, slices))) != 1:
+    scanned = list(zip(map(as_tensor, inputs[carried:]), *ways))
+    if len(lengths := {x.size(axis) for x, axis, _ in scanned}) != 1:
         raise ValueError(f"the scanned inputs have the lengths {sorted(lengths)}")
-    state: list[Value] = list(inputs[:carried])
+    body.expect(passes := lengths.pop())
+    PASSES.spend(passes)
+    NODES.spend(passes * num_scan_inputs)
+    slices = [x.unbind(axis)[:: -1 if backwards else 1] for x, axis, backwards in scanned]
+    state = list(inputs[:carried])
     rows = []
     for step in zip(*slices):
         results = body(*state, *step)

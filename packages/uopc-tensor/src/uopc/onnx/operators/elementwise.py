@@ -9,9 +9,19 @@ from typing import Final, Literal
 
 from uopc.ir import DType
 from uopc.onnx.registry import operator
-from uopc.onnx.values import Constant, Value, as_tensor, only_element
+from uopc.onnx.values import (
+    Constant,
+    Value,
+    Wide,
+    as_tensor,
+    held,
+    is_unrounded,
+    only_element,
+    widened,
+)
 from uopc.tensor import Tensor, dtypes
 
+_LEAST_NORMAL: Final = 2.0**-14  # Of f16.
 _UNARY: Final[dict[str, Callable[[Tensor], Tensor]]] = {
     "Abs": Tensor.abs,
     "Acos": Tensor.acos,
@@ -105,11 +115,11 @@ def _mod(a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
 
 @operator("Pow")
 def _pow(x: Tensor, exponent: Value) -> Tensor:
-    if isinstance(exponent, Constant) and exponent.shape in ((), (1,) * x.ndim):
+    if isinstance(held(exponent), Constant) and exponent.shape in ((), (1,) * x.ndim):
         number = only_element(exponent)
         if number in (2, 3, 4):  # As in a variance or a GELU. A Python int multiplies.
             return x ** int(number)
-    power = as_tensor(exponent)
+    power = widened(exponent)
     if x.dtype.is_float:
         return (x ** (power if power.dtype.is_float else power.double())).cast(x.dtype)
     if power.dtype.is_float:
@@ -140,13 +150,21 @@ def _is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) ->
 
 # `saturate` and `round_mode` concern only 8-bit floats, which are refused.
 @operator("Cast")
-def _cast(x: Tensor, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(to)
+def _cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Value:
+    """`x` as another dtype. A cast to 16 bits rounds, but arithmetic does not see it overflow."""
+    if x.dtype is to:
+        return x
+    if x.dtype is dtypes.f32 and to is dtypes.f16:
+        exact = as_tensor(x)
+        rounded = exact.cast(to).float()
+        is_normal = (rounded.abs() < math.inf) & (rounded.abs() >= _LEAST_NORMAL)
+        return Wide(to, is_normal.where(rounded, exact), is_cast=True)
+    return as_tensor(held(x) if is_unrounded(x) else x).cast(to)
 
 
 @operator("CastLike")
-def _cast_like(x: Tensor, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(like.dtype)
+def _cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return _cast(x, to=like.dtype)
 
 
 @operator("LeakyRelu")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Literal
 
+from uopc.onnx.limits import affordable
 from uopc.onnx.operators.shapes import axis_of, counted
-from uopc.onnx.registry import operator
-from uopc.tensor import Tensor, dtypes
+from uopc.onnx.registry import mover, operator
+from uopc.tensor import Tensor
 
 _Reduction = Literal["none", "add"]
 
@@ -15,29 +16,29 @@ _Reduction = Literal["none", "add"]
 def positions(size: int, axis: int, rank: int) -> Tensor:
     """The numbers below `size`, along one of `rank` axes."""
     shape = [size if each == axis else 1 for each in range(rank)]
-    return Tensor.arange(size, dtype=dtypes.i64).reshape(shape)
+    return Tensor.arange(size).reshape(shape)
 
 
 def _from_front(index: Tensor, size: int) -> Tensor:
     return (index < 0).where(index + size, index)
 
 
-@operator("Gather")
+@mover("Gather")
 def _gather(x: Tensor, index: Tensor, *, axis: int = 0) -> Tensor:
     return x[(*[slice(None)] * axis_of(axis, x.ndim), index)]
 
 
-@operator("GatherElements")
+@mover("GatherElements")
 def _gather_elements(x: Tensor, index: Tensor, *, axis: int = 0) -> Tensor:
     return x.gather(axis, _from_front(index, x.shape[axis_of(axis, x.ndim)]))
 
 
-@operator("GatherND")
+@mover("GatherND")
 def _gather_nd(x: Tensor, index: Tensor, *, batch_dims: int = 0) -> Tensor:
     if not 0 <= batch_dims < index.ndim or x.shape[:batch_dims] != index.shape[:batch_dims]:
         raise ValueError(f"{x.shape} and {index.shape} do not share {batch_dims} batch axes")
-    if not index.shape[-1]:
-        raise ValueError(f"the indices {index.shape} have no coordinates")
+    if not 0 < index.shape[-1] <= x.ndim - batch_dims:
+        raise ValueError(f"the indices {index.shape} are not coordinates in {x.shape}")
     batch = [positions(x.shape[axis], axis, index.ndim - 1) for axis in range(batch_dims)]
     return x[(*batch, *index.unbind(-1))]
 
@@ -68,7 +69,7 @@ def _scatter_nd(
     return flat.reshape(x.shape)
 
 
-@operator("TensorScatter")
+@mover("TensorScatter")
 def _tensor_scatter(
     cache: Tensor,
     update: Tensor,
@@ -85,7 +86,7 @@ def _tensor_scatter(
     return cache.scatter(axis, places.expand(update.shape), update)
 
 
-@operator("OneHot")
+@mover("OneHot")
 def _one_hot(labels: Tensor, depth: float, values: Tensor, *, axis: int = -1) -> Tensor:
     counted("the shape of the values", values.shape, 1)
     axis, size = axis_of(axis, labels.ndim + 1), int(depth)
@@ -95,12 +96,13 @@ def _one_hot(labels: Tensor, depth: float, values: Tensor, *, axis: int = -1) ->
     return marked.where(values[1], values[0])
 
 
-@operator("NonZero")
+@mover("NonZero")
 def _non_zero(x: Tensor) -> Tensor:
-    return x.nonzero().T.long()
+    return affordable(x).nonzero().T
 
 
-@operator("Compress")
+@mover("Compress")
 def _compress(x: Tensor, keep: Tensor, *, axis: int | None = None) -> Tensor:
     counted("the shape of the condition", keep.shape, 1)
-    return (x.flatten() if axis is None else x).index_select(axis or 0, keep.nonzero().flatten())
+    places = affordable(keep).nonzero().flatten()
+    return (x.flatten() if axis is None else x).index_select(axis or 0, places)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from uopc.onnx.operators.reductions import widened
 from uopc.onnx.registry import operator
 from uopc.tensor import Tensor
 
@@ -25,10 +24,10 @@ def _gemm(
 ) -> Tensor:
     if b.ndim != 2:
         raise ValueError(f"B must be a matrix, got the shape {b.shape}")
-    total = widened(a.T if transA else a) @ widened(b.T if transB else b)
+    total = (a.T if transA else a) @ (b.T if transB else b)
     total = _scaled(total, alpha)
     if c is not None and beta:
-        total = total + _scaled(widened(c), beta).broadcast_to(total.shape)
+        total = total + _scaled(c, beta).broadcast_to(total.shape)
     return total.cast(a.dtype)
 
 

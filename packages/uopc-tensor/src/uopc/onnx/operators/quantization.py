@@ -6,14 +6,16 @@ import functools
 from typing import Final
 
 from uopc.ir import DType
-from uopc.onnx.operators.reductions import widened
 from uopc.onnx.operators.shapes import axis_of
 from uopc.onnx.operators.windows import AutoPad, Sizes, convolve
 from uopc.onnx.registry import operator
+from uopc.onnx.values import Value, as_tensor, widened
 from uopc.tensor import Tensor, dtypes
 
 # So many products of bytes add up to less than 2**24. So f32 is exact, and faster than integers.
 _EXACT_TERMS: Final = 256
+# Each such block is a product to compile. A sum of more is made in f64, which is exact too.
+_MAX_BLOCKS: Final = 256
 
 
 def _spread(term: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -41,7 +43,7 @@ def _rounded(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
 @operator("QuantizeLinear")
 def _quantize(
     x: Tensor,
-    scale: Tensor,
+    scale: Value,
     zero: Tensor | None = None,
     *,
     axis: int = 1,
@@ -52,14 +54,14 @@ def _quantize(
 ) -> Tensor:
     dtype = output_dtype or (dtypes.u8 if zero is None else zero.dtype)
     working = precision or (scale.dtype if scale.dtype.is_float else dtypes.f64)
-    steps = x.cast(working) / _spread(scale, x, axis, block_size).cast(working)
+    steps = x.cast(working) / _spread(as_tensor(scale), x, axis, block_size).cast(working)
     return _rounded(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
 
 
 @operator("DequantizeLinear")
 def _dequantize(
     x: Tensor,
-    scale: Tensor,
+    scale: Value,
     zero: Tensor | None = None,
     *,
     axis: int = 1,
@@ -67,12 +69,14 @@ def _dequantize(
     output_dtype: DType | None = None,
 ) -> Tensor:
     steps = _centred(x, None if zero is None else _spread(zero, x, axis, block_size))
-    return (steps * widened(_spread(scale, x, axis, block_size))).cast(output_dtype or scale.dtype)
+    real = steps * _spread(widened(scale), x, axis, block_size)
+    return real.cast(output_dtype or scale.dtype)
 
 
 @operator("DynamicQuantizeLinear", outputs=3)
 def _quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    seen = x if x.numel() else Tensor.zeros(1)
+    low, high = seen.min().clamp(max=0), seen.max().clamp(min=0)
     scale = high.eq(low).where(1, (high - low) / dtypes.u8.max)
     zero = _rounded(-low / scale, None, dtypes.u8)
     return _rounded(x / scale, zero, dtypes.u8), scale, zero
@@ -90,6 +94,8 @@ def _matmul_integers(
     columns = _centred(b, b_zero).float()
     if not rows.shape or not columns.shape or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"inner sizes differ, {a.shape} @ {b.shape}")
+    if a.shape[-1] > _EXACT_TERMS * _MAX_BLOCKS:
+        return (rows.double() @ columns.double()).long().int()
     blocks = zip(rows.split(_EXACT_TERMS, -1), columns.split(_EXACT_TERMS, -min(b.ndim, 2)))
     return functools.reduce(Tensor.__add__, [(left @ right).int() for left, right in blocks])
 

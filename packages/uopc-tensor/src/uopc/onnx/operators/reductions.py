@@ -15,13 +15,8 @@ from uopc.tensor import Tensor
 _Rule = Callable[[Tensor, list[int], bool], Tensor]
 
 
-def widened(x: Tensor) -> Tensor:
-    """A 16-bit float as f32, so that a formula of several steps rounds once."""
-    return x.float() if x.dtype.is_float and x.dtype.itemsize < 4 else x
-
-
 def _real(x: Tensor) -> Tensor:
-    return widened(x) if x.dtype.is_float else x.double()
+    return x if x.dtype.is_float else x.double()
 
 
 def _mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
@@ -61,7 +56,7 @@ _RULES: Final[dict[str, _Rule]] = {
     "ReduceMin": functools.partial(_extreme, greatest=False),
     "ReduceProd": Tensor.prod,
     "ReduceSum": Tensor.sum,
-    "ReduceSumSquare": lambda x, axes, keep: widened(x).square().sum(axes, keep),
+    "ReduceSumSquare": lambda x, axes, keep: x.square().sum(axes, keep),
 }
 
 

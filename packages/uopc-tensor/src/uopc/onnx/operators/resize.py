@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from uopc.onnx.operators.reductions import widened
+from uopc.onnx.limits import TABLES
 from uopc.onnx.operators.shapes import axes_of
 from uopc.onnx.registry import operator
 from uopc.tensor import Tensor
@@ -60,6 +60,7 @@ def _nearest(sources: _Table, rounding: _Rounding) -> _Table:
 def _filter(sources: _Table, mode: _Mode, a: float, shrink: float) -> tuple[_Table, _Table]:
     """For each output, a row of places and a row of weights. `shrink` widens the filter."""
     reach = math.ceil((1 if mode == "linear" else 2) / shrink)
+    TABLES.spend(max(len(sources), 1) * 2 * reach)
     places = np.floor(sources)[:, None] + np.arange(1 - reach, 1 + reach)
     d = abs(places - sources[:, None]) * shrink
     if mode == "linear":
@@ -79,12 +80,14 @@ def _targets(
 ) -> list[tuple[int, float]]:
     """The new size and the scale of each axis."""
     given = sizes or scales or []
-    if bool(scales) == bool(sizes) or len(given) != len(old) or min(given) <= 0:
-        raise ValueError(f"needs either {len(old)} scales or {len(old)} sizes, all above zero")
+    if bool(scales) == bool(sizes) or len(given) != len(old):
+        raise ValueError(f"needs either {len(old)} scales or {len(old)} sizes")
+    if not all(0 < x < math.inf if n or scales else x == 0 for n, x in zip(old, given)):
+        raise ValueError(f"it cannot resize {old} {'to' if sizes else 'by'} {given}")
     if not sizes:
         # In f32, as the scales are: 0.7 of 10 is 7.
         return [(int(np.float32(n) * np.float32(x)), _meant(x)) for n, x in zip(old, given)]
-    ratios = [new / n for new, n in zip(sizes, old)]
+    ratios = [new / n if n else 1 for new, n in zip(sizes, old)]
     if policy == "stretch":
         return list(zip(sizes, ratios))
     scale = min(ratios) if policy == "not_larger" else max(ratios)
@@ -119,11 +122,12 @@ def _resize(
             raise NotImplementedError(f"not supported: {how} with scales")
     if mode != "nearest" and not x.dtype.is_float:  # The standard does not say how they round.
         raise NotImplementedError(f"not supported: mode={mode} for {x.dtype}")
-    y, outside = x if mode == "nearest" else widened(x), []
+    y, outside = x, []
     for axis, (new, scale), region in zip(chosen, targets, regions):
         old, column = x.shape[axis], (new, *[1] * (x.ndim - axis - 1))
-        if scale == 1 and region == (0, 1):
+        if not old or (scale == 1 and region == (0, 1)):
             continue
+        TABLES.spend(new)
         sources = _sources(how, old, new, scale, region)
         if how == "tf_crop_and_resize":
             outside.append(Tensor(((sources < 0) | (sources > old - 1)).reshape(column)))
@@ -139,7 +143,7 @@ def _resize(
         y = (taps * Tensor(weights.reshape(*column, places.shape[1]), y.dtype)).sum(-1)
     for mask in outside:
         y = mask.where(y.full_like(extrapolation_value), y)
-    return y.cast(x.dtype)
+    return y
 
 
 def _picked(x: Tensor, axis: int, places: _Table) -> Tensor:

@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 
 from uopc.ir import DType
-from uopc.onnx.registry import operator
+from uopc.onnx.limits import SETTINGS
+from uopc.onnx.registry import mover
 from uopc.onnx.values import Constant, Value, only_element
 from uopc.tensor import Tensor, dtypes
 
@@ -36,7 +37,7 @@ def counted(name: str, items: Sequence[int], count: int) -> Sequence[int]:
     return items
 
 
-@operator("Constant")
+@mover("Constant")
 def _constant(
     *,
     value: Value | None = None,
@@ -53,88 +54,91 @@ def _constant(
     return given[0]
 
 
-@operator("ConstantOfShape")
+@mover("ConstantOfShape")
 def _constant_of_shape(shape: list[int], *, value: Value | None = None) -> Tensor:
     if value is None:
         return Tensor.zeros(shape)
     return Tensor.full(shape, only_element(value), value.dtype)
 
 
-@operator("Range")
+@mover("Range")
 def _range(first: Value, limit: float, delta: float, *, stash_type: Literal[1] = 1) -> Tensor:
     return Tensor.arange(only_element(first), limit, delta, first.dtype)
 
 
-@operator("EyeLike")
+@mover("EyeLike")
 def _eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Tensor:
     rows, columns = map(Tensor.arange, counted("the shape", x.shape, 2))
     return (rows.unsqueeze(1) + k).eq(columns).cast(dtype or x.dtype)
 
 
-@operator("Shape")
+@mover("Shape")
 def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Constant:
     return Constant.of(x.shape[start:end], dtypes.i64)
 
 
-@operator("Size")
+@mover("Size")
 def _size(x: Value) -> Constant:
     return Constant.of(math.prod(x.shape), dtypes.i64)
 
 
-@operator("Identity")
+@mover("Identity")
 def _identity(x: Value) -> Value:
     return x
 
 
-@operator("Reshape")
+@mover("Reshape")
 def _reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
-    if allowzero:
-        return x.reshape(shape)
-    return x.reshape([size or x.shape[axis_of(axis, x.ndim)] for axis, size in enumerate(shape)])
+    if not allowzero:
+        shape = [size or x.shape[axis_of(axis, x.ndim)] for axis, size in enumerate(shape)]
+    if 0 in shape and shape.count(-1) == 1:  # An empty batch: -1 is what it is for any other.
+        rest, left = divmod(math.prod(filter(None, x.shape)), -math.prod(filter(None, shape)))
+        shape = [rest if size == -1 and not left else size for size in shape]
+    return x.reshape(shape)
 
 
-@operator("Flatten")
+@mover("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     """The matrix whose columns are the axes from `axis` on."""
     axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@operator("Squeeze")
+@mover("Squeeze")
 def _squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
     if axes is not None and any(x.shape[axis_of(axis, x.ndim)] != 1 for axis in axes):
         raise ValueError(f"the axes {axes} of {x.shape} are not all of size 1")
     return x.squeeze(axes)
 
 
-@operator("Unsqueeze")
+@mover("Unsqueeze")
 def _unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
     rank, sizes = x.ndim + len(axes), iter(x.shape)
-    new = axes_of(axes, rank)
+    new = set(axes_of(axes, rank))
     return x.reshape([1 if axis in new else next(sizes) for axis in range(rank)])
 
 
-@operator("Transpose")
+@mover("Transpose")
 def _transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
     return x.permute(list(reversed(range(x.ndim))) if perm is None else perm)
 
 
-@operator("Expand")
+@mover("Expand")
 def _expand(x: Tensor, shape: list[int]) -> Tensor:
     return x.broadcast_to(np.broadcast_shapes(x.shape, tuple(shape)))
 
 
-@operator("Tile")
+@mover("Tile")
 def _tile(x: Tensor, repeats: list[int]) -> Tensor:
     return x.repeat(counted("repeats", repeats, x.ndim))
 
 
-@operator("Concat")
+@mover("Concat")
 def _concat(*parts: Tensor, axis: int) -> Tensor:
     return Tensor.cat(parts, axis)
 
 
-@operator("Split", outputs=None)
+@mover("Split", outputs=None)
 def _split(
     x: Tensor,
     split: list[int] | None = None,
@@ -146,13 +150,14 @@ def _split(
     length, count = x.shape[axis_of(axis, x.ndim)], num_outputs or outputs
     if split and num_outputs:
         raise ValueError("it cannot have both split and num_outputs")
+    SETTINGS.check(len(split or []) or num_outputs or 0)
     if not split and not num_outputs and length % count:
         raise ValueError(f"{length} elements do not make {count} equal parts")
     each = -(-length // count)
     return x.split(split or [each] * (count - 1) + [length - each * (count - 1)], axis)
 
 
-@operator("Slice")
+@mover("Slice")
 def _slice(
     x: Tensor,
     starts: list[int],
@@ -170,7 +175,7 @@ def _slice(
     return x[tuple(key)]
 
 
-@operator("Pad")
+@mover("Pad")
 def _pad(
     x: Tensor,
     pads: list[int],
@@ -191,18 +196,28 @@ def _pad(
     x = x.pad(cuts)
     for axis, (margin, size) in enumerate(zip(margins, x.shape)):
         if any(margin):
-            # Each place says where it reads, since a margin may be longer than the tensor.
-            places = np.pad(np.arange(size), margin, mode)
-            x = x.index_select(axis, Tensor(places))
+            x = x.index_select(axis, _read_by_padding(size, *margin, mode).contiguous())
     return x
 
 
-@operator("Trilu")
+def _read_by_padding(size: int, before: int, after: int, mode: str) -> Tensor:
+    """The place that each element of a padded axis reads. A margin may be longer than the axis."""
+    if not size:
+        raise ValueError(f"an empty axis cannot be padded in the mode {mode}")
+    places = Tensor.arange(before + size + after) - before
+    if mode == "edge" or size == 1:
+        return places.clamp(0, size - 1)
+    if mode == "wrap":
+        return places % size
+    return size - 1 - (places % (2 * size - 2) - (size - 1)).abs()
+
+
+@mover("Trilu")
 def _trilu(x: Tensor, k: int = 0, *, upper: int = 1) -> Tensor:
     return x.triu(k) if upper else x.tril(k)
 
 
-@operator("DepthToSpace")
+@mover("DepthToSpace")
 def _depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     batch, _, height, width = counted("the shape", x.shape, 4)
     if mode == "DCR":
@@ -212,7 +227,7 @@ def _depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = 
     return blocks.reshape(batch, blocks.shape[1], height * blocksize, width * blocksize)
 
 
-@operator("SpaceToDepth")
+@mover("SpaceToDepth")
 def _space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     counted("the shape", x.shape, 4)
     blocks = x.unflatten(3, (-1, blocksize)).unflatten(2, (-1, blocksize))

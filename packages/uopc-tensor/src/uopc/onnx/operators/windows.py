@@ -8,7 +8,6 @@ from typing import Final, Literal
 
 from uopc.ir.dtype import Number
 from uopc.onnx.operators.indexing import positions
-from uopc.onnx.operators.reductions import widened
 from uopc.onnx.operators.shapes import counted
 from uopc.onnx.registry import operator
 from uopc.tensor import Tensor
@@ -137,7 +136,7 @@ def _convolve_transposed(
     windows = _Windows(x, _taps_of(w, kernel_shape), strides, dilations, pads, auto_pad)
     rank, cuts = windows.rank, windows.margins
     extra = counted("output_padding", output_padding or [0] * rank, rank)
-    full = _TRANSPOSED[rank](widened(x), w, None, 0, windows.steps, windows.gaps, group)
+    full = _TRANSPOSED[rank](x, w, None, 0, windows.steps, windows.gaps, group)
     if not output_shape and auto_pad.startswith("SAME"):
         output_shape = [length * step for length, step in zip(windows.lengths, windows.steps)]
     if output_shape:
@@ -147,7 +146,7 @@ def _convolve_transposed(
             raise NotImplementedError(f"not supported: an output of {output_shape}, with margins")
         cuts = _halved(totals, auto_pad)
     y = _padded(_padded(full, [(0, more) for more in extra]), [(-a, -b) for a, b in cuts])
-    return (y if bias is None else y + bias.reshape(y.shape[1], *[1] * rank)).cast(x.dtype)
+    return y if bias is None else y + bias.reshape(y.shape[1], *[1] * rank)
 
 
 @operator("MaxPool", outputs=2)
@@ -189,15 +188,15 @@ def _average_pool(
     strides: Sizes = None,
 ) -> Tensor:
     windows = _Windows(x, kernel_shape, strides, dilations, pads, auto_pad)
-    totals = windows.sums(windows.padded(widened(x), ceil_mode))
+    totals = windows.sums(windows.padded(x, ceil_mode))
     overhangs = windows.overhangs(ceil_mode)
     if count_include_pad and pads is None and any(map(any, overhangs)):
         # ONNX's reference then counts the overhang as padding, and onnxruntime does not.
         raise NotImplementedError("not supported: count_include_pad with ceil_mode and no pads")
     if not any(map(any, [*overhangs, *([] if count_include_pad else windows.margins)])):
-        return (totals / math.prod(windows.sizes)).cast(x.dtype)
+        return totals / math.prod(windows.sizes)
     ones = _padded(Tensor.ones(1, 1, *windows.lengths), windows.margins, bool(count_include_pad))
-    return (totals / windows.sums(_padded(ones, overhangs))).cast(x.dtype)
+    return totals / windows.sums(_padded(ones, overhangs))
 
 
 @operator("LpPool")

@@ -1,0 +1,73 @@
+"""How far a model may expand. A few bytes can ask for any amount of work, so it is counted first.
+
+Loading a model has one budget, and so has each call of it. The limits lie well above real models.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Final, NamedTuple
+
+from uopc.ir import Ops
+from uopc.tensor import Tensor
+
+_SPENT: Final[ContextVar[Counter[Limit]]] = ContextVar("uopc.onnx.spent")
+
+
+class Limit(NamedTuple):
+    """The most that there may be of something: in one piece, or in all of a budget."""
+
+    most: int
+    what: str
+
+    def check(self, amount: float) -> None:
+        """Refuse one piece that is too large."""
+        if amount > self.most:
+            raise ValueError(f"it exceeds the limit of {self.most:,} {self.what}")
+
+    def expect(self, amount: float) -> None:
+        """Refuse now what would later overdraw the budget."""
+        self.check(_SPENT.get()[self] + amount)
+
+    def spend(self, amount: int) -> None:
+        """Take from the budget. A negative amount adds to it."""
+        spent = _SPENT.get()
+        spent[self] += amount
+        self.check(spent[self])
+
+
+NODES: Final = Limit(250_000, "nodes, with functions inlined and loops unrolled")
+PASSES: Final = Limit(20_000, "passes of loops")
+COPIES: Final = Limit(2**28, "bytes in repeated copies of functions or external data")
+TABLES: Final = Limit(2**23, "entries in the tables of Resize")
+FOLDING: Final = Limit(10**8, "elements computed ahead of the run")
+
+DEPTH: Final = Limit(64, "functions and graphs within each other")  # Each takes stack frames.
+AXES: Final = Limit(64, "axes")  # As in NumPy.
+ELEMENTS: Final = Limit(2**48, "elements in a tensor")
+SETTINGS: Final = Limit(4096, "numbers in a shape or a list of sizes")
+
+
+@contextlib.contextmanager
+def budget() -> Iterator[None]:
+    """A new budget for all that happens within."""
+    outer = _SPENT.set(Counter())
+    try:
+        yield
+    finally:
+        _SPENT.reset(outer)
+
+
+def affordable(tensor: Tensor) -> Tensor:
+    """A tensor that is about to be computed, paid for as far as the data that it reads do not.
+
+    Data account for a result as large as they are, and for multiplying each element with each.
+    """
+    sizes = {node: math.prod(node.shape) for node in tensor.uop.toposort()}
+    data = sum(size for node, size in sizes.items() if node.op is Ops.BUFFER)
+    FOLDING.spend(max(max(sizes.values()) - data**2, tensor.numel() - data, 0))
+    return tensor
