@@ -41,12 +41,11 @@ class RemoteDecoder(Remote):
 
 def sizes(files: Files) -> tuple[int, int]:
     """The bytes of a model's weights, without GPT-2's stored masks, and of its cache."""
-    weights = 0
-    for file, key in Weights(files, prefix="")._places.values():
+    weights, config = 0, files.config("config.json")
+    for file, key in Weights(files, config, prefix="")._places.values():
         stored = file.get_slice(key)
         if not key.endswith(".attn.bias"):
             weights += math.prod(stored.get_shape()) * int(stored.get_dtype()[-2:]) // 8
-    config = files.config("config.json")
     if "n_embd" in config.settings:
         width = config.size("n_layer") * config.size("n_embd")
     else:

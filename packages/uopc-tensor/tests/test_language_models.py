@@ -14,7 +14,7 @@ for library in ("huggingface_hub", "ml_dtypes", "safetensors", "tokenizers"):
 
 import tiny_models as tiny  # noqa: E402
 from safetensors.numpy import load_file, save_file  # noqa: E402
-from tiny_models import CONTEXT, END, GPT2, LLAMA, ODD_LLAMA, VOCAB  # noqa: E402
+from tiny_models import CONTEXT, END, GPT2, LLAMA, LLAMA3_ROPE, ODD_LLAMA, VOCAB  # noqa: E402
 
 from uopc.cli import main  # noqa: E402
 from uopc.models import LanguageModel  # noqa: E402
@@ -170,6 +170,18 @@ def test_the_command_writes_text_alone_to_standard_output(made, capsys):
         ("llama", {"rope_scaling": {"type": "dynamic"}}, 'type "dynamic" is not supported'),
         ("llama", {"rope_parameters": {"rope_type": "yarn"}}, 'rope_type "yarn" is not supported'),
         ("llama", {"rope_scaling": {}, "rope_parameters": {"type": "yarn"}}, '"yarn" is not'),
+        ("gpt2", {"is_causal": False}, "is_causal false is not supported"),
+        ("gpt2", {"num_attention_heads": 5}, "num_attention_heads must be a divisor of 24"),
+        ("gpt2", {"configuration_files": ["config.4.json"]}, "configuration_files ["),
+        ("gpt2", {"transformers_weights": "../x"}, "transformers_weights has '../x', which is no"),
+        ("llama", {"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config is not"),
+        ("llama", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types ["),
+        ("llama", {"sliding_window": 100}, "sliding_window in config.json is not supported"),
+        ("llama", {"rope_scaling": LLAMA3_ROPE | {"low_freq_factor": 5}}, "high_freq_factor must"),
+        ("llama", {"rms_norm_eps": 10**400}, "rms_norm_eps must be within the limit of 1e+38"),
+        ("llama", {"vocab_size": 2**31}, "vocab_size must be within the limit of 2,147,483,647"),
+        ("llama", {"num_hidden_layers": 10**9}, "the weights lack layers.2."),
+        ("llama", {"head_dim": 2 * 10**9}, "config.json implies (8000000000, 24)"),
         ("llama", {"model_type": None}, "model_type must be one of gpt2, llama, but is missing"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5 is not supported"),
         ("llama", {"rms_norm_eps": "small"}, "rms_norm_eps must be a positive number"),
@@ -178,6 +190,44 @@ def test_the_command_writes_text_alone_to_standard_output(made, capsys):
 )
 def test_a_setting_that_cannot_be_followed_is_named(changed, refusal, name, settings, message):
     assert message in refusal(changed(name, **settings))
+
+
+@pytest.mark.parametrize(
+    "name, settings, same",
+    [
+        ("gpt2", {"num_attention_heads": 2, "num_hidden_layers": 1}, {"n_head": 2, "n_layer": 1}),
+        ("gpt2", {"sliding_window": 4, "layer_types": ["full_attention"] * 2}, {}),
+        (
+            "odd",
+            {"original_max_position_embeddings": 8},
+            {"rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 8}},
+        ),
+    ],
+)
+def test_a_setting_may_override_another(tmp_path, name, settings, same):
+    config = MODELS[name][0]
+    weights = tiny.write(tmp_path / name, config | settings)
+    got = LanguageModel(tmp_path / name).logits(TOKENS).numpy()
+    np.testing.assert_allclose(got, tiny.logits(config | same, weights, TOKENS), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "name, file", [("gpt2", "model.safetensors"), ("odd", "model.safetensors.index.json")]
+)
+def test_the_config_may_choose_the_file_of_weights(made, changed, name, file):
+    folder = changed(name, transformers_weights=f"tuned.{file}")
+    (folder / file).rename(folder / f"tuned.{file}")
+    save_file({}, folder / "model.safetensors")
+    got = LanguageModel(folder).logits(TOKENS).numpy()
+    np.testing.assert_allclose(got, made[name].logits(TOKENS), atol=2e-4)
+
+
+@pytest.mark.parametrize("depth", [64, 900, 100_000])
+def test_settings_that_nest_too_deeply_are_refused(changed, depth):
+    path = changed("gpt2") / "config.json"
+    path.write_text(f'{{"model_type": {"[" * depth}{"]" * depth}}}')
+    with pytest.raises(ValueError, match=r"config\.json exceeds the limit of 64 levels"):
+        LanguageModel(path.parent)
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
@@ -228,6 +278,21 @@ def test_bad_arguments_are_refused(made, refusal, tmp_path):
 def test_a_missing_library_names_the_extra(made, refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     assert "need tokenizers: install uopc's `models` extra" in refusal(made["gpt2"].folder)
+
+
+def test_a_downloaded_model_in_shards_loads_offline(made, tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "models--tiny--odd", "a" * 40
+    snapshot = shutil.copytree(made["odd"].folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    assert LanguageModel("tiny/odd").context == CONTEXT
+    (snapshot / "1.safetensors").unlink()
+    with pytest.raises(OSError, match=r"1\.safetensors could not be downloaded"):
+        LanguageModel("tiny/odd")
 
 
 def test_a_name_is_fetched_from_the_hub_and_an_unsupported_model_only_in_part(

@@ -41,7 +41,9 @@ def assert_same_logits(model, reference, tokens):
     [
         ("GPT2", {"activation_function": "gelu", "n_inner": 20, "layer_norm_epsilon": 0.1}),
         ("GPT2", {"activation_function": "relu", "tie_word_embeddings": False}),
+        ("GPT2", {"num_attention_heads": 2, "num_hidden_layers": 1}),
         ("ODD_LLAMA", {}),
+        ("ODD_LLAMA", {"original_max_position_embeddings": 8, "sliding_window": 4}),
         ("LLAMA", {"rope_scaling": {"type": "linear", "factor": 2.0}, "num_key_value_heads": 1}),
         ("LLAMA", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
     ],

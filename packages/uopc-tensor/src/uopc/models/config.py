@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Final
 
 from uopc.tensor import Tensor
 
 Activation = Callable[[Tensor], Tensor]
+
+_MAX_SIZE: Final = 2**31 - 1  # Positions are i32.
+_MAX_NUMBER: Final = 1e38  # Arithmetic is in f32.
+_MAX_SHOWN: Final = 80  # Characters of a value in a message.
 
 _ACTIVATIONS: Final[dict[str, Activation]] = {
     "gelu": lambda x: x.gelu("none"),
@@ -32,6 +35,8 @@ class Config:
         value = self.settings.get(name, default)
         if type(value) is not int or value < 1:
             raise self._invalid(name, "a positive whole number")
+        if value > _MAX_SIZE:
+            raise self._invalid(name, f"within the limit of {_MAX_SIZE:,}")
         return value
 
     def divisor(self, name: str, whole: int, default: int | None = None) -> int:
@@ -41,8 +46,10 @@ class Config:
 
     def number(self, name: str, default: float | None = None) -> float:
         value: Any = self.settings.get(name, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not value > 0:
             raise self._invalid(name, "a positive number")
+        if value > _MAX_NUMBER:
+            raise self._invalid(name, f"within the limit of {_MAX_NUMBER}")
         return float(value)
 
     def flag(self, name: str, default: bool) -> bool:
@@ -81,10 +88,25 @@ class Config:
             if self.settings.get(name, value) != value:
                 raise ValueError(self._unsupported(name, self.settings[name]))
 
+    def require_each(self, name: str, supported: object) -> None:
+        """Refuse a list that has anything else in it."""
+        value = self.settings.get(name, [])
+        if not isinstance(value, list) or any(each != supported for each in value):
+            raise ValueError(self._unsupported(name, value))
+
+    def first(self, *names: str) -> str:
+        """Of a setting's names, the first that is given, or else the last."""
+        return next((name for name in names if name in self.settings), names[-1])
+
     def _unsupported(self, name: str, value: object) -> str:
-        shown = "" if isinstance(value, dict) else f" {json.dumps(value)}"
+        shown = "" if isinstance(value, dict) else f" {_shown(value)}"
         return f"{self.source}: {name}{shown} is not supported"
 
     def _invalid(self, name: str, wanted: str) -> ValueError:
-        given = json.dumps(self.settings[name]) if name in self.settings else "missing"
+        given = _shown(self.settings[name]) if name in self.settings else "missing"
         return ValueError(f"{self.source}: {name} must be {wanted}, but is {given}")
+
+
+def _shown(value: object) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= _MAX_SHOWN else f"{text[:_MAX_SHOWN]}..."

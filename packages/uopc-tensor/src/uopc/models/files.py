@@ -20,6 +20,7 @@ _HUB_NAME: Final = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FLOATS: Final = ("F32", "F16", "BF16", "F64")
 _WEIGHTS: Final = "model.safetensors"
 _INDEX: Final = "model.safetensors.index.json"
+_MAX_DEPTH: Final = 64  # Of lists and objects in a file of settings.
 
 
 def _library(name: str) -> Any:
@@ -28,6 +29,19 @@ def _library(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError:
         raise ImportError(f"language models need {name}: install uopc's `models` extra") from None
+
+
+def _depth(value: object) -> int:
+    items = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    )
+    return 0 if items is None else 1 + max(map(_depth, items), default=0)
+
+
+def _file_name(name: object, source: str) -> str:
+    if not isinstance(name, str) or Path(name).name != name:
+        raise ValueError(f"{source} has {name!r}, which is no file's name")
+    return name
 
 
 class Files:
@@ -40,8 +54,12 @@ class Files:
         if not self._is_local and (os.path.exists(self.name) or not is_name):
             raise ValueError(f"{self.name!r} is neither a folder nor a name like owner/model")
 
-    def find(self, file: str) -> Path | None:
-        """The path of a file, or None if the model lacks it."""
+    def find(self, file: str, *, optional: bool = True) -> Path | None:
+        """The path of a file, or None if the model lacks it.
+
+        Without the network, a model whose weights were downloaded lacks the optional files that
+        were not.
+        """
         if self._is_local:
             path = Path(self.name, file)
             return path if path.is_file() else None
@@ -56,15 +74,20 @@ class Files:
             if isinstance(error, errors.RemoteEntryNotFoundError):
                 return None
             if (known := hub.try_to_load_from_cache(self.name, file)) is not None:
-                return (
-                    Path(known) if isinstance(known, str) else None
-                )  # Or it is known to be absent.
+                return Path(known) if isinstance(known, str) else None  # It is known to be absent.
+            config = hub.try_to_load_from_cache(self.name, "config.json")
+            if (
+                optional
+                and isinstance(config, str)
+                and any(Path(config).parent.glob("*.safetensors"))
+            ):
+                return None
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             problem = f"is no folder, and its {file} could not be downloaded ({reason})"
         raise OSError(f"{self.name} {problem}")
 
     def path(self, file: str) -> Path:
-        if (path := self.find(file)) is None:
+        if (path := self.find(file, optional=False)) is None:
             raise FileNotFoundError(f"{self.name} has no {file}")
         return path
 
@@ -72,8 +95,13 @@ class Files:
         source, path = f"{self.name}: {file}", self.find(file) if optional else self.path(file)
         try:
             settings = {} if path is None else json.loads(path.read_bytes())
+            is_too_deep = _depth(settings) > _MAX_DEPTH
+        except RecursionError:
+            is_too_deep = True
         except ValueError as error:
             raise ValueError(f"{source} is not JSON ({error})") from None
+        if is_too_deep:
+            raise ValueError(f"{source} exceeds the limit of {_MAX_DEPTH} levels of nesting")
         if not isinstance(settings, dict):
             raise ValueError(f"{source} does not hold an object")
         return Config(source, settings)
@@ -84,7 +112,8 @@ class Files:
             # A file's own truncation would cut a long prompt short, and say nothing.
             settings = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
             tokenizer = reader.from_str(json.dumps(settings))
-            return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0.
+            # Version 1 compiles it first. transformers, which users install too, requires 0.x.
+            return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # Before 1.0 the library raises nothing more specific.
             raise ValueError(f"{self.name}: tokenizer.json is damaged ({error})") from None
 
@@ -95,8 +124,8 @@ class Weights:
     They are read one at a time and keep their dtype, so loading needs room for just one more.
     """
 
-    def __init__(self, files: Files, prefix: str) -> None:
-        self._files, self._prefix = files, prefix
+    def __init__(self, files: Files, config: Config, prefix: str) -> None:
+        self._files, self._config, self._prefix = files, config, prefix
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -145,13 +174,14 @@ class Weights:
         return places
 
     def _paths(self) -> list[Path]:
-        files = self._files
-        if path := files.find(_WEIGHTS):
+        files, index = self._files, _INDEX
+        if (chosen := self._config.settings.get("transformers_weights")) is not None:
+            index = _file_name(chosen, f"{self._config.source}: transformers_weights")
+            if not index.endswith(".index.json"):
+                return [files.path(index)]
+        elif path := files.find(_WEIGHTS):
             return [path]
-        shards = files.config(_INDEX, optional=True).section("weight_map").settings.values()
-        if not shards:
+        listing = files.config(index, optional=chosen is None)
+        if not (shards := listing.section("weight_map").settings.values()):
             raise FileNotFoundError(f"{files.name} has no {_WEIGHTS}; uopc reads no other format")
-        for shard in shards:
-            if not isinstance(shard, str) or Path(shard).name != shard:
-                raise ValueError(f"{files.name}: {_INDEX} lists {shard!r}, which is no file's name")
-        return [files.path(shard) for shard in sorted(set(shards))]
+        return list(map(files.path, sorted({_file_name(x, listing.source) for x in shards})))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 import os
@@ -16,9 +15,17 @@ from uopc.models.cache import Cache
 from uopc.models.files import Files
 from uopc.models.gpt2 import GPT2
 from uopc.models.llama import Llama
+from uopc.models.text import pieces
 from uopc.tensor import Tensor, jit
 
 _ARCHITECTURES: Final[dict[str, type[GPT2 | Llama]]] = {"gpt2": GPT2, "llama": Llama}
+# With these, transformers takes its settings, its weights or its cache from elsewhere.
+_REFUSED: Final = (
+    *("configuration_files", "decoder", "generator", "kv_sharing_modes"),
+    *("quantization_config", "text_config"),
+)
+# With these, transformers forgets older tokens as it generates, though not within a prompt.
+_WINDOWS: Final = ("sliding_window", "attention_chunk_size")
 
 # A prompt is read this many tokens at a time, the last chunk padded, so all lengths share one plan.
 _CHUNK: Final = 64
@@ -54,7 +61,9 @@ class LanguageModel:
         files = Files(model)
         config = files.config("config.json")
         architecture = _ARCHITECTURES[config.choice("model_type", _ARCHITECTURES)]
-        config.require(quantization_config=None)
+        config.require(is_causal=True, per_layer_config={}, **dict.fromkeys(_REFUSED))
+        config.require_each("layer_types", "full_attention")
+        self._windows = {name: config.size(name) for name in _WINDOWS if name in config.settings}
         generation = files.config("generation_config.json", optional=True)
         self._ends = generation.tokens("eos_token_id") or config.tokens("eos_token_id")
         self._beginning = config.tokens("bos_token_id")[:1]
@@ -74,23 +83,7 @@ class LanguageModel:
 
     def decode(self, tokens: Iterable[int], after: Iterable[int] = ()) -> Iterator[str]:
         """The text of the tokens, in pieces as they arrive, when they follow the tokens `after`."""
-        # A token's text depends on what precedes it, and a character may take several tokens.
-        # The tokenizer's own stream raises on some broken characters, and drops a last one.
-        shown = list(after)
-        waiting: list[int] = []
-
-        def added() -> str:
-            old, new = map(self._tokenizer.decode, (shown, shown + waiting))
-            same = sum(itertools.takewhile(bool, map(operator.eq, old, new)))
-            return str(new[same:])
-
-        for token in tokens:
-            waiting.append(token)
-            if (piece := added()) and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
-                yield piece
-                shown, waiting = waiting, []
-        if piece := added():
-            yield piece
+        return pieces(self._tokenizer.decode, tokens, after)
 
     def logits(self, tokens: Sequence[int]) -> Tensor:
         """For each token, the f32 logits of the next one: (len(tokens), vocabulary)."""
@@ -116,6 +109,12 @@ class LanguageModel:
                 f"generate: temperature must be finite and 0 or more, got {temperature}"
             )
         stop = min(len(prompt) - 1 + max_tokens, self.context)
+        for name, window in self._windows.items():
+            if stop > window:
+                raise ValueError(
+                    f"generate: {name} in config.json is not supported, "
+                    f"so the prompt and max_tokens must fit its {window:,} tokens"
+                )
         return self._continued(prompt, stop, temperature) if max_tokens else iter(())
 
     def _continued(self, prompt: list[int], stop: int, temperature: float) -> Iterator[int]:

@@ -32,15 +32,18 @@ class GPT2:
             scale_attn_by_inverse_layer_idx=False,
             add_cross_attention=False,
         )
-        self.vocab, self.context = config.size("vocab_size"), config.size("n_positions")
-        dim, layers = config.size("n_embd"), config.size("n_layer")
-        self.key_heads = config.divisor("n_head", dim)
+        # As in transformers, a general name overrides GPT-2's own.
+        self.vocab = config.size("vocab_size")
+        self.context = config.size(config.first("max_position_embeddings", "n_positions"))
+        dim = config.size(config.first("hidden_size", "n_embd"))
+        layers = config.size(config.first("num_hidden_layers", "n_layer"))
+        self.key_heads = config.divisor(config.first("num_attention_heads", "n_head"), dim)
         self.head_size = dim // self.key_heads
         self.activation = config.activation("activation_function", "gelu_new")
         hidden, eps = config.size("n_inner", 4 * dim), config.number("layer_norm_epsilon", 1e-5)
         tied = config.flag("tie_word_embeddings", True)
 
-        weights = Weights(files, prefix="transformer.")
+        weights = Weights(files, config, prefix="transformer.")
         self.tokens, self.head = weights.embeddings("wte.weight", self.vocab, dim, tied=tied)
         self.positions = weights("wpe.weight", self.context, dim)
         self.blocks = [

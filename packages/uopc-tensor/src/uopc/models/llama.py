@@ -32,13 +32,13 @@ def frequencies(config: Config, head_size: int) -> Tensor:
         "rope_scaling" if config.settings.get("rope_scaling") else "rope_parameters"
     )
     config.require(partial_rotary_factor=1, rope_interleaved=False)
-    rope.require(partial_rotary_factor=1)
+    rope.require(partial_rotary_factor=1, full_attention=None)
     if head_size % 2:
         raise ValueError(
             f"{config.source}: rotary positions need an even head_dim, not {head_size}"
         )
     kinds = ("default", "linear", "llama3")
-    kind = rope.choice("rope_type" if "rope_type" in rope.settings else "type", kinds, "default")
+    kind = rope.choice(rope.first("rope_type", "type"), kinds, "default")
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000))
     angles = 1 / theta ** (Tensor.arange(0, head_size, 2) / head_size)
     if kind == "default":
@@ -46,8 +46,12 @@ def frequencies(config: Config, head_size: int) -> Tensor:
     slowed = angles / rope.number("factor")
     if kind == "linear":
         return slowed
-    turns = angles * (rope.size("original_max_position_embeddings") / math.tau)
+    name = "original_max_position_embeddings"
+    original = config.size(name, rope.size(name, config.size("max_position_embeddings")))
+    turns = angles * (original / math.tau)
     few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if many < few:
+        raise ValueError(f"{rope.source}: high_freq_factor must be at least low_freq_factor")
     kept = ((turns - few) / (many - few)).clamp(0, 1)
     return kept * angles + (1 - kept) * slowed
 
@@ -68,13 +72,13 @@ class Llama:
         self.heads = heads = config.size("num_attention_heads")
         self.key_heads = config.divisor("num_key_value_heads", heads, heads)
         self.head_size = config.size("head_dim", dim // heads)
-        self.frequencies = frequencies(config, self.head_size).realize()
+        self.frequencies = frequencies(config, self.head_size)
         self.activation = config.activation("hidden_act", "silu")
         eps, tied = config.number("rms_norm_eps", 1e-6), config.flag("tie_word_embeddings", False)
         bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
         queries, keys = heads * self.head_size, self.key_heads * self.head_size
 
-        weights = Weights(files, prefix="model.")
+        weights = Weights(files, config, prefix="model.")
         self.tokens, self.head = weights.embeddings(
             "embed_tokens.weight", self.vocab, dim, tied=tied
         )
@@ -93,6 +97,7 @@ class Llama:
             }
             self.blocks.append(block)
         self.norm = rms_norm(weights, "norm", dim, eps)
+        self.frequencies.realize()  # Only now have the weights confirmed their number.
 
     def __call__(self, tokens: Tensor, positions: Tensor, caches: Sequence[Cache]) -> Tensor:
         x = tokens.embedding(self.tokens).float()
