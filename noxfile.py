@@ -42,12 +42,15 @@ def group(name: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), name)
 
 
+def name_of(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0]
+
+
 def from_checkout(requirements: Iterable[str]) -> list[str]:
     """The requirements and all that they need, with a path in place of each uopc name."""
     resolved = []
     for requirement in requirements:
-        name = re.split(r"[^\w.-]", requirement)[0]
-        if name in PACKAGES:
+        if (name := name_of(requirement)) in PACKAGES:
             resolved.append(str(ROOT / "packages" / name))
             resolved += from_checkout(PACKAGES[name]["project"]["dependencies"])
         else:
@@ -108,21 +111,41 @@ def pin(session: nox.Session) -> None:
     session.run("uv", "pip", "compile", "-q", *options, wanted, "-o", PINS, env=free, external=True)
 
 
+@nox.session(default=False)
+def lowest(session: nox.Session) -> None:
+    """Run all tests with the lowest version that each dependency's bound admits."""
+    builders = {name for each in PACKAGES.values() for name in each["build-system"]["requires"]}
+    exact = [re.sub(r">=([\d.]+)(,<[\d.]+)?", r"==\1", x) for x in (*libraries(), *builders)]
+    names = set(map(name_of, exact))
+    others = [x for x in PINS.read_text(encoding="utf-8").splitlines() if name_of(x) not in names]
+    pins = Path(session.create_tmp(), "pins.txt").resolve()
+    pins.write_text("\n".join([*exact, *others]), encoding="utf-8")
+    session.env.update(dict.fromkeys(CONSTRAINTS, pins.as_uri()))
+    groups = [nox.project.dependency_groups(each, "test") for each in PACKAGES.values()]
+    tools = {name for each in groups for name in each if name_of(name) not in names}
+    session.install(*from_checkout([*PACKAGES, *sorted(tools)]), *exact, "pytest-xdist")
+    run_tests(session, *(session.posargs or ["packages"]))
+
+
+def run_tests(session: nox.Session, *arguments: str) -> None:
+    environment = {
+        "UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve()),
+        "OMP_NUM_THREADS": "1",  # PyTorch's threads crawl when every core has a test on it.
+    }
+    parallel = ("-n", "auto", "--maxprocesses", "8", "--dist", "worksteal")
+    session.run("pytest", "-q", *parallel, *arguments, env=environment)
+
+
 def add_test_session(name: str) -> None:
     def test(session: nox.Session) -> None:
         needs = nox.project.dependency_groups(PACKAGES[name], "test")
         session.install(*from_checkout([name, *needs]), "pytest-xdist")
         if name == "uopc-tensor" and not install_small_torch(session):
             session.warn(f"pip finds no CPU build of {TORCH}, so comparisons with it are skipped")
-        environment = {
-            "UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve()),
-            "OMP_NUM_THREADS": "1",  # PyTorch's threads crawl when every core has a test on it.
-        }
         folders = [f"packages/{name}"]
         if name == "uopc-tensor":  # The one session with all that the harness needs.
             folders.append("benchmarks")
-        parallel = ("-n", "auto", "--maxprocesses", "8", "--dist", "worksteal")
-        session.run("pytest", "-q", *parallel, *folders, *session.posargs, env=environment)
+        run_tests(session, *folders, *session.posargs)
 
     test.__doc__ = f"Test {name}, with only what it declares installed."
     nox.session(name=name)(test)
@@ -269,6 +292,11 @@ def models(session: nox.Session) -> None:
     environment = {"UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve())}
     tests = "packages/uopc-tensor/tests/test_language_models_follow_transformers.py"
     session.run("pytest", "-q", "-m", "", tests, *session.posargs, env=environment)
+    # The pins have the tokenizers that transformers needs. An install without it gets a later one.
+    session.install("tokenizers~=1.0", env=dict.fromkeys(CONSTRAINTS))
+    session.run(
+        "pytest", "-q", "packages/uopc-tensor/tests/test_language_models.py", env=environment
+    )
 
 
 @nox.session(default=False)
