@@ -136,27 +136,6 @@ def test_the_caller_finishes_alone(tmp_path, create):
     assert output_of(text, tmp_path) == "[0, 1, 4, 9, 16, 25, 36, 49, 64] 1"
 
 
-@pytest.mark.parametrize(("reuses", "expected"), [(None, "1 0"), (0, "3 1")])
-def test_ctrl_c_stops_a_run_unless_it_has_begun_to_overwrite(kernel_cache, reuses, expected):
-    text = f"""
-    import signal
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    includes = ("#include <signal.h>", "#include <unistd.h>")
-    slow = kernel("raise(SIGINT); usleep(110000); ++*a;", OUT, declarations=includes)
-    device = make_device(threads=2)
-    loaded = device.load(program(slow, slow, slow, inputs=1, reuses={reuses}))
-    buffer, count = device.allocate(4), memoryview(bytearray(4)).cast("i")
-    buffer.write(count)
-    finished = bytearray(1)
-    try:
-        loaded.run([buffer], [buffer], finished=finished)
-    except KeyboardInterrupt:
-        buffer.read(count)
-        print(count[0], finished[0], device.run(squares(3))[0].tolist())
-    """
-    assert output_of(text, kernel_cache) == f"{expected} [0, 1, 4]"
-
-
 def test_a_long_run_resumes_after_each_pause(device):
     slow = kernel("usleep(60000); ++*a;", OUT, symbol="slow", declarations=("#include <unistd.h>",))
     assert device.run(program(kernel("*a = 0;", OUT), *[slow] * 5))[0].tolist() == [5]

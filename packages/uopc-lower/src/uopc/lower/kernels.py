@@ -36,6 +36,7 @@ class Lowered(NamedTuple):
     name: str
     source: Source
     flops: int
+    operations: int
     bytes_moved: int
 
     def launch(self, arguments: Iterable[Argument], check: CheckArg | None = None) -> Kernel:
@@ -50,6 +51,7 @@ class Lowered(NamedTuple):
             block_threads=self.source.block_threads,
             shared_bytes=self.source.shared_bytes,
             flops=self.flops,
+            operations=self.operations,
             bytes_moved=self.bytes_moved,
             check=check,
         )
@@ -83,7 +85,7 @@ def lower_kernel(
     moved = sum([x.shape[0] * x.dtype.itemsize for x in plain.toposort() if x.op is Ops.BUFFER])
     if on_gpu:
         source = to_cuda(kernel, program, (name, heading), target, options, passes)
-        return Lowered(name, source, _flops(plain), moved)
+        return Lowered(name, source, *_work(plain), moved)
     program = passes.done("accumulate", accumulate(program, fma=target.fma and options.opt > 0))
     if options.opt > 0 and kernel.name is None:
         program = passes.done("transpose", transpose(program))
@@ -94,7 +96,7 @@ def lower_kernel(
     program = passes.done("expand", expand(program, fma=target.fma))
     source = render(program, target, name, heading)
     passes.done("render", program)
-    return Lowered(name, source, _flops(plain), moved)
+    return Lowered(name, source, *_work(plain), moved)
 
 
 @lru_cache(maxsize=1024)
@@ -105,8 +107,9 @@ def lower_kernel_once(
     return lower_kernel(kernel, target, options, Passes(None), variant)
 
 
-def _flops(program: UOp) -> int:
-    total = 0
+def _work(program: UOp) -> tuple[int, int]:
+    """The most arithmetic that a program does on floats, and the most operations of any kind."""
+    flops = operations = 0
     scopes = open_ranges(program)
     # A reduction within another is repeated in every loop around that one, used or not.
     repeats: dict[UOp, frozenset[UOp]] = {}
@@ -117,12 +120,16 @@ def _flops(program: UOp) -> int:
             around |= dict.fromkeys(node.src[1:], outer)
             repeats |= dict.fromkeys(node.src[1:], outer - ranges)
             node, ranges = node.src[0], ranges.union(node.src[1:])
-        elif node.op not in ELEMENTWISE or node.op in (Ops.CAST, Ops.BITCAST, Ops.WHERE):
+            is_arithmetic = True
+        elif node.op in ELEMENTWISE or node.op in (Ops.LOAD, Ops.STORE):
+            is_arithmetic = node.op not in (Ops.CAST, Ops.BITCAST, Ops.WHERE, Ops.LOAD, Ops.STORE)
+        else:
             continue
-        if node.dtype.is_float:
-            passes = math.prod(map(extent, ranges.union(*[repeats.get(x, ()) for x in ranges])))
-            total += passes * math.prod(node.shape) * (1 + (node.op is Ops.FMA))
-    return total
+        passes = math.prod(map(extent, ranges.union(*[repeats.get(x, ()) for x in ranges])))
+        count = passes * math.prod(node.shape) * (1 + (node.op is Ops.FMA))
+        operations += count
+        flops += count if is_arithmetic and node.dtype.is_float else 0
+    return flops, operations
 
 
 def _described(kernel: ShapedKernel, program: UOp) -> tuple[str, str]:

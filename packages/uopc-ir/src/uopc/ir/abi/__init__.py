@@ -9,6 +9,7 @@ On a CPU each kernel is a C function that does one of `chunks` independent share
 
 `arguments` holds an address for each of `Kernel.arguments`. `scratch` is `scratch_bytes` of memory
 that no other running chunk uses. Scratch, the arena and buffers start on `ALIGNMENT` bytes.
+Ctrl-C may abandon a kernel at any instruction, so it must not take a lock, as `malloc` does.
 
 On a GPU each kernel is a CUDA kernel that takes each address as a parameter. It runs on a grid of
 `chunks` blocks of `block_threads` threads, both along x, with `shared_bytes` of dynamic shared
@@ -109,7 +110,10 @@ class Layout:
 
 @dataclass(frozen=True)
 class Output:
-    """A result. If `reuses` is an input's slot, the caller passes that same buffer for both."""
+    """A result. If `reuses` is an input's slot, the caller passes that same buffer for both.
+
+    No kernel writes to that buffer before the first that takes it as this output, if one does.
+    """
 
     layout: Layout
     reuses: int | None = None
@@ -124,6 +128,8 @@ class Kernel:
 
     If `check` is set, the first argument is one byte. A kernel that leaves it non-zero ends the run
     with `CHECK_ERRORS[check.kind](check.message)`. No input is overwritten before the last check.
+
+    `operations` bounds its loads, stores and arithmetic of every dtype, if a bound is known.
     """
 
     name: str
@@ -137,6 +143,7 @@ class Kernel:
     shared_bytes: int = 0
     flops: int = 0
     bytes_moved: int = 0
+    operations: int | None = None
     check: CheckArg | None = None
 
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
+import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,11 +18,23 @@ from uopc.runtime.cpu.memory import POOL, CPUBuffer
 from uopc.runtime.cpu.native import ffi, find_symbol
 from uopc.runtime.cpu.workspace import Workspace
 
-DONE, WRONG_BUFFER, CHECK_FAILED, PAUSED, OUTCOMES = range(5)  # As in launch.c.
+DONE, WRONG_BUFFER, CHECK_FAILED, PAUSED, STOPPED, OUTCOMES = range(6)  # As in launch.c.
 
-EXPECTED, ADDRESSES, LAUNCHES, PLAN, SECONDS, FLAG = map(
-    ffi.typeof, ("Expected[]", "Address[]", "Launch[]", "Plan *", "double[]", "char[1]")
+EXPECTED, ADDRESSES, LAUNCHES, PLAN, SECONDS, FLAG, STOPPABLE = map(
+    ffi.typeof,
+    ("Expected[]", "Address[]", "Launch[]", "Plan *", "double[]", "char[1]", "Stoppable *"),
 )
+
+# A program with no more ends at once anyway, and is spared the system calls that let it be stopped.
+BRIEF_OPERATIONS = 10**8
+# A stopped run starts again if Python's handler raises nothing. After so many, it is left to end.
+MAX_STOPS = 3
+# To stop a run that overwrites its inputs takes a backup of them. One is made if it is small, or if
+# the run lasts long enough to be waited for, and a hundred times as long as the copying.
+SMALL_BACKUP_BYTES = 16 << 10
+LONG_SECONDS = 0.5
+BACKUP_BYTES_PER_SECOND = 50 << 20
+OPERATIONS_PER_SECOND = 1e11  # What a thread does at best. It stands in until a run has been timed.
 
 
 class CPUExecutable:
@@ -35,19 +51,14 @@ class CPUExecutable:
         self._sizes = buffer_sizes(program)
         self._numbers = {place: at for at, place in enumerate([*self._sizes, (Region.ARENA, 0)])}
         same_as = list(range(len(self._numbers)))
-        overwritten = set()
         for number, output in enumerate(program.outputs, len(self._input_slots)):
             if output.reuses is not None:
                 same_as[number] = self._numbers[Region.INPUT, output.reuses]
-                overwritten |= {number, same_as[number]}
 
         addresses: list[tuple[int, int]] = []
         rows = []
-        last_pause = len(program.kernels)
-        for index, kernel in enumerate(program.kernels):
+        for kernel in program.kernels:
             own = [self._address(argument) for argument in kernel.arguments]
-            if any(base in overwritten for base, _ in own):
-                last_pause = min(last_pause, index)
             rows.append((kernel.chunks, len(addresses), len(own), kernel.check is not None))
             addresses += own
 
@@ -62,9 +73,17 @@ class CPUExecutable:
             ffi.new(ADDRESSES, addresses),
             ffi.new(LAUNCHES, launches),
         )
-        counts = (len(self._numbers), len(launches), last_pause)
+        counts = (len(self._numbers), len(launches), _first_write(program))
         layout = (space.threads, space.scratch_offset, space.scratch_stride, space.table_offset)
         self._plan = ffi.new(PLAN, (*self._tables, *counts, *layout))
+
+        bounds = [kernel.operations for kernel in program.kernels]
+        known = min(sum(filter(None, bounds)), sys.maxsize)
+        self._is_brief = None not in bounds and known <= BRIEF_OPERATIONS
+        self._seconds = max(known / OPERATIONS_PER_SECOND / space.threads, LONG_SECONDS)
+        self._overwritten_bytes = sum(
+            output.layout.nbytes for output in program.outputs if output.reuses is not None
+        )
 
     def _address(self, argument: Argument) -> tuple[int, int]:
         region, index = argument.region, argument.index
@@ -117,16 +136,33 @@ class CPUExecutable:
                     sanitizer.poison(block[1] + offset, size)
             records.append(block[0])
             buffers = b"".join(records)
-            start = 0
-            while status := self._call(self._plan, buffers, cells, start, seconds, flag):
+            start, stops, stoppable = 0, 0, ffi.NULL
+            # Python handles signals in its main thread alone.
+            if not self._is_brief and threading.get_ident() == threading.main_thread().ident:
+                backup, began = self._backup(), time.perf_counter()
+                stoppable = ffi.new(STOPPABLE, [backup])
+            while status := self._call(self._plan, buffers, cells, start, seconds, flag, stoppable):
                 start, outcome = divmod(status, OUTCOMES)
+                if outcome == STOPPED and (stops := stops + 1) == MAX_STOPS:
+                    stoppable = ffi.NULL
                 if outcome == WRONG_BUFFER:
                     raise self._wrong_buffer(inputs, outputs)
                 if outcome == CHECK_FAILED and (check := self._program.kernels[start].check):
                     raise CHECK_ERRORS[check.kind](check.message)
+            if stoppable:
+                self._seconds = time.perf_counter() - began
         finally:
             POOL.give(nbytes, block)
-            del block  # Or a traceback would keep it.
+            block = backup = None  # type: ignore[assignment]  # Or a traceback would keep them.
+
+    def _backup(self) -> Any:
+        """Room for the inputs that a run overwrites, or NULL if it is to go without."""
+        is_long = self._seconds >= LONG_SECONDS
+        most = self._seconds * BACKUP_BYTES_PER_SECOND if is_long else SMALL_BACKUP_BYTES
+        if 0 < self._overwritten_bytes <= most:
+            with contextlib.suppress(MemoryError):
+                return POOL.lend(self._overwritten_bytes)[1]
+        return ffi.NULL
 
     def _wrong_buffer(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Exception:
         try:
@@ -134,3 +170,18 @@ class CPUExecutable:
         except (TypeError, ValueError) as error:
             return error
         return ValueError("run: a buffer was changed while it was in use")
+
+
+def _first_write(program: Program) -> int:
+    """The position of the first kernel that may overwrite an input, or the number of kernels."""
+    first: dict[tuple[Region, int], int] = {}
+    for position, kernel in enumerate(program.kernels):
+        for argument in kernel.arguments:
+            first.setdefault((argument.region, argument.index), position)
+    never = len(program.kernels)
+    positions = [
+        first.get((Region.OUTPUT, slot), first.get((Region.INPUT, output.reuses), never))
+        for slot, output in enumerate(program.outputs)
+        if output.reuses is not None
+    ]
+    return min(positions, default=never)

@@ -1,10 +1,12 @@
 /* Runs a whole plan in one call. This file is compiled after threads.c, as one unit with it. */
 
-/* Python acts on Ctrl-C only between calls, so a long run returns this often to be resumed. */
+#include <string.h>
+
+/* For the handlers of other signals than Ctrl-C, a long run returns this often to be resumed. */
 enum { PAUSE_NS = 100000000 };
 
 /* What a run returns: DONE, or one of the others plus OUTCOMES times a buffer or launch number. */
-enum { DONE, WRONG_BUFFER, CHECK_FAILED, PAUSED, OUTCOMES };
+enum { DONE, WRONG_BUFFER, CHECK_FAILED, PAUSED, STOPPED, OUTCOMES };
 
 typedef struct { char *address; long long nbytes; } Record;
 
@@ -18,34 +20,59 @@ typedef struct { long long base, offset; } Address;
 typedef struct { Kernel function; long long chunks, first, count, checks; } Launch;
 
 /* The last buffer is the call's workspace: the arena, each thread's scratch, and a table for one
- * kernel's arguments. No input has been overwritten before launch number `last_pause`. */
+ * kernel's arguments. No input is overwritten before launch number `first_write`. */
 typedef struct {
     const Expected *expected;
     const Address *addresses;
     const Launch *launches;
-    long long buffer_count, launch_count, last_pause;
+    long long buffer_count, launch_count, first_write;
     long long threads, scratch_offset, scratch_stride, table_offset;
 } Plan;
 
+/* Asks that Ctrl-C stop the run. From `first_write` on, it can only if `backup` has room for every
+ * input that is overwritten. Otherwise the run goes on to its end. */
+typedef struct { char *backup; } Stoppable;
+
+static void copy_overwritten(const Plan *plan, const Record *buffers, char *backup, int restore) {
+    for (long long index = 0; index < plan->buffer_count; index++) {
+        Record own = buffers[index];
+        if (plan->expected[index].same_as == index) continue;
+        memcpy(restore ? own.address : backup, restore ? backup : own.address, own.nbytes);
+        backup += own.nbytes;
+    }
+}
+
 static long long run_launches(
-    const Plan *plan, const Record *buffers, char *scalars, long long start, double *seconds
+    const Plan *plan, const Record *buffers, char *scalars, long long start, double *seconds,
+    const Stoppable *stoppable
 ) {
     char *workspace = buffers[plan->buffer_count - 1].address;
     void **table = (void **)(workspace + plan->table_offset);
     long long began = now_ns();
     for (long long index = start; index < plan->launch_count; index++) {
-        if (index > start && index <= plan->last_pause && now_ns() - began > PAUSE_NS)
+        if (index > start && index <= plan->first_write && now_ns() - began > PAUSE_NS)
             return PAUSED + OUTCOMES * index;
+        if (stoppable && index == plan->first_write) {
+            if (stopping.asked) return STOPPED;
+            if (stoppable->backup) copy_overwritten(plan, buffers, stoppable->backup, 0);
+            else stoppable = 0;
+        }
         const Launch *launch = &plan->launches[index];
         for (long long slot = 0; slot < launch->count; slot++) {
             Address at = plan->addresses[launch->first + slot];
             table[slot] = (at.base < 0 ? scalars : buffers[at.base].address) + at.offset;
         }
         char *scratch = workspace + plan->scratch_offset;
-        Job job = {launch->function, table, scratch, plan->scratch_stride, launch->chunks, 0};
+        Job job = {
+            launch->function, table, scratch, plan->scratch_stride, launch->chunks, !!stoppable, 0
+        };
         long long launched = seconds ? now_ns() : 0;
         run_job(job, plan->threads);
         if (seconds) seconds[index] = (now_ns() - launched) * 1e-9;
+        if (stoppable && stopping.asked) {
+            if (index >= plan->first_write) copy_overwritten(plan, buffers, stoppable->backup, 1);
+            return STOPPED;
+        }
         if (launch->checks && *(char *)table[0]) return CHECK_FAILED + OUTCOMES * index;
     }
     return DONE;
@@ -55,7 +82,7 @@ static long long run_launches(
  * If `finished` is not null it is set after the last, since Ctrl-C can lose what is returned. */
 long long uopc_run(
     const Plan *plan, const Record *buffers, char *scalars, long long start, double *seconds,
-    char *finished
+    char *finished, const Stoppable *stoppable
 ) {
     for (long long index = 0; index < plan->buffer_count; index++) {
         Expected expected = plan->expected[index];
@@ -64,7 +91,9 @@ long long uopc_run(
             return WRONG_BUFFER + OUTCOMES * index;
     }
     uint64_t mode = swap_float_mode(IEEE_MODE);
-    long long outcome = run_launches(plan, buffers, scalars, start, seconds);
+    if (stoppable && !watch_for_interrupt()) stoppable = 0;
+    long long outcome = run_launches(plan, buffers, scalars, start, seconds, stoppable);
+    if (stoppable) end_watch();
     swap_float_mode(mode);
     if (finished && outcome == DONE) *finished = 1;
     return outcome;

@@ -127,7 +127,7 @@ class Loader:
             return self.compiler.build(sources) if sources else []
         source = ieee_source() + "".join(
             Path(__file__).with_name(file).read_text(encoding="utf-8")
-            for file in ("threads.c", "launch.c")
+            for file in ("stopping.c", "threads.c", "launch.c")
         )
         name = f"{digest(self.compiler.fingerprint, source)}.so"
         if handle := self._open_cached(name):

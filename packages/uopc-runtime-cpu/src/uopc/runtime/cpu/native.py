@@ -32,11 +32,14 @@ ffi.cdef("""
         const Expected *expected;
         const Address *addresses;
         const Launch *launches;
-        long long buffer_count, launch_count, last_pause;
+        long long buffer_count, launch_count, first_write;
         long long threads, scratch_offset, scratch_stride, table_offset;
     } Plan;
+    typedef struct { char *backup; } Stoppable;
     typedef const char *(*Probe)(void);
-    typedef long long (*Run)(const Plan *, const char *, const char *, long long, double *, char *);
+    typedef long long (*Run)(
+        const Plan *, const char *, const char *, long long, double *, char *, const Stoppable *
+    );
 """)
 libc: Any = ffi.dlopen(None)
 

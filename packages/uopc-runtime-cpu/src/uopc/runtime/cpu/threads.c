@@ -8,20 +8,15 @@
  * A worker reads `job` only while it holds a ticket. Until it reports that ticket the job cannot
  * end, so a worker that arrives late either finds no ticket or joins the next job properly.
  *
- * This file is compiled after the ABI's ieee.c. Every thread runs kernels in IEEE_MODE, or a result
- * would depend on which thread ran a chunk.
+ * This file is compiled after the ABI's ieee.c and stopping.c. Every thread runs kernels in
+ * IEEE_MODE, or a result would depend on which thread ran a chunk.
  */
 
-#define _GNU_SOURCE
-#include <pthread.h>
 #include <sched.h>
-#include <signal.h>
-#include <stdatomic.h>
 #include <stdint.h>
 #include <time.h>
 
 enum {
-    MAX_THREADS = 1024,
     TICKETS_PER_THREAD = 64,     /* Even enough, and it bounds the atomic traffic. */
     WORKER_SPIN_NS = 1000000,    /* Bridges the Python between two steps. */
     CALLER_SPIN_NS = 100000,     /* Longer, and a worker has probably lost its core: free ours. */
@@ -29,7 +24,6 @@ enum {
     MAX_MOVE_PAUSE_NS = 1 << 30, /* up to this, since then the other cores have work too. */
     SPINS_PER_CLOCK = 128,       /* A few microseconds. */
     STACK_BYTES = 8 << 20,       /* As much as a main thread has. */
-    APART = 128,                 /* Some processors fetch cache lines in pairs. */
 };
 
 typedef void (*Kernel)(void *const *arguments, char *scratch, long long chunk);
@@ -38,7 +32,7 @@ typedef struct {
     Kernel kernel;
     void *const *arguments;
     char *scratch;
-    long long scratch_stride, chunks, tickets;
+    long long scratch_stride, chunks, stoppable, tickets;
 } Job;
 
 /* A share is one word, so that one compare-and-swap takes a ticket: the first ticket, the end, and
@@ -111,6 +105,21 @@ static void await(Thread *thread, int (*ready)(Thread *), long long spin_ns) {
     pthread_mutex_unlock(&thread->mutex);
 }
 
+static void run_chunks(const Job *job, int self, long long first, long long end) {
+    for (long long chunk = first; chunk < end; chunk++)
+        job->kernel(job->arguments, job->scratch + self * job->scratch_stride, chunk);
+}
+
+/* Chunks that Ctrl-C cuts short or skips count as done, so a stopped job ends like any other. */
+static void run_chunks_until_stopped(const Job *job, int self, long long first, long long end) {
+    Exit *way = &exits[self];
+    if (sigsetjmp(way->jump, 0)) return;
+    atomic_store_explicit(&way->thread, pthread_self(), memory_order_relaxed);
+    way->open = 1;
+    if (!stopping.asked) run_chunks(job, self, first, end);
+    atomic_store_explicit(&way->open, 0, memory_order_release);
+}
+
 /* Thread `self` runs tickets of thread `owner` until the job with this tag has none left. */
 static void drain(int self, int owner, int tag) {
     const Job *job = &current.job;
@@ -122,8 +131,8 @@ static void drain(int self, int owner, int tag) {
         if (!atomic_compare_exchange_weak(word, &share, rest)) continue;
         long long ticket = self == owner ? share_first(share) : share_end(rest);
         long long end = (ticket + 1) * job->chunks / job->tickets;
-        for (long long chunk = ticket * job->chunks / job->tickets; chunk < end; chunk++)
-            job->kernel(job->arguments, job->scratch + self * job->scratch_stride, chunk);
+        long long first = ticket * job->chunks / job->tickets;
+        (job->stoppable ? run_chunks_until_stopped : run_chunks)(job, self, first, end);
         finished++;
         share = rest;
     }
@@ -186,6 +195,7 @@ static void forget_workers(void) {
     for (int index = 0; index < pool.size; index++) threads[index].share = 0;
     pool.size = 0;
     pool.taken = 0;
+    forget_watch();
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(0, 0, forget_workers); }
@@ -195,8 +205,8 @@ static void grow(int size) {
     /* Workers inherit a mask that leaves Ctrl-C and the like to Python's threads. */
     sigset_t blocked, previous;
     sigfillset(&blocked);
-    static const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE};
-    for (int index = 0; index < 4; index++) sigdelset(&blocked, faults[index]);
+    static const int heeded[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, STOP_SIGNAL};
+    for (int index = 0; index < 5; index++) sigdelset(&blocked, heeded[index]);
     pthread_sigmask(SIG_SETMASK, &blocked, &previous);
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
@@ -219,8 +229,7 @@ static void run_job(Job job, long long width) {
     if (width > MAX_THREADS) width = MAX_THREADS;
     /* While another caller has the pool, the cores are busy anyway. */
     if (width <= 1 || atomic_exchange(&pool.taken, 1)) {
-        for (long long chunk = 0; chunk < job.chunks; chunk++)
-            job.kernel(job.arguments, job.scratch, chunk);
+        (job.stoppable ? run_chunks_until_stopped : run_chunks)(&job, 0, 0, job.chunks);
         return;
     }
     if (width > pool.size) grow(width);

@@ -8,6 +8,7 @@
 #define _DARWIN_C_SOURCE
 #undef _FORTIFY_SOURCE /* It forbids a jump to another stack. */
 #include <setjmp.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,6 +37,7 @@ static struct {
   void *const *arguments;
   const Grid *grid;
   Report *report;
+  int is_unfinished;
 } running;
 static unsigned long long turn;
 
@@ -143,22 +145,38 @@ static void run_block(int threads) {
   } while (fibers->state != DONE);
 }
 
+/* Ctrl-C may abandon a launch anywhere, but must not do so inside calloc or free. */
+static void hold_signals(sigset_t *previous) {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, previous);
+}
+
 static void launch(Entry entry, void *const *arguments, int count, const Grid *grid,
                    Report *report) {
   if (report->failed) return;
   running.entry = entry, running.arguments = arguments;
   running.grid = grid, running.report = report;
   place.threads.x = grid->threads, place.blocks.x = grid->blocks;
-  if (_setjmp(abandon)) {
+  sigset_t previous;
+  hold_signals(&previous);
+  if (running.is_unfinished) { /* The last launch met a fault, or Ctrl-C. */
     for (int at = 0; at < MAX_THREADS; at++) fibers[at].is_started = 0;
-  } else {
+    unwatch_launch();
+  }
+  running.is_unfinished = 1;
+  if (!_setjmp(abandon)) {
     watch_launch(arguments, count);
+    pthread_sigmask(SIG_SETMASK, &previous, 0);
     unsigned long long order = turn;
     for (long long at = 0; at < grid->blocks; at++, turn++) {
       place.block.x = in_order(order, at, grid->blocks);
       run_block(grid->threads);
     }
     turn = order + 1;
+    running.is_unfinished = 0;
   }
+  hold_signals(0);
   unwatch_launch();
+  pthread_sigmask(SIG_SETMASK, &previous, 0);
 }
