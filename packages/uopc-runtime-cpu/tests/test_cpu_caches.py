@@ -3,6 +3,7 @@ import gc
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -100,6 +101,70 @@ def test_a_read_only_or_full_cache_is_still_read(tmp_path, monkeypatch, module, 
     monkeypatch.setattr(os, "utime", refuse)
     assert [compiled(tmp_path), compiled(tmp_path, constant("8 - 1"))] == [0, 1]
     assert set(tmp_path.rglob("*")) == before
+
+
+def filled(folder):
+    disk = DiskCache(str(folder), "cpu-v1")
+    disk.put(digest("code"), b"code")
+    return disk
+
+
+@pytest.mark.parametrize(("part", "mode"), [("", 0o777), ("cpu-v1", 0o770), ("cpu-v1", 0o1777)])
+def test_a_cache_that_others_can_write_to_is_neither_read_nor_written(tmp_path, part, mode):
+    compiled(tmp_path)
+    disk, before = filled(tmp_path), set(tmp_path.rglob("*"))
+    (tmp_path / part).chmod(mode)
+    with pytest.warns(RuntimeWarning, match="another user can write to .*UOPC_CACHE"):
+        assert [compiled(tmp_path), compiled(tmp_path, constant("9 - 2"))] == [1, 1]
+        assert (disk.get(digest("code")), disk.is_private()) == (None, False)
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_an_entry_that_others_can_write_to_is_built_again(tmp_path):
+    compiled(tmp_path)
+    for path in tmp_path.rglob("*.so"):
+        path.chmod(0o660)
+    assert [compiled(tmp_path), compiled(tmp_path)] == [1, 0]
+
+
+@pytest.mark.filterwarnings("ignore:kernels are not cached")
+@pytest.mark.parametrize("part", ["", "cpu-v1", f"cpu-v1/{digest('code')}"])
+def test_what_another_user_owns_is_not_read(tmp_path, monkeypatch, part):
+    disk = filled(tmp_path)
+    if os.geteuid():
+        monkeypatch.setattr(os, "geteuid", lambda: 54321)
+    else:
+        os.chown(tmp_path / part, 54321, -1)
+    assert disk.get(digest("code")) is None
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mode", [0o775, 0o1777])
+def test_a_folder_that_is_sticky_or_has_the_users_group_holds_a_cache(tmp_path, mode):
+    os.chown(tmp_path, -1, os.getegid())
+    tmp_path.chmod(mode)
+    assert filled(tmp_path).get(digest("code")) == b"code"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a link away")
+def test_another_users_link_in_a_sticky_folder_is_not_followed(tmp_path):
+    shared = tmp_path / "shared"
+    shared.mkdir(0o1777)
+    (shared / "cpu-v1").symlink_to(filled(tmp_path).folder)
+    assert DiskCache(str(shared), "cpu-v1").get(digest("code")) == b"code"
+    os.lchown(shared / "cpu-v1", 54321, -1)
+    with pytest.warns(RuntimeWarning, match="another user"):
+        assert DiskCache(str(shared), "cpu-v1").get(digest("code")) is None
+
+
+def test_a_new_cache_is_private_under_any_umask(tmp_path, request):
+    request.addfinalizer(partial(os.umask, os.umask(0)))
+    filled(tmp_path / "new")
+    assert sorted(path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")) == [
+        0o600,
+        0o700,
+        0o700,
+    ]
 
 
 def test_many_processes_share_one_cache(tmp_path):

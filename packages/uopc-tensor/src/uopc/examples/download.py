@@ -10,6 +10,7 @@ import zlib
 from http.client import HTTPException
 from pathlib import Path
 
+from uopc.ir.abi.disk import make_cache_folder
 from uopc.ir.abi.files import replacing
 from uopc.tensor.config import cache_folder
 
@@ -21,7 +22,7 @@ def download(url: str, name: str, sha256: str) -> Path:
     path = Path(cache_folder(), "data", name)
     if path.is_file() and _digest(path.read_bytes()) == sha256:
         return path
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_cache_folder(path.parent)
     print(f"downloading {url}", file=sys.stderr)
     try:
         with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
