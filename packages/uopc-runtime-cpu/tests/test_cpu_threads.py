@@ -1,4 +1,6 @@
+import os
 import platform
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -125,7 +127,7 @@ def test_idle_workers_sleep_and_wake(kernel_cache):
 def test_the_caller_finishes_alone(tmp_path, create):
     shim = tmp_path / "shim.h"
     shim.write_text(
-        "#include <pthread.h>\n"
+        "#define _GNU_SOURCE\n#include <pthread.h>\n"
         f"static int pretend(pthread_t *id, ...) {{ {create} }}\n"
         "#define pthread_create pretend\n"
     )
@@ -134,6 +136,34 @@ def test_the_caller_finishes_alone(tmp_path, create):
     print(result.tolist(), len(os.listdir("/proc/self/task")))
     """
     assert output_of(text, tmp_path) == "[0, 1, 4, 9, 16, 25, 36, 49, 64] 1"
+
+
+@on_linux
+@pytest.mark.parametrize("variable", ["OMP_PROC_BIND=true", "OMP_PLACES=threads"])
+def test_openmp_binds_neither_the_workers_nor_the_compiler(tmp_path, variable):
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2 or not shutil.which("gcc"):
+        pytest.skip("needs two cores, and gcc for its libgomp")
+    wrapper = tmp_path / "wrapper"
+    wrapper.write_text(f'#!/bin/sh\nenv -i nproc > {tmp_path}/seen\nexec cc "$@"\n')
+    wrapper.chmod(0o755)
+    text = f"""
+    import cffi
+    from uopc.runtime.cpu import machine
+    before = machine.cores()
+    openmp = cffi.FFI().dlopen("libgomp.so.1")
+    print(make_device().target.threads == before)
+    make_device(threads=2, compiler="{wrapper}").run(squares(9))
+    main, worker = sorted(map(int, os.listdir("/proc/self/task")), key=os.getpid().__ne__)
+    while open(f"/proc/self/task/{{worker}}/stat").read().split()[2] == "R":
+        time.sleep(0.01)  # It narrows its mask for a moment when it moves to another core.
+    print([sorted(os.sched_getaffinity(task)) for task in (main, worker)])
+    os.sched_setaffinity(0, [{cores[1]}])
+    print(make_device().target.threads)
+    """
+    lines = output_of(text, tmp_path, **dict([variable.split("=")])).splitlines()
+    assert lines == ["True", str([cores[:1], cores]), "1"]
+    assert int((tmp_path / "seen").read_text()) == len(cores)
 
 
 def test_a_long_run_resumes_after_each_pause(device):

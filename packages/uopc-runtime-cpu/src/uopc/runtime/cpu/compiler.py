@@ -23,6 +23,7 @@ from pathlib import Path
 from uopc.ir.abi import CompileError, DeviceOptions
 from uopc.ir.abi.disk import DiskCache, digest
 from uopc.runtime.cpu import machine, sanitizer
+from uopc.runtime.cpu.binding import unbound
 
 COMPILERS = ("gcc", "cc", "clang")
 FLAGS = (
@@ -117,6 +118,7 @@ class Compiler:
         """A shared library for each source, all built at once."""
         try:
             with contextlib.ExitStack() as stack:
+                stack.enter_context(unbound())
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="uopc-")))
                 files = [folder / f"kernels{index}.c" for index in range(len(sources))]
                 jobs = []

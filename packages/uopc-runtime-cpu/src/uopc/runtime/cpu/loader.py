@@ -20,6 +20,7 @@ from uopc.ir.abi import CompileError, Kernel
 from uopc.ir.abi.disk import DiskCache, digest
 from uopc.ir.abi.ieee import ieee_source
 from uopc.runtime.cpu import machine
+from uopc.runtime.cpu.binding import unbound_cores
 from uopc.runtime.cpu.compiler import Compiler
 from uopc.runtime.cpu.native import close_library, ffi, find_symbol, open_library
 
@@ -92,6 +93,8 @@ class Loader:
             self._recent[library] = None
         while len(self._recent) > RECENT_LIBRARIES:
             self._recent.popitem(last=False)
+        if cores := unbound_cores():
+            _launcher["set_cores"](list(cores), len(cores))
         return _launcher["run"], [found[key] for key in keys], len(missing)
 
     def _find(self, key: str) -> Library | None:
@@ -136,7 +139,10 @@ class Loader:
             *images, launcher = self.compiler.build([*sources, source])
             handle = self._open(launcher)
             self._disk.put(name, launcher)
-        _launcher.setdefault("run", ffi.cast("Run", find_symbol(handle, "uopc_run")))
+        run = ffi.cast("Run", find_symbol(handle, "uopc_run"))
+        set_cores = ffi.cast("SetCores", find_symbol(handle, "uopc_set_cores"))
+        if not _launcher:  # Another thread may have been quicker.
+            _launcher.update(run=run, set_cores=set_cores)
         return images
 
     def _open_cached(self, name: str) -> Any:
@@ -146,7 +152,7 @@ class Loader:
         return None
 
     def _open(self, image: bytes) -> Any:
-        folders = [self._disk.folder]
+        folders = [self._disk.folder] if self._disk.is_private() else []
         with contextlib.suppress(OSError):
             folders.insert(0, Path(tempfile.gettempdir()))
         return open_library(image, folders, keep=self.compiler.debugging)

@@ -11,6 +11,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from uopc.runtime.cpu.binding import unbound_cores
+
 PROC = Path("/proc")
 CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
@@ -79,7 +81,8 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 def cores() -> int:
     """How many cores the affinity mask and every enclosing CPU quota allow."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    has_mask = hasattr(os, "sched_getaffinity")
+    count = len(unbound_cores() or os.sched_getaffinity(0)) if has_mask else os.cpu_count()
     limits = [count or 1]
     for group in _control_groups("cpu"):
         quota, _, period = _read(group / "cpu.max").partition(" ")

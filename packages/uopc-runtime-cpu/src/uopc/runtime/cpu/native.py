@@ -22,6 +22,9 @@ ffi.cdef("""
     void free(void *memory);
     int fegetenv(void *state);
     int fesetenv(const void *state);
+    int omp_get_num_places(void);
+    int omp_get_place_num_procs(int place);
+    void omp_get_place_proc_ids(int place, int *numbers);
     void __asan_poison_memory_region(void *memory, size_t size);
 
     /* These mirror launch.c, which explains them. */
@@ -36,6 +39,7 @@ ffi.cdef("""
         long long threads, scratch_offset, scratch_stride, table_offset;
     } Plan;
     typedef struct { char *backup; } Stoppable;
+    typedef void (*SetCores)(const int *, int);
     typedef const char *(*Probe)(void);
     typedef long long (*Run)(
         const Plan *, const char *, const char *, long long, double *, char *, const Stoppable *
@@ -58,7 +62,7 @@ def open_library(image: bytes, folders: Sequence[Path], *, keep: bool = False) -
     The file is private, and removed at once unless `keep` is set. Mapping the cache's own file
     would turn any later damage to it into a bus error.
     """
-    problem = ""
+    problem = "" if folders else "there is no temporary folder"
     for folder in folders:
         try:
             with tempfile.NamedTemporaryFile(

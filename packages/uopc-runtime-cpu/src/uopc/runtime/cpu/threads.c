@@ -149,6 +149,19 @@ static void work(int self) {
 }
 
 #ifdef __linux__
+static cpu_set_t worker_cores; /* If empty, a new worker has the cores of the thread that made it. */
+
+void uopc_set_cores(const int *numbers, int count) {
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    for (int index = 0; index < count; index++) CPU_SET(numbers[index], &cores);
+    worker_cores = cores;
+}
+
+static void give_cores(pthread_t id) {
+    if (CPU_COUNT(&worker_cores)) pthread_setaffinity_np(id, sizeof worker_cores, &worker_cores);
+}
+
 static void note_core(Thread *thread) {
     int core = sched_getcpu();
     if (thread->core != core) thread->core = core;
@@ -171,6 +184,8 @@ static int leave_shared_core(Thread *thread) {
     return 1;
 }
 #else
+void uopc_set_cores(const int *numbers, int count) { (void)numbers, (void)count; }
+static void give_cores(pthread_t id) { (void)id; }
 static void note_core(Thread *thread) { (void)thread; }
 static int leave_shared_core(Thread *thread) { return (void)thread, 0; }
 #endif
@@ -218,7 +233,9 @@ static void grow(int size) {
         pthread_mutex_init(&thread->mutex, 0);
         pthread_cond_init(&thread->woken, 0);
         pthread_t id;
-        if (pool.size && pthread_create(&id, &attributes, worker, thread)) break;
+        if (!pool.size) continue; /* That is the caller. */
+        if (pthread_create(&id, &attributes, worker, thread)) break;
+        give_cores(id);
     }
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &previous, 0);
