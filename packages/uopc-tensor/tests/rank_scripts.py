@@ -1,9 +1,12 @@
 """What the tests of MPI run on each rank: `python rank_scripts.py FUNCTION`."""
 
 import json
+import multiprocessing
 import os
+import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
@@ -98,6 +101,38 @@ def crashing():
     if distributed.rank() == 1:
         os._exit(3)
     distributed.average(Tensor(1.0))
+
+
+def _answers():
+    said = []
+    for call in (
+        distributed.rank,
+        distributed.world_size,
+        lambda: distributed.broadcast(Tensor(1.0)),
+    ):
+        try:
+            said.append(call())
+        except RuntimeError as error:
+            said.append(str(error).partition("; ")[2].split()[0])  # The way out's first word.
+    return said
+
+
+def answering():
+    print(json.dumps(_answers()))
+
+
+def starting_workers():
+    def ask(method):
+        with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+            return pool.submit(_answers).result()
+
+    said = {"early": ask("fork")}
+    rank = distributed.rank()
+    said |= {method: ask(method) for method in ("fork", "spawn")}
+    said["program"] = json.loads(subprocess.check_output([sys.executable, __file__, "answering"]))
+    said["mean"] = distributed.average(Tensor(float(rank))).item()
+    with open(f"rank{rank}.json", "w") as file:
+        json.dump(said, file)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ import rank_scripts
 from uopc import distributed, nn
 from uopc.cli import main
 from uopc.runtime.cpu import machine
-from uopc.tensor import Tensor, jit, ranks
+from uopc.tensor import Tensor, jit, launchers, ranks
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 needs_mpi = pytest.mark.skipif(
@@ -31,8 +32,8 @@ def launch(tmp_path_factory):
     environment = os.environ | {"UOPC_CACHE": str(tmp_path_factory.mktemp("cache"))}
     environment |= {"UOPC_THREADS": "", "OPENBLAS_NUM_THREADS": "1"}
 
-    def run(folder, *arguments):
-        command = [MPIEXEC, "-n", "2", sys.executable, *arguments]
+    def run(folder, *arguments, flags=()):
+        command = [MPIEXEC, *flags, "-n", "2", sys.executable, *arguments]
         options = {
             "stdin": subprocess.DEVNULL,
             "capture_output": True,
@@ -102,6 +103,46 @@ def test_the_gpt_command_prints_and_saves_once(launch, tmp_path, capsys, monkeyp
     assert done.stderr == "uopc: error: rank 0: --batch 3 cannot be shared by 2 ranks\n"
 
 
+@needs_mpi
+@pytest.mark.parametrize("flags", [(), ("-pmi-port",)], ids=["socket", "port"])
+def test_ranks_are_one_job_and_their_workers_are_no_ranks(launch, tmp_path, flags):
+    if flags and b"HYDRA" not in subprocess.check_output([MPIEXEC, "--version"]):
+        pytest.skip("needs MPICH's launcher")
+    done = launch(tmp_path, rank_scripts.__file__, "starting_workers", flags=flags)
+    assert not done.returncode, done.stderr
+    for rank in (0, 1):
+        said = json.loads((tmp_path / f"rank{rank}.json").read_text())
+        later = {way: [rank, 2, "average"] for way in ("fork", "spawn", "program")}
+        assert said == later | {"early": ["call"] * 3, "mean": 0.5}
+
+
+def test_a_job_that_a_rank_starts_has_ranks_of_its_own(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PMIX_RANK": "0", "PMIX_NAMESPACE": "outer"})
+    launchers.claim_rank(0, 1)
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    assert launchers.is_worker()
+    os.environ["PMIX_NAMESPACE"] = "inner"
+    monkeypatch.delitem(sys.modules, "multiprocessing")
+    assert not launchers.is_worker()
+
+
+def test_a_child_without_the_launchers_socket_is_no_rank(monkeypatch):
+    monkeypatch.setattr(ranks, "_JOINED", [])
+    monkeypatch.setattr(os, "environ", {"PMI_SIZE": "2", "PMI_RANK": "1", "PMI_FD": "999"})
+    with pytest.raises(RuntimeError, match="started by a rank that had not joined"):
+        distributed.rank()
+
+
+@pytest.mark.parametrize("given", [{"PMI_ID": "1"}, {"PMIX_RANK": "1"}, {"PMI_SIZE": "2"}])
+def test_a_library_that_sees_each_rank_alone_is_refused(monkeypatch, given):
+    alone = SimpleNamespace(COMM_WORLD=SimpleNamespace(Get_size=lambda: 1))
+    monkeypatch.setattr(ranks, "_JOINED", [])
+    monkeypatch.setitem(sys.modules, "mpi4py.MPI", alone)
+    monkeypatch.setattr(os, "environ", dict(given))
+    with pytest.raises(RuntimeError, match="ranks were started, but MPI sees 1"):
+        distributed.rank()
+
+
 def test_one_process_needs_no_mpi():
     weight = Tensor([1.0, 2.0], requires_grad=True)
     (weight * weight).sum().backward()
@@ -114,6 +155,12 @@ def test_one_process_needs_no_mpi():
     )
     assert (weight.grad.tolist(), distributed.average(weight).tolist()) == ([2, 4], [1, 2])
     assert "mpi4py.MPI" not in sys.modules
+
+
+def test_a_lone_ranks_part_is_not_the_batch_itself():
+    batch = Tensor([1.0, 2.0])
+    part = distributed.shard(batch)
+    assert part is not batch and part.tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from uopc.nn import named_tensors
 from uopc.tensor import Tensor, arrays
-from uopc.tensor.ranks import world
+from uopc.tensor.ranks import place, world
 from uopc.tensor.updates import is_tracing
 
 _Batch = TypeVar("_Batch")
@@ -14,12 +14,12 @@ _Batch = TypeVar("_Batch")
 
 def rank() -> int:
     """This process's number in the job, from 0."""
-    return job.rank if (job := world()) else 0
+    return place()[0]
 
 
 def world_size() -> int:
     """How many ranks the job has."""
-    return job.size if (job := world()) else 1
+    return place()[1]
 
 
 def shard(batch: _Batch) -> _Batch:
@@ -31,7 +31,8 @@ def shard(batch: _Batch) -> _Batch:
     each, rest = divmod(len(rows), world_size())
     if rest:
         raise ValueError(f"shard: a batch of {len(rows)} cannot be shared by {world_size()} ranks")
-    return batch if world_size() == 1 else rows[rank() * each : (rank() + 1) * each]
+    part: _Batch = rows[rank() * each : (rank() + 1) * each]
+    return part
 
 
 def broadcast(*objects: object) -> None:

@@ -26,17 +26,19 @@ from typing import Any, Final, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from uopc.tensor import launchers
 from uopc.tensor.devices import default_threads, open_device
 
-# A launcher sets one of these: MPICH's and Slurm's, Open MPI's, or any that speaks PMIx.
-_SIZE_VARIABLES: Final = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
-_RANK_VARIABLES: Final = ("PMI_RANK", "PMIX_RANK")
 _ENDED, _FAILED = -1, -2  # What a rank says at a meeting, in place of its purpose's checksum.
 _SPIN_SECONDS: Final = 0.002  # Sleeping would add too much to a shorter wait.
 _NAP_SHARE, _LONGEST_NAP = 0.05, 0.02  # Of the wait so far; in seconds.
 _PATIENCE_SECONDS: Final = 2.0  # A failed rank waits this long for the others before it aborts.
 _FLUSH_SECONDS: Final = 0.2  # A launcher that ends a job drops what it has not passed on yet.
 _MAX_COUNT: Final = 1 << 30  # MPI counts elements in an int.
+_NO_RANK: Final = (
+    "distributed: this process was started by a rank, and is no rank itself; "
+    "average and broadcast in the process that mpiexec started"
+)
 
 
 class World:
@@ -69,6 +71,8 @@ class World:
 
     def meet(self, purpose: str) -> None:
         """Wait for all ranks, which must have come for the same purpose."""
+        if os.getpid() != self._process:
+            raise RuntimeError(_NO_RANK)
         if self._over:
             raise RuntimeError("distributed: the job has ended")
         started, own = time.perf_counter(), zlib.crc32(purpose.encode())
@@ -155,17 +159,20 @@ def world() -> World | None:
     return _JOINED[0]
 
 
-def _launched_size() -> str | None:
-    return next(filter(None, map(os.environ.get, _SIZE_VARIABLES)), None)
-
-
-def _is_launched() -> bool:
-    size = _launched_size()
-    return any(map(os.environ.get, _RANK_VARIABLES)) if size is None else size != "1"
+def place() -> tuple[int, int]:
+    """This rank's number and the job's size. A worker gets those of the rank that started it."""
+    if not _JOINED and launchers.is_worker():
+        return launchers.inherited_place()
+    return (job.rank, job.size) if (job := world()) else (0, 1)
 
 
 def _join() -> World | None:
-    if not _is_launched() and "mpi4py.MPI" not in sys.modules:
+    if launchers.is_worker():
+        if launchers.inherited_place()[1] == 1:
+            return None
+        raise RuntimeError(_NO_RANK)
+    is_launched = launchers.is_launched()
+    if not is_launched and "mpi4py.MPI" not in sys.modules:
         return None
     try:
         mpi = importlib.import_module("mpi4py.MPI")
@@ -174,21 +181,20 @@ def _join() -> World | None:
             "several ranks need mpi4py and an MPI library: pip install mpi4py mpich"
         ) from None
     size = mpi.COMM_WORLD.Get_size()
-    if _launched_size() not in (None, str(size)):
-        raise RuntimeError(
-            f"distributed: {_launched_size()} ranks were started, but MPI sees {size}; "
-            "use the mpiexec of the MPI library that mpi4py loads"
-        )
+    launchers.require_same_job(size)
+    if is_launched or size > 1:
+        launchers.claim_rank(mpi.COMM_WORLD.Get_rank(), size)
     if size == 1:
         return None
-    if not _is_launched():
+    if not is_launched:
         sys.excepthook = partial(_uncaught, sys.excepthook)
     return World(mpi)
 
 
 def watch_for_failure() -> None:
     """Under a launcher, let an uncaught exception end the job, even before this rank joins it."""
-    if _is_launched():
+    if launchers.is_launched() and not launchers.is_worker():
+        launchers.claim_rank()
         sys.excepthook = partial(_uncaught, sys.excepthook)
 
 
@@ -198,7 +204,8 @@ def _uncaught(show: Callable[..., object], *error: Any) -> None:
         show(*error)
 
     report_failure(report)
-    if not _JOINED:  # MPICH heeds only a signal now, and the others would wait to join forever.
+    if not _JOINED and not launchers.is_worker():
+        # MPICH heeds only a signal now, and the others would wait to join forever.
         _flush()
         signal.raise_signal(signal.SIGTERM)
 
