@@ -4,10 +4,13 @@ import platform
 import threading
 from types import SimpleNamespace
 
+import cffi
 import pytest
 
+from uopc.lower import Options
 from uopc.tensor import Tensor, devices, settings
 from uopc.tensor.config import Settings, changed, current, from_environment
+from uopc.tensor.programs import context
 
 
 @pytest.mark.parametrize(
@@ -50,6 +53,32 @@ def test_scopes_nest_end_and_belong_to_their_thread():
     assert current() == before and seen[0].cflags == before.cflags
     with pytest.raises(ValueError, match="opt must be a whole number from 0 to 2"), settings(opt=7):
         pass
+
+
+def test_decorated_settings_hold_in_a_generators_body_and_nowhere_else():
+    @settings(opt=0)
+    def seen():
+        while True:
+            yield current().opt, current().threads
+
+    steps, outside = seen(), current()
+    assert (next(steps), current()) == ((0, outside.threads), outside)
+    with settings(threads=7):
+        assert next(steps) == (0, 7)
+
+
+def test_programs_folded_in_another_rounding_mode_are_cached_apart():
+    upward = {"x86_64": 0x800, "aarch64": 0x400000}.get(platform.machine())
+    if upward is None:
+        pytest.skip("needs x86-64 or 64-bit Arm")
+    ffi, device = cffi.FFI(), devices.open_device("cpu")
+    ffi.cdef("int fesetround(int mode);")
+    library, usual = ffi.dlopen(None), context(device, Options())
+    try:
+        library.fesetround(upward)
+        assert context(device, Options()) != usual
+    finally:
+        library.fesetround(0)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")

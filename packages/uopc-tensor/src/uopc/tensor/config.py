@@ -6,14 +6,13 @@ import dataclasses
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, Final
 
 from uopc.ir.abi.disk import cache_root
-from uopc.tensor.modes import scoped
+from uopc.tensor.scopes import Scope
 
 _RANGES: Final = {
     "opt": range(3),
@@ -76,7 +75,17 @@ def current() -> Settings:
     return _SCOPED.get() or _defaults()
 
 
-@contextmanager
+class _Changes(Scope):
+    """Some fields, laid over the settings that are in force whenever the block begins."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        super().__init__(_SCOPED, None)
+        self._fields = fields
+
+    def value(self) -> Settings:
+        return dataclasses.replace(current(), **self._fields)
+
+
 def settings(
     *,
     device: str | None = None,
@@ -91,7 +100,7 @@ def settings(
     check_nan: bool | None = None,
     profile: str | os.PathLike[str] | None = None,
     search_seconds: int | None = None,
-) -> Iterator[None]:
+) -> Scope:
     """A block, or a decorator, within which this thread uses other settings.
 
     `device` applies when a tensor is made, and the others when a plan is compiled or run.
@@ -112,13 +121,12 @@ def settings(
         "profile": profile and os.path.abspath(profile),
         "search_seconds": search_seconds,
     }
-    with changed(**{name: value for name, value in given.items() if value is not None}):
-        yield
+    return changed(**{name: value for name, value in given.items() if value is not None})
 
 
-def changed(**fields: Any) -> AbstractContextManager[None]:
+def changed(**fields: Any) -> Scope:
     """A block within which these fields of the settings have other values."""
-    return scoped(_SCOPED, dataclasses.replace(current(), **fields))
+    return _Changes(fields)
 
 
 def cache_folder() -> str:

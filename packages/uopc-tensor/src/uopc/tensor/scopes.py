@@ -25,8 +25,13 @@ class Scope:
         self._variable, self._value = variable, value
 
     def __enter__(self) -> None:
+        value = self.value()
         _OPEN.set((*_OPEN.get(), (self, self._variable.get())))
-        self._variable.set(self._value)
+        self._variable.set(value)
+
+    def value(self) -> object:
+        """What a block that begins now gives the variable."""
+        return self._value
 
     def __exit__(self, *error: object) -> None:
         blocks = list(_OPEN.get())
