@@ -68,6 +68,27 @@ def training():
         json.dump(found, file)
 
 
+def resuming():
+    """Rank 0 saves for both. Each must go on with its own numbers, whatever its seed is then."""
+    model, own = nn.Linear(2, 1), distributed.rank()
+    for seed, has_met in ((own, True), (own, False), (5, True)):
+        Tensor.manual_seed(seed)
+        if has_met:
+            distributed.average(Tensor.rand(3))
+        if own == 0:
+            nn.save_checkpoint("run", model)
+        unbroken = Tensor.rand(3).tolist()
+        distributed.broadcast(model)
+        Tensor.manual_seed(99 + own if has_met else seed)
+        nn.load_checkpoint("run", model)
+        assert Tensor.rand(3).tolist() == unbroken
+        distributed.broadcast(model)
+
+    optimizer = nn.AdamW(nn.parameters(model), lr=1 + own)
+    distributed.broadcast(model, optimizer)
+    assert optimizer.lr == 1
+
+
 def raising():
     if distributed.rank() == 1:
         raise ValueError("the disk is full")

@@ -11,14 +11,17 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 import unicodedata
 from importlib import resources
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from uopc import nn
-from uopc.examples import corpus, digits, download
+from uopc.cli import main
+from uopc.examples import corpus, digits, download, gpt
 
 TEXT = "Zoë’s café opens at nine.\nThe quick brown fox naps.\n" * 20
 TINY = ["--layers", 1, "--dim", 16, "--heads", 2, "--context", 8, "--batch", 8]
@@ -156,30 +159,62 @@ def test_a_failed_download_leaves_no_file(refusal, server, fault):
     assert not list(server.cache.iterdir())
 
 
+def read(path, encoding="utf-8"):
+    text = corpus.Text(path, encoding)
+    result = "".join(text.alphabet[token] for token in text.tokens().tolist())
+    assert text.sha256 == hashlib.sha256(result.encode()).hexdigest()
+    return result
+
+
+@pytest.mark.parametrize("piece", [3, 7, 1 << 16])
 @pytest.mark.parametrize(
-    "data",
+    ("written", "encoding"),
     [
-        *(TEXT.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32", "cp1252")),
-        *(TEXT.encode(name) for name in ("utf-16-le", "utf-16-be")),
-        f"\ufeff{TEXT}".encode("utf-16-be"),
-        *(TEXT.replace("\n", ending).encode() for ending in ("\r\n", "\r", "\r\r\n")),
-        unicodedata.normalize("NFD", TEXT).encode(),
+        (f"\ufeff{TEXT}", "utf-8"),
+        *((TEXT, name) for name in ("utf-16", "utf-16-be", "utf-32", "cp1252")),
+        *((TEXT.replace("\n", ending), "utf-8") for ending in ("\r\n", "\r", "\r\r\n")),
+        (unicodedata.normalize("NFD", TEXT), "utf-8"),
     ],
-    ids=range(11),
+    ids=range(9),
 )
-def test_text_reads_the_same_however_it_was_saved(text, data):
-    text.write_bytes(data)
-    assert corpus.read_text(text)[0] == TEXT
+def test_text_reads_the_same_however_it_was_saved(text, monkeypatch, written, encoding, piece):
+    monkeypatch.setattr(corpus, "_PIECE_BYTES", piece)
+    text.write_bytes(written.encode(encoding))
+    assert read(text, encoding) == TEXT
 
 
-def test_an_encoding_that_cannot_be_told_is_asked_for(refusal, text):
-    text.write_bytes("Съешь ещё булок\n".encode("cp1251"))
-    assert "on line 1 is not utf-8; if it is text, name its --encoding" in refusal(
-        "gpt", "--data", text
-    )
-    assert corpus.read_text(text, "cp1251")[0] == "Съешь ещё булок\n"
-    text.write_bytes(TEXT.encode() + b"\xff")
-    assert "byte 0xff on line 41" in refusal("gpt", "--data", text)
+def test_a_large_alphabet_is_kept(text, monkeypatch):
+    monkeypatch.setattr(corpus, "_PIECE_BYTES", 5)
+    written = "".join(map(chr, range(0xAC00, 0xAD80))) + " 🙂"
+    text.write_bytes(unicodedata.normalize("NFD", written).encode())
+    assert read(text) == written
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "iso8859-2", "utf-16", "utf-16-le", "utf-32"])
+def test_any_encoding_but_utf_8_is_asked_for(refusal, text, encoding):
+    text.write_bytes((polish := "Rybak\nposzedł nad rzekę.\n").encode(encoding))
+    assert "name its --encoding" in refusal("gpt", "--data", text)
+    assert read(text, encoding) == polish
+
+
+def test_a_bad_byte_is_named_with_its_line(refusal, text):
+    text.write_bytes(TEXT.encode() * 100 + b"\xff")
+    assert "byte 0xff on line 4001 is not utf-8" in refusal("gpt", "--data", text)
+
+
+@pytest.mark.parametrize("extra", ["", "".join(map(chr, range(0x4E00, 0x5000))) + "🙂"], ids=len)
+def test_a_text_is_read_in_pieces(text, extra):
+    size = text.write_bytes((TEXT + extra + "To be, or not to be.\n" * 400_000).encode())
+    tracemalloc.start()
+    tokens = corpus.Text(text, "utf-8").tokens()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak + tokens.numel() * tokens.dtype.itemsize < 4 * size
+
+
+def test_the_weights_of_a_gpt_are_counted_without_making_them():
+    sizes = (5, 8, 2, 3, 7)
+    assert gpt.weight_count(*sizes) == sum(x.numel() for x in nn.parameters(gpt.GPT(*sizes)))
 
 
 @pytest.mark.parametrize(
@@ -198,6 +233,12 @@ def test_an_encoding_that_cannot_be_told_is_asked_for(refusal, text):
         ("gpt --data absent.txt", "absent.txt: No such file"),
         ("gpt --data .", ".: Is a directory"),
         ("gpt --data text.txt --encoding klingon", "unknown encoding 'klingon'"),
+        ("gpt --data text.txt --encoding hex", "unknown encoding 'hex'"),
+        (
+            "gpt --data text.txt --layers 1000000",
+            "--layers: expected a whole number from 1 to 1024",
+        ),
+        ("gpt --data text.txt --layers 1000 --dim 8192", "needs 12,886.6 GB, past the limit"),
         ("gpt --data text.txt --context 200", "--context 200 needs 2,010"),
         ("gpt --data text.txt --heads 5", "dim 64 is not a multiple of heads 5"),
         ("gpt --data text.txt --prompt Zoë?", "--prompt has '?'"),
@@ -236,6 +277,38 @@ def test_a_checkpoint_that_does_not_suit_the_run_is_left_alone(uopc, refusal, te
     assert f"{saved} is damaged" in refusal(*resume)
     nn.save_checkpoint(saved, [])
     assert "not a checkpoint of uopc gpt" in refusal(*resume)
+
+
+def test_a_run_resumes_with_the_flags_that_it_began_with(uopc, text, saved):
+    text.write_bytes(TEXT.encode("cp1250"))
+    common = ["gpt", "--data", text, "--sample", 0, "--checkpoint"]
+    flags, unbroken = (
+        [*TINY, "--encoding", "cp1250", "--save-every", 3],
+        saved.with_name("unbroken"),
+    )
+    uopc(*common, saved, *flags, "--steps", 2)
+    uopc(*common, saved, "--resume", "--steps", 5)
+    uopc(*common, unbroken, *flags, "--steps", 5)
+    assert saved.read_bytes() == unbroken.read_bytes()
+    text.write_bytes(TEXT.encode())
+    assert "after step 5" in uopc(*common, saved, "--resume", "--encoding", "utf-8")
+
+
+def test_a_run_that_diverges_keeps_its_last_good_checkpoint(uopc, text, saved, capsys):
+    flags = ["gpt", "--data", text, *TINY, "--checkpoint", saved, "--save-every", 1, "--lr", 1000]
+    assert main(list(map(str, flags))) == 1
+    assert "training diverged" in capsys.readouterr().err
+    assert nn.checkpoint_info(saved)["done"] > 0
+    weights = [x.numpy() for name, x in nn.load(saved).items() if name.startswith("model.")]
+    assert all(np.isfinite(x).all() for x in weights)
+    assert len(uopc("gpt", "--checkpoint", saved, "--resume", "--sample", 5)) == 6
+
+
+def test_a_run_of_the_first_release_resumes(uopc, text, saved):
+    """The file has 20 steps with `TINY`, and that release went on to the loss below."""
+    saved.write_bytes(Path(__file__).with_name("checkpoint_v1_gpt.safetensors").read_bytes())
+    output = uopc("gpt", "--data", text, "--checkpoint", saved, "--resume", "--steps", 40)
+    assert float(re.search(r"val loss (\S+)", output)[1]) == pytest.approx(2.541, abs=0.002)
 
 
 def test_a_killed_run_resumes_to_the_same_bits(uopc, text, saved):

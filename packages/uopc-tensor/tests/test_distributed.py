@@ -46,6 +46,13 @@ def launch(tmp_path_factory):
 
 
 @needs_mpi
+def test_each_rank_resumes_with_its_own_random_numbers(launch, tmp_path):
+    pytest.importorskip("safetensors")
+    done = launch(tmp_path, rank_scripts.__file__, "resuming")
+    assert not done.returncode, done.stderr
+
+
+@needs_mpi
 def test_two_ranks_follow_one_with_the_whole_batch(launch, tmp_path):
     done = launch(tmp_path, rank_scripts.__file__, "training")
     assert not done.returncode, done.stderr

@@ -1,4 +1,3 @@
-import dataclasses
 import math
 
 import numpy as np
@@ -14,30 +13,6 @@ def sample(*shape):
 
 def assert_close(got, want):
     np.testing.assert_allclose(got.numpy(), want, rtol=1e-4, atol=1e-5)
-
-
-def test_the_walk_is_ordered_and_visits_each_tensor_once():
-    @dataclasses.dataclass(slots=True)
-    class Slotted:
-        inner: object
-
-    class Model:
-        def __init__(self):
-            self.z = nn.Linear(2, 3, bias=False)
-            self.parts = [{"norm": nn.BatchNorm(3)}, Slotted((Tensor.ones(1, requires_grad=True),))]
-            self.tied, self.itself, self.library = self.z.weight, self, np
-
-    model = Model()
-    norm = [f"parts.0.norm.{name}" for name in ("weight", "bias", "running_mean", "running_var")]
-    tensors = nn.named_tensors(model)
-    assert list(tensors) == ["z.weight", *norm, "parts.1.inner.0"]
-    learned = [tensor for name, tensor in tensors.items() if "running" not in name]
-    assert list(map(id, nn.parameters(model))) == list(map(id, learned))
-
-
-def test_two_tensors_with_one_path_are_refused():
-    with pytest.raises(ValueError, match=r"two tensors have the path 'a\.b'"):
-        nn.named_tensors({"a.b": Tensor(1.0), "a": {"b": Tensor(2.0)}})
 
 
 def test_weights_start_within_their_bound_and_biases_at_zero():

@@ -1,12 +1,15 @@
 """Optimizers, clipping and schedules, against their formulas in NumPy."""
 
+import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
 
 from uopc import nn
-from uopc.tensor import Tensor, dtypes, jit
+from uopc.nn.optimizer import Optimizer
+from uopc.tensor import Tensor, dtypes, jit, plans
 
 each_way = pytest.mark.parametrize("wrap", [lambda f: f, jit], ids=["plain", "jit"])
 START = np.array([1.0, -2.0, 0.5])
@@ -88,12 +91,142 @@ def test_a_rate_can_be_an_argument_of_a_jitted_step():
     np.testing.assert_allclose(opt.params[0].numpy(), adamw(rates), rtol=1e-5)
 
 
-def test_any_float_tensor_becomes_a_parameter_and_one_without_a_gradient_stays():
-    plain, derived, idle = Tensor([1.0]), parameter() * 2, parameter()
-    opt = nn.SGD([plain, derived, idle, plain], lr=1.0, wd=0.5)
-    (plain.sum() + derived.sum()).backward()
+@each_way
+def test_a_setting_can_be_a_tensor(wrap):
+    opt = nn.AdamW([parameter()])
+    plain = stepper(opt)
+
+    @wrap
+    def step(lr):
+        opt.lr = lr
+        plain()
+
+    for lr in (rates := [0.125, 0.25, 0.5]):
+        step(Tensor([lr]))
+    assert opt.lr == 0.5
+    np.testing.assert_allclose(opt.params[0].numpy(), adamw(rates), rtol=1e-5)
+
+
+@each_way
+def test_a_frozen_or_unused_parameter_stays_as_it_is(wrap):
+    frozen, trained, idle = Tensor([1.0]), Tensor([1.0], requires_grad=True), parameter()
+    opt = nn.SGD([frozen, trained, idle, frozen], lr=1.0, wd=0.5)
+
+    @wrap
+    def step():
+        opt.zero_grad()
+        (frozen + trained).sum().backward()
+        opt.step()
+
+    step()
+    assert [p.tolist() for p in opt.params] == [[1], [-0.5], START.tolist()]
+    frozen.requires_grad, trained.requires_grad = True, False
+    step()
+    assert [p.tolist() for p in opt.params] == [[-0.5], [-0.5], START.tolist()]
+    frozen.requires_grad = False  # It still has its gradient.
+    with pytest.raises(ValueError, match="set requires_grad"):
+        opt.step()
+
+
+@each_way
+@pytest.mark.parametrize("kind", ["AdamW", "SGD"])
+def test_late_parameters_new_groups_and_changed_settings_follow_pytorch(wrap, kind):
+    torch = pytest.importorskip("torch")
+    wrap = wrap if kind == "AdamW" else lambda f: f
+    ours = [parameter(dtypes.f64) for _ in range(4)]
+    theirs = [torch.tensor(START, requires_grad=True) for _ in range(4)]
+    opt = getattr(nn, kind)(ours[:3], lr=0.01)
+    reference = getattr(torch.optim, kind)(theirs[:3], lr=0.01, weight_decay=0)
+
+    def train(optimizer, params, used):
+        optimizer.zero_grad()
+        sum((params[at] * params[at] * params[at]).sum() for at in used).backward()
+        optimizer.step()
+
+    step = wrap(lambda used: train(opt, ours, used))
+    for count, used in enumerate([(1,)] * 6 + [(0, 2)] * 3 + [(0, 1, 2, 3)] * 3):
+        if count == 3:
+            opt.wd = 0.5
+            setattr(opt, "b1" if kind == "AdamW" else "momentum", 0.5)
+            reference.param_groups[0].update(weight_decay=0.5, betas=(0.5, 0.999), momentum=0.5)
+        if count == 9:
+            opt.add_param_group({"params": ours[3], "lr": 0.02})
+            reference.add_param_group({"params": theirs[3], "lr": 0.02})
+        step(used)
+        train(reference, theirs, used)
+    assert (opt.wd, opt.param_groups[1]["wd"]) == (0.5, 0)
+    for got, want in zip(ours, theirs):
+        np.testing.assert_allclose(got.numpy(), want.detach().numpy(), rtol=1e-11)
+
+
+@each_way
+def test_a_late_parameter_takes_steps_of_the_rate(wrap):
+    head, body = Tensor(0.0, requires_grad=True), Tensor(0.0, requires_grad=True)
+    opt = nn.AdamW([head, body], lr=0.1)
+
+    @wrap
+    def step(both):
+        opt.zero_grad()
+        (head + body if both else head * 1).backward()
+        opt.step()
+
+    for count in range(210):
+        step(count >= 200)
+    assert [head.item(), body.item()] == pytest.approx([-21, -1], rel=1e-5)
+
+
+def test_counting_steps_costs_one_kernel_and_equal_parameters_share_theirs():
+    opt = nn.AdamW([Tensor.ones(40, 40, requires_grad=True) for _ in range(8)])
+    for param in opt.params:
+        param.grad = Tensor(np.ones((40, 40), "f"))
     opt.step()
-    assert [p.tolist() for p in opt.params] == [[-0.5], [0, -3, -0.5], START.tolist()]
+    kernels = next(reversed(plans._PLANS.values())).kernels
+    assert len(kernels) <= 1 + 8 and len({kernel.src for kernel in kernels}) <= 2
+
+
+def test_a_list_that_was_changed_by_hand_is_refused():
+    for change in (
+        lambda opt: opt.params.append(parameter()),
+        lambda opt: opt.param_groups[0]["params"].append(parameter()),
+        lambda opt: opt.param_groups.append({"params": [parameter()]}),
+    ):
+        change(opt := nn.SGD([parameter()]))
+        with pytest.raises(ValueError, match="use add_param_group"):
+            stepper(opt)()
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda opt: pickle.loads(pickle.dumps(opt))])
+def test_a_copy_of_an_optimizer_goes_on_by_itself(copied):
+    opt = nn.AdamW(nn.parameters({"w": parameter()}), lr=0.1)
+    stepper(opt)()
+    other = copied(opt)
+    other.lr = 0.2
+    stepper(other)()
+    np.testing.assert_allclose(other.params[0].numpy(), adamw([0.1, 0.2]), rtol=1e-5)
+    assert (opt.lr, list(other.state_dict())) == (0.1, list(opt.state_dict()))
+
+
+class Lion(Optimizer):
+    _kept = ("mean",)
+
+    def __init__(self, params, lr=0.25, b1=0.9, b2=0.99):
+        super().__init__(params, lr=lr, b1=b1, b2=b2)
+
+    @staticmethod
+    def _rule(numbers, gradient, param, mean):
+        mixed = numbers.b1 * mean + (1 - numbers.b1) * gradient
+        moved = param - (mixed > 0).where(numbers.lr, -numbers.lr)
+        return [moved, numbers.b2 * mean + (1 - numbers.b2) * gradient]
+
+
+def test_a_rule_is_all_that_an_optimizer_needs():
+    opt = Lion(nn.parameters({"w": parameter()}))
+    step, schedule = stepper(opt, jit), nn.StepLR(opt, 1, 0.5)
+    for _ in range(2):
+        step()
+        schedule.step()
+    assert opt.params[0].tolist() == (START - 0.375).tolist()
+    assert "lion.mean.w" in opt.state_dict()
 
 
 @each_way
@@ -122,7 +255,7 @@ def test_a_failed_step_changes_nothing(wrap):
 @each_way
 @pytest.mark.parametrize(("limit", "want"), [(1.0, [-0.6, -0.8]), (10.0, [-3, -4])])
 def test_clipping_bounds_the_joint_norm(wrap, limit, want):
-    a, b = Tensor(0.0), Tensor(0.0)
+    a, b = Tensor(0.0, requires_grad=True), Tensor(0.0, requires_grad=True)
     opt = nn.SGD([a, b], lr=1.0)
 
     @wrap
@@ -156,6 +289,42 @@ def test_a_schedule_scales_each_group(make, want):
         jit(schedule.step)()
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_schedules_compose_as_in_pytorch(seed):
+    torch = pytest.importorskip("torch")
+    ours = nn.SGD([{"params": parameter()}, {"params": parameter(), "lr": 4.0}], lr=2.0)
+    theirs = torch.optim.SGD([{"params": torch.ones(1), "lr": lr} for lr in (2.0, 4.0)])
+    theirs.step()
+    kinds = [
+        ("StepLR", 3, 0.5),
+        ("CosineAnnealingLR", 5),
+        ("CosineAnnealingLR", 30, 0.001),
+        ("LambdaLR", lambda steps: min(1, (steps + 1) / 4)),
+    ]
+    random, pairs = np.random.default_rng(seed), []
+    for _ in range(40):
+        if not pairs or (choice := random.random()) < 0.1:
+            name, *options = kinds[random.integers(len(kinds))]
+            makers = getattr(nn, name), getattr(torch.optim.lr_scheduler, name)
+            pairs.append((makers[0](ours, *options), makers[1](theirs, *options)))
+            theirs.step()
+        elif choice < 0.2:
+            ours.param_groups[0]["lr"] = theirs.param_groups[0]["lr"] = 1 + random.random()
+        else:
+            for schedule in pairs[random.integers(len(pairs))]:
+                schedule.step()
+        rates = [[group["lr"] for group in opt.param_groups] for opt in (ours, theirs)]
+        assert rates[0] == pytest.approx(rates[1], rel=1e-9, abs=1e-12)
+
+
+def test_a_schedule_takes_up_a_group_that_is_added():
+    opt = nn.SGD([parameter()], lr=2.0)
+    schedule = nn.LambdaLR(opt, lambda steps: 1 / (1 + steps))
+    opt.add_param_group({"params": [parameter()], "lr": 4.0})
+    schedule.step()
+    assert [group["lr"] for group in opt.param_groups] == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
@@ -168,10 +337,21 @@ def test_a_schedule_scales_each_group(make, want):
         (lambda p: nn.AdamW([{"params": [p], "weight_decay": 0}]), "use wd"),
         (lambda p: nn.AdamW([{"params": [p]}, {"params": [p]}]), "more than one group"),
         (lambda p: nn.SGD([p]).step(), r"call backward\(\) first"),
-        (lambda p: nn.SGD([p]).param_groups[0].__setitem__("momentum", 0.9), "start with a mom"),
+        (lambda p: nn.SGD([p * 2]), "parameter 0 is computed from another"),
+        (lambda p: nn.SGD(nn.parameters({"a": p, "b": p.T})), "b is computed from another"),
+        (lambda p: nn.SGD({p}), "a set has another order"),
+        (lambda p: nn.SGD([p]).add_param_group({"params": [p]}), "more than one group"),
+        (lambda p: nn.SGD([p]).add_param_group([parameter()]), 'needs its "params"'),
+        (lambda p: setattr(nn.SGD([p]), "weight_decay", 0.1), "use wd"),
+        (lambda p: setattr(nn.SGD([p]), "betas", (0.9, 0.9)), "use one of lr, momentum, wd"),
+        (lambda p: setattr(nn.SGD([p]), "learning_rate", 0.1), "use one of lr"),
+        (lambda p: setattr(nn.SGD([p]).param_groups[0], "lr", 0.1), r"group\['lr'\] ="),
+        (lambda p: setattr(nn.AdamW([p]), "b1", 1), "b1 must be at least 0 and below 1"),
+        (lambda p: jit(nn.SGD([p]).__setattr__)("lr", Tensor(-1.0)), "lr must be at least 0"),
+        (lambda p: nn.StepLR(nn.SGD([p]), 1).load_state_dict({}), "it is empty"),
         (lambda p: nn.AdamW([p]).load_state_dict(nn.SGD([p]).state_dict()), "does not fit"),
     ],
 )
 def test_a_mistake_is_named(misuse, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((AttributeError, TypeError, ValueError), match=message):
         misuse(parameter())

@@ -41,5 +41,6 @@ def _between(kind: type[_Number], low: _Number, high: _Number) -> Callable[[str]
 
 count: Final = _between(int, 0, 2**31 - 1)
 size: Final = _between(int, 1, 2**20)
+depth: Final = _between(int, 1, 1024)  # The largest published models have about 128 layers.
 seed: Final = _between(int, 0, 2**64 - 1)
 amount: Final = _between(float, 0.0, 1000.0)

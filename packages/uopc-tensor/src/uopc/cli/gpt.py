@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import io
+import math
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any, Final
 
-import numpy as np
-
 from uopc import distributed, nn
-from uopc.cli.arguments import amount, count, seed, size
+from uopc.cli.arguments import amount, count, depth, seed, size
 from uopc.examples import corpus, gpt
 from uopc.examples.progress import run_steps
 from uopc.tensor import Tensor
@@ -22,8 +21,8 @@ SUMMARY = "Train a character-level GPT on a text, and sample from it."
 _VERSION: Final = 1  # Of the record that is a checkpoint's `info`.
 
 # What a checkpoint remembers of the flags: each one's kind, default and meaning.
-_SETTINGS: Final[dict[str, tuple[Any, float, str]]] = {
-    "layers": (size, 2, "transformer blocks"),
+_SETTINGS: Final[dict[str, tuple[Any, Any, str]]] = {
+    "layers": (depth, 2, "transformer blocks"),
     "dim": (size, 64, "the model's width"),
     "heads": (size, 4, "attention heads"),
     "context": (size, 64, "characters that the model sees"),
@@ -32,7 +31,12 @@ _SETTINGS: Final[dict[str, tuple[Any, float, str]]] = {
     "decay": (amount, 0.01, "AdamW's weight decay"),
     "steps": (count, 600, "training steps in all"),
     "seed": (seed, 0, "for the weights, the batches and the sample"),
+    "encoding": (str, "utf-8", "that of the text"),
+    "save_every": (size, 100, "steps between saves"),
 }
+_FREE: Final = ("encoding", "save_every")  # These change nothing that is learned.
+_SIZES: Final = ("dim", "heads", "layers", "context")
+_BYTES_PER_WEIGHT: Final = 16  # In f32: the weight, its gradient and AdamW's two means.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,11 +46,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--download", action="store_true", help="fetch Tiny Shakespeare into the cache, and use it"
     )
     add = parser.add_argument
-    add("--encoding", help="that of the text (default: detected)")
     for name, (kind, default, meaning) in _SETTINGS.items():
-        add(f"--{name}", type=kind, help=f"{meaning} (default: {default})")
+        add(f"--{name}".replace("_", "-"), type=kind, help=f"{meaning} (default: {default})")
     add("--checkpoint", type=Path, metavar="FILE", help="save the run here as it goes")
-    add("--save-every", type=size, default=100, metavar="STEPS", help="how often (default: 100)")
     add(
         "--resume", action="store_true", help="go on from the checkpoint; with no text, only sample"
     )
@@ -68,26 +70,33 @@ def run(arguments: Namespace) -> None:
 
 def _run(arguments: Namespace, *, leads: bool) -> None:
     saved = _saved_record(arguments)
-    text = _read_text(arguments)
-    record = _record(arguments, text, saved)
+    given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
+    record = {name: default for name, (_, default, _) in _SETTINGS.items()} | (saved or {}) | given
+    text = _read_text(arguments, record["encoding"])
+    if saved is None:
+        record |= _started(text, record["context"])
+    else:
+        _require_same_run(arguments.checkpoint, saved, given, text)
     alphabet = record["alphabet"]
     shown = corpus.normalize(arguments.prompt or "")
-    prompt = _encode(shown or ("\n" if "\n" in alphabet else alphabet[0]), alphabet).tolist()
+    prompt = _encode(shown or ("\n" if "\n" in alphabet else alphabet[0]), alphabet)
 
+    _require_memory(record, is_trained=text is not None)
     Tensor.manual_seed(record["seed"])
-    model = gpt.GPT(len(alphabet), *(record[key] for key in ("dim", "heads", "layers", "context")))
+    model = gpt.GPT(len(alphabet), *(record[key] for key in _SIZES))
     if text is None:
         nn.load_checkpoint(arguments.checkpoint, model)
     else:
-        _train(model, _encode(text, alphabet), record, arguments, leads)
+        tokens, text = text.tokens(), None  # The file's bytes are needed no longer.
+        _train(model, tokens, record, arguments, leads)
     if arguments.sample and leads:
         Tensor.manual_seed(record["seed"])
-        tokens = gpt.sample(model, prompt, arguments.sample, arguments.temperature)
-        print(shown + "".join(alphabet[token] for token in tokens))
+        sampled = gpt.sample(model, prompt, arguments.sample, arguments.temperature)
+        print(shown + "".join(alphabet[token] for token in sampled))
 
 
 def _train(
-    model: gpt.GPT, tokens: np.ndarray, record: dict[str, Any], arguments: Namespace, leads: bool
+    model: gpt.GPT, tokens: Tensor, record: dict[str, Any], arguments: Namespace, leads: bool
 ) -> None:
     path, steps, held_out = arguments.checkpoint, record["steps"], len(tokens) // 10
     if record["batch"] % (ranks := distributed.world_size()):
@@ -99,13 +108,31 @@ def _train(
     distributed.broadcast(model)  # Every rank has now looked at the path, so it may be written.
     if path and leads and not arguments.resume:  # A bad path is found before work is at stake.
         nn.save_checkpoint(path, model, optimizer=optimizer, info=record)
-    step = gpt.training_step(model, optimizer, Tensor(tokens[:-held_out]), record["batch"])
+    step = gpt.training_step(model, optimizer, tokens, record["batch"], held_out)
+    validate = gpt.validator(model, tokens, record["batch"], held_out)
     for done in run_steps(step, steps, record["done"]):
-        if path and leads and (done % arguments.save_every == 0 or done == steps):
+        if path and leads and (done % record["save_every"] == 0 or done == steps):
+            _finite(validate(1), done)  # A step's own loss is that of the weights before it.
             nn.save_checkpoint(path, model, optimizer=optimizer, info=record | {"done": done})
     if leads:
-        loss = gpt.validation_loss(model, Tensor(tokens[-held_out:]), record["batch"])
-        print(f"val loss {loss:.3f}")
+        print(f"val loss {_finite(validate(gpt.VALIDATION_BATCHES), steps):.3f}")
+
+
+def _finite(loss: float, done: int) -> float:
+    if not math.isfinite(loss):
+        raise ValueError(f"training diverged: the loss after step {done} is {loss}; lower --lr")
+    return loss
+
+
+def _require_memory(record: dict[str, Any], *, is_trained: bool) -> None:
+    """Many small tensors would each be granted, until the system ended the process."""
+    weights = gpt.weight_count(len(record["alphabet"]), *(record[key] for key in _SIZES))
+    needed = weights * (_BYTES_PER_WEIGHT if is_trained else 4)
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise MemoryError(
+            f"a model of {weights:,} weights needs {needed / 1e9:,.1f} GB, past the limit of this "
+            f"machine's {memory / 1e9:,.1f} GB; lower --layers or --dim"
+        )
 
 
 def _saved_record(arguments: Namespace) -> dict[str, Any] | None:
@@ -124,48 +151,46 @@ def _saved_record(arguments: Namespace) -> dict[str, Any] | None:
     return info
 
 
-def _read_text(arguments: Namespace) -> str | None:
+def _read_text(arguments: Namespace, encoding: str) -> corpus.Text | None:
     path = corpus.fetch() if arguments.download else arguments.data
     if path is None:
         return None
-    text, encoding = corpus.read_text(path, arguments.encoding)
-    print(f"{len(text):,} characters, {len(set(text))} distinct, from {path} ({encoding})")
+    text = corpus.Text(path, encoding)
+    print(f"{text.length:,} characters, {len(text.alphabet)} distinct, from {path} ({encoding})")
     return text
 
 
-def _record(arguments: Namespace, text: str | None, saved: dict[str, Any] | None) -> dict[str, Any]:
-    """All that describes this run: the flags over the defaults, or over what was saved."""
-    given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
-    digest = None if text is None else hashlib.sha256(text.encode()).hexdigest()
-    if saved is None:
-        if text is None:
-            raise ValueError("no text to train on; give --data FILE, or --download")
-        record = {name: default for name, (_, default, _) in _SETTINGS.items()} | given
-        if len(text) < (least := 10 * (record["context"] + 1)):
-            raise ValueError(
-                f"the text has {len(text):,} characters, but --context {record['context']} "
-                f"needs {least:,}, so that a window fits in the held-out tenth"
-            )
-        alphabet = "".join(sorted(set(text)))
-        return record | {"uopc gpt": _VERSION, "text": digest, "alphabet": alphabet, "done": 0}
+def _started(text: corpus.Text | None, context: int) -> dict[str, Any]:
+    """What describes a new run, besides its flags."""
+    if text is None:
+        raise ValueError("no text to train on; give --data FILE, or --download")
+    if text.length < (least := 10 * (context + 1)):
+        raise ValueError(
+            f"the text has {text.length:,} characters, but --context {context} "
+            f"needs {least:,}, so that a window fits in the held-out tenth"
+        )
+    return {"uopc gpt": _VERSION, "text": text.sha256, "alphabet": text.alphabet, "done": 0}
 
-    path, free = arguments.checkpoint, "seed" if text is None else "steps"
-    if digest not in (None, saved["text"]):
-        raise ValueError(f"{path} was trained on another text")
+
+def _require_same_run(
+    path: Path, saved: dict[str, Any], given: dict[str, Any], text: corpus.Text | None
+) -> None:
+    if text is not None and text.sha256 != saved["text"]:
+        raise ValueError(
+            f"{path} was trained on another text, or its --encoding is not {text.encoding}"
+        )
     if text is None and "steps" in given:
         raise ValueError("--steps needs the text to train on; give --data FILE, or --download")
     for name, value in given.items():
-        if name != free and value != saved[name]:
+        if name not in (*_FREE, "seed" if text is None else "steps") and value != saved[name]:
             raise ValueError(f"{path} was trained with --{name} {saved[name]}, not {value}")
     if given.get("steps", saved["done"]) < saved["done"]:
         raise ValueError(
             f"{path} has done {saved['done']} steps, more than --steps {given['steps']}"
         )
-    return saved | given
 
 
-def _encode(text: str, alphabet: str) -> np.ndarray:
-    if unknown := sorted(set(text) - set(alphabet)):
+def _encode(prompt: str, alphabet: str) -> list[int]:
+    if unknown := sorted(set(prompt) - set(alphabet)):
         raise ValueError(f"--prompt has {unknown[0]!r}, which is not in the training text")
-    numbers = {character: number for number, character in enumerate(alphabet)}
-    return np.fromiter(map(numbers.__getitem__, text), np.int32, len(text))
+    return list(map(alphabet.index, prompt))

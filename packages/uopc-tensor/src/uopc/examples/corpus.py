@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import codecs
+import hashlib
 import re
+import sys
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
+import numpy as np
+from numpy.typing import NDArray
+
 from uopc.examples.download import download
+from uopc.tensor import Tensor, arrays, dtypes
+from uopc.tensor.devices import device_name
 
 URL: Final = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 )
 SHA256: Final = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 
-# UTF-32 comes first, since its little-endian mark begins with that of UTF-16.
-_MARKED: Final = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
+_PIECE_BYTES: Final = 1 << 16  # Whole, a text could take four bytes for each of its characters.
 
 
 def fetch() -> Path:
@@ -26,34 +33,77 @@ def fetch() -> Path:
 
 def normalize(text: str) -> str:
     """`text` with LF line ends, composed accents and no byte-order marks."""
-    return unicodedata.normalize("NFC", re.sub("\r+\n|\r", "\n", text.replace("\ufeff", "")))
+    text = text.replace("\ufeff", "")
+    if "\r" in text:
+        text = re.sub(r"(?<!\r)\r++\n", "\n", text).replace("\r", "\n")
+    return unicodedata.normalize("NFC", text)
 
 
-def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
-    """The normalized text of a file, and the encoding that it was read in."""
-    data = path.read_bytes()
-    encoding = encoding or _detect(data)
-    try:
-        text = data.decode(encoding)
-    except LookupError:
-        raise ValueError(f"unknown encoding {encoding!r}; try utf-8, utf-16 or cp1252") from None
-    except UnicodeDecodeError as error:
-        line = normalize(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        problem = f"byte {data[error.start]:#04x} on line {line} is not {encoding}"
-        raise ValueError(f"{path}: {problem}; if it is text, name its --encoding") from None
-    if "\0" in text:
-        raise ValueError(f"{path} holds NUL bytes; if it is plain text, name its --encoding")
-    return normalize(text), encoding
+class Text:
+    """The normalized text of a file: its `length`, its sorted `alphabet` and its `sha256`."""
+
+    def __init__(self, path: Path, encoding: str) -> None:
+        try:
+            "".encode(encoding)
+        except (LookupError, UnicodeError):
+            problem = f"unknown encoding {encoding!r}; try --encoding utf-8, utf-16 or cp1252"
+            raise ValueError(problem) from None
+        self._path, self._data, self.encoding, self.length = path, path.read_bytes(), encoding, 0
+        self._occurs, digest = np.zeros(sys.maxunicode + 1, bool), hashlib.sha256()
+        for piece in self._pieces():
+            self._occurs[_code_points(piece)] = True
+            if self._occurs[0]:
+                raise ValueError(
+                    f"{path} holds NUL bytes; if it is plain text, name its --encoding"
+                )
+            digest.update(piece.encode())
+            self.length += len(piece)
+        self.alphabet = "".join(map(chr, np.flatnonzero(self._occurs)))
+        self.sha256 = digest.hexdigest()
+
+    def tokens(self) -> Tensor:
+        """Each character's place in the alphabet, in the narrowest type that holds it."""
+        narrowest = (dtypes.u8, dtypes.u16, dtypes.i32)
+        dtype = next(each for each in narrowest if len(self.alphabet) - 1 <= each.max)
+        places = np.zeros(len(self._occurs), arrays.STORED_AS[dtype])
+        places[self._occurs] = np.arange(len(self.alphabet))
+        pieces = (places[_code_points(piece)] for piece in self._pieces())
+        return Tensor._of(arrays.store_pieces(pieces, self.length, dtype, device_name(None)))
+
+    def _pieces(self) -> Iterator[str]:
+        """What the next piece could change is held back: returns, and a letter with its accents."""
+        held = ""
+        for decoded in self._decoded():
+            text = held + decoded.replace("\ufeff", "")
+            body = text.rstrip("\r")
+            returns, body = text[len(body) :], normalize(body)
+            starts = (
+                at for at in reversed(range(len(body))) if not unicodedata.combining(body[at])
+            )
+            end = next(starts, 0)
+            yield body[:end]
+            held = body[end:] + returns
+            if len(held) > _PIECE_BYTES:
+                limit = f"over {_PIECE_BYTES:,} accents or carriage returns in a row"
+                raise ValueError(f"{self._path} has {limit}, which is the limit")
+        yield normalize(held)
+
+    def _decoded(self) -> Iterator[str]:
+        data, line = self._data, 1
+        parts = (data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))
+        try:
+            for decoded in codecs.iterdecode(parts, self.encoding):
+                line += decoded.count("\n")
+                yield decoded
+        except UnicodeDecodeError as error:
+            line += str(error.object[: error.start], self.encoding, "replace").count("\n")
+            problem = f"byte {error.object[error.start]:#04x} on line {line} is not {self.encoding}"
+            raise ValueError(
+                f"{self._path}: {problem}; if it is text, name its --encoding"
+            ) from None
+        except UnicodeError as error:
+            raise ValueError(f"{self._path}: {error}; name its --encoding exactly") from None
 
 
-def _detect(data: bytes) -> str:
-    for encoding in _MARKED:
-        if data.startswith(codecs.encode("\ufeff", encoding)):
-            return encoding
-    # In UTF-16, spaces and Latin letters leave a zero in every other byte.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > 8 * min(even, odd) + len(data) // 32:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    # Western text from Windows has a few high bytes, which do not form UTF-8 sequences.
-    valid = data.decode("utf-8", "ignore")
-    return "cp1252" if valid.isascii() and len(data) * 0.8 < len(valid) < len(data) else "utf-8"
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")

@@ -53,24 +53,30 @@ class GPT:
         return self.head(self.norm(x))
 
 
+def weight_count(vocab: int, dim: int, heads: int, layers: int, context: int) -> int:
+    """How many numbers a `GPT` of these sizes learns."""
+    return layers * (12 * dim + 13) * dim + (2 * vocab + context + 2) * dim + vocab
+
+
 def loss_at(model: GPT, text: Tensor, starts: Tensor) -> Tensor:
     """The mean loss over the windows of `text` that begin at `starts`."""
-    windows = text[starts.unsqueeze(1) + Tensor.arange(model.context + 1)]
+    windows = text[starts.unsqueeze(1) + Tensor.arange(model.context + 1)].int()
     logits = model(windows[:, :-1])
     return logits.reshape(-1, logits.shape[-1]).cross_entropy(windows[:, 1:].flatten())
 
 
 def training_step(
-    model: GPT, optimizer: nn.AdamW, text: Tensor, batch: int
+    model: GPT, optimizer: nn.AdamW, text: Tensor, batch: int, held_out: int = 0
 ) -> Callable[[], Tensor]:
     """A function that trains on one batch. The random state picks it, so a checkpoint does too.
 
-    In an MPI job every rank draws the same batch, and takes its part.
+    It never sees the last `held_out` tokens. In an MPI job every rank draws the same batch, and
+    takes its part.
     """
 
     @jit
     def step() -> Tensor:
-        starts = Tensor.randint(0, len(text) - model.context, (batch,))
+        starts = Tensor.randint(0, len(text) - held_out - model.context, (batch,))
         loss = loss_at(model, text, distributed.shard(starts))
         optimizer.zero_grad()
         loss.backward(optimizer.params)
@@ -81,12 +87,17 @@ def training_step(
     return step
 
 
-@no_grad()
-def validation_loss(model: GPT, text: Tensor, batch: int) -> float:
-    """The mean loss over windows spread evenly through `text`."""
+def validator(model: GPT, text: Tensor, batch: int, held_out: int) -> Callable[[int], float]:
+    """A function from a number of batches to their mean loss, spread over the last tokens."""
     loss = jit(lambda starts: loss_at(model, text, starts))
-    starts = np.linspace(0, len(text) - model.context - 1, VALIDATION_BATCHES * batch, dtype=int)
-    return sum(float(loss(Tensor(row))) for row in starts.reshape(-1, batch)) / VALIDATION_BATCHES
+
+    @no_grad()
+    def validate(batches: int) -> float:
+        starts = np.linspace(0, held_out - model.context - 1, batches * batch, dtype=int)
+        starts += len(text) - held_out
+        return sum(float(loss(Tensor(row))) for row in starts.reshape(-1, batch)) / batches
+
+    return validate
 
 
 @no_grad()

@@ -6,9 +6,9 @@ from uopc.nn.layers import Conv1d, Conv2d, Dropout, Embedding, Linear, Sequentia
 from uopc.nn.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from uopc.nn.optim import SGD, AdamW, clip_grad_norm_
 from uopc.nn.schedules import CosineAnnealingLR, LambdaLR, StepLR
-from uopc.nn.state import load_state_dict, state_dict
+from uopc.nn.state import load_state_dict, parameters, state_dict
 from uopc.nn.storage import load, save
-from uopc.nn.walk import named_tensors, parameters
+from uopc.tensor.walk import named_tensors
 
 __all__ = [
     "SGD",

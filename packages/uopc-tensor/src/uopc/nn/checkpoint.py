@@ -5,21 +5,29 @@ The tensors are `model.NAME`, `PART.NAME` for each optimizer or schedule, and `r
 
 from __future__ import annotations
 
+import math
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 from uopc.nn import storage
-from uopc.nn.state import matched, state_dict
-from uopc.tensor import Tensor, get_rng_state, set_rng_state
+from uopc.nn.parts import is_flat, outline_of, state_from
+from uopc.nn.state import MODEL, prepare, widened
+from uopc.tensor import Tensor, get_rng_state, ranks, set_rng_state
+from uopc.tensor.modes import scoped
+from uopc.tensor.randomness import COUNTER, STATES
+from uopc.tensor.walk import Survey, survey
+
+_Path = str | os.PathLike[str]
 
 
 class Stateful(Protocol):
     """An optimizer, a schedule, or anything else with these two methods."""
 
-    def state_dict(self) -> dict[str, Tensor]: ...
+    def state_dict(self) -> Any: ...
 
-    def load_state_dict(self, state: Mapping[str, Tensor], /) -> None: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 def save_checkpoint(
@@ -27,13 +35,23 @@ def save_checkpoint(
 ) -> None:
     """Atomically write `model`, the random state, and `parts` such as `optimizer=opt`.
 
-    `info` is anything that JSON can hold, such as the step number and the settings.
+    `info` is anything that JSON can hold, such as the step number and the settings. Parameters that
+    have diverged never replace an existing file: that raises `ValueError`.
     """
     _check_parts(parts)
-    states = {"model": state_dict(model)} | {name: parts[name].state_dict() for name in parts}
-    tensors = {f"{part}.{name}": value for part in states for name, value in states[part].items()}
-    record = {"checkpoint": {"parts": sorted(parts), "info": info}}
-    storage.write(path, tensors | {"random_state": get_rng_state()}, record)
+    found = _surveyed(model)
+    tensors = {f"model.{name}": tensor.detach() for name, tensor in found.named().items()}
+    record: dict[str, Any] = {"parts": sorted(parts), "info": info}
+    with scoped(MODEL, found):
+        for name in record["parts"]:
+            outline = outline_of(state := parts[name].state_dict(), name, tensors)
+            if not is_flat(state):
+                record.setdefault("outlines", {})[name] = outline
+    if (job := ranks.joined()) is not None:
+        record["ranks"] = {"writer": job.rank, "ahead": COUNTER.ahead}
+    if os.path.isfile(path) and os.path.getsize(path):
+        _require_sound(found, path)
+    storage.write(path, tensors | {"random_state": get_rng_state()}, {"checkpoint": record})
 
 
 def load_checkpoint(path: str | os.PathLike[str], model: object, **parts: Stateful) -> Any:
@@ -43,29 +61,38 @@ def load_checkpoint(path: str | os.PathLike[str], model: object, **parts: Statef
     `ValueError`, and changes nothing.
     """
     _check_parts(parts)
-    tensors, record = _read(path)
+    tensors, record, version = _read(path)
     for name in parts:
         if name not in record["parts"]:
             saved = ", ".join(["model", *record["parts"]])
             raise ValueError(f"{path} has no {name}; it has {saved}")
-    # A part can only judge a state by loading it, so keep what is needed to undo that.
-    undo = [
-        (part, {name: value.detach() for name, value in part.state_dict().items()})
-        for part in parts.values()
-    ]
-    try:
-        values = matched(model, _section(tensors, "model"))
-        for name, part in parts.items():
-            part.load_state_dict(_section(tensors, name))
-        set_rng_state(tensors["random_state"])
-    except BaseException as error:
-        for part, state in undo:
-            part.load_state_dict(state)
-        if isinstance(error, ValueError):
-            raise ValueError(f"{path}: {error}") from None
-        raise
-    for tensor, value in values:
-        tensor.assign(value)
+    found = _surveyed(model)
+    with scoped(MODEL, found):
+        # A part can only judge a state by loading it, so keep what is needed to undo that.
+        before: dict[str, Tensor] = {}
+        undo = {name: outline_of(part.state_dict(), name, before) for name, part in parts.items()}
+        if version == 1:
+            tensors |= {
+                name: widened(tensors[name], x) for name, x in before.items() if name in tensors
+            }
+        optional = found.indirect if version == 1 else found.constants  # Version 1 found no more.
+        touched = []
+        try:
+            load, unmatched = prepare(found, _section(tensors, "model"), optional)
+            for name, part in parts.items():
+                touched.append(name)
+                part.load_state_dict(_part_state(name, tensors, record))
+            if lost := [name for name in unmatched.missing_keys if name not in found.constants]:
+                problem = f"an earlier uopc did not save {', '.join(lost)}; they keep their values"
+                warnings.warn(f"{path}: {problem}", stacklevel=2)
+            _restore_random_state(tensors["random_state"], record.get("ranks"))
+        except BaseException as error:
+            for name in touched:
+                parts[name].load_state_dict(state_from(undo[name], before))
+            if isinstance(error, ValueError):
+                raise ValueError(f"{path}: {error}") from None
+            raise
+    load()
     return record["info"]
 
 
@@ -76,8 +103,8 @@ def checkpoint_info(path: str | os.PathLike[str]) -> Any:
 
 def _check_parts(parts: Mapping[str, Stateful]) -> None:
     for name, part in parts.items():
-        if not name.isidentifier():
-            raise ValueError(f"checkpoint: a part's name must be an identifier, got {name!r}")
+        if not name.isidentifier() or name == "random_state":
+            raise ValueError(f"checkpoint: {name!r} cannot be a part's name; choose an identifier")
         if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
             raise TypeError(
                 f"checkpoint: {name} has no state_dict() and load_state_dict(); "
@@ -85,11 +112,61 @@ def _check_parts(parts: Mapping[str, Stateful]) -> None:
             )
 
 
-def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _surveyed(model: object) -> Survey:
+    found = survey(model)
+    is_empty = model is None or (isinstance(model, list | tuple | dict) and not model)
+    if not (found.tensors or is_empty):
+        raise ValueError(
+            f"checkpoint: found no tensors in the {type(model).__name__} that is the model; "
+            "give an object that holds them, or [] for no model"
+        )
+    return found
+
+
+def _require_sound(model: Survey, path: _Path) -> None:
+    """-inf is sound, since a mask may hold it."""
+    trained = {name: x.detach() for name, x in model.tensors.items() if x.requires_grad}
+    flags = {name: (x < math.inf).all() for name, x in trained.items()}
+    Tensor.realize_all(*flags.values())
+    for name, is_sound in flags.items():
+        if not is_sound:
+            raise ValueError(
+                f"training diverged: {name} holds NaN or inf, so {path} is kept as it was; "
+                "to save this too, name a new file"
+            )
+
+
+def _restore_random_state(saved: Tensor, job_record: Mapping[str, Any] | None) -> None:
+    """Usually one rank writes for all, and each goes on as far from that rank as it was."""
+    ahead = (job_record or {}).get("ahead") or COUNTER.ahead
+    job = ranks.world() if ahead and any(ahead) else ranks.joined()
+    own = COUNTER.state
+    set_rng_state(saved)
+    if job is None:
+        return
+    if ahead is not None and job.rank < len(ahead):
+        writer = 0 if job_record is None else job_record["writer"]
+        COUNTER.state = (COUNTER.state + ahead[job.rank] - ahead[writer]) % STATES
+        if len(ahead) == job.size:
+            COUNTER.ahead = [(each - ahead[job.rank]) % STATES for each in ahead]
+    elif job_record is not None and job.rank != job_record["writer"] and any(ahead or [True]):
+        COUNTER.state = own  # The writer had not met this rank since it was seeded.
+
+
+def _read(path: _Path) -> tuple[dict[str, Tensor], dict[str, Any], int]:
     tensors, record = storage.read(path)
     if "checkpoint" not in record:
         raise ValueError(f"{path} holds plain tensors, not a checkpoint; nn.load reads those")
-    return tensors, record["checkpoint"]
+    return tensors, record["checkpoint"], record["version"]
+
+
+def _part_state(name: str, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> Any:
+    if name not in record.get("outlines", ()):
+        return _section(tensors, name)
+    try:
+        return state_from(record["outlines"][name], tensors)
+    except (KeyError, TypeError):
+        raise ValueError(f"the record of {name} is damaged") from None
 
 
 def _section(tensors: Mapping[str, Tensor], part: str) -> dict[str, Tensor]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from uopc.ir import DType, dtypes
+from uopc.ir.abi import HostBuffer
 from uopc.ir.dtype import DTYPES
 from uopc.tensor.devices import open_device
 from uopc.tensor.values import CONSTANT, Value, kind_of
@@ -42,6 +44,19 @@ def store(array: NDArray[Any], dtype: DType, device: str) -> Value:
     buffer = open_device(device).allocate(array.nbytes)
     buffer.write(array.ravel().data)
     return Value(kind_of(dtype, array.shape, device), CONSTANT, buffer)
+
+
+def store_pieces(pieces: Iterable[NDArray[Any]], size: int, dtype: DType, device: str) -> Value:
+    """`store` for a vector of `size` elements that come in pieces, and so never exist twice."""
+    kind = kind_of(dtype, (size,), device)
+    buffer = open_device(device).allocate(kind.nbytes)
+    room = buffer.view() if isinstance(buffer, HostBuffer) else memoryview(bytearray(kind.nbytes))
+    elements, end = np.frombuffer(room, STORED_AS[dtype]), 0
+    for piece in pieces:
+        elements[end : (end := end + len(piece))] = piece
+    if not isinstance(buffer, HostBuffer):
+        buffer.write(room)
+    return Value(kind, CONSTANT, buffer)
 
 
 def fetch(value: Value) -> NDArray[Any]:

@@ -20,10 +20,14 @@ def _scrambled(seed: int) -> int:
 
 
 class Counter:
-    """The process's one source of keys."""
+    """The process's one source of keys.
+
+    In an MPI job, `ahead` is how far each rank's counter was ahead of this one when they last met.
+    """
 
     def __init__(self) -> None:
         self.state = _scrambled(0)
+        self.ahead: list[int] | None = None
 
     def take(self, count: int) -> int:
         """The first of `count` consecutive keys."""
@@ -53,3 +57,5 @@ def seed(number: int) -> None:
         set_state(_scrambled(operator.index(number)))
     except TypeError:
         raise TypeError(f"manual_seed: expected an integer, got {number!r}") from None
+    if TRACE.get() is None:
+        COUNTER.ahead = None

@@ -28,6 +28,7 @@ from numpy.typing import NDArray
 
 from uopc.tensor import launchers
 from uopc.tensor.devices import default_threads, open_device
+from uopc.tensor.randomness import COUNTER, STATES
 
 _ENDED, _FAILED = -1, -2  # What a rank says at a meeting, in place of its purpose's checksum.
 _SPIN_SECONDS: Final = 0.002  # Sleeping would add too much to a shorter wait.
@@ -95,9 +96,11 @@ class World:
         )
 
     def _gather(self, code: int, patience: float) -> list[int] | None:
-        own, codes = np.array([code], np.int64), np.empty(self.size, np.int64)
-        self._pending += own, codes
-        request, started = self._all.Iallgather(own, codes), time.perf_counter()
+        """Every rank's code. Their random states come along, so that one can save them all."""
+        own = np.array([code, COUNTER.state - STATES // 2], np.int64)
+        said = np.empty((self.size, 2), np.int64)
+        self._pending += own, said
+        request, started = self._all.Iallgather(own, said), time.perf_counter()
         while not request.Test():
             if (waited := time.perf_counter() - started) > patience:
                 return None
@@ -106,7 +109,9 @@ class World:
             else:
                 time.sleep(min(waited * _NAP_SHARE, _LONGEST_NAP))
         del self._pending[-2:]
-        return list(codes.tolist())
+        codes, states = said.T.tolist()
+        COUNTER.ahead = [(state - states[self.rank]) % STATES for state in states]
+        return list(codes)
 
     def add(self, buffer: Any, dtype: np.dtype[Any]) -> None:
         """Replace a device buffer's elements with their sums. The ranks have just met."""
@@ -164,6 +169,11 @@ def place() -> tuple[int, int]:
     if not _JOINED and launchers.is_worker():
         return launchers.inherited_place()
     return (job.rank, job.size) if (job := world()) else (0, 1)
+
+
+def joined() -> World | None:
+    """The job, if this process has joined one. Unlike `world`, it never waits for other ranks."""
+    return _JOINED[0] if _JOINED else None
 
 
 def _join() -> World | None:

@@ -9,12 +9,18 @@ from uopc.tensor.operations import apply, results
 from uopc.tensor.ops.base import Function
 from uopc.tensor.realize import realize
 from uopc.tensor.tensor import Tensor, operand_values, require_tensors
+from uopc.tensor.values import CONSTANT, KEY, Value
 
 Update = tuple[Tensor, Tensor]
 
 
 def is_tracing() -> bool:
     return TRACE.get() is not None
+
+
+def run_time_index(number: int) -> Tensor:
+    """A u64 for `compute` that is never compiled in, so kernels that differ only in it are one."""
+    return Tensor._of(Value(KEY, CONSTANT, number))
 
 
 def compute(

@@ -1,0 +1,228 @@
+"""What optimizers share: groups, the step, and state that is named after its parameters.
+
+A subclass says what it keeps for each parameter, and gives the rule that updates one. A step
+changes nothing but tensors, so `jit` can replay it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from uopc.ir import UOp, dtypes, sink
+from uopc.nn import optimizer_state
+from uopc.nn.groups import OTHER_SPELLINGS, Group, require_known
+from uopc.nn.state import Finish, Parameters, Trainer
+from uopc.tensor import Tensor
+from uopc.tensor.ops.alignment import wide_dtype
+from uopc.tensor.updates import Update, compute, run_time_index, update
+from uopc.tensor.walk import Survey
+
+Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+
+
+class Optimizer(Trainer):
+    """`params` are tensors, or groups like `{"params": ..., "lr": 1}`.
+
+    A parameter that is frozen, or has no gradient at a step, is left alone. Each setting is an
+    attribute, as `lr` is.
+    """
+
+    _kept: ClassVar[tuple[str, ...]] = ()  # What is kept for each parameter: zeros at first.
+    _needs: ClassVar[str | None] = None  # The setting without which nothing need be kept.
+    _counts_steps: ClassVar[bool] = False  # Whether `_factors` uses its `steps`.
+
+    def __init__(self, params: Params, **defaults: float) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError("optimizer: expected a list of tensors, such as nn.parameters(model)")
+        self.param_groups: list[Group] = []
+        self.params: list[Tensor] = []
+        self._names: list[str | None] = []  # As `nn.parameters` found them.
+        self._defaults = defaults
+        given: Any = params if isinstance(params, list | set) else list(params)
+        grouped = bool(given) and all(isinstance(entry, Mapping) for entry in given)
+        for entry in given if grouped else [{"params": given}]:
+            self.add_param_group(entry)
+        if not self.params:
+            raise ValueError("optimizer: there are no parameters; is requires_grad set on them?")
+
+    @staticmethod
+    def _rule(numbers: Any, gradient: UOp, param: UOp, *kept: UOp) -> list[UOp]:
+        """The new `param` and `kept`. `numbers` has each setting and factor as an attribute.
+
+        All of them have the parameter's shape, and a dtype of at least 32 bits.
+        """
+        raise NotImplementedError
+
+    @staticmethod
+    def _factors(settings: Any, steps: UOp) -> dict[str, UOp]:
+        """Numbers to work out in f64, from the settings and a parameter's count of steps."""
+        return {}
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Train more parameters. Settings that the group lacks are the constructor's."""
+        if not isinstance(param_group, Mapping) or "params" not in param_group:
+            raise ValueError('optimizer: a group is a dict, which needs its "params"')
+        settings = dict(param_group)
+        given = settings.pop("params")
+        names = given.names if isinstance(given, Parameters) else {}
+        members = _members(given, names)
+        require_known(settings, self._defaults)
+        if not set(map(id, self.params)).isdisjoint(map(id, members)):
+            raise ValueError("optimizer: a parameter is in more than one group")
+        Tensor.realize_all(*members)
+        self.param_groups.append(Group(members, self._defaults | settings, self._kept, self._needs))
+        self.params += members
+        # Two layers that were searched apart each have a "weight".
+        names = names if set(self._names).isdisjoint(names.values()) else {}
+        self._names += [names.get(id(param)) for param in members]
+
+    @property
+    def lr(self) -> float:
+        """The first group's learning rate. Setting it sets that of every group."""
+        return float(self.param_groups[0]["lr"])
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self.__setattr__("lr", value)
+
+    def __getattr__(self, name: str) -> float:
+        if name not in vars(self).get("_defaults", ()):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return float(self.param_groups[0][name])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        settings = vars(self).get("_defaults", {})
+        if name in settings:
+            for group in self.param_groups:
+                group[name] = value
+            return
+        # A subclass may have attributes of its own. Any other new name is a misspelled setting.
+        is_open = not type(self).__module__.startswith("uopc.") and name not in OTHER_SPELLINGS
+        if settings and not (is_open or name.startswith("_") or hasattr(self, name)):
+            require_known([name], settings, AttributeError)
+        object.__setattr__(self, name, value)
+
+    def zero_grad(self) -> None:
+        """Set each parameter's gradient to None."""
+        for param in self.params:
+            param.grad = None
+
+    def step(self, *extra: Tensor) -> None:
+        """Update the parameters, and compute `extra` in the same plan. A failure changes none."""
+        self._require_unaltered()
+        updates = [each for group in self.param_groups for each in self._updates(group)]
+        if not updates:
+            raise ValueError(
+                "step: no parameter has a gradient; set requires_grad, and call backward() first"
+            )
+        # A gradient that stayed lazy would keep the old parameters alive.
+        gradients = [gradient for param in self.params if (gradient := param.grad) is not None]
+        update(updates, *extra, *gradients)
+
+    def _require_unaltered(self) -> None:
+        groups = [group._params if type(group) is Group else [None] for group in self.param_groups]
+        grouped = [param for params in groups for param in params]
+        if len(grouped) != len(self.params) or any(map(operator.is_not, grouped, self.params)):
+            raise ValueError("step: a list of parameters was changed by hand; use add_param_group")
+
+    def _updates(self, group: Group) -> list[Update]:
+        gradients = [param.grad if param.requires_grad else None for param in group._params]
+        moving = tuple([gradient is not None for gradient in gradients])
+        if not any(moving):
+            return []
+        settings, kept, factors = group.settings, list(group.state.values()), []
+        method: Any = (type(self), group._names)
+        updates: list[Update] = []
+        if self._counts_steps:
+            steps, *factors = compute(_count, settings, group.steps, method=method, moving=moving)
+            updates.append((group.steps, steps))
+        for at, (param, gradient) in enumerate(zip(group._params, gradients)):
+            if gradient is not None:
+                own = [param, *[tensors[at] for tensors in kept]]
+                place = [run_time_index(at), *factors] if factors else []
+                new = compute(_move, settings, gradient, *own, *place, method=method, own=len(own))
+                updates += zip(own, new, strict=True)
+        return updates
+
+    def _named_state(self, names: Mapping[int, str] | None) -> dict[str, Tensor]:
+        return optimizer_state.named(self._layout(names))
+
+    def _receive(
+        self, state: dict[str, Tensor], model: Survey | None
+    ) -> tuple[dict[str, Tensor], Finish]:
+        layout = self._layout(None if model is None else model.names())
+        return optimizer_state.receive(layout, state, model)
+
+    def _layout(self, names: Mapping[int, str] | None) -> optimizer_state.Layout:
+        known = self._names if names is None else [names.get(id(param)) for param in self.params]
+        definer = next(cls for cls in type(self).__mro__ if "_rule" in vars(cls))
+        return optimizer_state.Layout.of(
+            definer.__name__.lower(),
+            self.param_groups,
+            known,
+            counts_steps=self._counts_steps,
+            has_model=names is not None,
+        )
+
+
+def _members(given: Any, names: Mapping[int, str]) -> list[Tensor]:
+    if isinstance(given, set | frozenset):
+        raise TypeError("optimizer: a set has another order in each run; give a list")
+    members = [given] if isinstance(given, Tensor) else list(given)
+    for position, param in enumerate(members):
+        if not isinstance(param, Tensor):
+            raise TypeError(f"optimizer: expected tensors, got a {type(param).__name__}")
+        if not param.dtype.is_float:
+            raise TypeError(f"optimizer: only floats have gradients, not {param.dtype}")
+        if not param.is_leaf:
+            raise ValueError(
+                f"optimizer: {names.get(id(param)) or f'parameter {position}'} is computed from "
+                "another parameter, and a step would untie them; compute it at each call, or make "
+                "it a parameter of its own with detach().requires_grad_()"
+            )
+    return list({id(param): param for param in members}.values())
+
+
+# An optimizer's class, and the names of its settings.
+_Method = tuple[type[Optimizer], tuple[str, ...]]
+
+
+def _numbers(method: _Method, settings: UOp, steps: UOp) -> tuple[dict[str, UOp], list[str]]:
+    """The settings and factors in the shape of `steps`, and the names of those that use it."""
+    kind, names = method
+    numbers = {
+        name: settings.shrink([(at, at + 1)]).reshape(()).expand(steps.shape)
+        for at, name in enumerate(names)
+    }
+    numbers |= kind._factors(SimpleNamespace(**numbers), steps)
+    return numbers, [name for name, number in numbers.items() if steps in number.toposort()]
+
+
+def _count(settings: UOp, steps: UOp, *, method: _Method, moving: tuple[bool, ...]) -> UOp:
+    """One kernel for a group: each parameter's new count, and the factors that follow from it."""
+    at, start, spans = UOp.arange(len(moving)), 0, []
+    for moves, run in itertools.groupby(moving):
+        span = (at >= start) & (at < (start := start + len(list(run))))
+        spans += [span] * moves
+    steps = steps + (1 if all(moving) else functools.reduce(operator.or_, spans).cast(steps.dtype))
+    numbers, counted = _numbers(method, settings, steps.cast(dtypes.f64).maximum(1))
+    return sink(steps, *[numbers[name] for name in counted])
+
+
+def _move(settings: UOp, gradient: UOp, *rest: UOp, method: _Method, own: int) -> UOp:
+    """`rest` is the parameter and what is kept for it, then its place and `_count`'s factors."""
+    param, dtype = rest[0], wide_dtype(rest[0].dtype)
+    numbers, counted = _numbers(method, settings, UOp.param(len(rest) + 2, dtypes.f64))
+    for name, vector in zip(counted, rest[own + 1 :], strict=True):
+        numbers[name] = vector.index(
+            rest[own].cast(dtypes.i32).maximum(0).minimum(vector.shape[0] - 1)
+        )
+    spread = {name: number.cast(dtype).expand(param.shape) for name, number in numbers.items()}
+    operands = gradient.cast(dtype), param.cast(dtype), *rest[1:own]
+    new, *kept = method[0]._rule(SimpleNamespace(**spread), *operands)
+    return sink(new.cast(param.dtype), *kept)
