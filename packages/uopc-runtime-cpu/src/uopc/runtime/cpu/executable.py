@@ -20,6 +20,7 @@ from uopc.runtime.cpu.workspace import Workspace
 
 DONE, WRONG_BUFFER, CHECK_FAILED, PAUSED, STOPPED, OUTCOMES = range(6)  # As in launch.c.
 
+NULL = ffi.NULL
 EXPECTED, ADDRESSES, LAUNCHES, PLAN, SECONDS, FLAG, STOPPABLE = map(
     ffi.typeof,
     ("Expected[]", "Address[]", "Launch[]", "Plan *", "double[]", "char[1]", "Stoppable *"),
@@ -99,7 +100,7 @@ class CPUExecutable:
         finished: bytearray | None = None,
     ) -> None:
         """Run every kernel. Entries in unused slots, and past the last slot, are ignored."""
-        self._run(inputs, outputs, scalars, ffi.NULL, finished)
+        self._run(inputs, outputs, scalars, NULL, finished)
 
     def profile(
         self,
@@ -127,7 +128,7 @@ class CPUExecutable:
         except (AttributeError, IndexError):
             raise self._wrong_buffer(inputs, outputs) from None
         cells = self._scalars.pack(scalars) if self._packs else b""
-        flag = ffi.NULL if finished is None else ffi.from_buffer(FLAG, finished, True)
+        flag = NULL if finished is None else ffi.from_buffer(FLAG, finished, True)
         nbytes = self._workspace.nbytes
         block = POOL.take(nbytes)
         try:
@@ -136,7 +137,7 @@ class CPUExecutable:
                     sanitizer.poison(block[1] + offset, size)
             records.append(block[0])
             buffers = b"".join(records)
-            start, stops, stoppable = 0, 0, ffi.NULL
+            start, stops, stoppable = 0, 0, NULL
             # Python handles signals in its main thread alone.
             if not self._is_brief and threading.get_ident() == threading.main_thread().ident:
                 backup, began = self._backup(), time.perf_counter()
@@ -144,7 +145,7 @@ class CPUExecutable:
             while status := self._call(self._plan, buffers, cells, start, seconds, flag, stoppable):
                 start, outcome = divmod(status, OUTCOMES)
                 if outcome == STOPPED and (stops := stops + 1) == MAX_STOPS:
-                    stoppable = ffi.NULL
+                    stoppable = NULL
                 if outcome == WRONG_BUFFER:
                     raise self._wrong_buffer(inputs, outputs)
                 if outcome == CHECK_FAILED and (check := self._program.kernels[start].check):
@@ -162,7 +163,7 @@ class CPUExecutable:
         if 0 < self._overwritten_bytes <= most:
             with contextlib.suppress(MemoryError):
                 return POOL.lend(self._overwritten_bytes)[1]
-        return ffi.NULL
+        return NULL
 
     def _wrong_buffer(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Exception:
         try:
