@@ -278,8 +278,8 @@ def neon(session: nox.Session) -> None:
     session.install(*from_checkout(["uopc-tensor"]), "pytest", "safetensors>=0.8", "onnx")
     cache = str(Path(session.create_tmp(), "cache").resolve())
     environment = {"UOPC_CACHE": cache, "EXPORT_TARGET": "neon"}
-    tests = "packages/uopc-tensor/tests/test_export.py"
-    session.run("pytest", "-q", tests, *session.posargs, env=environment)
+    tests = [f"packages/uopc-tensor/tests/test_export{end}.py" for end in ("", "_weights")]
+    session.run("pytest", "-q", *tests, *session.posargs, env=environment)
 
 
 @nox.session(default=False)

@@ -1,16 +1,13 @@
-"""Exported functions build in an empty folder, and give what uopc gives.
-
-EXPORT_TARGET=neon runs them for Arm instead, with a cross compiler and qemu-user.
-"""
+"""Exported functions build in an empty folder, and give what uopc gives."""
 
 import os
 import platform
-import shutil
-import subprocess
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from exported_programs import COMPILERS, CROSS, TARGET, build, execute, outputs
 
 from uopc import nn
 from uopc.cli import main
@@ -19,41 +16,12 @@ from uopc.examples.mnist import CNN, MLP
 from uopc.tensor import Tensor, dtypes, eval_mode, export, jit, settings
 from uopc.tensor.targets import target_named
 
-TARGET = os.environ.get("EXPORT_TARGET", "host")
-CROSS = TARGET == "neon" and platform.machine() == "x86_64"
-COMPILERS = ["aarch64-linux-gnu-gcc"] if CROSS else ["gcc", "clang"]
-FLAGS = ["-O2", "-fwrapv", "-fno-strict-aliasing", "-Wall", "-Wextra", "-Werror"]
-
 
 @pytest.fixture(autouse=True)
 def two_threads_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with settings(threads=2):
         yield
-
-
-def build(*more, compiler=COMPILERS[0], files=("model.c", "main.c"), libraries=("-pthread",)):
-    if not shutil.which(compiler) and not CROSS:
-        pytest.skip(f"needs {compiler}")
-    command = [compiler, *FLAGS, *["-static"] * CROSS, *more, *files, "-lm", *libraries]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert not done.returncode, done.stderr
-
-
-def execute(*arguments):
-    command = [*["qemu-aarch64"] * CROSS, "./a.out", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=300)
-
-
-def outputs(*calls):
-    """The lines that the example prints, given each call's arrays."""
-    names = []
-    for slot, arrays in enumerate(zip(*calls)):
-        names.append(f"{slot}.bin")
-        Path(names[-1]).write_bytes(b"".join(array.tobytes() for array in arrays))
-    done = execute(*names)
-    assert not done.returncode, done.stderr
-    return [np.array(line.split(), float) for line in done.stdout.splitlines()]
 
 
 def batches(count, size):
@@ -218,13 +186,46 @@ def test_the_interface_reports_errors_and_serves_many_callers():
     assert not done.returncode, done.stderr
 
 
-def test_the_mode_is_fixed_and_fast_math_is_refused():
+def test_the_mode_is_fixed():
     with eval_mode():
         export(nn.Dropout(0.5), Tensor.zeros(40), ".", target=TARGET)
     build()
     assert outputs([np.ones(40, "f")])[0].tolist() == [1] * 40
-    with pytest.raises(AssertionError, match="need IEEE arithmetic"):
-        build("-ffast-math")
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-funsafe-math-optimizations",
+        "-O3 -ffast-math -fno-finite-math-only",
+        "-Ofast -fno-fast-math",
+        "-ffp-contract=fast",
+    ],
+)
+def test_unsafe_math_is_refused_or_changes_no_bit(compiler, flags):
+    def function(x):
+        return x.sin(), (x + 1e8) - 1e8, x / 3, x * x - 1, x * 1e-30 * 1e-10 * 1e30
+
+    x = np.linspace(-5, 5, 16, dtype="f")
+    export(function, Tensor(x), ".", target=TARGET)
+    try:
+        build("-w", *flags.split(), compiler=compiler)
+        found = outputs([x])
+    except AssertionError as error:
+        assert "need IEEE arithmetic" in str(error)
+    else:
+        want = [result.tolist() for result in function(Tensor(x))]
+        assert [line.astype("f").tolist() for line in found] == want
+
+
+@pytest.mark.skipif(CROSS or platform.machine() != "x86_64", reason="needs x86-64")
+def test_no_kernel_keeps_arrays_below_the_stack_pointer():
+    """There gcc 12 can misalign them."""
+    export(lambda x: x.flip(1) * x.sum(1, keepdim=True), Tensor.zeros(102, 13), ".", target="avx2")
+    build("-S", files=["model.c"], libraries=())
+    kernels = re.findall(r"(?ms)^\w+_[0-9a-f]{12}[\w.]*:$(.*?)\.size", Path("model.s").read_text())
+    assert "(%rsp)" in "".join(kernels) and not re.search(r"-\d+\(%rsp", "".join(kernels))
 
 
 def test_files_that_are_the_users_are_kept():

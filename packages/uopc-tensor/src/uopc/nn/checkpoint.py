@@ -155,6 +155,8 @@ def _restore_random_state(saved: Tensor, job_record: Mapping[str, Any] | None) -
 
 def _read(path: _Path) -> tuple[dict[str, Tensor], dict[str, Any], int]:
     tensors, record = storage.read(path)
+    if "export" in record:
+        tensors, record = storage.as_checkpoint(tensors, record)
     if "checkpoint" not in record:
         raise ValueError(f"{path} holds plain tensors, not a checkpoint; nn.load reads those")
     return tensors, record["checkpoint"], record["version"]

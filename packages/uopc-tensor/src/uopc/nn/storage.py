@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from uopc.ir.abi.files import replacing
-from uopc.tensor import Tensor, weights_files
+from uopc.tensor import Tensor, get_rng_state, weights_files
 from uopc.tensor.devices import device_name
 
 
@@ -42,3 +42,15 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, Any
     """The tensors of a file and its verified record, which is empty if uopc did not write it."""
     values, record = weights_files.read(path, device_name(None))
     return {name: Tensor._of(value) for name, value in values.items()}, record
+
+
+def as_checkpoint(
+    tensors: Mapping[str, Tensor], record: Mapping[str, Any]
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """What `read` gave for an export's weights, as it would be for a checkpoint of them."""
+    parts, others = record["export"]["parts"], set(record["export"]["others"])
+    renamed = {"random_state": get_rng_state()}  # A function that draws nothing has none.
+    for name, tensor in tensors.items():
+        is_model = name not in others and name.partition(".")[0] not in parts
+        renamed[f"model.{name}" if is_model else name] = tensor
+    return renamed, {**record, "checkpoint": {"parts": parts, "info": None}}

@@ -1,4 +1,4 @@
-"""Tracing a function into a closed graph, in which all that it keeps is a named tensor.
+"""Tracing a function into a closed graph, in which all that it keeps is a tensor.
 
 Weights, optimizer state, gradients that carry over and the random state become inputs, and their
 new values outputs. Python numbers become constants. Nothing in the calling process changes.
@@ -7,7 +7,7 @@ new values outputs. Python numbers become constants. Nothing in the calling proc
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,11 +27,13 @@ class Captured(NamedTuple):
     """The graph's BUFFERs are the `arguments` and then the `weights`.
 
     Its sources are the `results`, and then the new elements of the slots in `writes`.
+    Each weight has a tensor among `holders`, or None if it is a constant or the random state.
     """
 
     graph: UOp
     arguments: list[Kind]
-    weights: dict[str, Value]
+    weights: list[Value]
+    holders: list[Handle | None]
     results: list[Kind]
     writes: list[int]
 
@@ -40,10 +42,7 @@ class Captured(NamedTuple):
         return any(slot >= len(self.arguments) for slot in self.writes)
 
 
-def capture(
-    function: Callable[..., Any], examples: Sequence[Any], names: Mapping[str, Handle]
-) -> Captured:
-    """`names` has names for the tensors that the function finds by itself. Others get numbers."""
+def capture(function: Callable[..., Any], examples: Sequence[Any]) -> Captured:
     if TRACE.get() is not None:
         raise RuntimeError("export: cannot be called inside a jitted function")
     trees.replace(tuple(examples), np.ndarray, _refuse_array)
@@ -64,9 +63,8 @@ def capture(
 
     state = handles[len(tensors) :]
     realize(state)
-    known = {id(tensor): name for name, tensor in reversed(list(names.items()))}
-    labelled = [(known.get(id(handle)), handle._value) for handle in state]
-    labelled += [(None, graph.order[at]) for at in graph.inputs[recording.variables :]]
+    weights = [handle._value for handle in state]
+    weights += [graph.order[at] for at in graph.inputs[recording.variables :]]
 
     counter = UOp.buffer(len(graph.inputs), dtypes.u64, 1).reshape(())
     entries = tuple(graph.entries)
@@ -81,14 +79,14 @@ def capture(
         seed = recording.final_seed
         sources.append(counter + recording.drawn if seed is None else counter.const_like(seed))
         slots.append(len(graph.inputs))
-        now = arrays.store(np.array([COUNTER.state], np.uint64), dtypes.u64, "cpu")
-        labelled.append(("random_state" if "random_state" not in names else None, now))
+        weights.append(arrays.store(np.array([COUNTER.state], np.uint64), dtypes.u64, "cpu"))
     if not sources:
         raise ValueError("export: the function neither returns a tensor nor changes one")
     return Captured(
         sink(*sources),
         [tensor._value.kind for tensor in tensors.values()],
-        _named(labelled, names),
+        weights,
+        [*state, *[None] * (len(weights) - len(state))],
         [graph.order[graph.roots[root]].kind for root in results],
         slots,
     )
@@ -112,16 +110,3 @@ def _carry_gradients(recording: Recording, handles: list[Handle], arguments: int
                 writes[len(handles)] = root
             handles.append(gradient)
     return writes
-
-
-def _named(
-    labelled: list[tuple[str | None, Value]], names: Mapping[str, Handle]
-) -> dict[str, Value]:
-    weights: dict[str, Value] = {}
-    for name, value in labelled:
-        if name is None or name in weights:
-            name = f"tensor.{len(weights)}"
-            while name in names:
-                name += "_"
-        weights[name] = value
-    return weights

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
 from uopc.ir import Ops
+from uopc.ir.abi.files import replacing
 from uopc.lower import Options, lower
+from uopc.tensor import weights_files
 from uopc.tensor.config import current
-from uopc.tensor.exporting import weights
 from uopc.tensor.exporting.capture import capture
+from uopc.tensor.exporting.names import find_names
 from uopc.tensor.exporting.sources import MARK, sources
+from uopc.tensor.exporting.weights import is_exported, weights_file
 from uopc.tensor.stages import sums_over_ranks
 from uopc.tensor.targets import target_named
 from uopc.tensor.tensor import Tensor, require_tensors
@@ -37,8 +40,8 @@ def export(
 
     `fn` is traced as by `jit`, for the shapes and dtypes of `example_args`, and is not run. What it
     assigns to is state, which the C code keeps from call to call. `target` is "host", "sse2" (any
-    x86-64), "avx2", "avx512", "neon" or "generic". `tensors`, such as `nn.named_tensors(model)`,
-    gives the names that weights have in the file.
+    x86-64), "avx2", "avx512", "neon" or "generic". Weights have the names that they have in the
+    model which `fn` runs. `tensors`, such as `nn.named_tensors(model)`, says which model that is.
     """
     if not callable(fn):
         raise TypeError(f"export: expected a function, got a {type(fn).__name__}")
@@ -49,7 +52,7 @@ def export(
         )
     if not isinstance(name, str) or not re.fullmatch("(?!(?i:main)$)[A-Za-z][A-Za-z0-9_]*", name):
         raise ValueError(f"export: the name must be a C identifier other than main, got {name!r}")
-    names = _checked_names({} if tensors is None else tensors)
+    model = _checked_names({} if tensors is None else tensors)
     machine, folder = target_named(target), Path(folder)
     if folder.is_file():
         raise NotADirectoryError(f"export: {folder} is a file; name a folder to write into")
@@ -57,20 +60,22 @@ def export(
         if path.exists() and not _is_ours(path):
             raise FileExistsError(f"export: {path} exists, and is not from an export; move it")
 
-    captured, chosen = capture(fn, examples, names), current()
+    captured, chosen = capture(fn, examples), current()
     nodes = captured.graph.toposort(enter_calls=False)
     if sums_over_ranks(nodes):
         raise ValueError("export: the function averages over the ranks; export it without mpiexec")
     read = {node.arg.slot for node in nodes if node.op is Ops.BUFFER}
     options = Options(opt=min(chosen.opt, 1), fuse_reduce=chosen.fuse_reduce)
     program = lower(captured.graph, machine, options, donated=read.intersection(captured.writes))
-    encoded = weights.encode(captured.weights)
-    texts = sources(name, captured, program, encoded)
-    files = {file: [text.encode()] for file, text in texts.items()}
-    files[f"{name}.safetensors"] = [encoded.header, *encoded.data]
-    example = files.pop(_EXAMPLE)[0]
+    used = {id(holder) for holder in captured.holders if holder is not None}
+    weights = weights_file(captured, find_names(fn, examples, used, model))
+    texts = sources(name, captured._replace(weights=[*weights.values.values()]), program, weights)
+    files: dict[str, Iterable[bytes | memoryview]] = {
+        file: [text.encode()] for file, text in texts.items() if file != _EXAMPLE
+    }
+    files[f"{name}.safetensors"] = weights_files.encode(weights.values, weights.fields(saved=False))
     if not (folder / _EXAMPLE).exists() or _is_unedited((folder / _EXAMPLE).read_bytes()):
-        files[_EXAMPLE] = [_sealed(example)]
+        files[_EXAMPLE] = [_sealed(texts[_EXAMPLE].encode())]
     _write(folder, files)
 
 
@@ -86,7 +91,7 @@ def _checked_names(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
 def _is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(256)
-    return start.startswith(f"/* {MARK}".encode()) or weights.is_exported(start)
+    return start.startswith(f"/* {MARK}".encode()) or is_exported(start)
 
 
 def _sealed(text: bytes) -> bytes:
@@ -99,12 +104,11 @@ def _is_unedited(text: bytes) -> bool:
     return _sealed(text) == text
 
 
-def _write(folder: Path, files: Mapping[str, Sequence[bytes]]) -> None:
+def _write(folder: Path, files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
     """No file is replaced until all are written."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".uopc-", dir=folder) as temporary:
+    with contextlib.ExitStack() as stack:
         for name, parts in files.items():
-            with Path(temporary, name).open("wb") as file:
-                file.writelines(parts)
-        for name in files:
-            Path(temporary, name).replace(folder / name)
+            file = stack.enter_context(replacing(folder / name))
+            file.writelines(parts)
+            file.flush()

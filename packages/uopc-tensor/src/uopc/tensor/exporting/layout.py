@@ -36,7 +36,7 @@ class MemoryLayout:
         self.sizes = {"WEIGHTS": 0, "WORKSPACE": padded(program.arena_bytes)}
         arguments = [kind.nbytes for kind in captured.arguments]
         self.inputs = [self._reserve("WORKSPACE", nbytes) for nbytes in arguments]
-        self.inputs += [self._reserve("WEIGHTS", x.kind.nbytes) for x in captured.weights.values()]
+        self.inputs += [self._reserve("WEIGHTS", x.kind.nbytes) for x in captured.weights]
         self._outputs = [
             self._reserve("WORKSPACE", x.layout.nbytes)
             if x.reuses is None

@@ -9,15 +9,24 @@ from typing import Final, NamedTuple
 
 from uopc.ir import DType, dtypes
 from uopc.ir.abi import ALIGNMENT, Program
+from uopc.ir.abi.ieee import ieee_source
+from uopc.tensor import weights_files
 from uopc.tensor.exporting.capture import Captured
-from uopc.tensor.exporting.layout import Copy, MemoryLayout, padded
-from uopc.tensor.exporting.weights import WeightsFile
+from uopc.tensor.exporting.layout import Address, Copy, MemoryLayout, padded
+from uopc.tensor.exporting.names import OPTIMIZER
+from uopc.tensor.exporting.weights import OTHER, RANDOM_STATE, Need, WeightsFile
 from uopc.tensor.reports import source_of
 from uopc.tensor.values import Kind
 
 MARK: Final = "Written by uopc export."
 _MAX_THREADS: Final = 256
 _SCRATCH_GAP: Final = 4096  # It keeps one thread's prefetcher out of the next thread's scratch.
+_LITERAL_BYTES: Final = 72  # On one line of a string.
+# A question mark could begin a trigraph.
+_SPELLINGS: Final = [
+    "\\" * (chr(byte) in '"?\\') + chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
+    for byte in range(256)
+]
 
 _ARCHITECTURES: Final = dict.fromkeys(("sse2", "avx2", "avx512"), "defined(__x86_64__)") | {
     "neon": "defined(__aarch64__) && !defined(__AARCH64EB__)",
@@ -99,11 +108,14 @@ def sources(
             else "Threads may call this on one instance at the same time."
         ),
         "kernels": _kernels(program),
+        "ieee": ieee_source(),
         "tables": _tables(name, captured, program, weights),
     }
     return {
         f"{name}.h": _filled(fields, "header.h"),
-        f"{name}.c": _filled(fields, "kernels.c", "threads.c", "instance.c"),
+        f"{name}.c": _filled(
+            fields, "kernels.c", "threads.c", "reading.c", "writing.c", "instance.c"
+        ),
         "main.c": _filled(fields | _example(name, captured, inputs, outputs), "main.c"),
     }
 
@@ -146,32 +158,64 @@ def _tables(name: str, captured: Captured, program: Program, weights: WeightsFil
             (kernel.symbol, kernel.chunks, len(addresses), len(kernel.arguments), error)
         )
         addresses += map(layout.address, kernel.arguments)
-    kept = zip(layout.inputs[len(captured.arguments) :], captured.weights.values(), strict=True)
     counts = {
         "CHANGES_STATE": int(captured.changes_state),
         "MAX_THREADS": min(max([1, *[kernel.chunks for kernel in kernels]]), _MAX_THREADS),
         "MAX_ARGUMENTS": max([1, *[len(kernel.arguments) for kernel in kernels]]),
-        "HEADER_BYTES": len(weights.header),
-        "SAVED_AT": weights.saved_at,
+        "MAX_AXES": weights_files.MAX_AXES,
     }
     sizes = {f"{base.lower()}_bytes": nbytes for base, nbytes in layout.sizes.items()}
     sizes["scratch_bytes"] = padded(max([0, *[x.scratch_bytes for x in kernels]])) + _SCRATCH_GAP
-    prefix = "".join(
-        f"\\{byte:03o}" if at < 8 else chr(byte).replace('"', '\\"')
-        for at, byte in enumerate(weights.prefix)
-    )
+    sizes["max_header_bytes"] = weights_files.MAX_HEADER_BYTES
     return "\n".join(
         [
             *[f"enum {{ {label} = {count} }};" for label, count in counts.items()],
             *[f"static const size_t {label} = {nbytes};" for label, nbytes in sizes.items()],
-            f'static const char prefix[] = "{prefix}";\n',
-            _table("Stored", "stored", [(at.offset, value.kind.nbytes) for at, value in kept]),
+            *_weights_tables(weights, layout.inputs[len(captured.arguments) :]),
             _table("Copy", "copies_before", copies(layout.before)),
             _table("Launch", "launches", launches),
             _table("Address", "addresses", addresses),
             _table("Copy", "copies_after", copies(layout.after)).rstrip(),
         ]
     )
+
+
+def _weights_tables(weights: WeightsFile, addresses: Sequence[Address]) -> list[str]:
+    """The tensors in the order of a saved file, and all names in the order of C's `strcmp`."""
+    offsets = {
+        name: address.offset for name, address in zip(weights.values, addresses, strict=True)
+    }
+    stored, places = [], dict.fromkeys(weights.unused, -1)
+    for at, name in enumerate(weights_files.in_file_order(weights.values)):
+        value, need = weights.values[name], weights.needs[name]
+        kind, shape = value.kind, "".join(f"{size}," for size in value.kind.shape)
+        preset = "NULL" if need is Need.REQUIRED else _literal(bytes(weights_files.elements(value)))
+        dtype = kind.dtype.name.upper()
+        stored.append((f'"{dtype}"', f'"{shape}"', offsets[name], kind.nbytes, need.name, preset))
+        places[name] = at
+    # A zero would end a C string, so `reading.c` spells it in two bytes.
+    names = sorted((name.encode().replace(b"\0", b"\xc0\x80"), at) for name, at in places.items())
+    texts = {
+        "opening": weights_files.OPENING.encode(),
+        "signature": weights_files.SIGNATURE.encode(),
+        "optimizer": OPTIMIZER.encode(),
+        "other": OTHER.encode(),
+        "random_state": RANDOM_STATE.encode(),
+        "saved_header": weights_files.header_for(weights.values, weights.fields(saved=True)),
+    }
+    return [
+        f"enum {{ OPTIMIZERS = {len(weights.parts)} }};",
+        *[f"static const char {label}[] = {_literal(text)};" for label, text in texts.items()],
+        "",
+        _table("Stored", "stored", stored),
+        _table("Name", "names", [(_literal(name), at) for name, at in names]),
+    ]
+
+
+def _literal(data: bytes) -> str:
+    """A C string with these bytes, whatever they are."""
+    lines = [data[at : at + _LITERAL_BYTES] for at in range(0, len(data) or 1, _LITERAL_BYTES)]
+    return "\n    ".join(f'"{"".join([_SPELLINGS[byte] for byte in line])}"' for line in lines)
 
 
 def _example(

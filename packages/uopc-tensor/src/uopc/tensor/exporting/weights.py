@@ -1,63 +1,117 @@
-"""The weights file: safetensors, laid out so that C can check it without parsing JSON.
+"""What an export's weights file holds, and what its C accepts in another file.
 
-Its header starts with a fixed prefix that holds a digest of the names, dtypes and shapes. Eight
-hexadecimal digits follow, the CRC-32 of everything after them, and then a digit that is 1 if C has
-saved the file. Tensors lie in the order given.
+The model's tensors have their own names. An optimizer's begin with `optimizer.`, and all others but
+the random state with `tensor.`. The record lists them, so that the file can pass for a checkpoint.
 """
 
 from __future__ import annotations
 
+import enum
 import hashlib
-import json
-import zlib
+import re
 from collections.abc import Mapping
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
-from uopc.tensor import arrays
-from uopc.tensor.values import Value
+from uopc.ir import dtypes
+from uopc.tensor import weights_files
+from uopc.tensor.exporting.capture import Captured
+from uopc.tensor.exporting.names import Names
+from uopc.tensor.realize import realize
+from uopc.tensor.values import LEAF, Value
 
-_OPENING: Final = b'{"__metadata__":{"uopc.export":"1",'
-_UNSAVED: Final = b'","saved":"0'
-_LENGTH_BYTES: Final = 8
-_DIGITS: Final = 8
+OTHER: Final = "tensor."
+RANDOM_STATE: Final = "random_state"
+_PRESET_BYTES: Final = 1 << 20  # Of constants in the C source. Much more would slow its build.
+_DIGEST_DIGITS: Final = 16
+_GROUP: Final = re.compile(r"\.groups\.(\d+)$")
+_UNSAVED: Final = re.compile(
+    rb'.{8}(%b\w{8}\\",\\"export\\":\{\\"saved\\":false|%b\w{8}","saved":"0)'
+    % (re.escape(weights_files.OPENING.encode()), weights_files.OLD_EXPORT),
+    re.DOTALL,
+)
+
+
+class Need(enum.Enum):
+    """What C asks of a tensor in a file. For the last two, its source has the exported bytes."""
+
+    REQUIRED = enum.auto()
+    OPTIONAL = enum.auto()
+    UNCHANGED = enum.auto()
 
 
 class WeightsFile(NamedTuple):
-    """The file's bytes are the `header`, which starts with `prefix`, and then the `data`."""
+    """`values` begins with those of the graph's slots. Another file may have `unused` too."""
 
-    prefix: bytes
-    header: bytes
-    data: list[bytes]
+    values: dict[str, Value]
+    needs: dict[str, Need]
+    unused: list[str]
+    parts: list[str]
+    others: list[str]
 
-    @property
-    def saved_at(self) -> int:
-        """The position of the digit that tells who wrote the file."""
-        return len(self.prefix) + _DIGITS + len(_UNSAVED) - 1
+    def fields(self, *, saved: bool) -> dict[str, Any]:
+        """For the record. A file that C has `saved` is the user's, and no export replaces it."""
+        return {"export": {"saved": saved, "parts": self.parts, "others": self.others}}
 
 
-def encode(weights: Mapping[str, Value]) -> WeightsFile:
-    entries, end = {}, 0
-    for name, value in weights.items():
-        kind = value.kind
-        span = [end, end := end + kind.nbytes]
-        entries[name] = {
-            "dtype": kind.dtype.name.upper(),
-            "shape": kind.shape,
-            "data_offsets": span,
-        }
-    listing = json.dumps(entries, separators=(",", ":")).encode()
-    layout = hashlib.sha256(listing).hexdigest()[:32]
-    opening = _OPENING + f'"layout":"{layout}","crc32":"'.encode()
-    rest = _UNSAVED + b'"}' + b"," * bool(entries) + listing[1:]
-    rest += b" " * (-(len(opening) + _DIGITS + len(rest)) % 8)
-    prefix = (len(opening) + _DIGITS + len(rest)).to_bytes(_LENGTH_BYTES, "little") + opening
-    data = [arrays.fetch(value).tobytes() for value in weights.values()]
-    crc = 0
-    for part in (rest, *data):
-        crc = zlib.crc32(part, crc)
-    return WeightsFile(prefix, prefix + b"%08x" % crc + rest, data)
+def weights_file(captured: Captured, names: Names) -> WeightsFile:
+    trained = dict(names.model)
+    for part, state in names.parts.items():
+        for name, tensor in state.items():
+            trained[_free(f"{part}.{name}", trained)] = tensor
+    known = {id(tensor): OTHER + name for name, tensor in names.others.items()}
+    known |= {id(tensor): name for name, tensor in reversed(trained.items())}
+    written = {slot - len(captured.arguments) for slot in captured.writes}
+    values, spare, numbered = dict[str, Value](), list[str](), f"{OTHER}{_digest(captured)}."
+    for at, (value, holder) in enumerate(zip(captured.weights, captured.holders, strict=True)):
+        if holder is None:
+            name, is_spare = RANDOM_STATE if at in written else f"{numbered}{at}", True
+        else:
+            name = known.get(id(holder), f"{numbered}{at}")
+            is_spare = id(holder) in known and not (at in written or holder._value.role == LEAF)
+        if holder is None or name in values or trained.get(name) is not holder:
+            name = _free(name, trained, values)
+            spare += [name] * is_spare
+        values[name] = value
+
+    # A file of the model alone lacks the function's constants, so the source has them too.
+    # Without a model, those constants are the weights.
+    needs, room = dict.fromkeys(values, Need.REQUIRED), _PRESET_BYTES
+    for name in sorted(spare if names.model else [], key=lambda name: values[name].kind.nbytes):
+        if (room := room - values[name].kind.nbytes) >= 0:
+            needs[name] = Need.OPTIONAL
+    if captured.changes_state:  # Then what C saves must be enough for Python to go on from.
+        unread = {name: x for name, x in trained.items() if name not in values}
+        unread = {name: x for name, x in unread.items() if known[id(x)] == name}
+        realize(list(unread.values()))
+        for name, tensor in unread.items():
+            values[name] = tensor._value
+            needs[name] = Need.UNCHANGED if _is_place(name, tensor._value) else Need.REQUIRED
+    # A group gains its initial rate when a schedule first sees it, and only schedules read that.
+    rates = [_GROUP.sub(r".initial.\1", name) for name in values if _GROUP.search(name)]
+    needs |= {name: Need.OPTIONAL for name in rates if name in values}
+    unused = [name for name in (*names.model, *rates) if name not in values]
+    others = [name for name in values if name not in trained]
+    return WeightsFile(values, needs, unused, list(names.parts), others)
+
+
+def _digest(captured: Captured) -> str:
+    """Part of each numbered name, so that another function's tensors cannot pass for these."""
+    kinds = [captured.arguments, [value.kind for value in captured.weights], captured.results]
+    listed = [[(kind.dtype.name, kind.shape) for kind in each] for each in kinds]
+    return hashlib.sha256(repr(listed).encode()).hexdigest()[:_DIGEST_DIGITS]
+
+
+def _free(name: str, *taken: Mapping[str, object]) -> str:
+    while any(name in names for names in taken):
+        name += "_"
+    return name
+
+
+def _is_place(name: str, value: Value) -> bool:
+    """Whether it is where an optimizer has a parameter's settings and count, as kernels assume."""
+    return ".place." in name and (value.kind.dtype, value.kind.shape) == (dtypes.i64, (2,))
 
 
 def is_exported(start: bytes) -> bool:
     """Whether a file that starts with these bytes is one of these, as an export wrote it."""
-    return start.startswith(_OPENING, _LENGTH_BYTES) and _UNSAVED in start
+    return bool(_UNSAVED.match(start))

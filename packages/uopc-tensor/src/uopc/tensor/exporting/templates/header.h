@@ -24,7 +24,8 @@ enum {
     ${NAME}_BUSY = 6,
     ${NAME}_INDEX_ERROR = 7,
     ${NAME}_DIVISION_ERROR = 8,
-    ${NAME}_VALUE_ERROR = 9
+    ${NAME}_VALUE_ERROR = 9,
+    ${NAME}_UNSAFE_MATH = 10
 };
 
 /* The number of elements in each array. The last axis is contiguous. */
@@ -33,7 +34,8 @@ $sizes
 /* The weights and any other state, working memory, and threads. */
 typedef struct ${name}_instance ${name}_instance;
 
-/* Loads $name.safetensors, or a file that ${name}_save wrote. On failure *instance is null.
+/* Loads $name.safetensors, or any weights file or checkpoint with the same names, dtypes and
+ * shapes. On failure *instance is null.
  * `threads` counts the caller's too; 0 asks for $threads, which the kernels were planned for. */
 int ${name}_open(${name}_instance **instance, const char *path, int threads);
 

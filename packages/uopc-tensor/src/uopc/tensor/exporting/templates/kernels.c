@@ -7,8 +7,14 @@
  * It needs gcc or clang. Define UOPC_NO_THREADS to build without pthreads.
  */
 
-#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
-#error "these kernels need IEEE arithmetic; build this file without -ffast-math and -Ofast"
+/* What the compiler admits to is refused here, and the rest when an instance is opened. */
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) \
+    || defined(__NO_SIGNED_ZEROS__) || __FINITE_MATH_ONLY__
+#error "these kernels need IEEE arithmetic; build this file without -ffast-math, its parts or -Ofast"
+#endif
+#if __clang_major__ >= 11 && defined(__x86_64__)
+#pragma float_control(except, on, push) /* An error here: these kernels need IEEE arithmetic. */
+#pragma float_control(pop)
 #endif
 #if !($architecture)
 #error "these kernels are for $isa; use a compiler for that, or export for another target"
@@ -21,11 +27,26 @@
 #pragma GCC optimize("fp-contract=off", "wrapv", "no-strict-aliasing")
 #endif
 
+#if !defined(_POSIX_C_SOURCE) && !defined(__APPLE__)
+#define _POSIX_C_SOURCE 200809L
+#endif
+
 #include "$name.h"
 
+#include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#if defined(__unix__) || defined(__APPLE__)
+#define HAS_POSIX
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#endif
+#ifdef __linux__
+#include <sys/xattr.h>
+#endif
 #ifndef UOPC_NO_THREADS
 #include <pthread.h>
 #include <sched.h>
@@ -49,10 +70,21 @@ typedef void Kernel(void *const *arguments, char *scratch, long long chunk);
 #pragma GCC diagnostic ignored "-Wunused-function"
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #pragma GCC diagnostic ignored "-Wunused-variable"
+#pragma GCC diagnostic ignored "-Wpsabi"
+#pragma GCC push_options
+/* gcc 12 can misalign a slot below the stack pointer, and then use an aligned store on it. No
+ * pragma spells -mno-red-zone, but a function that checks its stack keeps nothing there. */
+#if __GNUC__ >= 12 && defined(__x86_64__)
+#pragma GCC optimize("stack-protector-all")
+#endif
 #endif
 $enable
 $kernels
+$ieee
 $disable
+#ifndef __clang__
+#pragma GCC pop_options
+#endif
 #pragma GCC diagnostic pop
 
 /* ---- The plan. ---- */
@@ -62,7 +94,17 @@ enum { WEIGHTS, WORKSPACE, ARRAY };
 
 typedef struct { int base; size_t offset; } Address;
 typedef struct { int to; size_t to_offset; int from; size_t from_offset, nbytes; } Copy;
-typedef struct { size_t offset, nbytes; } Stored;
+
+/* A tensor in the weights file. An optional one has the `preset` bytes if a file lacks it, and an
+ * unchanged one must have them. A name whose `stored` is -1 is of a tensor that is not used. */
+enum { REQUIRED, OPTIONAL, UNCHANGED };
+typedef struct {
+    const char *dtype, *shape;
+    size_t offset, nbytes;
+    int need;
+    const char *preset;
+} Stored;
+typedef struct { const char *name; int stored; } Name;
 
 /* Its `count` arguments start at `first`. If it has an `error`, it sets its first one to fail. */
 typedef struct { Kernel *kernel; long long chunks; int first, count, error; } Launch;

@@ -53,6 +53,7 @@ static bool is_wanted(Pool *pool) { return LOAD(pool->unclaimed) > 0 || LOAD(poo
 static void *work(void *argument) {
     Pool *pool = argument;
     int thread = ADD(pool->started, 1);
+    swap_float_mode(IEEE_MODE);
     while (!LOAD(pool->stopping)) {
         claim_chunks(pool, thread);
         for (int turn = 0; turn < YIELDS_BEFORE_SLEEP && !is_wanted(pool); turn++) sched_yield();
