@@ -100,6 +100,17 @@ def test_a_state_that_does_not_fit_changes_nothing(other, message):
     assert (model["a"].item(), model["b"].item()) == (1, 2)
 
 
+def test_loading_does_not_hide_that_a_tensor_is_tied():
+    table = Tensor([[1.0, 2.0]], requires_grad=True)
+    model = {"table": table, "head": table.T}
+    nn.load_state_dict(model, {"table": Tensor([[3.0, 4.0]]), "head": Tensor([[3.0], [4.0]])})
+    assert (model["table"] @ model["head"]).item() == 25
+    with pytest.raises(ValueError, match="head is computed from another"):
+        nn.SGD(nn.parameters(model))
+    with pytest.raises(RuntimeError, match="before a parameter was assigned"):
+        (model["table"] @ model["head"]).sum().backward()
+
+
 def test_loading_without_strict_takes_the_shared_names():
     model = {"a": Tensor([1.0]), "b": Tensor([2.0])}
     unmatched = nn.load_state_dict(model, {"a": Tensor([5.0]), "c": Tensor([6.0])}, strict=False)

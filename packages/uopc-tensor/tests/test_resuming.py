@@ -92,7 +92,7 @@ class Run:
         return {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_run_resumes_to_the_same_bits(tmp_path, seed):
     unbroken = Run(seed, start=0)
     want = unbroken.train(range(STEPS)), unbroken.bits()

@@ -141,6 +141,30 @@ def test_a_constant_that_code_names_is_saved_but_may_be_missing():
         nn.load_state_dict(nn.Sequential(model.layers[0], shared), state)
 
 
+def test_a_cache_that_code_fills_may_differ_between_runs():
+    def make():
+        masks = {}
+        return [nn.Linear(1, 1), lambda x: x * masks.setdefault(len(x), x.ones_like())]
+
+    used, fresh = make(), make()
+    used[1](Tensor.ones(3))
+    assert nn.load_state_dict(fresh, nn.state_dict(used)) == ([], ["1.masks.3"])
+    assert nn.load_state_dict(used, nn.state_dict(fresh)) == (["1.masks.3"], [])
+
+
+def test_a_training_step_adds_neither_its_data_nor_more_names_for_its_optimizer():
+    layer, rows = nn.Linear(1, 1, bias=False), Tensor.ones(5, 1)
+    optimizer = nn.SGD(nn.parameters(layer))
+
+    def step():
+        layer(rows).sum().backward()
+        optimizer.step()
+
+    names = list(nn.state_dict({"net": layer, "step": jit(step), "opt": optimizer}))
+    assert names == ["net.weight", "opt.sgd.groups.0", "opt.sgd.place.net.weight"]
+    assert list(nn.state_dict(step)) == ["layer.weight"]
+
+
 @pytest.mark.parametrize(
     "hold", [set, dict.fromkeys, iter, itertools.cycle, lambda layers: (each for each in layers)]
 )

@@ -75,14 +75,15 @@ def load_checkpoint(path: str | os.PathLike[str], model: object, **parts: Statef
             tensors |= {
                 name: widened(tensors[name], x) for name, x in before.items() if name in tensors
             }
-        optional = found.indirect if version == 1 else found.constants  # Version 1 found no more.
+        unsaved = found.indirect if version == 1 else ()  # It did not look behind code.
         touched = []
         try:
-            load, unmatched = prepare(found, _section(tensors, "model"), optional)
+            state = _section(tensors, "model")
+            load, unmatched = prepare(found, state, lambda x: x in unsaved or found.is_constant(x))
             for name, part in parts.items():
                 touched.append(name)
                 part.load_state_dict(_part_state(name, tensors, record))
-            if lost := [name for name in unmatched.missing_keys if name not in found.constants]:
+            if lost := [name for name in unmatched.missing_keys if not found.is_constant(name)]:
                 problem = f"an earlier uopc did not save {', '.join(lost)}; they keep their values"
                 warnings.warn(f"{path}: {problem}", stacklevel=2)
             _restore_random_state(tensors["random_state"], record.get("ranks"))

@@ -26,7 +26,7 @@ class Group(Mapping[str, Any]):
     """Parameters that share settings. Read and set those as `group["lr"]`.
 
     `state` has, under each of `kept`, a tensor for each parameter. If `needs` names a setting, it
-    stays empty while that has always been 0. `steps` counts each parameter's updates, and
+    stays empty while that has always been 0. `steps` may count each parameter's updates, and
     `initial` is the rate that the group had when a schedule first saw it.
     """
 
@@ -38,13 +38,15 @@ class Group(Mapping[str, Any]):
         settings: Mapping[str, float],
         kept: tuple[str, ...],
         needs: str | None,
+        *,
+        counts_steps: bool,
     ) -> None:
         self._params, self._names, self._kept, self._needs = params, tuple(settings), kept, needs
         device = params[0].device if params else None
         numbers = [_checked(name, value) for name, value in settings.items()]
         self.settings = Tensor(numbers, dtypes.f64, device=device)
         self.initial: float | None = None
-        self.steps = Tensor(np.zeros(len(params), np.int64), device=device)
+        self.steps = Tensor([0] * len(params), dtypes.i64, device=device) if counts_steps else None
         self.state = self.zeros() if needs is None or settings[needs] else {}
 
     def zeros(self) -> dict[str, list[Tensor]]:

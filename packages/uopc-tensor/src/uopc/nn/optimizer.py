@@ -75,7 +75,9 @@ class Optimizer(Trainer):
         if not set(map(id, self.params)).isdisjoint(map(id, members)):
             raise ValueError("optimizer: a parameter is in more than one group")
         Tensor.realize_all(*members)
-        self.param_groups.append(Group(members, self._defaults | settings, self._kept, self._needs))
+        settings = self._defaults | settings
+        group = Group(members, settings, self._kept, self._needs, counts_steps=self._counts_steps)
+        self.param_groups.append(group)
         self.params += members
         # Two layers that were searched apart each have a "weight".
         names = names if set(self._names).isdisjoint(names.values()) else {}
@@ -138,7 +140,7 @@ class Optimizer(Trainer):
         settings, kept, factors = group.settings, list(group.state.values()), []
         method: Any = (type(self), group._names)
         updates: list[Update] = []
-        if self._counts_steps:
+        if group.steps is not None:
             steps, *factors = compute(_count, settings, group.steps, method=method, moving=moving)
             updates.append((group.steps, steps))
         for at, (param, gradient) in enumerate(zip(group._params, gradients)):
@@ -161,13 +163,11 @@ class Optimizer(Trainer):
     def _layout(self, names: Mapping[int, str] | None) -> optimizer_state.Layout:
         known = self._names if names is None else [names.get(id(param)) for param in self.params]
         definer = next(cls for cls in type(self).__mro__ if "_rule" in vars(cls))
-        return optimizer_state.Layout.of(
-            definer.__name__.lower(),
-            self.param_groups,
-            known,
-            counts_steps=self._counts_steps,
-            has_model=names is not None,
-        )
+        numbers = itertools.count()
+        labels = iter([f"#{next(numbers)}" if name is None else name for name in known])
+        grouped = [[next(labels) for _ in group._params] for group in self.param_groups]
+        name, has_model = definer.__name__.lower(), names is not None
+        return optimizer_state.Layout(name, self.param_groups, grouped, has_model)
 
 
 def _members(given: Any, names: Mapping[int, str]) -> list[Tensor]:

@@ -9,7 +9,6 @@ else would save its elements, so they are `value.#0`.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
@@ -35,23 +34,7 @@ class Layout(NamedTuple):
     name: str
     groups: list[Group]
     labels: list[list[str]]
-    counts_steps: bool
     has_model: bool
-
-    @classmethod
-    def of(
-        cls,
-        name: str,
-        groups: list[Group],
-        names: Sequence[str | None],
-        *,
-        counts_steps: bool,
-        has_model: bool,
-    ) -> Layout:
-        numbers = itertools.count()
-        labels = iter([f"#{next(numbers)}" if each is None else each for each in names])
-        grouped = [[next(labels) for _ in group["params"]] for group in groups]
-        return cls(name, groups, grouped, counts_steps, has_model)
 
     def members(self) -> Iterator[tuple[int, int, str, Tensor]]:
         """Each parameter, after its group's number, its place in that, and its label."""
@@ -78,7 +61,7 @@ def _tensors(layout: Layout, kept: Sequence[_Kept]) -> dict[str, Tensor]:
     found = {}
     for number, group in enumerate(layout.groups):
         found[f"groups.{number}"] = group.settings
-        if layout.counts_steps:
+        if group.steps is not None:
             found[f"steps.{number}"] = group.steps
         for kind, tensors in kept[number].items():
             found |= {f"{kind}.{label}": x for label, x in zip(layout.labels[number], tensors)}
@@ -177,7 +160,7 @@ def _regrouped(
         for kind in ("groups", "initial"):
             if f"{kind}.{source}" in saved:
                 result[f"{kind}.{number}"] = saved[f"{kind}.{source}"]
-        if (steps := saved.get(f"steps.{source}")) is not None:
+        if group.steps is not None and (steps := saved.get(f"steps.{source}")) is not None:
             counts, old = group.steps.numpy(), dict(enumerate(steps.numpy().ravel()))
             for at, (_, place) in found.items():
                 if place not in old:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Final, NamedTuple
 
 from uopc.tensor import Tensor, dtypes
+from uopc.tensor.updates import is_tracing
+from uopc.tensor.values import DERIVED
 from uopc.tensor.walk import Keeper, Survey, joined, named_tensors, survey
 
 _PROBLEMS_SHOWN: Final = 4  # Enough to see the pattern when a whole model differs.
@@ -16,6 +18,7 @@ _PROBLEMS_SHOWN: Final = 4  # Enough to see the pattern when a whole model diffe
 MODEL: Final[ContextVar[Survey | None]] = ContextVar("uopc.model", default=None)
 
 Finish = Callable[[], None]
+_IsOptional = Callable[[str], bool]
 
 
 class Unmatched(NamedTuple):
@@ -78,15 +81,15 @@ def load_state_dict(model: object, state: Mapping[str, Tensor], strict: bool = T
     this raises `ValueError` and changes nothing. Returns `(missing_keys, unexpected_keys)`.
     """
     found = survey(model)
-    load, unmatched = prepare(found, state, found.constants, strict=strict)
+    load, unmatched = prepare(found, state, found.is_constant, strict=strict)
     load()
     return unmatched
 
 
 def prepare(
-    model: Survey, state: Mapping[str, Tensor], optional: Container[str], *, strict: bool = True
+    model: Survey, state: Mapping[str, Tensor], is_optional: _IsOptional, *, strict: bool = True
 ) -> tuple[Finish, Unmatched]:
-    """Check that `state` fits, though it may lack `optional`. Returns a function that loads it."""
+    """Check that `state` fits, but for the optional names. Returns a function that loads it."""
     tensors, given, steps = dict(model.tensors), _checked(state), []
     for path, keeper in reversed(model.keepers.items()):  # A schedule holds its optimizer.
         assert isinstance(keeper, Trainer)
@@ -100,7 +103,7 @@ def prepare(
     if given.keys().isdisjoint(tensors) and (given or tensors or not strict):
         sides = f"it has {_some(state)}, and the model has {_some(tensors)}"
         raise ValueError(f"the state does not fit the model: no name matches; {sides}")
-    assign, unmatched = _assignment(tensors, given, "model", optional, strict=strict)
+    assign, unmatched = _assignment(tensors, given, "model", is_optional, strict=strict)
 
     def load() -> None:
         for step in (assign, *steps):
@@ -123,15 +126,16 @@ def _assignment(
     tensors: Mapping[str, Tensor],
     state: Mapping[str, Tensor],
     holder: str,
-    optional: Container[str] = (),
+    is_optional: _IsOptional = lambda name: False,
     *,
     strict: bool,
 ) -> tuple[Finish, Unmatched]:
     missing = [name for name in tensors if name not in state]
     unexpected = [name for name in state if name not in tensors]
     values = {name: widened(state[name], tensors[name]) for name in tensors if name in state}
-    problems = [f"{name} is missing" for name in missing if strict and name not in optional]
-    problems += [f"{name} is not in the {holder}" for name in unexpected if strict]
+    problems = [f"{name} is missing" for name in missing if strict and not is_optional(name)]
+    surplus = [name for name in unexpected if strict and not is_optional(str(name))]
+    problems += [f"{name} is not in the {holder}" for name in surplus]
     for name, value in values.items():
         if _type(value) != _type(tensors[name]):
             given, own = _type(state[name]), _type(tensors[name])
@@ -146,7 +150,10 @@ def _assignment(
 
     def assign() -> None:
         for name, value in values.items():
+            is_tied = not tensors[name].is_leaf
             tensors[name].assign(value)
+            if is_tied and not is_tracing():  # Training must go on refusing it, not freeze it.
+                tensors[name]._value.role, tensors[name]._value.expired = DERIVED, True
 
     return assign, Unmatched(missing, unexpected)
 

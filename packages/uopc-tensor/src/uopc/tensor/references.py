@@ -20,7 +20,7 @@ from typing import Any, Final
 Reference = tuple[str, object]
 
 # The methods through which a model is used. One such as `fit` names data, and other models.
-_ENTRIES: Final = ("__call__", "forward")
+_ENTRIES: Final = ("__call__", "forward", "__getattr__")
 # A list that code only adds to is a log.
 _ADDERS: Final = ("append", "appendleft", "extend", "add", "clear")
 _METHODS: Final = (FunctionType, staticmethod, classmethod, property)
@@ -46,6 +46,11 @@ def is_library(module: str) -> bool:
 def is_jitted(value: object) -> bool:
     """Whether this is what `jit` returned. All that it holds besides its function is a cache."""
     return type(value).__module__.startswith("uopc.tensor.") and hasattr(value, "__wrapped__")
+
+
+def is_keeper(value: object) -> bool:
+    """Whether this is an optimizer or a schedule, whose state only it can name."""
+    return hasattr(type(value), "_named_state")
 
 
 def references(value: Any) -> Iterator[Reference]:
@@ -94,7 +99,7 @@ def _of_function(function: FunctionType, owner: object = _MISSING) -> Iterator[R
 def _of_method(method: MethodType) -> Iterator[Reference]:
     """A model's method leads to all of it. That of a trainer, say, leads only to what it names."""
     owner, functions = method.__self__, _functions(method.__func__)
-    is_model = callable(owner) or hasattr(type(owner), "forward")
+    is_model = callable(owner) or is_keeper(owner) or hasattr(type(owner), "forward")
     if is_model or len(functions) != 1 or "super" in functions[0].__code__.co_names:
         yield "", owner
         yield from _of_methods(type(owner), [method.__func__])
@@ -105,6 +110,8 @@ def _of_method(method: MethodType) -> Iterator[Reference]:
 def _followed(name: str, value: object, chain: Iterable[str]) -> Reference:
     """`value` and its attributes, one after another, as far as no code must run to read them."""
     for attribute in chain:
+        if is_keeper(value):
+            break
         if attribute in _ADDERS and isinstance(value, list | set | deque):
             return name, None
         found = inspect.getattr_static(value, attribute, _MISSING)
