@@ -142,6 +142,12 @@ def test_a_bad_idx_file_is_named(refusal, folder, name, damage, message):
     assert f"{folder / name} {message}" in refusal("mnist", "--data", folder)
 
 
+def test_a_file_that_unpacks_past_the_limit_is_refused(refusal, folder, monkeypatch):
+    monkeypatch.setattr(digits, "MAX_BYTES", 1000)
+    (folder / IMAGES).write_bytes(gzip.compress((folder / IMAGES).read_bytes()))
+    assert "past the limit of 1,000 bytes" in refusal("mnist", "--data", folder)
+
+
 def test_a_download_is_kept_and_mended(uopc, server):
     assert "50 training and 50 test digits" in uopc("mnist", "--download", "--steps", 1)
     assert (digits.fetch(), server.requests) == (server.cache, 4)
@@ -261,6 +267,14 @@ def test_gpt_learns_a_text_and_samples_from_its_checkpoint(uopc, text, saved):
     assert uopc(*resume, "--sample", 40) == sample
     greedy = uopc(*resume, "--prompt", "The q", "--sample", 19, "--temperature", 0)
     assert greedy == "The quick brown fox naps\n"
+
+
+def test_a_prompt_is_read_as_the_text_is_and_shown_as_text(uopc, refusal, text):
+    text.write_bytes(TEXT.replace("q", "\x1b").encode())
+    start = ["gpt", "--data", text, *TINY, "--steps", 0, "--sample", 1, "--prompt"]
+    in_c_locale = "Zoe\u0308\r\n\x1b".encode().decode("ascii", "surrogateescape")
+    assert "\nZoë\n\\x1b" in uopc(*start, in_c_locale)
+    assert "--prompt is not UTF-8" in refusal(*start, "Zo\udceb")
 
 
 def test_a_checkpoint_that_does_not_suit_the_run_is_left_alone(uopc, refusal, text, saved):

@@ -12,6 +12,7 @@ from typing import Any, Final
 
 from uopc import distributed, nn
 from uopc.cli.arguments import amount, count, depth, seed, size
+from uopc.cli.terminal import escaped
 from uopc.examples import corpus, gpt
 from uopc.examples.progress import run_steps
 from uopc.tensor import Tensor
@@ -78,7 +79,7 @@ def _run(arguments: Namespace, *, leads: bool) -> None:
     else:
         _require_same_run(arguments.checkpoint, saved, given, text)
     alphabet = record["alphabet"]
-    shown = corpus.normalize(arguments.prompt or "")
+    shown = corpus.normalize(_typed(arguments.prompt or ""))
     prompt = _encode(shown or ("\n" if "\n" in alphabet else alphabet[0]), alphabet)
 
     _require_memory(record, is_trained=text is not None)
@@ -92,7 +93,7 @@ def _run(arguments: Namespace, *, leads: bool) -> None:
     if arguments.sample and leads:
         Tensor.manual_seed(record["seed"])
         sampled = gpt.sample(model, prompt, arguments.sample, arguments.temperature)
-        print(shown + "".join(alphabet[token] for token in sampled))
+        print(escaped(shown + "".join(alphabet[token] for token in sampled), lines=True))
 
 
 def _train(
@@ -104,7 +105,7 @@ def _train(
     optimizer = nn.AdamW(nn.parameters(model), lr=record["lr"], wd=record["decay"])
     if arguments.resume:
         nn.load_checkpoint(path, model, optimizer=optimizer)
-        print(f"resuming {path} after step {record['done']}")
+        print(escaped(f"resuming {path} after step {record['done']}"))
     distributed.broadcast(model)  # Every rank has now looked at the path, so it may be written.
     if path and leads and not arguments.resume:  # A bad path is found before work is at stake.
         nn.save_checkpoint(path, model, optimizer=optimizer, info=record)
@@ -156,7 +157,8 @@ def _read_text(arguments: Namespace, encoding: str) -> corpus.Text | None:
     if path is None:
         return None
     text = corpus.Text(path, encoding)
-    print(f"{text.length:,} characters, {len(text.alphabet)} distinct, from {path} ({encoding})")
+    sizes = f"{text.length:,} characters, {len(text.alphabet)} distinct"
+    print(escaped(f"{sizes}, from {path} ({encoding})"))
     return text
 
 
@@ -188,6 +190,14 @@ def _require_same_run(
         raise ValueError(
             f"{path} has done {saved['done']} steps, more than --steps {given['steps']}"
         )
+
+
+def _typed(prompt: str) -> str:
+    """Bytes that the locale could not read are UTF-8, as the text is by default."""
+    try:
+        return prompt.encode("utf-8", "surrogateescape").decode()
+    except UnicodeError:
+        raise ValueError("--prompt is not UTF-8; set the terminal's locale, in LANG") from None
 
 
 def _encode(prompt: str, alphabet: str) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from uopc.cli.arguments import amount, count, seed, size
+from uopc.cli.terminal import escaped
 from uopc.examples import digits, mnist
 from uopc.tensor import Tensor
 
@@ -41,7 +42,7 @@ def run(arguments: Namespace) -> None:
         print(f"{sizes}: the built-in sample of MNIST (--download or --data DIR for all of it)")
         print(f"MNIST is by {digits.CREDIT}")
     else:
-        print(f"{sizes} from {folder}")
+        print(escaped(f"{sizes} from {folder}"))
 
     build, steps, batch = _MODELS[arguments.model]
     steps = steps if arguments.steps is None else arguments.steps

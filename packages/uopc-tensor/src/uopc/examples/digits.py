@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import io
 import math
 import struct
 import zlib
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from uopc.examples.download import download
 
 CREDIT: Final = "Yann LeCun, Corinna Cortes and Christopher Burges, CC BY-SA 3.0"
+MAX_BYTES: Final = 1 << 28  # Unpacked here. MNIST's largest file has 47 MB.
 URL: Final = "https://storage.googleapis.com/cvdf-datasets/mnist"
 SHA256: Final = {
     "train-images-idx3-ubyte": "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
@@ -81,9 +83,11 @@ def _read_idx(path: Path, kind: str, item: tuple[int, ...]) -> NDArray[np.uint8]
     data = path.read_bytes()
     if data[:2] == b"\x1f\x8b":
         try:
-            data = gzip.decompress(data)
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
         except (OSError, EOFError, zlib.error) as error:
             raise ValueError(f"{path} is truncated or damaged ({error})") from None
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"{path} unpacks past the limit of {MAX_BYTES:,} bytes; gunzip it")
     header = struct.Struct(f">{2 + len(item)}I")
     if len(data) < header.size:
         raise ValueError(f"{path} is truncated: it has only {len(data)} bytes")
