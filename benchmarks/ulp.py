@@ -17,10 +17,10 @@ import scipy.special
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.abi import DeviceOptions
 from uopc.lower import lower
 from uopc.runtime.cpu import CPUDevice
+from uopc.tensor import Tensor
 
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
@@ -40,6 +40,17 @@ REFERENCES: dict[str, Callable[..., Doubles]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": scipy.special.erf,
     "pow": np.power,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "log10": np.log10,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
 }
 
 
@@ -48,9 +59,9 @@ def compiled(name: str, fma: bool) -> Callable[..., Floats] | None:
     device = CPUDevice(DeviceOptions(threads=1))
     if fma and not device.target.fma:
         return None
-    sources = [UOp.buffer(slot, dtypes.f32, CHUNK) for slot in range(2 if name == "pow" else 1)]
+    sources = [Tensor(np.zeros(CHUNK)) for _ in range(2 if name == "pow" else 1)]
     target = dataclasses.replace(device.target, fma=fma)
-    kernel = device.load(lower(UOp(Ops[name.upper()], sources), target))
+    kernel = device.load(lower(getattr(Tensor, name)(*sources).uop, target))
     output, *inputs = (device.allocate(4 * CHUNK) for _ in range(len(sources) + 1))
 
     def run(*operands: Floats) -> Floats:

@@ -165,6 +165,7 @@ def test_detach_stops_a_gradient_and_a_cast_does_not():
 
 def test_a_carrier_takes_the_gradient_and_is_never_computed():
     assert slopes(lambda x: (x * x).apply(Ops.DETACH, x * 7), 3) == [7]
+    assert slopes(lambda x: (x * x).apply(Ops.DETACH, x * 7, x + 1), 3) == [28]
     assert slopes(lambda x: x.apply(Ops.DETACH, 1) * x, 3) == [3]
     assert slopes(lambda x: x.apply(Ops.FLOOR).apply(Ops.DETACH, x) * x, 2.5) == [4.5]
     unknown = UOp.param(0, dtypes.f32).check(UOp.const(False), "computed")

@@ -101,7 +101,7 @@ def _add(y: UOp, g: UOp) -> Shares:
 
 @_derivative(Ops.DETACH)
 def _detach(y: UOp, g: UOp) -> Shares:
-    return lambda k: g if k else None
+    return lambda k: None if k != 1 else _times(g, y.src[2]) if y.src[2:] else g
 
 
 @_derivative(Ops.MUL)
@@ -133,7 +133,8 @@ def _power(y: UOp, g: UOp) -> Shares:
             flat = base.eq(0) & (exponent >= 0)
             return _times(g, y * flat.where(1, base).apply(Ops.LOG))
         if (n := uniform_value(exponent)) is None:
-            safe = (exponent.eq(0) & (base.eq(0) | base.ne(base))).where(1, base)
+            no_inverse = (base.apply(Ops.RECIP) * 0).ne(0)
+            safe = (exponent.eq(0) & no_inverse).where(1, base)
             return _times(g, exponent * safe.apply(Ops.POW, exponent - 1))
         if n in (0, 1):
             return g if n else None

@@ -360,9 +360,9 @@ def _wmma(op: Ops, src: Sources, arg: Any) -> Inferred:
 
 @_rule(Ops.DETACH)
 def _detach(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 1, 2)
+    _values(op, src, 1, 3)
     _no_arg(op, arg)
-    if src[-1].dtype is not src[0].dtype or src[-1].shape != src[0].shape:
+    if any(x.dtype is not src[0].dtype or x.shape != src[0].shape for x in src):
         raise _error(op, f"dtypes and shapes must be equal, got {_types(src)}")
     return src[0].dtype, src[0].shape, None, None
 

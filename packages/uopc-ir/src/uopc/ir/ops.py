@@ -89,7 +89,7 @@ class Ops(_Named):
 
     # Identities on the value.
     STAGE = auto()  # (x, *ranges): write x to memory; each range adds a leading axis
-    DETACH = auto()  # (x[, carrier]): only the carrier gets a gradient, and only x is computed
+    DETACH = auto()  # (x[, carrier[, slope]]): is x; the carrier alone gets its gradient
     CHECK = auto()  # (x, ok), CheckArg: the run fails unless every element of ok is true
 
     # Memory and loops.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from uopc.tensor import Tensor, dtypes, is_training
 from uopc.tensor.ops.arguments import Sizes, new_shape, probability
+from uopc.tensor.ops.reductions import centre
 from uopc.tensor.promotion import promote
 
 
@@ -74,7 +75,7 @@ class BatchNorm:
                 f"BatchNorm: training needs two values for each channel, got {x.shape}"
             )
         wide, axes = x.cast(promote(x.dtype, dtypes.f32)), (0, *range(2, x.ndim))
-        mean, var = wide.mean(axes), wide.var(axes)
+        mean, var = wide._along(centre, axes, False), wide.var(axes)
         unbiased = var.detach() * (count / (count - 1))
         for running, new in ((self.running_mean, mean.detach()), (self.running_var, unbiased)):
             running.assign(

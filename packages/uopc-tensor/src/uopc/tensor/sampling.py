@@ -71,9 +71,11 @@ def normal(key: UOp, shape: Shape, dtype: DType = dtypes.f32) -> UOp:
 
 
 def integers(key: UOp, shape: Shape, count: UOp | int) -> UOp:
-    """i64 values in [0, count), for a positive count: a number or a scalar node.
+    """i64 values in [0, count), for a number or a scalar node. A count of 0 stands for 2**64.
 
     They are 64 random bits modulo `count`, which leaves a bias of at most count / 2**64.
     """
     limit = count.cast(dtypes.u64) if isinstance(count, UOp) else UOp.const(count, dtypes.u64)
-    return (_joined(*bits(key, shape)) % limit.maximum(1).expand(shape)).cast(dtypes.i64)
+    word = _joined(*bits(key, shape))
+    rest = word % limit.maximum(1).expand(shape)
+    return limit.ne(0).expand(shape).where(rest, word).cast(dtypes.i64)

@@ -8,7 +8,7 @@ asks for what the others need next, so that the CPU computes and waits for memor
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Final, NamedTuple
 
@@ -102,14 +102,17 @@ class _Loops:
         loop = end.src[1]
         return self.work[end] * (1 if loop.arg.kind is AxisType.VECTOR else extent(loop))
 
-    def footprints(self, end: UOp, inner: Sequence[UOp] = ()) -> Iterator[_Footprint]:
+    def footprints(self, end: UOp, inner: Sequence[UOp] = ()) -> list[_Footprint]:
         """What one pass touches of the large buffers, or all passes of the loops in `inner`."""
+        found: list[_Footprint] = []
         for node in self.bodies[end]:
             if node.op is Ops.END:
-                yield from self.footprints(node, (*inner, node.src[1]))
+                found += self.footprints(node, (*inner, node.src[1]))
             elif node.op in (Ops.LOAD, Ops.STORE) and memory_root(node) in self.large:
-                found = _footprint(node, inner)
-                yield from () if found is None else (found,)
+                found += filter(None, [_footprint(node, inner)])
+        # The first element of a row comes with the row.
+        runs = {(touched.memory, touched.start) for touched in found if touched.span > 1}
+        return [x for x in found if x.span > 1 or (x.memory, x.start) not in runs]
 
     def ask_ahead(self, end: UOp) -> None:
         loop = end.src[1]

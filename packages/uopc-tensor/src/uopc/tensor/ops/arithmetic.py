@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, Final, Self
 
 from uopc.ir import Ops, UOp, dtypes
@@ -154,7 +155,7 @@ class Arithmetic(TensorBase):
 
     def _operate(self, function: Function, other: Operand, swapped: bool = False) -> Self:
         dtype = self.dtype
-        if dtype.itemsize == 2 and dtype.is_float and isinstance(other, int | float):
+        if dtype.itemsize == 2 and dtype.is_float and isinstance(other, int | float | Real):
             # The number is not rounded to 16 bits first, where 1e5 would become inf.
             number = Scalar(float(other), dtypes.f32)
             return self._apply(function, number, swapped=swapped, rounded=True)

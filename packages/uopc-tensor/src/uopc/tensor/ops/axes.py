@@ -78,15 +78,16 @@ def checked_index(name: str, index: UOp, size: int, *, wraps: bool, what: str = 
     """An index into `size` places that fails the run if it is none. -1 is the last if it wraps."""
     if not index.dtype.is_int:
         raise TypeError(f"{name}: {what} must be an integer, got a tensor of {index.dtype}")
-    if index.dtype is dtypes.u64:
-        index = index.minimum(size)
-    fits_i32 = max(index.dtype.max, size) <= dtypes.i32.max
-    index = index.cast(dtypes.i32 if fits_i32 else dtypes.i64)
+    lowest = -size if wraps else 0
+    if index.vmin < lowest or index.vmax >= size:
+        valid = index >= max(lowest, index.dtype.min)
+        valid &= index <= min(size - 1, index.dtype.max) if size else False
+        message = f"{name}: {what} is out of range for an axis of size {size}"
+        index = index.check(valid, message, "index")
+    # What the cast would change has failed the check, so the rest can be done in few bits.
+    index = index.cast(position_dtype(size))
     if wraps and index.vmin < 0:
         index = (index < 0).where(index + size, index)
-    if index.vmin < 0 or index.vmax >= size:
-        message = f"{name}: {what} is out of range for an axis of size {size}"
-        index = index.check((index >= 0) & (index < size), message, "index")
     return confined(index, size)
 
 

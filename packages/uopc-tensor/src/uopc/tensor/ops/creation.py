@@ -37,6 +37,10 @@ def _element(name: str, value: Number, dtype: DType) -> Scalar:
     return Scalar(int(value) if dtype.is_int else bool(value), dtype)
 
 
+def _wrapped(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
 def _full(value: UOp, shape: Shape) -> UOp:
     return value.expand(shape)
 
@@ -142,8 +146,11 @@ class Creation(TensorBase):
             return cls._create(
                 _count_up, device=device, requires_grad=requires_grad, size=size, dtype=dtype
             )
+        # Each element fits its dtype, so integer terms may wrap around on the way to it.
         terms = [
-            Scalar(value, dtypes.i64) if whole else Scalar(float(value), dtypes.f64)
+            Scalar(_wrapped(int(value)) if dtype.is_int else value, dtypes.i64)
+            if whole
+            else Scalar(float(value), dtypes.f64)
             for value in (start, step)
         ]
         return cls._create(

@@ -23,6 +23,9 @@ def rsqrt(x: UOp) -> UOp:
 
 
 def _log10(x: UOp) -> UOp:
+    # Each form is exact at the powers of ten that its type can hold.
+    if x.dtype is dtypes.f64:
+        return x.apply(Ops.LOG2) * math.log10(2)
     return (working(x).apply(Ops.LOG) / math.log(10)).cast(float_dtype(x))
 
 

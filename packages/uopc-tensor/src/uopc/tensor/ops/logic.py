@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
+from collections.abc import Callable
 from typing import Final, Self
 
 from uopc.ir import Ops, UOp, dtypes
@@ -24,8 +25,13 @@ _SIGNS: Final = {Ops.AND: "&", Ops.OR: "|", Ops.XOR: "^", Ops.SHL: "<<", Ops.SHR
 
 
 def _compare(a: UOp, b: UOp, name: str) -> UOp:
-    result: UOp = _COMPARISONS[name](*aligned(name, a, b))
-    return result
+    compare: Callable[[UOp, UOp], UOp] = _COMPARISONS[name]
+    if dtypes.u64 in (a.dtype, b.dtype) and any(x.dtype.is_int and x.dtype.min for x in (a, b)):
+        # No type holds both. Their signs decide, or if neither is negative their sizes.
+        signs = aligned(name, *[-(x < 0).cast(dtypes.i32) for x in (a, b)])
+        sizes = aligned(name, a, b, dtype=dtypes.u64)
+        return signs[0].eq(signs[1]).where(compare(*sizes), compare(*signs))
+    return compare(*aligned(name, a, b))
 
 
 def _bitwise(a: UOp, b: UOp, op: Ops, swapped: bool = False) -> UOp:

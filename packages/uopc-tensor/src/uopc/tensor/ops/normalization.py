@@ -20,7 +20,7 @@ from uopc.tensor.ops.arguments import (
 from uopc.tensor.ops.axes import along, reduced
 from uopc.tensor.ops.base import Operand, TensorBase
 from uopc.tensor.ops.functions import rsqrt
-from uopc.tensor.ops.reductions import mean, norm, norm_order
+from uopc.tensor.ops.reductions import centre, mean, norm, norm_order
 
 _Axes = tuple[int, ...]
 
@@ -52,9 +52,9 @@ def _log_softmax(x: UOp, axes: _Axes) -> UOp:
     return log_softmax(working(x), axes_in("log_softmax", axes, x.shape)).cast(float_dtype(x))
 
 
-def _rescaled(x: UOp, axes: _Axes, eps: UOp, centre: bool) -> UOp:
-    if centre:
-        x = x - mean(x, axes).expand(x.shape)
+def _rescaled(x: UOp, axes: _Axes, eps: UOp, centred: bool) -> UOp:
+    if centred:
+        x = x - centre(x, axes).expand(x.shape)
     square = mean(x * x, axes)
     return x * rsqrt(square + eps.cast(x.dtype).expand(square.shape)).expand(x.shape)
 
@@ -74,7 +74,7 @@ def _trailing_norm(
         if not wanted or wanted != shape or x.shape[-len(shape) :] != shape:
             raise ValueError(f"{name}: cannot normalize {x.shape} over the shape {wanted}")
     dtype, axes = float_dtype(x, *terms), tuple(range(len(x.shape) - len(shape), len(x.shape)))
-    rescaled = _rescaled(x.cast(wide_dtype(dtype)), axes, eps, centre=name == "layer_norm")
+    rescaled = _rescaled(x.cast(wide_dtype(dtype)), axes, eps, centred=name == "layer_norm")
     return _affine(rescaled, list(terms), ops).cast(dtype)
 
 
@@ -89,13 +89,13 @@ def _per_channel(name: str, x: UOp, *vectors: UOp) -> list[UOp]:
 
 
 def _batch_norm(
-    x: UOp, eps: UOp, centre: UOp, variance: UOp, *terms: UOp, ops: tuple[Ops, ...]
+    x: UOp, eps: UOp, middle: UOp, variance: UOp, *terms: UOp, ops: tuple[Ops, ...]
 ) -> UOp:
     dtype = float_dtype(x, *terms)
     wide = wide_dtype(dtype)
-    centre, variance, *spread = _per_channel("batch_norm", x, centre, variance, *terms)
+    middle, variance, *spread = _per_channel("batch_norm", x, middle, variance, *terms)
     scale = rsqrt(variance.cast(wide) + eps.cast(wide).expand(variance.shape))
-    rescaled = (x.cast(wide) - centre.cast(wide).expand(x.shape)) * scale.expand(x.shape)
+    rescaled = (x.cast(wide) - middle.cast(wide).expand(x.shape)) * scale.expand(x.shape)
     return _affine(rescaled, spread, ops).cast(dtype)
 
 
@@ -106,7 +106,7 @@ def _group_norm(x: UOp, eps: UOp, *terms: UOp, ops: tuple[Ops, ...], groups: int
     grouped = x.cast(wide_dtype(dtype)).reshape(
         (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     )
-    rescaled = _rescaled(grouped, tuple(range(2, len(grouped.shape))), eps, centre=True)
+    rescaled = _rescaled(grouped, tuple(range(2, len(grouped.shape))), eps, centred=True)
     return _affine(rescaled.reshape(x.shape), spread, ops).cast(dtype)
 
 

@@ -203,9 +203,9 @@ class Randomness(TensorBase):
         low, high = integer("randint", low), integer("randint", high)
         if not element_type("randint", dtype).is_int:
             raise TypeError(f"randint: needs an integer dtype, got {dtype}")
-        if not dtype.min <= low < high <= dtype.max + 1 or high - low > dtypes.u64.max:
+        if not dtype.min <= low < high <= dtype.max + 1:
             raise ValueError(f"randint: [{low}, {high}) is empty or does not fit {dtype}")
-        limits = Scalar(low, dtype), Scalar(high - low, dtypes.u64)
+        limits = Scalar(low, dtype), Scalar((high - low) % 2**64, dtypes.u64)
         return cls._draw(
             _randint, *limits, device=device, shape=new_shape("randint", (shape,)), dtype=dtype
         )

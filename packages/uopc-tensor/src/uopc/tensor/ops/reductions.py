@@ -43,9 +43,22 @@ def mean(x: UOp, axes: _Axes) -> UOp:
     return (working(reduced(wide, Ops.ADD, axes)) / _count(x, axes)).cast(float_dtype(x))
 
 
+def centre(x: UOp, axes: _Axes) -> UOp:
+    """The mean of f32 or f64 values, to subtract from them. Of equal values it is exact.
+
+    The rounding error of their sum would be all their deviation, so it adds up distances from the
+    first of them.
+    """
+    if not axes or not _count(x, axes):
+        return mean(x, axes)
+    spans = [(0, 1 if axis in axes else n) for axis, n in enumerate(x.shape)]
+    first = x.apply(Ops.DETACH).shrink(spans)
+    return first + mean(x - first.expand(x.shape), axes)
+
+
 def _variance(x: UOp, axes: _Axes, correction: UOp) -> UOp:
-    wide = working(x)
-    centred = wide - mean(wide, axes).expand(x.shape)
+    wide = x.cast(dtypes.f64) if x.dtype.itemsize == 8 else working(x)
+    centred = wide - centre(wide, axes).expand(x.shape)
     total = reduced(centred * centred, Ops.ADD, axes)
     return total / (_count(x, axes) - correction).maximum(0).cast(wide.dtype).expand(total.shape)
 
@@ -73,10 +86,14 @@ def norm(x: UOp, axes: _Axes, order: UOp, p: float | None) -> UOp:
     elif p == math.inf:
         result = reduced(absolute(wide), Ops.MAX, axes)
     else:
-        powers = absolute(wide).apply(Ops.POW, order.cast(wide.dtype).expand(x.shape))
+        # In units of the greatest element, no power overflows and not all of them vanish.
+        unit = reduced(absolute(wide), Ops.MAX, axes).apply(Ops.DETACH)
+        unit = ((unit > 0) & (unit < math.inf)).where(unit, 1)
+        sizes = absolute(wide) / unit.expand(x.shape)
+        powers = sizes.apply(Ops.POW, order.cast(wide.dtype).expand(x.shape))
         total = reduced(powers, Ops.ADD, axes)
         inverse = (1 / order).cast(wide.dtype).expand(total.shape)
-        result = total.ne(0).where(total.ne(0).where(total, 1).apply(Ops.POW, inverse), 0)
+        result = total.ne(0).where(total.ne(0).where(total, 1).apply(Ops.POW, inverse) * unit, 0)
     return result.cast(float_dtype(x))
 
 

@@ -1,71 +1,145 @@
-"""Inverse and hyperbolic functions, as formulas in the IR's own, arranged not to cancel."""
+"""Inverse and hyperbolic functions, as formulas in the IR's own, arranged not to cancel.
+
+Each has its derivative given, since that of a formula would fail at the edges of the domain.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Final, Self
 
-from uopc.ir import Ops, UOp
+from uopc.ir import Ops, UOp, dtypes
+from uopc.ir.dtype import convert
 from uopc.tensor.ops.alignment import float_dtype, working
 from uopc.tensor.ops.base import TensorBase
 
 # Beyond this, x² + 1 is x² even in f64. Below it, x² cannot overflow f32.
 _HUGE: Final = 2.0**28
-# r / (1 + this * r²) is within 0.005 of atan(r) on [-1, 1].
-_ATAN_GUESS: Final = 0.28125
+_PI: Final = Fraction("3.14159265358979323846264338327950288")
+# So many terms after the first take a series in x², for |x| <= 1/2, to within a quarter ULP.
+_TERMS: Final = {dtypes.f32: 10, dtypes.f64: 24}
+# From here on, exp(x) is near overflow. It is taken of x less the shift, which is exact.
+_STEEP: Final = 80.0
+_SHIFT: Final = 2.0
+
+
+def _with_slope(value: UOp, x: UOp, slope: UOp) -> UOp:
+    return value.apply(Ops.DETACH, x, slope)
+
+
+def _size(x: UOp) -> UOp:
+    return (x < 0).where(-x, x)
+
+
+def _signed(y: UOp, x: UOp) -> UOp:
+    """An odd function of `x`, given its value at |x|."""
+    return (x < 0).where(-y, x.eq(0).where(x, y))
+
+
+def _series(x: UOp, coefficient: Callable[[int], float]) -> UOp:
+    """x + coefficient(1) x³ + coefficient(2) x⁵ + ..., for |x| <= 1/2."""
+    square, last = x * x, _TERMS[x.dtype]
+    total = square * coefficient(last)
+    for n in range(last - 1, 0, -1):
+        total = (total + coefficient(n)) * square
+    return x + x * total
+
+
+def _plus_quarters(angle: UOp, quarters: UOp) -> UOp:
+    """angle + quarters * π/4, for 0, 1, 2 or 4 quarters, with π to twice the precision."""
+    high = convert(float(_PI / 4), angle.dtype)
+    return quarters * high + (angle + quarters * float(_PI / 4 - Fraction(high)))
 
 
 def _atan(x: UOp) -> UOp:
-    steep = (x > 1) | (x < -1)
-    # A branch that is not taken must stay finite, or its gradient would be 0 * inf.
-    ratio = steep.where(steep.where(x, 1).apply(Ops.RECIP), x)
-    guess = UOp(Ops.DETACH, (ratio / (ratio * ratio * _ATAN_GUESS + 1),))
-    sin, cos = guess.apply(Ops.SIN), guess.apply(Ops.COS)
-    rest = (ratio * cos - sin) / (cos + ratio * sin)  # the tangent of what the guess lacks
-    square = rest * rest
-    angle = guess + rest * ((square * 0.2 - 1 / 3) * square + 1)
-    turned = (x > 0).where(math.pi / 2 - angle, -math.pi / 2 - angle)
-    return steep.where(turned, x.eq(0).where(x, angle))
+    size = _size(x)
+    flat, steep = size <= 0.5, size > 2
+    ratio = flat.where(size, steep.where(-1, size - 1) / steep.where(size, size + 1))
+    quarters = flat.where(0, steep.where(2, x.const_like(1)))
+    angle = _plus_quarters(_series(ratio, lambda n: (-1) ** n / (2 * n + 1)), quarters)
+    return _with_slope(_signed(angle, x), x, 1 / (x * x + 1))
+
+
+def _asin_term(n: int) -> float:
+    return math.comb(2 * n, n) / (1 << 2 * n) / (2 * n + 1)
+
+
+def _arc(size: UOp) -> tuple[UOp, UOp]:
+    """Whether `size` is at most 1/2; and then its asin, or else its acos."""
+    small = size <= 0.5
+    sine = small.where(size, ((1 - size) * 0.5).apply(Ops.SQRT))
+    angle = _series(sine, _asin_term)
+    return small, small.where(angle, angle + angle)
+
+
+def _asin_slope(x: UOp) -> UOp:
+    return 1 / ((1 - x) * (1 + x)).apply(Ops.SQRT)
 
 
 def _asin(x: UOp) -> UOp:
-    return _atan(x / (((1 - x) * (1 + x)).apply(Ops.SQRT) + 1)) * 2
+    small, angle = _arc(_size(x))
+    angle = small.where(angle, _plus_quarters(-angle, x.const_like(2)))
+    return _with_slope(_signed(angle, x), x, _asin_slope(x))
 
 
 def _acos(x: UOp) -> UOp:
-    return _atan(((1 - x) / (1 + x)).apply(Ops.SQRT)) * 2
+    small, angle = _arc(_size(x))
+    quarters = small.where(2, (x < 0).where(4, x.const_like(0)))
+    angle = _plus_quarters(small.ne(x < 0).where(-angle, angle), quarters)
+    return _with_slope(angle, x, -_asin_slope(x))
+
+
+def _sinh_and_cosh(x: UOp) -> tuple[UOp, UOp]:
+    """Both from t = exp(|x|) - 1. Their own gradients are those of their definitions."""
+    size = _size(x)
+    steep = size > _STEEP
+    t = steep.where(size - _SHIFT, size).apply(Ops.EXPM1)
+    far, share = t * (math.exp(_SHIFT) / 2), t / (t + 1)
+    sinh = _signed(steep.where(far, (t + share) * 0.5), x)
+    cosh = steep.where(far, (t - share) * 0.5 + 1)
+    up, down = x.apply(Ops.EXP) * 0.5, (-x).apply(Ops.EXP) * 0.5
+    return sinh.apply(Ops.DETACH, up - down), cosh.apply(Ops.DETACH, up + down)
 
 
 def _sinh(x: UOp) -> UOp:
-    half = x * 0.5  # exp(x) overflows before sinh(x) does.
-    return (half.apply(Ops.EXPM1) - (-half).apply(Ops.EXPM1)) * _cosh(half)
+    sinh, cosh = _sinh_and_cosh(x)
+    return _with_slope(sinh, x, cosh)
 
 
 def _cosh(x: UOp) -> UOp:
-    up, down = (x * 0.5).apply(Ops.EXP), (x * -0.5).apply(Ops.EXP)
-    return up * 0.5 * up + down * 0.5 * down
+    sinh, cosh = _sinh_and_cosh(x)
+    return _with_slope(cosh, x, sinh)
 
 
-def _logarithm(x: UOp, less_one: Callable[[UOp], UOp]) -> UOp:
-    """log(1 + less_one(x)), for a function that approaches 2x."""
+def _logarithm(x: UOp, less_one: UOp) -> UOp:
+    """log(1 + less_one), where that sum approaches 2x."""
     huge = x > _HUGE
-    far = huge.where(x, 1).apply(Ops.LOG) + math.log(2)
-    return huge.where(far, less_one(huge.where(2, x)).apply(Ops.LOG1P))
+    return huge.where(x - 1, less_one).apply(Ops.LOG1P) + huge.where(math.log(2), x.const_like(0))
 
 
 def _asinh(x: UOp) -> UOp:
-    size = (x < 0).where(-x, x)
-    result = _logarithm(size, lambda a: a + a * a / ((a * a + 1).apply(Ops.SQRT) + 1))
-    return (x < 0).where(-result, result)
+    size = _size(x)
+    # A branch that is not taken must stay finite, or its gradient would be 0 * inf.
+    modest = (size > _HUGE).where(0, x)
+    root = (modest * modest + 1).apply(Ops.SQRT)
+    value = _logarithm(size, size + modest * modest / (root + 1))
+    return _with_slope(_signed(value, x), x, 1 / (size > _HUGE).where(size, root))
 
 
 def _acosh(x: UOp) -> UOp:
-    return _logarithm(x, lambda a: (a - 1) + (a - 1).apply(Ops.SQRT) * (a + 1).apply(Ops.SQRT))
+    root = ((x - 1) * (x > _HUGE).where(1, x + 1)).apply(Ops.SQRT)
+    half = _series(((x - 1) * 0.5).apply(Ops.SQRT), lambda n: (-1) ** n * _asin_term(n))
+    value = (x <= 1.5).where(half + half, _logarithm(x, (x - 1) + root))
+    return _with_slope(value, x, 1 / (x > _HUGE).where(x, root))
 
 
 def _atanh(x: UOp) -> UOp:
-    return (x.apply(Ops.LOG1P) - (-x).apply(Ops.LOG1P)) * 0.5
+    size = _size(x)
+    far = ((size + size) / (1 - size)).apply(Ops.LOG1P) * 0.5
+    value = (size <= 0.5).where(_series(size, lambda n: 1 / (2 * n + 1)), far)
+    return _with_slope(_signed(value, x), x, 1 / ((1 - x) * (1 + x)))
 
 
 def _by_formula(x: UOp, formula: Callable[[UOp], UOp]) -> UOp:
