@@ -8,7 +8,6 @@ import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -27,17 +26,9 @@ def cases():
         return {case.name: case for case in load_model_tests(kind="node")}
 
 
-def model_of(case):
-    return case.model or onnx.load(Path(case.model_dir, "model.onnx"))
-
-
 def data_sets(case):
-    """Lists of inputs and of expected outputs. Older releases keep them in files."""
-    for pair in case.data_sets or [
-        [map(onnx.load_tensor, sorted(folder.glob(f"{side}_*.pb"))) for side in ("input", "output")]
-        for folder in Path(case.model_dir).glob("test_data_set_*")
-    ]:
-        yield [list(map(as_array, side)) for side in pair]
+    """Lists of inputs and of expected outputs."""
+    return ([list(map(as_array, side)) for side in pair] for pair in case.data_sets)
 
 
 def as_array(data):
@@ -49,7 +40,7 @@ def outcome(name):
     """One of the verdicts and its reason, by onnx's own comparison."""
     case = cases()[name]
     try:
-        prepared = backend.prepare(model_of(case))
+        prepared = backend.prepare(case.model)
         for inputs, expected in data_sets(case):
             Runner.assert_similar_outputs(expected, prepared.run(inputs), case.rtol, case.atol)
     except NotImplementedError as error:

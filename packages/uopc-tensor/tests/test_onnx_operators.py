@@ -19,7 +19,7 @@ from uopc.onnx.registry import OPERATORS  # noqa: E402
 def test_each_operator_passes_a_node_test():
     waiting, faults = {*OPERATORS, *COMPOSITES} - {"Scan"}, {}  # Its cases are of older opsets.
     for name, case in onnx_cases.cases().items():
-        nodes = onnx_cases.model_of(case).graph.node
+        nodes = case.model.graph.node
         if len(nodes) == 1 and nodes[0].op_type in waiting:
             verdict, reason = onnx_cases.outcome(name)
             if verdict == "faulty":
@@ -35,7 +35,7 @@ def test_each_operator_takes_an_empty_batch():
     exempt |= {"AffineGrid", "Range", "Scan", "If", "Loop", "ScatterND"}
     waiting = {*OPERATORS, *COMPOSITES} - exempt
     for case in onnx_cases.cases().values():
-        node, *others = (model := onnx_cases.model_of(case)).graph.node
+        node, *others = (model := case.model).graph.node
         if others or node.op_type not in waiting or not backend.is_compatible(model):
             continue
         inputs, _ = next(onnx_cases.data_sets(case))
