@@ -107,11 +107,8 @@ def receive(
         for group, tensors, rate in zip(layout.groups, kept, initial):
             group.state, group.initial = tensors, rate
 
-    tensors = _tensors(layout, kept)
-    if saved and not places:  # An exported step saves only what it reads, in this very order.
-        saved |= {name: x for name, x in tensors.items() if name.startswith("place.")}
     state |= _prefixed(layout, saved)
-    return _prefixed(layout, tensors), finish
+    return _prefixed(layout, _tensors(layout, kept)), finish
 
 
 def _taken(state: dict[str, Tensor], name: str) -> dict[str, Tensor]:
