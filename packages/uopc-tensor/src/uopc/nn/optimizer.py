@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -19,7 +19,8 @@ from uopc.nn.groups import OTHER_SPELLINGS, Group, require_known
 from uopc.nn.state import Finish, Parameters, Trainer
 from uopc.tensor import Tensor
 from uopc.tensor.ops.alignment import wide_dtype
-from uopc.tensor.updates import Update, compute, run_time_index, update
+from uopc.tensor.ops.base import Function
+from uopc.tensor.updates import Update, compute, compute_each, update
 from uopc.tensor.walk import Survey
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
@@ -117,14 +118,15 @@ class Optimizer(Trainer):
     def step(self, *extra: Tensor) -> None:
         """Update the parameters, and compute `extra` in the same plan. A failure changes none."""
         self._require_unaltered()
-        updates = [each for group in self.param_groups for each in self._updates(group)]
+        gradients = [param.grad for param in self.params]
+        remaining = iter(gradients)
+        updates = [each for group in self.param_groups for each in self._updates(group, remaining)]
         if not updates:
             raise ValueError(
                 "step: no parameter has a gradient; set requires_grad, and call backward() first"
             )
         # A gradient that stayed lazy would keep the old parameters alive.
-        gradients = [gradient for param in self.params if (gradient := param.grad) is not None]
-        update(updates, *extra, *gradients)
+        update(updates, *extra, *[gradient for gradient in gradients if gradient is not None])
 
     def _require_unaltered(self) -> None:
         groups = [group._params if type(group) is Group else [None] for group in self.param_groups]
@@ -132,24 +134,22 @@ class Optimizer(Trainer):
         if len(grouped) != len(self.params) or any(map(operator.is_not, grouped, self.params)):
             raise ValueError("step: a list of parameters was changed by hand; use add_param_group")
 
-    def _updates(self, group: Group) -> list[Update]:
-        gradients = [param.grad if param.requires_grad else None for param in group._params]
-        moving = tuple([gradient is not None for gradient in gradients])
-        if not any(moving):
-            return []
-        settings, kept, factors = group.settings, list(group.state.values()), []
+    def _updates(self, group: Group, gradients: Iterator[Tensor | None]) -> list[Update]:
+        """The new values of a group's tensors. It takes as many `gradients` as it has members."""
+        settings, members = group.settings, zip(group._params, *group.state.values())
+        rows = {
+            at: (settings, gradient, *own)
+            for at, (own, gradient) in enumerate(zip(members, gradients))
+            if gradient is not None and own[0].requires_grad
+        }
         method: Any = (type(self), group._names)
-        updates: list[Update] = []
-        if group.steps is not None:
+        updates, factors = list[Update](), list[Tensor]()
+        if rows and group.steps is not None:
+            moving = tuple([at in rows for at in range(len(group._params))])
             steps, *factors = compute(_count, settings, group.steps, method=method, moving=moving)
             updates.append((group.steps, steps))
-        for at, (param, gradient) in enumerate(zip(group._params, gradients)):
-            if gradient is not None:
-                own = [param, *[tensors[at] for tensors in kept]]
-                place = [run_time_index(at), *factors] if factors else []
-                new = compute(_move, settings, gradient, *own, *place, method=method, own=len(own))
-                updates += zip(own, new, strict=True)
-        return updates
+        new = compute_each(_mover(method, 1 + len(group.state)), rows, factors)
+        return updates + list(zip([x for row in rows.values() for x in row[2:]], new, strict=True))
 
     def _named_state(self, names: Mapping[int, str] | None) -> dict[str, Tensor]:
         return optimizer_state.named(self._layout(names))
@@ -214,15 +214,21 @@ def _count(settings: UOp, steps: UOp, *, method: _Method, moving: tuple[bool, ..
     return sink(steps, *[numbers[name] for name in counted])
 
 
-def _move(settings: UOp, gradient: UOp, *rest: UOp, method: _Method, own: int) -> UOp:
-    """`rest` is the parameter and what is kept for it, then its place and `_count`'s factors."""
-    param, dtype = rest[0], wide_dtype(rest[0].dtype)
-    numbers, counted = _numbers(method, settings, UOp.param(len(rest) + 2, dtypes.f64))
-    for name, vector in zip(counted, rest[own + 1 :], strict=True):
-        numbers[name] = vector.index(
-            rest[own].cast(dtypes.i32).maximum(0).minimum(vector.shape[0] - 1)
-        )
-    spread = {name: number.cast(dtype).expand(param.shape) for name, number in numbers.items()}
-    operands = gradient.cast(dtype), param.cast(dtype), *rest[1:own]
-    new, *kept = method[0]._rule(SimpleNamespace(**spread), *operands)
-    return sink(new.cast(param.dtype), *kept)
+@functools.lru_cache(maxsize=256)
+def _mover(method: _Method, own: int) -> Function:
+    """The operation that updates a parameter which has `own` tensors, itself among them."""
+
+    def move(settings: UOp, gradient: UOp, *rest: UOp) -> UOp:
+        """`rest` is those tensors, the parameter's place, and `_count`'s factors."""
+        param, dtype = rest[0], wide_dtype(rest[0].dtype)
+        numbers, counted = _numbers(method, settings, UOp.param(len(rest) + 2, dtypes.f64))
+        for name, vector in zip(counted, rest[own + 1 :], strict=True):
+            numbers[name] = vector.index(
+                rest[own].cast(dtypes.i32).maximum(0).minimum(vector.shape[0] - 1)
+            )
+        spread = {name: number.cast(dtype).expand(param.shape) for name, number in numbers.items()}
+        operands = gradient.cast(dtype), param.cast(dtype), *rest[1:own]
+        new, *kept = method[0]._rule(SimpleNamespace(**spread), *operands)
+        return sink(new.cast(param.dtype), *kept)
+
+    return move

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from uopc.tensor.handle import TRACE, assign, local
 from uopc.tensor.operations import apply, results
@@ -18,11 +18,6 @@ def is_tracing() -> bool:
     return TRACE.get() is not None
 
 
-def run_time_index(number: int) -> Tensor:
-    """A u64 for `compute` that is never compiled in, so kernels that differ only in it are one."""
-    return Tensor._of(Value(KEY, CONSTANT, number))
-
-
 def compute(
     function: Function, first: Tensor, *others: Tensor | float, **static: Hashable
 ) -> list[Tensor]:
@@ -31,6 +26,23 @@ def compute(
     return [
         Tensor._of(value) for value in results(apply(function, operands, static, tracked=False))
     ]
+
+
+def compute_each(
+    function: Function, rows: Mapping[int, Sequence[Tensor]], indexed: Sequence[Tensor]
+) -> list[Tensor]:
+    """The results of `function(*row, number, *indexed)` for each row, one after another.
+
+    The row's number comes only with something to index. It is a u64 that is never compiled in, so
+    that kernels which differ only in it are one.
+    """
+    vectors = [local(vector)._value for vector in indexed]
+    found: list[Value] = []
+    for number, row in rows.items():
+        operands = [x._value for x in (map(local, row) if is_tracing() else row)]
+        operands += [Value(KEY, CONSTANT, number), *vectors] if vectors else []
+        found += results(apply(function, operands, {}, tracked=False))
+    return list(map(Tensor._of, found))
 
 
 def update(updates: Sequence[Update], *extra: Tensor) -> None:
