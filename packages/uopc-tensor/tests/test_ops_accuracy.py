@@ -64,6 +64,7 @@ def test_gradients_at_the_edges_of_a_domain():
         "x.atanh()": ([1, -1, 0, 0.5], [inf, inf, 1, 4 / 3]),
         "x.rsqrt()": ([0, inf, 4, -1], [-inf, 0, -1 / 16, nan]),
         "x.log10()": ([0, inf, 1, -0.0], [inf, 0, 1 / math.log(10), -inf]),
+        "x.binary_cross_entropy([1.0, 0, 0, 1]) * 4": ([0, 1, 0, 1], [-1e12, 1e12, 0, 0]),
         "x ** 0.0": ([0, 1e-40, inf, nan], [0, 0, 0, 0]),
     }
     slopes = {}

@@ -20,6 +20,8 @@ from uopc.tensor.ops.normalization import log_softmax, shifted
 
 # As in PyTorch, a probability of exactly zero costs this much rather than inf.
 _LOWEST_LOG: Final = -100
+# And the gradient (p - target) / (p (1 - p)) divides by no less than this.
+_LEAST_SPREAD: Final = 1e-12
 
 
 def _reduction(name: str, reduction: str) -> str:
@@ -169,17 +171,20 @@ def _weighted(name: str, losses: UOp, weights: tuple[UOp, ...]) -> UOp:
     )
 
 
-def _bounded_log(p: UOp, op: Ops) -> UOp:
-    """LOG or LOG1P, but never below `_LOWEST_LOG`, and with a finite gradient."""
-    too_low = p.apply(op) < _LOWEST_LOG
-    return too_low.where(_LOWEST_LOG, too_low.where(1, p).apply(op))
+def _bounded_logs(p: UOp) -> tuple[UOp, UOp]:
+    """log(p) and log(1 - p), never below `_LOWEST_LOG`, with slopes that stay steep but finite."""
+    spread = p * (1 - p)
+    spread = (spread < _LEAST_SPREAD).where(_LEAST_SPREAD, spread)
+    yes, no = (log.maximum(_LOWEST_LOG) for log in (p.apply(Ops.LOG), (-p).apply(Ops.LOG1P)))
+    return yes.apply(Ops.DETACH, p, (1 - p) / spread), no.apply(Ops.DETACH, p, -p / spread)
 
 
 def _binary_cross_entropy(p: UOp, target: UOp, *weights: UOp, reduction: str) -> UOp:
     name = "binary_cross_entropy"
     p, target, dtype = _paired(name, p, target)
     p = p.check(~((p < 0) | (p > 1)), f"{name}: a probability lies outside [0, 1]")
-    losses = -(target * _bounded_log(p, Ops.LOG) + (1 - target) * _bounded_log(-p, Ops.LOG1P))
+    yes, no = _bounded_logs(p)
+    losses = -(target * yes + (1 - target) * no)
     return _combined(_weighted(name, losses, weights), reduction, dtype)
 
 
