@@ -117,12 +117,9 @@ def test_an_assign_that_nobody_could_see_is_refused():
 class Net:
     def __init__(self):
         self.first, self.linear, self.second = nn.BatchNorm(2), nn.Linear(2, 2), nn.BatchNorm(2)
-        self.calls, self.last = Tensor(0), Tensor.zeros(3, 2)
 
     def __call__(self, x):
         hidden = self.linear(self.first(x))
-        self.calls.assign(self.calls + 1)
-        self.last.assign(hidden.detach())
         return self.second(self.second(hidden))
 
 
@@ -145,6 +142,13 @@ def trained(labels, ending):
                 optimizer.step()
             elif ending == "item":
                 loss.item()
+            elif ending == "by hand":
+                optimizer.zero_grad()
+                loss.backward()
+                for p in optimizer.params:
+                    p.assign(p - 0.1 * p.grad)
+                if label > 1:
+                    loss.item()
             else:
                 total.assign(total + loss.detach()).realize()
         except IndexError:
@@ -153,7 +157,7 @@ def trained(labels, ending):
     return state(net, total, average)
 
 
-@pytest.mark.parametrize("ending", ["step", "item", "total"])
+@pytest.mark.parametrize("ending", ["step", "item", "by hand", "total"])
 def test_a_failed_step_leaves_no_trace(ending):
     got, want = trained([7, 0, 7, 1, 7], ending), trained([0, 1], ending)
     assert got.keys() == want.keys()
@@ -163,20 +167,31 @@ def test_a_failed_step_leaves_no_trace(ending):
 
 def test_a_failed_run_takes_back_statistics_without_gradients_too():
     norm = nn.BatchNorm(2)
-    with no_grad(), pytest.raises(IndexError) as failure:
+    with no_grad(), pytest.raises(IndexError):
         norm(Tensor([[1.0, 2.0], [3.0, 5.0]])).cross_entropy(Tensor([0, 2])).item()
-    assert failure.value.__notes__ == ["Assignments that were taken back with this run: 2"]
     assert (norm.running_mean.tolist(), norm.running_var.tolist()) == ([0, 0], [1, 1])
 
 
-def test_a_failed_run_keeps_its_inputs_and_what_is_unrelated():
+def test_a_failed_run_keeps_the_assignments_that_can_be_computed():
     layer, unused, shift = nn.Linear(2, 2), nn.Linear(2, 2), Tensor([0.0, 0.0])
     x = Tensor([[2.0, 4.0]]) / 2
     layer.weight.assign(Tensor.eye(2))
-    unused.bias.assign(x[0] * 3)
     hidden = layer(x)
+    unused.bias.assign(hidden[0] * 3)
     shift.assign(shift + 1)
     with pytest.raises(IndexError):
         (hidden + shift).cross_entropy(Tensor([2])).item()
     assert layer.weight.tolist() == [[1, 0], [0, 1]]
     assert (unused.bias.tolist(), shift.tolist()) == ([3, 6], [1, 1])
+
+
+def test_statistics_that_nobody_reads_grow_no_chain():
+    norm, x = nn.BatchNorm(2), Tensor([[1.0, 2.0], [3.0, 5.0]])
+    sizes = []
+    for _ in range(6):
+        norm.bias.grad = None
+        norm(x).sum().backward()
+        norm.bias.assign(norm.bias - norm.bias.grad)
+        sizes.append(len(norm.running_mean.uop.toposort()))
+    assert sizes[-1] == sizes[2]
+    np.testing.assert_allclose(norm.running_mean.numpy(), np.array([2, 3.5]) * (1 - 0.9**6), 1e-6)

@@ -6,6 +6,7 @@ from uopc.tensor import Tensor, dtypes, is_training
 from uopc.tensor.ops.arguments import Sizes, new_shape, probability
 from uopc.tensor.ops.reductions import centre
 from uopc.tensor.promotion import promote
+from uopc.tensor.updates import assign_because
 
 
 class LayerNorm:
@@ -51,6 +52,7 @@ class BatchNorm:
 
     In training it uses the batch's mean and variance, and moves `running_mean` and `running_var`
     the share `momentum` of the way towards them. Within `eval_mode` it uses the running ones.
+    A run that fails, as on a bad label, leaves them as they were.
     """
 
     def __init__(self, n: int, eps: float = 1e-5, momentum: float = 0.1) -> None:
@@ -78,7 +80,6 @@ class BatchNorm:
         mean, var = wide._along(centre, axes, False), wide.var(axes)
         unbiased = var.detach() * (count / (count - 1))
         for running, new in ((self.running_mean, mean.detach()), (self.running_var, unbiased)):
-            running.assign(
-                (running * (1 - self.momentum) + new * self.momentum).cast(running.dtype)
-            )
+            moved = running * (1 - self.momentum) + new * self.momentum
+            assign_because(running, moved.cast(running.dtype), mean)
         return mean, var

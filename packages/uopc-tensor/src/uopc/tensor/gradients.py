@@ -8,6 +8,7 @@ result is an ordinary operation on the forward values, and can be differentiated
 from __future__ import annotations
 
 import functools
+import graphlib
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple
@@ -82,7 +83,7 @@ def backward(
     targets = list(alive.values()) if params is None else _targets(params)
     if TRACE.get() is None:
         # Or a loop of updates that never looks at a value would be unrolled.
-        realize_parameters(alive.values())
+        realize_parameters(alive.values(), root)
     else:
         _require_whole_history(values, targets)
     if not targets:
@@ -130,8 +131,8 @@ def _across_devices(
     parts: dict[Value, _Part], wanted: Sequence[Value], seed: Value | None, differentiable: bool
 ) -> list[Value]:
     """The same for a history with copies. A copy's gradient is computed at once, and sent back."""
-    # A copy is made after its origin, so this order has each part before those that copy from it.
-    roots, useful = sorted(parts, key=lambda root: root.made), set[Value]()
+    sorter = graphlib.TopologicalSorter({root: parts[root].copies.values() for root in parts})
+    roots, useful = list(sorter.static_order()), set[Value]()
     for root in roots:
         positions, origins = parts[root].positions, parts[root].copies.values()
         if any(value in positions for value in wanted) or not useful.isdisjoint(origins):

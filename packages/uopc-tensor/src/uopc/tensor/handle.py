@@ -42,7 +42,6 @@ class _Assigned(threading.local):
 
     def __init__(self) -> None:
         self.handles: list[weakref.ref[Handle]] = []
-        self.since = 0  # The tick at which a plan last took them all.
 
 
 ASSIGNED: Final = _Assigned()

@@ -14,12 +14,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
 from uopc.ir.abi import CHECK_ERRORS
-from uopc.tensor.failures import take_back
 from uopc.tensor.graph import Graph
 from uopc.tensor.handle import ASSIGNED, Handle, assign, undo_assign
 from uopc.tensor.history import watch
 from uopc.tensor.plans import commit, plan_for
-from uopc.tensor.values import ASSIGN, DERIVED, KEY, LOCK, Same, Value, tick
+from uopc.tensor.values import ASSIGN, DERIVED, KEY, LOCK, Same, Value
 
 _FAILED_CHECKS: Final[tuple[type[Exception], ...]] = (*CHECK_ERRORS.values(), FloatingPointError)
 
@@ -36,14 +35,14 @@ def realize(handles: Iterable[Handle], updates: Sequence[tuple[Handle, Value]] =
     """Compute these tensors, and those that this thread has assigned lazily.
 
     `updates` are lazy values to assign and compute too. On any failure, none of them is assigned.
-    If a check fails, the assignments that belong to the failed computation are taken back.
+    If a check fails, the assignments that cannot be computed are taken back, and so are the side
+    effects of the results that failed.
     """
     handles = [handle for handle in handles if handle._value.data is None]
     handles += [handle for handle, _ in updates]
     if not handles:
         return
     handles += _assigned()
-    since, ASSIGNED.since = ASSIGNED.since, tick()
     ASSIGNED.handles.clear()
     try:
         for handle, value in updates:
@@ -55,27 +54,60 @@ def realize(handles: Iterable[Handle], updates: Sequence[tuple[Handle, Value]] =
                 undo_assign(handle)
         if type(error) in _FAILED_CHECKS:
             wanted = [handle._value for handle in handles] + [value for _, value in updates]
-            if undone := take_back(handles, wanted, since, _fails):
-                error.add_note(f"Assignments that were taken back with this run: {undone}")
+            _undo_failing(handles, _results_behind(wanted))
         raise
 
 
 def realize_assigned() -> None:
     """Compute the tensors that this thread has assigned lazily."""
     realize(_assigned())
-    ASSIGNED.handles, ASSIGNED.since = [], tick()
+    ASSIGNED.handles.clear()
 
 
-def realize_parameters(leaves: Iterable[Handle]) -> None:
-    """Compute these, and what was assigned before them. What came later may yet be taken back."""
-    if waiting := [leaf for leaf in leaves if leaf._value.data is None]:
-        last = max(ASSIGNED.since, *[leaf._value.made for leaf in waiting])
-        later = [weakref.ref(handle) for handle in _assigned() if handle._value.made > last]
-        ASSIGNED.handles = [weakref.ref(each) for each in _assigned() if each._value.made <= last]
-        try:
-            realize(waiting)
-        finally:
-            ASSIGNED.handles, ASSIGNED.since = later, last
+def realize_parameters(leaves: Iterable[Handle], loss: Value) -> None:
+    """Compute these, but not the side effects of `loss`, which may yet fail."""
+    if not (waiting := [leaf for leaf in leaves if leaf._value.data is None]):
+        return
+    assigned, behind, spared = _assigned(), _results_behind([loss]), []
+    ASSIGNED.handles.clear()
+    for handle in assigned:
+        value = handle._value
+        while _is_side_effect(value, behind):
+            value = value.sources[1]
+        if value is not handle._value:
+            spared.append(weakref.ref(handle))
+        waiting.append(handle if value is handle._value else Handle._of(value.alias()))
+    try:
+        realize(waiting)
+    finally:
+        ASSIGNED.handles += spared
+
+
+def _results_behind(values: Iterable[Value]) -> set[Value]:
+    """These and the lazy results that they come from, back to the tensors that were assigned."""
+    found, stack = set(), list(values)
+    with LOCK:
+        while stack:
+            if (value := stack.pop()) not in found:
+                found.add(value)
+                if value.data is None and value.step is not ASSIGN:
+                    stack += value.sources
+    return found
+
+
+def _is_side_effect(value: Value, results: set[Value]) -> bool:
+    return value.data is None and value.cause is not None and value.cause() in results
+
+
+def _undo_failing(handles: list[Handle], failed: set[Value]) -> None:
+    # Side effects come last, since what failed may be another assignment.
+    for handle in sorted(handles, key=lambda handle: handle._value.cause is not None):
+        while (value := handle._value).step is ASSIGN and value.data is None:
+            if not _is_side_effect(value, failed):
+                if not _fails(value):
+                    break
+                failed |= _results_behind(value.sources[:1])
+            undo_assign(handle)
 
 
 def _assigned() -> list[Handle]:

@@ -1,7 +1,8 @@
-"""What an optimizer needs of the core: an operation with several results, and an atomic update."""
+"""What optimizers and layers need of the core: several results at once, and atomic updates."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 
 from uopc.tensor.handle import TRACE, assign, local
@@ -9,7 +10,7 @@ from uopc.tensor.operations import apply, results
 from uopc.tensor.ops.base import Function
 from uopc.tensor.realize import realize
 from uopc.tensor.tensor import Tensor, operand_values, require_tensors
-from uopc.tensor.values import CONSTANT, KEY, Value
+from uopc.tensor.values import ASSIGN, CONSTANT, KEY, Value
 
 Update = tuple[Tensor, Tensor]
 
@@ -54,3 +55,9 @@ def update(updates: Sequence[Update], *extra: Tensor) -> None:
             assign(local(target), value._value)
     else:
         realize(extra, [(target, value._value) for target, value in updates])
+
+
+def assign_because(target: Tensor, value: Tensor, cause: Tensor) -> None:
+    """`target.assign(value)`, but taken back if a run that is to compute `cause` fails."""
+    if (assignment := local(target.assign(value))._value).step is ASSIGN:
+        assignment.cause = weakref.ref(local(cause)._value)

@@ -7,7 +7,6 @@ UOp body. The UOp graph of a whole expression is put together only when no cache
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 import sys
@@ -29,10 +28,6 @@ if hasattr(os, "register_at_fork"):
 
 # A value's role in differentiation: none, computed from a parameter, or a parameter.
 CONSTANT, DERIVED, LEAF = range(3)
-
-
-# Numbers the values in the order in which they are made.
-tick: Final = itertools.count().__next__
 
 
 class Kind:
@@ -152,11 +147,12 @@ class Value:
     history, until it expires. `owner` is a weak reference to the tensor whose LEAF this is.
     `companions` give values to compute whenever this one is, if they are still alive.
     `origin` is a weak reference to the value on another device that its gradient goes on to.
+    `cause` is one to the result that an assignment is a side effect of.
     """
 
     __slots__ = (
-        *("__weakref__", "companions", "data", "dependents", "expired"),
-        *("kind", "made", "origin", "owner", "role", "sources", "step"),
+        *("__weakref__", "cause", "companions", "data", "dependents", "expired"),
+        *("kind", "origin", "owner", "role", "sources", "step"),
     )
 
     def __init__(
@@ -172,8 +168,8 @@ class Value:
         self.data = data
         self.step = step
         self.sources = sources
-        self.made = tick()
         self.expired = False
+        self.cause: Callable[[], Value | None] | None = None
         self.origin: Callable[[], Value | None] | None = None
         self.owner: Callable[[], Any] | None = None
         self.dependents: list[weakref.ref[Value]] | None = None
