@@ -143,21 +143,6 @@ class Model:
             param.grad = share if param.grad is None else param.grad + share
 
 
-def model_jit(function):
-    """All that jit changes: no gradient reaches what the function assigned to a parameter."""
-
-    def call(*arguments):
-        start = next(_slots)
-        results = function(*arguments)
-        for result in results:
-            if any(leaf.owner and leaf.slot > start for leaf in result.leaves):
-                gone = Leaf(result.array)
-                gone.expired, result.node, result.leaves = True, gone.node, {gone}
-        return results
-
-    return call
-
-
 class ModelSGD:
     def __init__(self, params, lr, momentum):
         self.params, self.lr, self.momentum = params, lr, momentum

@@ -8,12 +8,13 @@ Each line runs on the eager model and then on real tensors, and whatever it show
 
 import argparse
 import contextlib
+import itertools
 import random
 import sys
 from unittest import mock
 
 import numpy as np
-from fuzz_model import Model, ModelSGD, model_jit
+from fuzz_model import Model, ModelSGD
 
 from uopc import nn
 from uopc.ir import Ops
@@ -88,7 +89,7 @@ class Writer(random.Random):
     def function(self):
         """It differentiates no argument, since a trace cannot see an argument's history."""
         names, name = PARAMETERS + STATE + LOCALS, f"f{len(self.functions)}"
-        body = ["u, v = x.detach(), y.detach()"]
+        body = ["u, v = x.detach(), y.detach()" + self.choice(["", "", "; next(calls)"])]
         body += [self.change(names, LOCALS) for _ in range(self.choice([0, 1, 2, 3, 5]))]
         body += [f"x.assign({self.expression(names)})"] * (self.random() < 0.15)
         body.append(f"return {self.fresh(names)}, {self.fresh(names, 1)}")
@@ -181,7 +182,8 @@ def world(real, n, momentum, shown):
     names = {
         f.__name__: f for f in (matrix, rows, step, realize, second_order, backward, fails, look)
     }
-    names |= {"SGD": nn.SGD if real else ModelSGD, "jit": jit if real else model_jit}
+    names |= {"SGD": nn.SGD if real else ModelSGD, "jit": jit if real else lambda f: f}
+    names["calls"] = itertools.count()  # A function that takes from it is never replayed.
     return names | {"momentum": momentum, "bad_rows": lambda: rows(0, n)}
 
 

@@ -1,35 +1,28 @@
-"""`jit` gives what the plain function gives, or says why it cannot."""
+"""`jit` does to tensors what the plain function does."""
 
 import collections
+import copy
 import functools
 import gc
-import types
+import itertools
+import pickle
 import weakref
 
 import numpy as np
 import pytest
+from jit_checks import counted, same_with_and_without
 
 from uopc import nn
 from uopc.tensor import Tensor, dtypes, eval_mode, is_training, jit, no_grad, settings
 
 
-def counted(function):
-    """The jitted function, and a list that grows each time its Python code runs."""
-    traces = []
-
-    def traced(*args, **kwargs):
-        traces.append(None)
-        return function(*args, **kwargs)
-
-    return jit(traced), traces
+def unprovable(function):
+    """The same function, but one whose Python code has to run each time."""
+    calls = itertools.count()
+    return lambda *args: (next(calls), function(*args))[1]
 
 
-def same_with_and_without(program):
-    Tensor.manual_seed(0)
-    plain = program(lambda function: function)
-    Tensor.manual_seed(0)
-    assert program(jit) == plain
-    return plain
+each_way = pytest.mark.parametrize("way", [lambda f: f, unprovable], ids=["replayed", "run"])
 
 
 def test_shapes_dtypes_arguments_and_modes_select_the_plan():
@@ -59,7 +52,7 @@ def test_arguments_and_results_may_be_nested():
 
 def test_state_is_found_and_followed():
     scale, total = Tensor(2.0), Tensor(0.0)
-    f, traces = counted(lambda x: total.assign(total + x * scale))
+    f, traces = counted(lambda x: total.assign(total + x * scale).clone())
     results = [f(Tensor(1.0)), f(Tensor(1.0))]
     scale.assign(scale * 5)
     total.assign(100.0)
@@ -68,11 +61,13 @@ def test_state_is_found_and_followed():
     assert (total.item(), len(traces)) == (110, 1)
 
 
-def test_state_is_updated_in_place():
+@each_way
+def test_state_is_updated_in_place(way):
     cache = Tensor(np.zeros(8, "f"))
     storage = weakref.ref(cache._value.data)
 
     @jit
+    @way
     def put(position, value):
         cache[position] = value
 
@@ -286,8 +281,7 @@ def test_a_failed_call_changes_nothing():
     with pytest.raises(KeyError):
         broken()
     assert total.tolist() == [4, 4]
-    with pytest.raises(RuntimeError, match="trace that did not finish"):
-        leaked[0].tolist()
+    assert leaked[0].tolist() == [10, 10]
 
 
 def test_realizing_in_a_trace_keeps_the_checks():
@@ -309,49 +303,148 @@ def test_a_constant_can_be_read_in_a_trace():
     assert jit(lambda x: x * (Tensor(2.0) + 1).item())(Tensor(1.0)).item() == 3
 
 
-def test_an_array_argument_is_never_stale():
-    f, array = jit(lambda array: Tensor(array) * 2), np.float32([1])
-    first = f(array)
-    array[:] = 5
-    assert (first.item(), f(array).item()) == (2, 10)
+def test_a_list_argument_may_be_changed():
+    f, xs = jit(lambda xs: xs.append(xs[-1] + 1)), [Tensor(1.0)]
+    f(xs), f(xs)
+    assert [x.item() for x in xs] == [1, 2, 3]
 
 
-def test_changing_a_list_argument_is_refused():
-    with pytest.raises(RuntimeError, match="changed a list or a dictionary"):
-        jit(lambda xs: xs.append(xs[0] + 1))([Tensor(1.0)])
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"scale": 3.0}, "the number 2.0 became 3.0"),
-        ({"data": [5.0]}, r"the data of a f32\[1\] tensor changed"),
-        ({"function": Tensor.relu}, "it does other operations"),
-        ({"tensor": Tensor(9.0)}, "it uses other tensors"),
-        ({"label": "b"}, "it returns something else"),
-    ],
-)
-def test_checking_catches_what_a_trace_cannot_see(change, message):
-    first = {
-        "scale": 2.0,
-        "data": [1.0],
-        "function": Tensor.abs,
-        "tensor": Tensor(1.0),
-        "label": "",
-    }
-    now = types.ModuleType("now")
-    vars(now).update(first)
-
+def test_checking_catches_a_change_inside_uopc(monkeypatch):
     def f(x):
-        return now.function(x * now.scale + Tensor(now.data) + now.tensor), now.label
+        return x.sqrt()
 
-    checked, unchecked = jit(f, check=True), jit(f)
-    assert [g(Tensor(1.0))[0].item() for g in (checked, checked, unchecked)] == [4, 4, 4]
-    vars(now).update(change)
-    with pytest.raises(RuntimeError, match=f"f would be stale, since {message}"):
-        checked(Tensor(1.0))
-    with settings(check_jit=True), pytest.raises(RuntimeError, match=message):
-        unchecked(Tensor(1.0))
+    checked, unchecked, x = jit(f, check=True), jit(f), Tensor(4.0)
+    assert [g(x).item() for g in (checked, checked, unchecked)] == [2, 2, 2]
+    mixin = next(base for base in Tensor.__mro__ if "sqrt" in vars(base))
+    monkeypatch.setattr(mixin, "sqrt", Tensor.square)
+    with pytest.raises(RuntimeError, match="f would be stale, since it does other operations"):
+        checked(x)
+    with settings(check_jit=True), pytest.raises(RuntimeError, match="would be stale"):
+        unchecked(x)
+
+
+def test_what_the_function_returns_keeps_its_identity():
+    w, caches = Tensor([1.0], requires_grad=True), [Tensor(0.0)]
+
+    def f(x, caches):
+        w.grad = None
+        (y := w * x).sum().backward()
+        x += 1
+        return x, w, w.grad, y, y, caches
+
+    f, traces = counted(f)
+    for _ in range(3):
+        x = Tensor([2.0])
+        got = f(x, caches)
+        assert [id(each) for each in got] == list(map(id, (x, w, w.grad, got[3], got[3], caches)))
+        assert (x.item(), w.grad.item()) == (3, 2)
+    assert len(traces) == 1
+
+
+def test_a_view_stays_a_view():
+    flipped, fill = jit(lambda x: x.T), jit(lambda x: x.__setitem__(0, 5.0))
+    for _ in range(2):
+        x = Tensor.zeros(2, 2)
+        fill(Tensor.zeros(2))
+        with pytest.raises(RuntimeError, match="view of another tensor"):
+            flipped(x)[0] = 1.0
+        with pytest.raises(RuntimeError, match="view of another tensor"):
+            fill(x[0])
+
+
+@each_way
+def test_a_result_can_be_differentiated_by_another(way):
+    def program(wrap):
+        w = Tensor([1.0, 2.0], requires_grad=True)
+        f = wrap(way(lambda: ((hidden := w * w), (hidden * hidden + w).sum())))
+        seen = []
+        for _ in range(2):
+            hidden, loss = f()
+            loss.backward([hidden, w])
+            seen += hidden.grad.tolist(), w.grad.tolist()
+        return seen
+
+    assert same_with_and_without(program)[:2] == [[2, 8], [5, 33]]
+
+
+@each_way
+@pytest.mark.parametrize("new", [lambda w: w + 1, lambda w: Tensor([3.0])])
+def test_a_gradient_reaches_what_the_function_assigned(way, new):
+    def program(wrap):
+        w = Tensor([2.0], requires_grad=True)
+        f = wrap(way(lambda: w.assign(new(w)).square().sum()))
+        return [(f().backward(), w.grad.item())[1] for _ in range(2)]
+
+    assert same_with_and_without(program)[0] == 6
+
+
+@each_way
+def test_training_is_the_same_also_after_a_failed_step(way):
+    def program(wrap):
+        model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm(3), nn.Dropout(), nn.Linear(3, 2))
+        opt = nn.AdamW(nn.parameters(model))
+
+        def step(x, labels):
+            loss = model(x).cross_entropy(labels)
+            opt.zero_grad()
+            loss.backward()
+            opt.step(loss)
+            return loss
+
+        step, x = wrap(way(step)), Tensor([[1.0, 2.0], [3.0, 5.0]])
+        losses = [step(x, Tensor([0, 1])).item()]
+        with pytest.raises(IndexError):
+            step(x, Tensor([0, 2]))
+        losses += [step(x, Tensor([0, 1])).item() for _ in range(2)]
+        return losses, [each.tolist() for each in nn.state_dict(model).values()]
+
+    same_with_and_without(program)
+
+
+def test_a_layer_may_make_its_weight_in_its_first_call():
+    class Lazy:
+        weight = None
+
+        def __call__(self, x):
+            if self.weight is None:
+                self.weight = Tensor.ones(x.shape, requires_grad=True)
+            return (self.weight * x).sum()
+
+    f, traces = counted(layer := Lazy())
+    for _ in range(4):
+        f(Tensor([1.0, 2.0])).backward()
+    assert (layer.weight.grad.tolist(), len(traces)) == ([4, 8], 2)
+
+
+def test_an_assignment_between_calls_is_computed_by_the_next():
+    f, average = jit(lambda x: x * 2), Tensor(0.0)
+    for _ in range(3):
+        result = f(Tensor(1.0))
+        assert average._value.data is not None
+        average.assign(average * 0.5 + result)
+    assert average.item() == 3.5
+
+
+class Averaged:
+    def __init__(self):
+        self.weight = Tensor(1.0)
+        self.predict = jit(self.forward)
+
+    def forward(self, x):
+        return x * self.weight
+
+
+@jit
+def doubled(x):
+    return x * 2
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_model_uses_its_own_weights(copied):
+    (model := Averaged()).predict(Tensor(1.0))
+    (other := copied(model)).weight.assign(5.0)
+    assert [each.predict(Tensor(1.0)).item() for each in (model, other)] == [1, 5]
+    assert copied(doubled) is doubled
 
 
 class Gate:
@@ -408,15 +501,15 @@ def test_a_variable_that_changes_is_noticed_even_if_it_first_made_no_difference(
     assert results == [2, 2, 2, 3, 3]
 
 
-def test_an_attribute_that_is_not_read_costs_one_trace_and_a_flag_two():
+def test_an_attribute_that_is_not_read_costs_no_trace_and_a_flag_one():
     model = Gate()
     f, traces = counted(model)
     for model.steps in range(10):
         f(Tensor.ones(4, 2))
-    assert len(traces) == 2
+    assert len(traces) == 1
     for model.training in [False, True] * 5:
         f(Tensor.ones(4, 2))
-    assert len(traces) == 3
+    assert len(traces) == 2
 
 
 def test_numpy_zeros_of_either_sign_are_two_arguments():

@@ -132,7 +132,6 @@ def test_a_frozen_or_unused_parameter_stays_as_it_is(wrap):
 @pytest.mark.parametrize("kind", ["AdamW", "SGD"])
 def test_late_parameters_new_groups_and_changed_settings_follow_pytorch(wrap, kind):
     torch = pytest.importorskip("torch")
-    wrap = wrap if kind == "AdamW" else lambda f: f
     ours = [parameter(dtypes.f64) for _ in range(4)]
     theirs = [torch.tensor(START, requires_grad=True) for _ in range(4)]
     opt = getattr(nn, kind)(ours[:3], lr=0.01)

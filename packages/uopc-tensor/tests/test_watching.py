@@ -161,19 +161,18 @@ X, Y = Tensor([1.0]), Tensor([1.0, 2.0])
         ((X, 1), (Y, 1), "argument 1 was f32[1] and is now f32[2]"),
         ((X, 0.5), (X, "a"), "argument 2 was 0.5 and is now 'a'"),
         ((np.float32(1),), (np.float32(2),), "argument 1 was 1.0 and is now 2.0"),
-        ((), (X,), "it has 1 positional argument, not 0"),
-        ((X,), (X, None), "it has 2 positional arguments, not 1"),
-        (([X, {"k": 1}],), ([X, {"k": 2}],), "argument 1[1]['k'] was 1 and is now 2"),
-        (({"k": 1},), ({"j": 1},), "argument 1 was a dict of ['k'] and is now a dict of ['j']"),
-        (([1],), ([1, 2],), "argument 1 was a list of 1 and is now a list of 2"),
+        ((), (X,), "the number of positional arguments was 0 and is now 1"),
+        (([X, {"k": X}],), ([X, {"k": Y}],), "argument 1[1]['k'] was f32[1] and is now f32[2]"),
+        (({"k": 1},), ({"j": 1},), "argument 1 was ('k',) and is now ('j',)"),
+        (([X],), ([X, X],), "the length of argument 1 was 1 and is now 2"),
         ((Pair(1, X),), (Pair(1, Y),), "argument 1[1] was f32[1] and is now f32[2]"),
-        ((slice(1),), (slice(2),), "was slice(None, 1, None) and is now slice(None, 2, None)"),
+        ((slice(1),), (slice(2),), "was (None, 1, None) and is now (None, 2, None)"),
         ((nn.Linear,), (nn.Conv2d,), "argument 1 is another object"),
-        ((X, X + 1), (X, X), "argument 2 was f32[1] and is now a tensor that it also gets"),
+        ((X, X + 1), (X, X), "two objects that it uses are now one"),
     ],
 )
 def test_a_new_trace_says_which_argument_changed(capsys, before, after, reason):
-    function = jit(lambda *arguments: None)
+    function = jit(lambda *arguments: len([*arguments]))
     with settings(debug=1):
         function(*before), function(*after)
     first, second = [line for line in capsys.readouterr().err.splitlines() if "traced" in line]
@@ -193,9 +192,9 @@ def test_a_new_trace_says_which_mode_or_state_changed(capsys):
     assert "it is now in eval mode" in reason(eval_mode())
     assert "gradients are now off" in reason(no_grad())
     assert "the setting opt was 1 and is now 0" in reason(settings(opt=0))
-    assert "a dict of ['scale']" in reason(settings(), scale=2)
+    assert "is now ('scale',)" in reason(settings(), scale=2)
     weight.grad = Tensor([1.0])
-    assert "a tensor of f32[1] that it uses now has a gradient" in reason(settings())
+    assert "the tensor weight now has a gradient" in reason(settings())
 
 
 def test_a_new_graph_is_compared_with_the_nearest_plan(capsys, monkeypatch):

@@ -38,7 +38,7 @@ _MIN_TEMPERATURE: Final = 1e-30
 
 
 class _Steps:
-    """What is jitted. The network is private, which spares each call a walk over its layers."""
+    """What is jitted."""
 
     def __init__(self, network: GPT2 | Llama) -> None:
         self._network = network

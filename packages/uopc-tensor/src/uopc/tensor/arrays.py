@@ -12,6 +12,7 @@ from uopc.ir import DType, dtypes
 from uopc.ir.abi import HostBuffer
 from uopc.ir.dtype import DTYPES
 from uopc.tensor.devices import open_device
+from uopc.tensor.handle import TRACE, Upload
 from uopc.tensor.values import CONSTANT, Value, kind_of
 
 # How NumPy holds each dtype's bytes. It has no bf16, which travels as its bits.
@@ -30,7 +31,16 @@ def upload(data: Any, dtype: DType | None, device: str) -> Value:
     """A value that holds a copy of `data`."""
     if dtype is not None and (not isinstance(dtype, DType) or dtype is dtypes.void):
         raise TypeError(f"Tensor: dtype must be one of dtypes, such as dtypes.f32, got {dtype!r}")
-    array = data if type(data) is np.ndarray else _as_array(data)
+    if type(data) is not np.ndarray and str(getattr(data, "dtype", "")) == "torch.bfloat16":
+        # NumPy has no such type, but f32 holds each of its numbers.
+        data, dtype = data.float(), dtype or dtypes.bf16
+    value = _stored(data if type(data) is np.ndarray else _as_array(data), dtype, device)
+    if type(data) is np.ndarray and (trace := TRACE.get()) is not None:
+        trace.uploads.append(Upload(data, dtype, value))
+    return value
+
+
+def _stored(array: NDArray[Any], dtype: DType | None, device: str) -> Value:
     dtype = dtype or _DEFAULTS.get(array.dtype) or _default_dtype(array)
     if dtype is dtypes.bf16 and array.dtype.name == "bfloat16" and array.dtype.isnative:
         array = array.view(np.uint16)
@@ -119,7 +129,13 @@ def _converted(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
             if not dtype.min - 1 < extreme < dtype.max + 1:
                 raise OverflowError(f"Tensor: {extreme} does not fit {dtype}; give another dtype")
     with np.errstate(over="ignore", invalid="ignore"):
-        return _bfloat16_bits(array) if dtype is dtypes.bf16 else array.astype(STORED_AS[dtype])
+        if dtype is dtypes.bf16:
+            return _bfloat16_bits(array)
+        converted = array.astype(STORED_AS[dtype])
+    if dtype is dtypes.f32 and (infinite := np.isinf(converted)).any():
+        for number in array[infinite][abs(array[infinite]) != np.inf][:1]:
+            raise OverflowError(f"Tensor: {number} does not fit f32; give dtypes.f64")
+    return converted
 
 
 def _bfloat16_bits(array: NDArray[Any]) -> NDArray[np.uint16]:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import threading
 import weakref
 from contextvars import ContextVar
-from typing import Final, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Final, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
+from uopc.ir import DType
 from uopc.tensor.history import expire
 from uopc.tensor.values import ASSIGN, CONSTANT, LEAF, LOCK, Value
 
@@ -18,16 +19,27 @@ _Handle = TypeVar("_Handle", bound="Handle")
 Bases: TypeAlias = "tuple[weakref.ref[Handle], Bases] | None"
 
 
+class Upload(NamedTuple):
+    """A NumPy array that became a value, and the dtype that was asked for."""
+
+    array: Any
+    dtype: DType | None
+    value: Value
+
+
 class Tracer(Protocol):
     """What tensors ask of the trace that is in progress."""
 
     kept: list[Value]
+    uploads: list[Upload]
 
     def adopt(self, handle: Handle) -> None: ...
 
     def local(self, handle: _Handle) -> _Handle: ...
 
     def load_gradient(self, handle: Handle, *, needed: bool) -> None: ...
+
+    def look_at(self, handle: Handle) -> None: ...
 
     def draw(self) -> Value: ...
 
@@ -103,7 +115,6 @@ def gradient_of(handle: _Handle) -> _Handle | None:
 def set_gradient(handle: _Handle, gradient: _Handle | None) -> None:
     if (trace := TRACE.get()) is not None:
         trace.load_gradient(handle := trace.local(handle), needed=False)
-        gradient = None if gradient is None else trace.local(gradient)
     handle._grad = gradient
 
 

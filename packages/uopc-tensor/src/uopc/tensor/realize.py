@@ -18,7 +18,7 @@ from uopc.tensor.graph import Graph
 from uopc.tensor.handle import ASSIGNED, Handle, assign, undo_assign
 from uopc.tensor.history import watch
 from uopc.tensor.plans import commit, plan_for
-from uopc.tensor.values import ASSIGN, DERIVED, KEY, LOCK, Same, Value
+from uopc.tensor.values import ASSIGN, DERIVED, LOCK, Same, Value
 
 _FAILED_CHECKS: Final[tuple[type[Exception], ...]] = (*CHECK_ERRORS.values(), FloatingPointError)
 
@@ -241,13 +241,3 @@ def _reachable_afterwards(order: list[Value], results: Iterable[int]) -> set[int
             if node.data is None and id(node) not in cut:
                 stack += node.sources
     return reachable
-
-
-def is_known(value: Value) -> bool:
-    """Whether a value in a trace depends on nothing that can differ from call to call."""
-    graph = Graph()
-    with LOCK:
-        graph.add([value])
-    return not any(
-        node.kind is KEY or (node.data, node.step) == (None, None) for node in graph.order
-    )

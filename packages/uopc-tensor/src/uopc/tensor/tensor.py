@@ -35,7 +35,7 @@ from uopc.tensor.operations import apply
 from uopc.tensor.ops import Operations
 from uopc.tensor.ops.base import Function, Operand, Scalar
 from uopc.tensor.promotion import number_dtype, promote
-from uopc.tensor.realize import is_known, realize
+from uopc.tensor.realize import realize
 from uopc.tensor.transfers import copied
 from uopc.tensor.values import CONSTANT, DERIVED, LEAF, LOCK, Value, number_value
 
@@ -106,11 +106,8 @@ class Tensor(Handle, Interop, Operations):
             trace.kept += [trace.local(tensor)._value for tensor in tensors]
 
     def _computed(self) -> Value:
-        if (trace := TRACE.get()) is not None and not is_known(trace.local(self)._value):
-            raise RuntimeError(
-                "jit: a tensor's value was read during a trace, which a replay could not repeat; "
-                "return the tensor and read it outside, or choose with where()"
-            )
+        if (trace := TRACE.get()) is not None:
+            trace.look_at(self)
         while True:
             with LOCK:  # It waits for a plan that is overwriting the elements in another thread.
                 if self._value.data is not None:

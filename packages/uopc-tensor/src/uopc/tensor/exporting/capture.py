@@ -17,7 +17,7 @@ from uopc.tensor import arrays
 from uopc.tensor.graph import buffers, build, number_kinds
 from uopc.tensor.handle import TRACE, Handle
 from uopc.tensor.jitting import trees
-from uopc.tensor.jitting.tracing import Recording, Result, record
+from uopc.tensor.jitting.tracing import Recording, Result, Trace
 from uopc.tensor.randomness import COUNTER
 from uopc.tensor.realize import realize
 from uopc.tensor.values import Kind, Value
@@ -47,15 +47,18 @@ def capture(function: Callable[..., Any], examples: Sequence[Any]) -> Captured:
         raise RuntimeError("export: cannot be called inside a jitted function")
     trees.replace(tuple(examples), np.ndarray, _refuse_array)
     # A tensor that is given twice, or that the function also finds, is an input of its own.
-    given, tensors = trees.replace(tuple(examples), Handle, copy.copy), dict[int, Handle]()
-    trees.signature(given, tensors)
-    recording = record(function, (given, {}), list(tensors.values()), collect=True)
-    if recording.escaped:
+    given, tensors = trees.replace(tuple(examples), Handle, copy.copy), list[Handle]()
+    trees.replace(given, Handle, tensors.append)
+    trace = Trace(tensors)
+    returned = trees.replace(trace.run(function, *given), Handle, lambda x: Result(trace.root(x)))
+    gradients = {id(cell.shadow._grad) for cell in trace.cells.values()}
+    if not gradients.issuperset(map(id, trace.survivors())):
         raise ValueError(
             "export: the function keeps a tensor that it made; assign() to one that exists, and "
             "return tensors only in tuples, lists and dictionaries"
         )
-    graph, handles = recording.graph, [*tensors.values(), *recording.alive]
+    recording = trace.recording(returned)
+    graph, handles = recording.graph, [cell.real for cell in trace.cells.values()]
     results: list[int] = []
     trees.replace(recording.returned, Result, lambda result: results.append(result.root))
     writes = {write.slot: write.root for write in recording.writes}
@@ -84,7 +87,7 @@ def capture(function: Callable[..., Any], examples: Sequence[Any]) -> Captured:
         raise ValueError("export: the function neither returns a tensor nor changes one")
     return Captured(
         sink(*sources),
-        [tensor._value.kind for tensor in tensors.values()],
+        [tensor._value.kind for tensor in tensors],
         weights,
         [*state, *[None] * (len(weights) - len(state))],
         [graph.order[graph.roots[root]].kind for root in results],
@@ -97,16 +100,15 @@ def _refuse_array(array: object) -> None:
 
 
 def _carry_gradients(recording: Recording, handles: list[Handle], arguments: int) -> dict[int, int]:
-    """Add the gradients that the function reads to `handles`, and return the writes to them."""
+    """The writes to the gradients that the function both reads and sets."""
     left, writes = dict(recording.gradients_set), {}
+    slots = {id(handle): slot for slot, handle in enumerate(handles)}
     for slot, present in recording.gradients_read:
         if slot >= arguments and slot in left and (left[slot] is not None) != present:
             raise ValueError(
                 "export: the function would find other gradients at its second call than at its "
                 "first; call zero_grad() before backward(), or name what to differentiate by"
             )
-        if present and (gradient := handles[slot]._grad) is not None:
-            if (root := left.get(slot)) is not None:
-                writes[len(handles)] = root
-            handles.append(gradient)
+        if present and (root := left.get(slot)) is not None:
+            writes[slots[id(handles[slot]._grad)]] = root
     return writes

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
-
-import numpy as np
 
 from uopc.tensor.values import Kind
 
@@ -59,67 +57,20 @@ def _setting_change(before: str, after: str) -> str:
     return f"the setting {old.replace('=', ' was ', 1)} and is now {new.partition('=')[2]}"
 
 
-def call_difference(key: tuple[Any, ...], earlier: Iterable[tuple[Any, ...]]) -> str:
-    """How a jitted call differs from the one, of those `earlier`, that it is most like."""
-    other = min(earlier, key=lambda x: (len(x) != len(key), sum(map(_differ, x, key))), default=())
-    if not other:
-        return "this is its first call"
-    named, training, gradients, settings, device, lines, *given = key
-    if len(other) != len(key):
-        count = f"{len(given)} positional argument{'s' * (len(given) != 1)}"
-        return f"it has {count}, not {len(other) - len(key) + len(given)}"
-    for position, (old, new) in enumerate(zip(other[-len(given) :], given)):
-        if old != new:
-            return _argument_change(f"argument {position + 1}", old, new)
-    if named != other[0]:
-        return _argument_change("kwargs", other[0] or (dict,), named or (dict,))
+def mode_difference(key: tuple[Any, ...], earlier: Iterable[tuple[Any, ...]]) -> str:
+    """How the modes and settings of a jitted call differ from the most similar `earlier` ones."""
+
+    def flat(each: tuple[Any, ...]) -> list[Any]:
+        return [*each[0], *each[1:]]
+
+    training, gradients, settings, device, lines = now = flat(key)
+    before = min(map(flat, earlier), key=lambda other: sum(map(operator.ne, other, now)))
     changes = (
         f"it is now in {'train' if training else 'eval'} mode",
         f"gradients are now {'on' if gradients else 'off'}",
-        settings != other[3] and _setting_change(other[3], settings),
-        f"the setting device was {other[4]!r} and is now {device!r}",
+        settings != before[2] and _setting_change(before[2], settings),
+        f"the setting device was {before[3]!r} and is now {device!r}",
         f"Python lines are {'now' if lines else 'no longer'} recorded",
     )
-    return next(str(text) for text, old, new in zip(changes, other[1:], key[1:]) if old != new)
-
-
-def _differ(a: object, b: object) -> bool:
-    return a != b
-
-
-def _argument_change(name: str, old: Any, new: Any) -> str:
-    """Descend two signatures, as `trees.signature` makes them, to their first difference."""
-    while _is_container(old) and _is_container(new) and (old[0], len(old)) == (new[0], len(new)):
-        at = next(at for at in range(1, len(new)) if old[at] != new[at])
-        if new[0] is not dict:
-            name, old, new = f"{name}[{at - 1}]", old[at], new[at]
-        elif old[at][0] == new[at][0]:
-            name, old, new = f"{name}[{new[at][0]!r}]", old[at][1], new[at][1]
-        else:
-            break
-    if isinstance(old, Kind) and isinstance(new, Kind):
-        return f"{name} {_kind_change(old, new)}"
-    if _shown(old) == _shown(new):
-        return f"{name} is another object"
-    return f"{name} was {_shown(old)} and is now {_shown(new)}"
-
-
-def _is_container(signature: Any) -> bool:
-    kind = signature[0] if isinstance(signature, tuple) else None
-    return kind in (tuple, list, dict) or (hasattr(kind, "_fields") and issubclass(kind, tuple))  # type: ignore[arg-type]
-
-
-def _shown(signature: Any) -> str:
-    if isinstance(signature, Kind):
-        return repr(signature)
-    if isinstance(signature, weakref.ref):
-        return "an object"
-    kind, *rest = signature
-    if _is_container(signature):
-        keys = [name for name, _ in rest] if kind is dict else None
-        return f"a dict of {keys}" if kind is dict else f"a {kind.__name__} of {len(rest)}"
-    if isinstance(kind, str):
-        return "a tensor that it also gets another way"
-    if kind is slice:
-        return f"slice({', '.join(map(_shown, rest[0][1:]))})"
-    return repr(float.fromhex(rest[0]) if issubclass(kind, float | np.floating) else rest[0])[:80]
+    differing = [str(text) for text, old, new in zip(changes, before, now) if old != new]
+    return differing[0] if differing else "another thread changed its state"

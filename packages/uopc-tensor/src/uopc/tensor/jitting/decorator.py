@@ -1,32 +1,34 @@
-"""`jit`: trace a function once for each kind of call, and replay the plan from then on."""
+"""`jit`: trace a function, and replay the plan for as long as that is proven to do the same."""
 
 from __future__ import annotations
 
 import functools
-from collections import OrderedDict
+import operator
+import sys
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple, ParamSpec, TypeVar, overload
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, Final, ParamSpec, TypeVar, overload
 
 from uopc.tensor import reports
 from uopc.tensor.config import current
-from uopc.tensor.handle import TRACE, Handle
-from uopc.tensor.inspecting.recompiles import call_difference
-from uopc.tensor.jitting import trees
-from uopc.tensor.jitting.bindings import Bindings
+from uopc.tensor.handle import TRACE
+from uopc.tensor.inspecting.recompiles import mode_difference
+from uopc.tensor.jitting import trust
+from uopc.tensor.jitting.finishing import abandon, finish
+from uopc.tensor.jitting.guards import Check, Miss
+from uopc.tensor.jitting.proof import Proof
 from uopc.tensor.jitting.replay import Replay
 from uopc.tensor.jitting.staleness import difference
-from uopc.tensor.jitting.tracing import Recording, record
+from uopc.tensor.jitting.tracing import Trace
 from uopc.tensor.modes import modes
-from uopc.tensor.values import LOCK
 
 _Arguments = ParamSpec("_Arguments")
 _Returned = TypeVar("_Returned")
 
-MAX_SIGNATURES: Final = 64
-# Recordings for one signature differ in the state that they found, such as gradients or none.
-_MAX_VARIANTS: Final = 4
-# A full garbage collection is slow, so a function that keeps tensors every time is spared it.
-_MAX_COLLECTIONS: Final = 2
+MAX_RECORDINGS: Final = 64
+# Watching is slow. After this many traces that nothing replayed, ever fewer calls are watched.
+_PATIENCE: Final = 16
 
 
 @overload
@@ -36,120 +38,133 @@ def jit(
     *, check: bool = False
 ) -> Callable[[Callable[_Arguments, _Returned]], Callable[_Arguments, _Returned]]: ...
 def jit(function: Any = None, /, *, check: bool = False) -> Any:
-    """Make a function of tensors run as one plan, without running its Python code again.
+    """Make a function of tensors run as one plan, and spare its Python code where that is safe.
 
-    The tensors that it reads and assigns, their gradients and the random state are found by
-    themselves. Shapes, dtypes, Python arguments and the modes select the plan. So do the
-    function's variables and their attributes. What a module, a class or an array holds is fixed at
-    the first call. With `check`, or the setting `check_jit`, every call is traced anew, and raises
-    `RuntimeError` if the replay would have been stale.
+    The result is always the plain function's. A call replays an earlier one if all the Python state
+    that the code read is unchanged, and the code changed nothing but tensors. Otherwise the code
+    runs. With `check`, or the setting `check_jit`, it always runs, and `RuntimeError` is raised if
+    a replay would have differed.
     """
     if function is None:
         return functools.partial(jit, check=check)
     if not callable(function):
         raise TypeError(f"jit: expected a function, got a {type(function).__name__}")
-    call = _Jitted(function, check).call
-
-    def jitted(*args: Any, **kwargs: Any) -> Any:
-        return call(args, kwargs)
-
-    return functools.update_wrapper(jitted, function, updated=())
+    return _Jitted(function, check)
 
 
-class _Variant(NamedTuple):
-    """A replay, and the Python state in which it is valid."""
+@dataclass(eq=False, slots=True)
+class _Variant:
+    """A replay, and the modes and the Python state in which it is valid."""
 
+    key: tuple[Any, ...]
+    check: Check
     replay: Replay
-    bindings: Bindings
+    is_used: bool = False
 
 
 class _Jitted:
+    __wrapped__: Callable[..., Any]
+
     def __init__(self, function: Callable[..., Any], check: bool) -> None:
-        self._function, self._check = function, check
-        self._name = getattr(function, "__name__", type(function).__name__)
-        self._replays: OrderedDict[tuple[Any, ...], tuple[_Variant, ...]] = OrderedDict()
-        # The ids of tensors that the function gets as an argument and also finds by itself.
-        self._pinned: set[int] = set()
-        self._collections = 0
+        functools.update_wrapper(self, function, updated=())
+        self._check = check
+        self._variants: list[_Variant] = []  # The latest to be used comes first.
+        self._misses = 0
+        self._obstacle = ""
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if TRACE.get() is not None:
-            return self._function(*args, **kwargs)
-        chosen = current()
-        tensors: dict[int, Handle] = {}
-        pinned = self._pinned
-        named = trees.signature(kwargs, tensors, pinned) if kwargs else None
-        given = [trees.signature(argument, tensors, pinned) for argument in args]
-        arguments = list(tensors.values())
-        key = (
-            named,
-            *modes(),
-            chosen.key,
-            chosen.device,
-            chosen.lines,
-            *given,
-        )
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        is_method = instance is not None and hasattr(type(self.__wrapped__), "__get__")
+        return MethodType(self, instance) if is_method else self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A function goes by its name. A copy of a method or a model gets a `jit` of its own."""
+        name = getattr(self, "__qualname__", "")
         try:
-            variants = self._replays.get(key, ())
-        except TypeError:  # An array, say, could change without the key changing.
-            self._report("runs without a trace, since an argument is not hashable")
-            return self._function(*args, **kwargs)
-        roots = self._function, args, kwargs
-        for replay, bindings in variants:
-            if (handles := replay.bind(arguments)) is not None and not bindings.changes(roots):
+            if operator.attrgetter(name)(sys.modules[self.__module__]) is self:
+                return name
+        except (AttributeError, KeyError):
+            pass
+        return _Jitted, (self.__wrapped__, self._check)
+
+    def __repr__(self) -> str:
+        return f"jit({self.__wrapped__!r})"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = self.__wrapped__
+        if TRACE.get() is not None:
+            return function(*args, **kwargs)
+        chosen = current()
+        key = (modes(), chosen.key, chosen.device, chosen.lines)
+        for variant in self._variants:
+            if (
+                variant.key == key
+                and type(found := variant.check.run(function, args, kwargs)) is list
+            ):
+                if not variant.is_used or variant is not self._variants[0]:
+                    self._use(variant)
                 if self._check or chosen.check_jit:
-                    self._require_fresh(replay.recording, self._record(args, kwargs, arguments))
-                return replay.run(handles)
+                    self._require_fresh(variant.replay, found, args, kwargs)
+                return variant.replay.run(found)
+        return self._trace(key, args, kwargs)
 
-        changes = variants[0].bindings.changes(roots) if variants else []
-        if chosen.debug:
-            with LOCK:
-                if not variants:
-                    why = call_difference(key, reversed(self._replays))
-                elif variants[0].replay.bind(arguments) is None or not changes:
-                    why = variants[0].replay.misfit(arguments)
-                else:
-                    why = f"{changes[0].path} has changed"
-            self._report(f"is traced, since {why}")
-        bindings = Bindings(roots, variants[0].bindings.ignored if variants else frozenset())
-        recording = self._record(args, kwargs, arguments)
-        captured, recording.alive = recording.alive, []
-        if twice := set(map(id, captured)).intersection(tensors):
-            self._pinned |= twice
-            return self.call(args, kwargs)
-        if changes and difference(variants[0].replay.recording, recording) is None:
-            # A count of steps, say, that the function does not read must not cost a trace a call.
-            unread = [place.path for place in changes if not place.is_variable]
-            bindings.ignored = bindings.ignored.union(unread)
-        bindings.settle(roots, set(map(id, captured)))
-        replay = Replay(recording)
-        if recording.escaped:
-            self._collections += 1
-            self._report("keeps a tensor that it made, so it will be traced again")
-        else:
-            with LOCK:
-                self._replays[key] = (_Variant(replay, bindings), *variants)[:_MAX_VARIANTS]
-                while len(self._replays) > MAX_SIGNATURES:
-                    self._replays.popitem(last=False)
-        if (handles := replay.bind(arguments)) is None:
-            raise RuntimeError(
-                f"jit: another thread changed the state of {self._name} in its trace"
-            )
-        return replay.run(handles)
+    def _use(self, variant: _Variant) -> None:
+        if not variant.is_used:
+            variant.is_used, self._misses = True, 0
+        self._variants = [variant, *[other for other in self._variants if other is not variant]]
 
-    def _record(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: list[Handle]
-    ) -> Recording:
-        collect = self._collections < _MAX_COLLECTIONS
-        return record(self._function, (args, kwargs), arguments, collect=collect)
+    def _trace(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function, trace = self.__wrapped__, Trace()
+        if current().debug:
+            self._report(f"is traced, since {self._cause(key, args, kwargs)}")
+        self._misses += 1
+        is_watched = self._misses <= _PATIENCE or self._misses.bit_count() == 1
+        if sys.gettrace() is not None and not (self._variants or self._obstacle):
+            is_watched, self._obstacle = False, "its first call was left to the debugger"
+        proof = Proof(trace, function, args, kwargs) if is_watched else None
+        try:
+            returned = trace.run(proof.run if proof else lambda: function(*args, **kwargs))
+        except BaseException:
+            abandon(trace)
+            raise
+        if proof:
+            try:
+                check, replay, found = proof.conclude(returned)
+            except trust.UnprovenError as error:
+                self._obstacle = str(error)
+            else:
+                del trace, proof, returned  # They would keep tensors from being updated in place.
+                used = [variant for variant in self._variants if variant.is_used]
+                fresh = [variant for variant in self._variants if not variant.is_used]
+                kept = [*fresh[: _PATIENCE - 1], *used[:MAX_RECORDINGS]]
+                self._variants, self._obstacle = [_Variant(key, check, replay), *kept], ""
+                return replay.run(found)
+        del proof
+        finish(trace)
+        return returned
 
-    def _require_fresh(self, old: Recording, new: Recording) -> None:
-        if (change := difference(old, new)) is not None:
-            raise RuntimeError(
-                f"jit: a replay of {self._name} would be stale, since {change}; "
-                "pass what changes as an argument, or keep it in a tensor and assign() to that"
-            )
+    def _cause(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        """Why no replay fits: what the one that comes nearest finds changed."""
+        if self._obstacle or not self._variants:
+            return self._obstacle or "this is its first call"
+        checks = [variant.check for variant in self._variants if variant.key == key]
+        runs = [(check.run(self.__wrapped__, args, kwargs), check) for check in checks]
+        misses = [(miss, check) for miss, check in runs if isinstance(miss, Miss)]
+        if not misses:
+            return mode_difference(key, [variant.key for variant in self._variants])
+        miss, check = max(misses, key=lambda each: each[0].line)
+        return check.explain(miss)
+
+    def _require_fresh(
+        self, old: Replay, found: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        proof = Proof(trace := Trace(), self.__wrapped__, args, kwargs)
+        try:
+            change = difference(old, found, *proof.conclude(trace.run(proof.run))[1:])
+        except trust.UnprovenError as error:
+            change = str(error)
+        if change is not None:
+            name = trust.name_of(self.__wrapped__)
+            raise RuntimeError(f"jit: a replay of {name} would be stale, since {change}")
 
     def _report(self, text: str) -> None:
-        if current().debug:
-            reports.say(f"{self._name} {text}")
+        reports.say(f"{trust.name_of(self.__wrapped__)} {text}")

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 from uopc.tensor import arrays
-from uopc.tensor.jitting import trees
-from uopc.tensor.jitting.tracing import Recording
+from uopc.tensor.jitting.replay import Replay
 
 
-def difference(old: Recording, new: Recording) -> str | None:
-    """How two recordings of one call differ, if they do."""
-    before, after = old.graph, new.graph
-    if [id(reference()) for reference in old.captured] != [id(each()) for each in new.captured]:
+def difference(old: Replay, old_found: list[Any], new: Replay, new_found: list[Any]) -> str | None:
+    """How two replays of one call differ, if they do. Each comes with what its check found."""
+    before, after = old.recording.graph, new.recording.graph
+    if list(map(id, old_found)) != list(map(id, new_found)):
         return "it uses other tensors"
     effects = operator.attrgetter("writes", "gradients_set", "drawn", "final_seed")
-    if (before.entries, before.roots, effects(old)) != (after.entries, after.roots, effects(new)):
+    done = [(x.graph.entries, x.graph.roots, effects(x)) for x in (old.recording, new.recording)]
+    if done[0] != done[1]:
         return "it does other operations"
     for first, second in zip(before.numbers, after.numbers, strict=True):
         if [first] != [second]:
             return f"the number {first} became {second}"
-    for at in before.inputs[old.variables :]:
-        if arrays.fetch(before.order[at]).tobytes() != arrays.fetch(after.order[at]).tobytes():
-            return f"the data of a {before.order[at].kind} tensor changed"
-    if new.escaped:
-        return "it keeps a tensor"
-    if trees.signature(old.returned, {}) != trees.signature(new.returned, {}):
+    for first, second in zip(old.constants(old_found), new.constants(new_found), strict=True):
+        if arrays.fetch(first).tobytes() != arrays.fetch(second).tobytes():
+            return f"the data of a {first.kind} tensor changed"
+    if repr(old.recording.returned) != repr(new.recording.returned):
         return "it returns something else"
     return None
