@@ -401,6 +401,31 @@ def test_training_is_the_same_also_after_a_failed_step(way):
     same_with_and_without(program)
 
 
+@pytest.mark.parametrize("optimizer", [nn.AdamW, functools.partial(nn.SGD, momentum=0.5)])
+def test_the_usual_training_step_is_traced_once(optimizer):
+    class Trainer:
+        def __init__(self):
+            layers = nn.Embedding(4, 2), nn.LayerNorm(2), nn.Dropout(), nn.Linear(2, 2)
+            self.model, self.step, self.losses = nn.Sequential(*layers), 0, []
+            self.opt = optimizer(nn.parameters(self.model))
+
+        def train(self, batch):
+            tokens, labels = batch
+            loss = self.model(Tensor(tokens)).cross_entropy(labels)
+            self.opt.zero_grad()
+            loss.backward()
+            nn.clip_grad_norm_(nn.parameters(self.model), 1.0)
+            self.opt.step(loss)
+            return loss
+
+    trainer = Trainer()
+    (train, traces), schedule = counted(trainer.train), nn.StepLR(trainer.opt, 1)
+    for trainer.step in range(4):
+        trainer.losses.append(train((np.array([trainer.step, 0]), np.array([0, 1]))).item())
+        schedule.step()
+    assert len(traces) == 1 and len(set(trainer.losses)) == 4
+
+
 def test_a_layer_may_make_its_weight_in_its_first_call():
     class Lazy:
         weight = None

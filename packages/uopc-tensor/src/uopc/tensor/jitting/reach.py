@@ -87,7 +87,8 @@ class Reach:
             if value is not MISSING:
                 break
             if trust.is_own(str(frame.f_globals.get("__name__"))):
-                if (value := scope.get(name, MISSING)) is id:  # They only tell objects apart by it.
+                # They only tell objects apart by `id`, and memoize only what is pure.
+                if (value := scope.get(name, MISSING)) is id or hasattr(value, "cache_info"):
                     return UNKNOWN
                 self.guards.pin(value, name)
             else:

@@ -102,7 +102,8 @@ def is_own(module: str) -> bool:
 
 
 def is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES or module.startswith("namedtuple_")
+    """Whether a module's code may run without the trace having come to its function."""
+    return module.partition(".")[0] in _LIBRARIES or module.startswith(("uopc.", "namedtuple_"))
 
 
 def module_of(thing: Any) -> str:
