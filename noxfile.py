@@ -124,7 +124,8 @@ def lowest(session: nox.Session) -> None:
     groups = [nox.project.dependency_groups(each, "test") for each in PACKAGES.values()]
     tools = {name for each in groups for name in each if name_of(name) not in names}
     session.install(*from_checkout([*PACKAGES, *sorted(tools)]), *exact, "pytest-xdist")
-    run_tests(session, *(session.posargs or ["packages"]))
+    for name in PACKAGES:
+        run_tests(session, f"packages/{name}", *session.posargs)
 
 
 def run_tests(session: nox.Session, *arguments: str) -> None:

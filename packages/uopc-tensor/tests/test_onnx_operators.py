@@ -15,9 +15,13 @@ from uopc.onnx import backend  # noqa: E402
 from uopc.onnx.operators import COMPOSITES  # noqa: E402
 from uopc.onnx.registry import OPERATORS  # noqa: E402
 
+KINDS = {*OPERATORS, *COMPOSITES}
+if onnx.__version__.startswith("1.23."):  # It has no node tests of these.
+    KINDS -= {"Expm1", "GeGLU", "GlobalLpPool", "GroupedMatMul", "Log1p"}
+
 
 def test_each_operator_passes_a_node_test():
-    waiting, faults = {*OPERATORS, *COMPOSITES} - {"Scan"}, {}  # Its cases are of older opsets.
+    waiting, faults = KINDS - {"Scan"}, {}  # Its cases are of older opsets.
     for name, case in onnx_cases.cases().items():
         nodes = case.model.graph.node
         if len(nodes) == 1 and nodes[0].op_type in waiting:
@@ -33,7 +37,7 @@ def test_each_operator_takes_an_empty_batch():
     # These have no batch, or their cases choose or combine elements along the first axis.
     exempt = {"BlackmanWindow", "Constant", "ConstantOfShape", "HammingWindow", "HannWindow"}
     exempt |= {"AffineGrid", "Range", "Scan", "If", "Loop", "ScatterND"}
-    waiting = {*OPERATORS, *COMPOSITES} - exempt
+    waiting = KINDS - exempt
     for case in onnx_cases.cases().values():
         node, *others = (model := case.model).graph.node
         if others or node.op_type not in waiting or not backend.is_compatible(model):
