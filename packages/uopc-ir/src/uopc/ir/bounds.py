@@ -110,7 +110,9 @@ def _arithmetic(op: Ops, a: int, b: int, c: int, d: int) -> Interval | None:
     if op is Ops.AND and max(a, c) >= 0:
         return 0, min(b if a >= 0 else math.inf, d if c >= 0 else math.inf)
     if op in (Ops.OR, Ops.XOR) and min(a, c) >= 0:
-        return 0, (1 << max(b, d).bit_length()) - 1
+        return 0, max(b, d) | (1 << min(b, d).bit_length()) - 1
+    if op is Ops.XOR and c == d == -1:
+        return ~b, ~a
     if op is Ops.MUL:
         corners = [a * c, a * d, b * c, b * d]
     elif op is Ops.FLOORDIV and not c <= 0 <= d:

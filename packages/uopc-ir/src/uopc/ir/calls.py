@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Final
 
+from uopc.ir.effects import has_effect
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
 from uopc.ir.pattern import UPat
@@ -20,7 +21,8 @@ def inline(call: UOp) -> UOp:
     params = [node for node in body.toposort(enter_calls=False) if node.op is Ops.PARAM]
     value = body.substitute({param: arguments[param.arg.slot] for param in params})
     for slot in sorted(set(range(len(arguments))) - {param.arg.slot for param in params}):
-        for node in arguments[slot].toposort(enter_calls=False):
+        ignored = arguments[slot]
+        for node in ignored.toposort(enter_calls=False) if has_effect(ignored) else ():
             if node.op is Ops.CHECK:
                 value = node.replace(src=(value, node.src[1]))
     return value

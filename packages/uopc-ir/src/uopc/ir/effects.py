@@ -36,7 +36,7 @@ def has_effect(root: UOp) -> bool:
         if op in _WRITERS:
             effects = _WRITES
         elif op is _LOAD:
-            effects &= _WRITES  # In a loop program, neither an address nor a divisor is checked.
+            effects &= _WRITES  # A load that nothing uses is dropped, and its check with it.
         elif op in _FALLIBLE and fails_itself(node):
             effects |= _FAILS
         object.__setattr__(stack.pop(), "_effects", effects)

@@ -7,3 +7,9 @@ class UOpError(ValueError):
 
 class RewriteError(RuntimeError):
     """Rewriting does not reach a fixed point. The message names the rules involved."""
+
+
+def limit(count: int, most: int, what: str) -> None:
+    """Raise `UOpError`, in the words that every limit has, if the count is above the most."""
+    if count > most:
+        raise UOpError(f"the program is over the limit of {most:,} {what}")

@@ -1,7 +1,7 @@
 """The operations of the IR and the records that serve as their arguments.
 
 The comment beside an operation gives its sources, its argument and its meaning. Every operation is
-total: no input is undefined behaviour, except an address out of range in a loop program.
+total: no input is undefined behaviour, and an index out of range fails the run.
 """
 
 from __future__ import annotations

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Final
 
+from uopc.ir.errors import limit
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
 
 CLOSERS: Final = frozenset({Ops.END, Ops.REDUCE, Ops.STAGE})
+MAX_LOOP_DEPTH: Final = 100  # C promises 127 nested blocks.
 _NONE: Final[frozenset[UOp]] = frozenset()
 
 
@@ -25,6 +27,8 @@ def open_ranges(root: UOp) -> dict[UOp, frozenset[UOp]]:
             theirs = scopes[source]
             if theirs is not ranges and not theirs <= ranges:
                 ranges = theirs if ranges <= theirs else ranges | theirs
+                if len(ranges) > MAX_LOOP_DEPTH:  # Or the sets would take quadratic memory.
+                    limit(len(ranges), MAX_LOOP_DEPTH, "nested loops")
         if op is counter:
             ranges = ranges | {node}
         elif op in CLOSERS and len(src) > 1:

@@ -22,6 +22,7 @@ HEADER: Final = f"# uir version {VERSION}"
 # Far beyond any model's graph, and checked before any node is built.
 MAX_CHARACTERS: Final = 1 << 27
 MAX_LINES: Final = 2_000_000
+MAX_LINE: Final = 1 << 24  # A token takes many times the memory of its characters.
 MAX_WORD: Final = 256  # Converting a number and suggesting a name are quadratic in its length.
 MAX_RANK: Final = 64  # As in NumPy.
 MAX_NESTING: Final = 2  # A tuple of pairs.
@@ -176,9 +177,8 @@ class Statement:
             if match[2] in _ESCAPED:
                 return _ESCAPED[match[2]]
             known = r"\n \t \r \" \\ \u{HEX}"
-            raise self.error(
-                f"unknown escape {match[0]}; a string may hold {known}", self._next - 1
-            )
+            found = match[0] if match[0].isprintable() else ascii(match[0])
+            raise self.error(f"unknown escape {found}; a string may hold {known}", self._next - 1)
 
         return _ESCAPE.sub(unescape, self._take()[1:-1])
 
@@ -195,6 +195,8 @@ def statements(text: str | bytes) -> Iterator[Statement]:
         if not started and (header := _HEADER.fullmatch(line)) and header[1] != str(VERSION):
             cause = f"this is version {header[1][:20]} of .uir, and this uopc-ir reads {VERSION}"
             raise ParseError(f"{cause}; upgrade uopc-ir", number, header.start(1) + 1)
+        if len(line) > MAX_LINE:
+            raise ParseError(f"a line has at most {MAX_LINE} characters", number, 1)
         tokens = _TOKEN.findall(line)
         if tokens and tokens[-1][0] == "#":
             tokens.pop()

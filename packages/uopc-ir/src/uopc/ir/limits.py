@@ -1,0 +1,84 @@
+"""The limits on what a graph expands to. A few lines of `.uir` can stand for years of work.
+
+They are checked on the graph as it is written, before anything is inlined, lowered or run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Final
+
+from uopc.ir.errors import limit
+from uopc.ir.node import UOp
+from uopc.ir.ops import Ops
+from uopc.ir.scopes import MAX_LOOP_DEPTH, closed_ranges, open_ranges
+
+# A training step of a hundred transformer layers has about a tenth as many nodes.
+MAX_INLINED_NODES: Final = 500_000
+# A loop program becomes one function, on which a C compiler's time grows faster than its length.
+MAX_LOOP_PROGRAM_NODES: Final = 100_000
+MAX_SLOT: Final = 1_000_000  # A program has a table with a place for every slot up to its last.
+MAX_COUNT: Final = 2**63 - 1  # Elements, bytes and passes are counted in an i64.
+MAX_SCRATCH_BYTES: Final = 2**40
+
+
+def require_within_limits(root: UOp) -> None:
+    """Raise a `UOpError` that names the first limit that the graph is beyond."""
+    nodes = root.toposort()
+    for node in nodes:
+        count = math.prod(node.shape) or math.prod(filter(None, node.shape))
+        limit(count, MAX_COUNT, "elements in a value")
+        if node.op in (Ops.BUFFER, Ops.PARAM):
+            limit(node.arg.slot, MAX_SLOT, "for the number of a slot")
+        elif node.op is Ops.ALLOC or (node.op is Ops.STAGE and node.src[1:]):
+            limit(count * node.dtype.itemsize, MAX_SCRATCH_BYTES, "bytes of scratch memory")
+    inlined: dict[UOp, int] = {}
+    for body in dict.fromkeys([*[x.src[0] for x in nodes if x.op is Ops.CALL], root]):
+        own = body.toposort(enter_calls=False)
+        added = sum([inlined[x.src[0]] for x in own if x.op is Ops.CALL and x.arg.result is None])
+        limit(added, MAX_INLINED_NODES, "nodes that calls expand to")
+        inlined[body] = len(own) + added
+        if any(node.op in (Ops.RANGE, Ops.STORE) for node in own):
+            limit(inlined[body], MAX_LOOP_PROGRAM_NODES, "nodes in a loop program")
+            limit(max(_passes(body), default=0), MAX_COUNT, "passes of a loop")
+
+
+def steps(root: UOp) -> int:
+    """The terms of all reductions and the passes of all loops."""
+    require_within_limits(root)
+    totals: dict[UOp, int] = {}
+    for body in dict.fromkeys([*[x.src[0] for x in root.toposort() if x.op is Ops.CALL], root]):
+        totals[body] = sum(_passes(body))
+        for node in body.toposort(enter_calls=False):
+            if node.op is Ops.CALL:
+                totals[body] += totals[node.src[0]]
+            elif node.op in (Ops.REDUCE, Ops.UNWINDOW):
+                totals[body] += math.prod(node.src[0].shape)
+            elif node.op in (Ops.SCATTER, Ops.CHECK):
+                totals[body] += math.prod(node.src[1].shape)
+            elif node.op is Ops.WMMA:
+                totals[body] += math.prod(node.shape) * node.src[0].shape[-1]
+    return totals[root]
+
+
+def _passes(program: UOp) -> Iterator[int]:
+    """How many passes each loop makes in all. A count that comes from data is taken to be small."""
+    scopes = open_ranges(program)
+    unknown: set[UOp] = set()
+    for node in scopes:
+        if node.op in (Ops.LOAD, Ops.PARAM) or not unknown.isdisjoint(node.src):
+            unknown.add(node)
+    # For each node, the deepest nest that it is used in: each loop, and its passes in all.
+    around: dict[UOp, tuple[tuple[UOp, int], ...]] = {}
+    for node, ranges in reversed(scopes.items()):
+        nest = around.pop(node, ())
+        while nest and nest[-1][0] not in ranges:
+            nest = nest[:-1]
+        for loop in closed_ranges(node):
+            count = loop.src[0].vmin if loop.src[0] in unknown else loop.src[0].vmax
+            nest = (*nest, (loop, max(count, 1) * (nest[-1][1] if nest else 1)))
+            limit(len(nest), MAX_LOOP_DEPTH, "nested loops")
+            yield nest[-1][1]
+        for source in node.src:
+            around[source] = max(nest, around.get(source, ()), key=len)
