@@ -72,7 +72,8 @@ def linearize(program: UOp, sources: Callable[[UOp], Sequence[UOp]]) -> Order:
         last = [x for at, x in enumerate(order) if x.op is Ops.STORE and not awaited >> at & 1]
         reads = [node for node in order if node.op is Ops.LOAD and memory_root(node) in written]
         reads.sort(key=lambda node: waits[node].bit_count())
-        others = [node for node in order if node.op is not Ops.SINK and node not in last]
+        deferred = set(last)
+        others = [node for node in order if node.op is not Ops.SINK and node not in deferred]
         return walk([*filter(_is_hint, order), *reads, *others, *last], loop, {})
 
     for node in scopes:

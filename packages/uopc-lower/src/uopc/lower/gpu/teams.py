@@ -15,7 +15,17 @@ from uopc.ir import AddrSpace, AxisType, DType, Ops, UOp, sink
 from uopc.ir.abi import Target
 from uopc.ir.linear import Linear
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS
-from uopc.lower.indices import TRUE, ZERO, both, counter, extent, gate_of, gated, rebind
+from uopc.lower.indices import (
+    TRUE,
+    ZERO,
+    both,
+    counter,
+    counters_in,
+    extent,
+    gate_of,
+    gated,
+    rebind,
+)
 from uopc.lower.nests import LoopNest, RowKernel
 from uopc.lower.passes import free_slots
 
@@ -86,7 +96,10 @@ def barrier(*effects: UOp) -> UOp:
 
 def lanes_for(axis: UOp, accesses: Iterable[UOp]) -> int:
     """The most elements along an axis that divide it, and that each access can move at once."""
-    widest = max([access.src[0].dtype.itemsize for access in accesses], default=4)
+    addresses = [access.src[0] for access in accesses]
+    # A 64-bit number that all the elements share, such as a length, is read by itself.
+    moved = [x for x in addresses if x.dtype.itemsize <= 4 or axis in counters_in(x)]
+    widest = max([address.dtype.itemsize for address in moved], default=4)
     return math.gcd(min(ACCESS_BYTES // widest, 8), extent(axis))
 
 

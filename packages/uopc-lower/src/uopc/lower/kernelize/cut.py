@@ -1,7 +1,7 @@
 """Cut a prepared graph into writes: shaped STOREs whose values read nothing but memory.
 
 Every BUFFER in a write is a `Place`. The graph's inputs keep their slots; run-time scalars, results
-and temporaries get new ones.
+and temporaries get new ones. A temporary of i64 is stored as i32 where its bounds allow.
 """
 
 from __future__ import annotations
@@ -10,11 +10,12 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from uopc.ir import Ops, UOp
+from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.abi import Layout, Region
 from uopc.ir.scopes import memory_root
 from uopc.lower.costs import size
 from uopc.lower.handwritten import scalars_as_buffers
+from uopc.lower.indices import is_narrow
 from uopc.lower.kernelize.homes import ASSEMBLED, RESULT, candidates, why_store
 from uopc.lower.options import Options
 
@@ -101,7 +102,10 @@ def cut(graph: UOp, options: Options) -> Cut:
             result.origins.setdefault(value, node)
             uses = stored.get(node)
             if reason := why_store(value, uses, options) if isinstance(uses, list) else uses:
-                value = result.store(value, reason)
+                kept = dtypes.i32 if reason != RESULT and is_narrow(node) else node.dtype
+                narrowed = value.cast(kept)
+                result.origins.setdefault(narrowed, node)
+                value = result.store(narrowed, reason).cast(node.dtype)
         for write in result.writes[written:]:
             result.origins[write] = node
         new[node] = value.reshape(node.shape)

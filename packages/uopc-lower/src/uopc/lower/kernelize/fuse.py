@@ -8,7 +8,9 @@ Each refusal is kept with its reason, in words for users.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final
@@ -81,6 +83,11 @@ class Group:
     def reads(self) -> set[Home]:
         return {home for nest in self.nests for home in nest.reads}
 
+    @property
+    def indirect(self) -> int:
+        """A bit for each write that it waits for by way of another group."""
+        return functools.reduce(operator.or_, [other.ancestors for other in self.needs], 0)
+
     def wait_for(self, earlier: Group) -> None:
         """Run after another group, which must not itself wait for this one."""
         self.needs[earlier] = earlier.feeds[self] = None
@@ -99,11 +106,18 @@ def fuse(cut: Cut, target: Target, options: Options) -> list[Group]:
     """The kernels, each linked to those that it needs."""
     groups: list[Group] = []
     writers: dict[Home, list[Group]] = {}
+    flags = {home for home in cut.results if home.region is Region.ARENA}
     for position, write in enumerate(cut.writes):
         group = _group(cut, write, position)
+        group.fusable &= flags.isdisjoint(group.homes)
         for home in group.nests[0].reads:
-            for writer in writers.get(home, ()):
-                group.wait_for(writer)
+            if home in writers:
+                # The last writer stands for all, so that n parts and n readers need no n² links.
+                *others, last = writers[home]
+                for other in others:
+                    last.wait_for(other)
+                writers[home] = [last]
+                group.wait_for(last)
         for home in group.homes:
             writers.setdefault(home, []).append(group)
         groups.append(group)
@@ -134,10 +148,7 @@ def _group(cut: Cut, write: UOp, position: int) -> Group:
     summed = [] if reduction is None else reduction.toposort()
     operands = {cut.places[node].home for node in summed if node.op is Ops.BUFFER}
     nest = Nest([write], position, {home}, by_home, len(nodes), reduction, operands)
-    is_flag = home.region is Region.ARENA and home in cut.results
-    return Group(
-        [nest], size(value), address.op is Ops.BUFFER and not is_flag, members=1 << position
-    )
+    return Group([nest], size(value), address.op is Ops.BUFFER, members=1 << position)
 
 
 def _merge_all(
@@ -148,22 +159,24 @@ def _merge_all(
     for group in sorted(groups, key=lambda group: group.members):
         if group in gone:
             continue
+        reads, indirect = group.reads, group.indirect
         for feeder in sorted(group.needs, key=lambda feeder: -feeder.members):
-            shared = feeder.homes & group.reads
-            if refusal := _obstacle(feeder, group, shared) or join(feeder, group):
+            shared = feeder.homes & reads
+            if refusal := _obstacle(feeder, group, shared, indirect) or join(feeder, group):
                 group.refusals |= {(home, name): refusal for home in shared}
             else:
                 _absorb(group, feeder)
                 gone.add(feeder)
+                reads, indirect = group.reads, group.indirect
     return [group for group in groups if group not in gone]
 
 
-def _obstacle(feeder: Group, group: Group, shared: set[Home]) -> str | None:
+def _obstacle(feeder: Group, group: Group, shared: set[Home], indirect: int) -> str | None:
     if not (feeder.fusable and group.fusable):
         return "a scatter, a part of a join, a check or a hand-written kernel runs alone"
     if any(home.sealed for home in shared):
         return "the value must be whole in memory"
-    if any(other.ancestors & feeder.members for other in group.needs):
+    if indirect & feeder.members:
         return "a third kernel must run between the two"
     return None
 
@@ -219,6 +232,8 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> str | None:
     inside = {home for nest in nests for home in nest.homes} & {h for n in nests for h in n.reads}
     if len(nests) > _MAX_NESTS:
         return "the kernel would have too many loop nests"
+    if sum([x.nodes for x in nests]) > MAX_BODY_NODES and all(x.reduction is None for x in nests):
+        return "the kernel would be longer than compiles quickly"
     if target.shared_bytes:
         work, nbytes = sum([x.work for x in nests]), sum([x.layout.nbytes for x in inside])
         arrays = len({home for nest in nests for home in (*nest.homes, *nest.reads)})

@@ -7,6 +7,7 @@ everything before it is settled. Every cut comes with its reason, in words for u
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from typing import Final, NamedTuple
 
@@ -31,6 +32,8 @@ _MAX_REPEATED: Final = 4
 _MAX_REPEATED_MASK: Final = 12
 # An operand with this many readers per element can be computed while it is packed, however slowly.
 _PACKED_REPEATS: Final = 256
+# So small a share of a value costs less to compute element by element than all of it in vectors.
+_SAMPLED: Final = 1 / 32
 # The time of an instruction, and of a write, in units of reading one byte per element.
 _INSTRUCTION: Final = 0.35
 _WRITE: Final = 1.5
@@ -57,6 +60,7 @@ class Use(NamedTuple):
     once: bool = True  # through those, slices and flips only
     moved: bool = False  # with its leading axis no longer first
     within: UOp | None = None  # inside this reduction
+    share: float = 1  # how many elements are read for each that there is
 
 
 def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list[Use] | str]:
@@ -106,12 +110,18 @@ def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list
 def _through(node: UOp, source: UOp, use: Use) -> Use:
     """How a view or a reduction that is read as `use` reads its source."""
     if is_reduction(node):
-        return Use(use.home, use.repeats, whole=False, once=False, within=node)
+        return Use(use.home, use.repeats, whole=False, once=False, within=node, share=use.share)
     moved = use.moved or (node.op is Ops.PERMUTE and _moves_rows(node, source))
     copies = 1 if node.op is Ops.PAD else max(size(node) / size(source), 1)
     whole = use.whole and node.op in REARRANGEMENTS
     once = use.once and (node.op in REARRANGEMENTS or node.op in (Ops.SHRINK, Ops.FLIP))
-    return Use(use.home, use.repeats * copies, whole, once, moved, use.within)
+    share = use.share * size(node) / size(source)
+    return Use(use.home, use.repeats * copies, whole, once, moved, use.within, share)
+
+
+def _is_sampled(uses: list[Use]) -> bool:
+    """Whether a gather or a stride reads so little of a value that storing it is waste."""
+    return len(uses) == 1 and uses[0].share <= _SAMPLED
 
 
 def _moves_rows(node: UOp, source: UOp) -> bool:
@@ -127,7 +137,7 @@ def _why_cut(
             return "it is a reduction with several readers"
         if uses[0].home in reducing:
             return "it is a reduction, and the loop that reads it already has one"
-        if not uses[0].once:
+        if not uses[0].once and not _is_sampled(uses):
             return "it is a reduction that is read through a broadcast, a window or an index"
         if uses[0].moved and is_contraction(node) and is_batched(node):
             return "it is a batched product, which keeps its rows in order to fuse with its inputs"
@@ -138,7 +148,7 @@ def _why_cut(
 
 def _might_cut(node: UOp, uses: list[Use]) -> bool:
     if node.op in _COMPUTED:
-        return len(uses) > 1 or uses[0].repeats > 1
+        return len(uses) > 1 or (uses[0].repeats > 1 and not _is_sampled(uses))
     # Storing what several loops read alike in their order lets them all join its loop.
     return node.op in REARRANGEMENTS and len(uses) > 1 and all(use.whole for use in uses)
 
@@ -151,11 +161,28 @@ def _is_vector_of_product(value: UOp, use: Use) -> bool:
     return size(value) == value.shape[-1] == term.shape[-1]
 
 
+def _unfolds_far(nodes: list[UOp]) -> bool:
+    """Whether one element takes more nodes than a loop body holds.
+
+    A node is computed once for each way through views that leads to it, which can double at every
+    step, as in `x[1:] * x[:-1]`.
+    """
+    ways, numbers, total = {nodes[-1]: {0}}, itertools.count(1), 0
+    for node in reversed(nodes):
+        total += len(ways[node]) * (node.op not in (Ops.CONST, Ops.RESHAPE, Ops.EXPAND))
+        if total > MAX_BODY_NODES:
+            return True
+        for source in node.src:
+            moved = ways[node] if node.op in ELEMENTWISE else {next(numbers) for _ in ways[node]}
+            ways.setdefault(source, set()).update(moved)
+    return False
+
+
 def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
     """Why storing beats recomputing, if it does, for a value whose leaves are all in memory."""
     nodes = value.toposort()
     work = instructions(nodes)
-    if work > _MAX_RECOMPUTED or any(is_reduction(node) for node in nodes):
+    if work > _MAX_RECOMPUTED or any(map(is_reduction, nodes)) or _unfolds_far(nodes):
         return "it is read more than once, and is too costly to compute again"
     loads = [node for node in nodes if node.op is Ops.BUFFER]
     if size(value) == 1 or all(

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Final, NamedTuple
 
-from uopc.ir import AddrSpace, AxisType, Ops, UOp, dtypes
+from uopc.ir import AddrSpace, AxisType, Ops, UOp
 from uopc.ir.abi import Target
 from uopc.lower.codegen.transpose import transposes
 from uopc.lower.costs import instructions, lanes_for
-from uopc.lower.indices import INDEX, extent, is_sum
+from uopc.lower.indices import extent, is_narrow, is_sum
 from uopc.lower.nests import LoopNest
 
 # A core starts about two loads or two arithmetic instructions a cycle, and one store.
@@ -136,6 +136,4 @@ class Traits:
 
 def _narrows(node: UOp) -> bool:
     """Whether the node is an address, or an index that a vector holds in 32 bits."""
-    if node.addrspace is not None or is_sum(node):
-        return True
-    return bool(node.dtype is INDEX and dtypes.i32.min <= node.vmin <= node.vmax <= dtypes.i32.max)
+    return node.addrspace is not None or is_sum(node) or is_narrow(node)
