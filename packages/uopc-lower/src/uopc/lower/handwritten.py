@@ -1,17 +1,20 @@
 """Bring a hand-written loop program to the form that scheduling leaves a generated one in.
 
-Its addresses become flat i64 indices, and its scalar PARAMs loads. A load that may be out of range
-gets a gate, since it may be hoisted out of a loop that makes no pass.
+Its addresses become flat i64 indices, and its scalar PARAMs loads. An index that may be out of
+range gets a check, as `guards.py` describes.
 """
 
 from __future__ import annotations
 
-from uopc.ir import AxisType, Ops, UOp, UOpError, verify
+from functools import lru_cache
+
+from uopc.ir import AxisType, Ops, UOp, UOpError, sink, verify
 from uopc.ir.algebra import simplify_exactly
 from uopc.ir.calls import inline_calls
 from uopc.ir.linear import Linear
 from uopc.ir.scopes import memory_root, open_ranges
-from uopc.lower.indices import INDEX, TRUE, ZERO, as_index, both, gate_of, gated, in_range, tidy
+from uopc.lower.guards import Span, Uses, guarded, is_check
+from uopc.lower.indices import INDEX, TRUE, ZERO, as_index, gate_of, gated, tidy
 
 
 def scalars_as_buffers(program: UOp, first_slot: int) -> UOp:
@@ -28,11 +31,13 @@ def scalars_as_buffers(program: UOp, first_slot: int) -> UOp:
 def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
     """The program, verified and with flat addresses."""
     verify(program, "ranged")
-    nodes = simplify_exactly(inline_calls(program)).toposort()
-    may_skip = any(node.op is Ops.RANGE and node.src[0].vmin < 1 for node in nodes)
+    program = simplify_exactly(inline_calls(program))
+    uses = Uses(program)
+    # Counts come first, since the check of a load that is hoisted out of a loop needs its count.
+    counts = [node.src[0] for node in program.toposort() if node.op is Ops.RANGE]
     new: dict[UOp, UOp] = {}
     whole: dict[UOp, UOp] = {}
-    for node in nodes:
+    for node in sink(*counts, program).toposort()[:-1]:
         src = [new[source] for source in node.src]
         is_local = node.op is Ops.RANGE and node.arg.kind is AxisType.LOCAL
         if not on_gpu and (is_local or node.op is Ops.BARRIER):
@@ -45,10 +50,12 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
                 x.src[0] if old.op is Ops.RANGE and x.op is Ops.CAST else x
                 for old, x in zip(node.src[1:], src[1:])
             ]
-        if node.op in (Ops.LOAD, Ops.STORE):
-            src[0] = _flat(src[0])
         new[node] = node.replace(src=src)
-        if node.op is Ops.REDUCE and node.src[1:]:
+        if node.op in (Ops.LOAD, Ops.STORE):
+            new[node] = _access(new[node], uses.condition(node, new))
+        elif node.op is Ops.INDEX and node.addrspace is None:
+            new[node] = _lookup(new[node], uses.condition(node, new))
+        elif node.op is Ops.REDUCE and node.src[1:]:
             whole |= {} if any(map(_is_vector, src[1:])) else {node: new[node]}
             new[node] = _by_lane(new[node])
         elif node.op is Ops.STAGE and node.src[0] in whole and any(map(_is_vector, src[1:])):
@@ -56,9 +63,13 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
             new[node] = node.replace(src=(whole[node.src[0]], *src[1:]))
         elif node.op is Ops.CMPLT and not node.shape:
             new[node] = tidy(new[node])
-        elif node.op is Ops.LOAD and may_skip and not src[0].shape:
-            new[node] = gated(new[node], both(gate_of(new[node]), _in_memory(new[node])))
-    return new[nodes[-1]]
+    return new[program]
+
+
+@lru_cache(maxsize=256)
+def may_fail(program: UOp) -> bool:
+    """Whether the program has an index that is checked when it runs."""
+    return any(map(is_check, normalize(program, on_gpu=True).toposort()))
 
 
 def _is_vector(loop: UOp) -> bool:
@@ -81,14 +92,36 @@ def _index(value: UOp) -> Linear:
     return as_index(value) or Linear.of(value.cast(INDEX))
 
 
-def _flat(address: UOp) -> UOp:
-    """An address as one index into flat memory, through any RESHAPE and partial INDEX."""
-    if address.op is Ops.INDEX and address.src[1].shape and len(address.src[0].shape) == 1:
-        return address  # a gather
-    offset, node = ZERO, address
+def _access(access: UOp, used: UOp) -> UOp:
+    """A LOAD or a STORE with a flat address, and a gate that keeps it in range."""
+    address, spans = _flat(access.src[0])
+    gate, size = gate_of(access), memory_root(address).shape[0]
+    lanes = (access if access.op is Ops.LOAD else access.src[1]).shape
+    if lanes and not address.shape:  # adjacent elements, which may run on into the next row
+        first = address.src[1]
+        each = first.expand(lanes) + UOp.arange(lanes[0], INDEX)
+        spans = [Span(each, size) if gate.shape else Span(first, size - lanes[0] + 1)]
+    return gated(access.replace(src=(address, *access.src[1:])), guarded(gate, spans, used))
+
+
+def _lookup(node: UOp, used: UOp) -> UOp:
+    """An INDEX into a table or a vector. It has no gate, so a wrong index reads element 0."""
+    table, *indices = node.src
+    fine = guarded(TRUE, map(Span, indices, table.shape), used)
+    return (
+        node if fine is TRUE else table.index(*[fine.expand(x.shape).where(x, 0) for x in indices])
+    )
+
+
+def _flat(address: UOp) -> tuple[UOp, list[Span]]:
+    """An address as one index into flat memory, and its indices with the sizes of their axes."""
+    gathers = address.op is Ops.INDEX and address.src[1].shape and len(address.src[0].shape) == 1
+    offset, node = ZERO, address.src[0] if gathers else address
+    spans: list[Span] = []
     effects: list[UOp] = []
     while node.src:
-        if node.op is Ops.INDEX and not node.src[1].shape:
+        if node.op is Ops.INDEX and not (gathers or node.src[1].shape):
+            spans += map(Span, node.src[1:], node.src[0].shape)
             stride = 1
             for axis, length in reversed(list(enumerate(node.src[0].shape))):
                 if axis + 1 < len(node.src):
@@ -101,14 +134,9 @@ def _flat(address: UOp) -> UOp:
                 f"lower: memory in a loop program may be reshaped, but not a {node.op.name}"
             )
         node = node.src[0]
+    memory = node.after(*dict.fromkeys(effects))
+    if gathers:
+        return memory.index(address.src[1]), [Span(address.src[1], node.shape[0])]
     if address.shape:
         raise UOpError(f"lower: index memory down to one element, not to the shape {address.shape}")
-    return node.after(*dict.fromkeys(effects)).index(offset.node())
-
-
-def _in_memory(load: UOp) -> UOp:
-    form = Linear.of(load.src[0].src[1])
-    if not form.fits() or gate_of(load).shape:
-        return TRUE
-    room = memory_root(load).shape[0] - (load.shape[0] - 1 if load.shape else 0)
-    return in_range(form, room)
+    return memory.index(offset.node()), spans

@@ -80,7 +80,7 @@ def lower_kernel(
         scheduler = schedule_for_gpu if on_gpu else schedule
         program = passes.done("schedule", scheduler(rows, options, *(variant or Variant(target))))
     else:
-        name = heading = re.sub(r"\W", "_", f"k_{kernel.name}", flags=re.ASCII)[:64]
+        name = heading = c_name(kernel.name)
         program = plain = passes.done("normalize", normalize(kernel.graph, on_gpu=on_gpu))
     moved = sum([x.shape[0] * x.dtype.itemsize for x in plain.toposort() if x.op is Ops.BUFFER])
     if on_gpu:
@@ -97,6 +97,11 @@ def lower_kernel(
     source = render(program, target, name, heading)
     passes.done("render", program)
     return Lowered(name, source, *_work(plain), moved)
+
+
+def c_name(name: str) -> str:
+    """A loop program's name as an identifier, whatever characters it has."""
+    return re.sub(r"\W", "_", f"k_{name}", flags=re.ASCII)[:64]
 
 
 @lru_cache(maxsize=1024)

@@ -8,9 +8,12 @@ from typing import NamedTuple, TypeVar
 from uopc.ir import Ops, UOp, UOpError, dtypes, sink
 from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Target
 from uopc.ir.calls import inline_calls
+from uopc.ir.errors import limit
+from uopc.ir.limits import MAX_COUNT, require_within_limits
 from uopc.lower.costs import size
 from uopc.lower.gpu.casts import defer_casts
-from uopc.lower.handwritten import scalars_as_buffers
+from uopc.lower.handwritten import may_fail, scalars_as_buffers
+from uopc.lower.kernelize.crop import crop
 from uopc.lower.kernelize.cut import Cut, Home, Place, cut, stored_slots
 from uopc.lower.kernelize.extract import ShapedKernel, extract
 from uopc.lower.kernelize.fuse import Group, fuse
@@ -18,7 +21,7 @@ from uopc.lower.kernelize.order import order, update_in_place
 from uopc.lower.kernelize.prepare import prepare
 from uopc.lower.kernelize.recompute import recompute_products
 from uopc.lower.kernelize.spread import spread_reductions
-from uopc.lower.kernels import Lowered, lower_kernel, lower_kernel_once
+from uopc.lower.kernels import Lowered, c_name, lower_kernel, lower_kernel_once
 from uopc.lower.memory import plan_arena
 from uopc.lower.options import Options
 from uopc.lower.passes import Observer, Passes
@@ -79,6 +82,7 @@ def run_passes(
     measure: Measure | None = None,
 ) -> Lowering:
     """What `lower` does."""
+    require_within_limits(graph)
     graph = passes.done("inline", inline_calls(graph if graph.op is Ops.SINK else sink(graph)))
     leaves = graph.toposort(enter_calls=False)
     inputs = _by_slot([(x, Layout(x.dtype, size(x))) for x in leaves if x.op is Ops.BUFFER])
@@ -87,6 +91,7 @@ def run_passes(
         launches, outputs = _loop_program(graph, inputs, len(scalars))
     else:
         launches, outputs = _kernelize(graph, target, options, donated, passes)
+    launches = [step for launch in launches for step in _with_flag(launch)]
     lowered: dict[ShapedKernel, Lowered] = {}
     for kernel in dict.fromkeys(launch.kernel for launch in launches):
         if passes.observe is None:
@@ -101,6 +106,8 @@ def run_passes(
         [launch.places[slot] for slot in lowered[launch.kernel].source.slots] for launch in launches
     ]
     offsets, arena_bytes = plan_arena([[place.home for place in places] for places in used])
+    layouts = [*filter(None, inputs), *[output.layout for output in outputs]]
+    limit(max([arena_bytes, *[x.nbytes for x in layouts]]), MAX_COUNT, "bytes in a buffer")
 
     def argument(place: Place) -> Argument:
         home = place.home
@@ -122,6 +129,21 @@ def run_passes(
     return Lowering(program, launches, used)
 
 
+def _with_flag(launch: Launch) -> list[Launch]:
+    """A loop program that checks its indices gets a flag, and a launch before it to clear that."""
+    if launch.kernel.name is None or not may_fail(launch.kernel.graph):
+        return [launch]
+    # A GPU sets no less than 32 bits atomically. A runtime reads the first byte.
+    flag = Place(Home(Layout(dtypes.u32, 1), reason="it tells whether an index was out of range"))
+    clear = ShapedKernel(sink(sink(UOp.buffer(0, dtypes.u32, 1).store(0))))
+    check = CheckArg(f"an index is out of range in {c_name(launch.kernel.name)}", "index")
+    places = [*launch.places, flag]  # FLAG_SLOT counts from the end.
+    return [
+        launch._replace(kernel=clear, places=[flag]),
+        launch._replace(places=places, check=check),
+    ]
+
+
 def _by_slot(leaves: list[tuple[UOp, _Declared]]) -> tuple[_Declared | None, ...]:
     slots: dict[int, _Declared] = {}
     for leaf, declared in leaves:
@@ -136,6 +158,7 @@ def _kernelize(
 ) -> tuple[list[Launch], list[Output]]:
     prepared, checks = prepare(graph, passes.images())
     passes.done("prepare", prepared)
+    prepared = passes.done("crop", crop(prepared, passes.images()))
     if options.opt > 0:
         prepared = passes.done("recompute", recompute_products(prepared, passes.images()))
         prepared = passes.done("spread", spread_reductions(prepared, target, passes.images()))
@@ -154,7 +177,7 @@ def _kernelize(
         needed |= group.reads - group.homes if group.fusable else group.reads
     launches = []
     for group in order(groups):
-        kernel, places = extract(writes, group, needed)
+        kernel, places = extract(writes, group, needed, target)
         if not _copies_onto_itself(kernel, places, reuses):
             check = next(filter(None, map(flags.get, group.homes)), None)
             launches.append(Launch(kernel, places, check, group, writes))

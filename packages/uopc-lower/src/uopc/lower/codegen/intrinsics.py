@@ -43,7 +43,8 @@ class Intrinsics:
     """Each method returns a C name or expression, and adds what that needs to `declarations`."""
 
     inline = "static inline __attribute__((always_inline))"
-    outline = "static"
+    outline = "static __attribute__((noinline))"
+    set_flag = "__atomic_store_n(flag, 1, __ATOMIC_RELAXED)"
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -195,6 +196,13 @@ class Intrinsics:
         a, b = self.type(old), self.type(new)
         body = (f"{b} y;", "__builtin_memcpy(&y, &x, sizeof y);", "return y;")
         return self.define(b, f"{a}_as_{b}", f"{a} x", *body)
+
+    def checked(self) -> str:
+        """`checked(fine, used, flag)` is `fine`, and sets the flag if a used index is not."""
+        truth, word = self.type(dtypes.bool), self.type(dtypes.u32)
+        parameters = f"{truth} fine, {truth} used, {word} *flag"
+        body = (f"if (!fine && used) {self.set_flag};", "return fine;")
+        return self.define(truth, "checked", parameters, *body)
 
     def prefetch(self, memory: str, index: str) -> str:
         return f"__builtin_prefetch({memory} + ({index}));"

@@ -37,6 +37,11 @@ def _is_mask(node: UOp) -> bool:
     return node.op is Ops.CMPLT and node.src[0].dtype is INDEX and node.src[1].op is Ops.CONST
 
 
+def _is_modest(form: Linear) -> bool:
+    """Whether the form can be negated, and added to its like, without wrapping around."""
+    return max(-form.low, form.high) < 1 << 61
+
+
 def _split(end: UOp) -> UOp:
     body, loop = end.src
     scopes = open_ranges(body)
@@ -49,6 +54,8 @@ def _split(end: UOp) -> UOp:
     # Lanes that a REDUCE combines have no END, and make the same passes all the same.
     inner |= {x for node in inside for x in scopes[node] if x.arg.kind is AxisType.VECTOR}
     count = Linear.of(loop.src[0])
+    if not _is_modest(count):
+        count = Linear.of(loop.src[0].maximum(0))
     start, stop, decided = ZERO, count, []
     for mask in filter(_is_mask, inside):
         form = Linear.of(mask.src[0])
@@ -60,6 +67,8 @@ def _split(end: UOp) -> UOp:
         # The mask holds in a whole pass when factor * loop < room.
         room = Linear(INDEX, fixed, form.constant + Linear(INDEX, varying).high) * -1
         room += mask.src[1].arg
+        if not _is_modest(room):
+            continue
         if factor > 0:
             stop = least(stop, (room + (factor - 1)) // factor)
         else:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Final, NamedTuple
@@ -16,19 +17,27 @@ from typing import Final, NamedTuple
 from uopc.ir import AxisType, Ops, UOp, dtypes
 from uopc.ir.abi import ALIGNMENT, Target
 from uopc.ir.constant import uniform_value
+from uopc.ir.dtype import DTYPES
+from uopc.ir.ops import ELEMENTWISE
 from uopc.ir.scopes import memory_root
 from uopc.lower.codegen.accesses import Access
 from uopc.lower.codegen.expressions import SUM, Code, expression, lanes_of, operands
 from uopc.lower.codegen.intrinsics import Intrinsics
 from uopc.lower.codegen.linearize import EFFECTS, Order, linearize
 from uopc.lower.costs import ceil_div
+from uopc.lower.guards import FLAG_SLOT, is_check
 from uopc.lower.indices import extent, is_sum
 
 _MAX_LOCAL_BYTES: Final = 2048  # The widest register file.
+_MAX_STACK_BYTES: Final = 64 << 10  # of local arrays in all, since a stack may be small
 _MAX_INLINED_TEXT: Final = 64
 _MAX_UNROLLED: Final = 256
-# A longer function is called, since copies of it would cost gcc more than the call costs the CPU.
-_MAX_INLINED_NODES: Final = 160
+# Unrolled loops within each other multiply, so the outer ones stay loops beyond this many nodes.
+_MAX_UNROLLED_NODES: Final = 1 << 15
+# A function is called if its copies in one kernel would have more operations than these. They
+# would cost gcc more than the calls cost the CPU. A very short one costs less than its call.
+_MAX_COPIED: Final = 600
+_ALWAYS_COPIED: Final = 10
 _LETTERS: Final = {AxisType.REDUCE: "k", AxisType.UPCAST: "u"}
 
 
@@ -95,9 +104,21 @@ def _stored(effect: UOp, order: Order) -> set[UOp]:
     return found
 
 
+def _unrolled(order: Order) -> set[UOp]:
+    """The ENDs of the loops that the C compiler is asked to unroll."""
+    found, lengths = set(), dict[UOp, int]()
+    for end, body in order.bodies.items():
+        loop, lengths[end] = end.src[1], sum([lengths.get(node, 1) for node in body])
+        wanted = loop.arg.kind is AxisType.UPCAST and 1 < extent(loop) <= _MAX_UNROLLED
+        if wanted and lengths[end] * extent(loop) <= _MAX_UNROLLED_NODES:
+            found.add(end)
+            lengths[end] *= extent(loop)
+    return found
+
+
 @lru_cache(maxsize=256)
 def _function(
-    language: Callable[[UOp, Target], Writer], body: UOp, name: str, target: Target
+    language: Callable[[UOp, Target], Writer], body: UOp, name: str, target: Target, copies: int
 ) -> tuple[str, tuple[str, ...]]:
     """The name of a CALL's body as a C function, and its definition after all that it needs."""
     writer = language(body, target)
@@ -106,9 +127,11 @@ def _function(
     types = [writer.c.type(parameter.dtype, lanes_of(parameter)) for parameter in parameters]
     writer.codes = {parameter: Code(f"x{parameter.arg.slot}") for parameter in parameters}
     writer.body(order.top)
-    name = f"{name}_{types[0]}"
+    size = sum([node.op in ELEMENTWISE and node.op is not Ops.BITCAST for node in order.top])
+    is_copied = size <= _ALWAYS_COPIED or size * copies <= _MAX_COPIED
+    name = f"{name}_{types[0]}{'' if is_copied else '_shared'}"
     listed = ", ".join(f"{kind} x{slot}" for slot, kind in enumerate(types))
-    storage = writer.c.inline if len(order.top) <= _MAX_INLINED_NODES else writer.c.outline
+    storage = writer.c.inline if is_copied else writer.c.outline
     head = f"{storage} {writer.c.type(body.dtype, lanes_of(body))} {name}({listed}) {{"
     text = "\n".join([head, *writer.lines, f"  return {writer.codes[body].text};", "}"])
     return name, (*writer.c.declarations, text)
@@ -124,6 +147,9 @@ class Writer:
         self.c = self.intrinsics(target)
         self.accesses: dict[UOp, Access] = {}
         self.order = linearize(root, self.sources)
+        self.nodes = [x for body in (self.order.top, *self.order.bodies.values()) for x in body]
+        self.calls = Counter(node.src[0] for node in self.nodes if node.op is Ops.CALL)
+        self.unrolled = _unrolled(self.order)
         self.codes: dict[UOp, Code] = {}
         self.lines: list[str] = []
         self.depth = 1
@@ -141,38 +167,39 @@ class Writer:
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
 
-    def buffers(self) -> dict[UOp, str]:
-        """Name the BUFFERs in use, and return the declaration of each, in the order of slots."""
-        nodes = [node for body in (self.order.top, *self.order.bodies.values()) for node in body]
-        written = {memory_root(node) for node in nodes if node.op is Ops.STORE}
+    def buffers(self) -> dict[int, str]:
+        """Name the BUFFERs in use, and return the declaration for each slot, in their order."""
+        written = {memory_root(node) for node in self.nodes if node.op is Ops.STORE}
         used = [node for node in self.order.top if node.op is Ops.BUFFER]
-        declared = {}
+        checks = any(map(is_check, self.nodes))
+        declared = {FLAG_SLOT: f"{self.c.type(dtypes.u32)} *failed"} if checks else {}
         for position, buffer in enumerate(sorted(used, key=lambda x: x.arg.slot)):
             const, stem = ("", "out") if buffer in written else ("const ", "in")
             self.codes[buffer] = Code(f"{stem}{position}")
-            declared[buffer] = f"{const}{self.c.type(buffer.dtype)} *{stem}{position}"
+            declared[buffer.arg.slot] = f"{const}{self.c.type(buffer.dtype)} *{stem}{position}"
         return declared
 
     def source(
-        self, name: str, heading: str, start: str, parameters: str, buffers: Iterable[UOp]
+        self, name: str, heading: str, start: str, parameters: str, slots: Iterable[int]
     ) -> Source:
         """The lines as a function, whose symbol is `name` and a hash of all its text."""
         text = "\n".join([f"({parameters}) {{", *self.lines, "}\n"])
         declarations = tuple(self.c.declarations)
         whole = "\n".join([*declarations, heading, start, text])
         symbol = f"{name}_{hashlib.blake2b(whole.encode(), digest_size=6).hexdigest()}"
-        slots = tuple([buffer.arg.slot for buffer in buffers])
-        return Source(symbol, f"// {heading}\n{start}{symbol}{text}", declarations, slots, 1, 0)
+        text = f"// {heading}\n{start}{symbol}{text}"
+        return Source(symbol, text, declarations, tuple(slots), 1, 0)
 
     def allocate(self, allocations: Iterable[UOp]) -> int:
         """Declare the ALLOCs, and return how much scratch space they take."""
-        taken = 0
+        taken = on_stack = 0
         for number, memory in enumerate(allocations):
             dtype, size = memory.dtype, max(memory.shape[0], 1)
             mine = [x for x in self.accesses.values() if memory_root(x.memory) is memory]
             lanes, *others = {access.lanes * access.in_vectors for access in mine} or {0}
             element, name = self.c.type(dtype), f"local{number}"
-            if size * dtype.itemsize > _MAX_LOCAL_BYTES:
+            on_stack += size * dtype.itemsize * (size * dtype.itemsize <= _MAX_LOCAL_BYTES)
+            if size * dtype.itemsize > _MAX_LOCAL_BYTES or on_stack > _MAX_STACK_BYTES:
                 name = f"block{number}"
                 self.line(f"{element} *{name} = ({element} *)(scratch + {taken});")
                 taken += ceil_div(size * dtype.itemsize, ALIGNMENT) * ALIGNMENT
@@ -238,15 +265,22 @@ class Writer:
         given = [self.codes[source] for source in operands(node)]
         if node.op is not Ops.CALL:
             return expression(node, given, self.c)
+        texts = ", ".join(code.text for code in given)
+        if is_check(node):  # A statement of its own, which no condition around its use can skip.
+            return self.named(node, Code(f"{self.c.checked()}({texts}, failed)"))
         language: Callable[[UOp, Target], Writer] = type(self)
-        name, declarations = _function(language, node.src[0], node.arg.name, self.c.target)
+        body = node.src[0]
+        name, declarations = _function(
+            language, body, node.arg.name, self.c.target, self.calls[body]
+        )
         self.c.declarations.update(dict.fromkeys(declarations))
-        return Code(f"{name}({', '.join(code.text for code in given)})")
+        return Code(f"{name}({texts})")
 
     def loop(self, end: UOp) -> None:
         loop, outer = end.src[1], dict(self.codes)
         count, kind = self.codes[loop.src[0]].at(SUM), self.c.type(loop.dtype)
         name = f"{_LETTERS.get(loop.arg.kind, 'i')}{self.depth + len(self.threads) - 1}"
+        name += "_" * (name in DTYPES)  # The ninth loop must not hide the type i8.
         if end in self.threads:
             position = self.threads.index(end)
             name, inner = (
@@ -258,7 +292,7 @@ class Writer:
             self.codes[loop] = Code(name)
             self.body(self.order.bodies[end])
             return
-        if loop.arg.kind is AxisType.UPCAST and 1 < extent(loop) <= _MAX_UNROLLED:
+        if end in self.unrolled:
             self.line(f"{self.unroll} {extent(loop)}")
         self.line(f"for ({kind} {name} = 0; {name} < {count}; {name}++) {{")
         self.codes[loop] = Code(name)

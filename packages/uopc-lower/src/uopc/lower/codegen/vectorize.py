@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from typing import Final
 
 from uopc.ir import AddrSpace, AxisType, Ops, UOp, UOpError, dtypes
+from uopc.ir.dtype import convert
 from uopc.ir.linear import Linear
 from uopc.ir.ops import ELEMENTWISE
 from uopc.ir.scopes import open_ranges
+from uopc.lower.guards import in_all_lanes, is_check
 from uopc.lower.indices import (
     INDEX,
     TRUE,
@@ -21,6 +23,7 @@ from uopc.lower.indices import (
     gate_of,
     gated,
     greatest,
+    is_narrow,
     lane_offsets,
     least,
 )
@@ -30,6 +33,7 @@ MAX_LANES: Final = 64
 _NARROW: Final = dtypes.i32
 _NARROWABLE: Final = frozenset(
     {Ops.ADD, Ops.MUL, Ops.MAX, Ops.FLOORDIV, Ops.FLOORMOD, Ops.CMPLT, Ops.CMPNE, Ops.WHERE}
+    | {Ops.AND, Ops.OR, Ops.XOR, Ops.SHL, Ops.SHR}
 )
 
 
@@ -80,7 +84,7 @@ def _narrowed(scalar: UOp) -> UOp:
 
 
 def _fits_narrow(node: UOp) -> bool:
-    return bool(node.dtype is not INDEX or _NARROW.min <= node.vmin <= node.vmax <= _NARROW.max)
+    return node.dtype is not INDEX or is_narrow(node)
 
 
 class _Lanes:
@@ -126,21 +130,57 @@ class _Lanes:
             return node  # Its LOAD or STORE takes it apart.
         if op in (Ops.LOAD, Ops.STORE) and node.src[0].op is Ops.INDEX:
             return self.access(node, lane)
+        if is_check(node):  # If one lane is out of range, none is accessed.
+            body, fine, used = node.src
+            return node.replace(src=(body, in_all_lanes(self.new[fine]), self.new[used]))
         if op not in ELEMENTWISE or node.shape:
             raise UOpError(f"lower: a {op.name} cannot depend on a VECTOR range")
         if op is Ops.CMPLT and (count := self.lanes_below(node, lane)) is not None:
             return _prefix(count, lanes)
         if op is Ops.CAST:
-            value = self.new[node.src[0]]
+            value = self.new[node.src[0]].expand((lanes,))
+            if node.dtype.is_float and is_narrow(node.src[0]):
+                value = value.cast(_NARROW)  # Only AVX-512 converts vectors of i64.
             keeps_narrow = node.dtype is INDEX and value.dtype is _NARROW
             return value if keeps_narrow else value.cast(node.dtype)
+        if op in (Ops.CMPLT, Ops.CMPNE) and (compared := self.narrow_comparison(node, lane)):
+            return node.replace(src=compared)
         narrow = op in _NARROWABLE and all(map(_fits_narrow, (node, *node.src)))
         return node.replace(src=[self.operand(x, lanes, narrow=narrow) for x in node.src])
 
+    def narrow_comparison(self, node: UOp, lane: UOp) -> list[UOp] | None:
+        """The operands as i32, if an i64 is only wide by what all lanes share, such as a length.
+
+        That scalar is clamped to just beyond the bounds of the rest, which changes no outcome.
+        """
+        if all(map(_fits_narrow, node.src)):
+            return None
+        own, shared = ZERO, ZERO
+        for side, sign in zip(node.src, (1, -1)):
+            form = Linear.of(side)
+            if lane not in self.scopes[side] or is_narrow(side) or not form.fits():
+                form = Linear(INDEX, {side: 1})
+            varying = {term: k for term, k in form.terms.items() if lane in self.scopes[term]}
+            own += Linear(INDEX, varying) * sign
+            shared += (form - Linear(INDEX, varying)) * sign
+        # Of `own + shared < 0`, either part may change sides. One way keeps a bare i64 as it is.
+        flipped, lanes = shared.fits(), extent(lane)
+        own, shared = (own * -1, shared) if flipped else (own, shared * -1)
+        low, high = own.low - 1, own.high + 1
+        if not (own.terms and shared.fits() and _NARROW.min <= low <= high <= _NARROW.max):
+            return None
+        # In an i32, parts of the sum may wrap around.
+        parts = [(self.operand(term, lanes, narrow=True), k) for term, k in own.terms.items()]
+        first, *others = [x if k == 1 else x * convert(k, _NARROW) for x, k in parts]
+        scalars = [Linear(INDEX, {self.new[term]: k}) for term, k in shared.terms.items()]
+        clamped = sum(scalars, ZERO + shared.constant).node().maximum(low).minimum(high)
+        operands = [sum(others, first), clamped.cast(_NARROW).expand((lanes,))]
+        return operands[::-1] if flipped else operands
+
     def split(self, index: UOp, lane: UOp) -> tuple[Linear, list[int]] | None:
-        """An index as a scalar and a constant offset for each lane."""
+        """An index as a scalar and a constant offset for each lane. An i64 may wrap around."""
         form = Linear.of(index)
-        if not form.fits():
+        if index.dtype is not INDEX and not form.fits():
             return None
         base = ZERO + form.constant
         for term, factor in form.terms.items():
@@ -154,7 +194,7 @@ class _Lanes:
         """How many leading lanes a comparison keeps, if it keeps no others."""
         if node.op is not Ops.CMPLT or not node.src[0].dtype.is_int:
             return None
-        left, right = (self.split(side, lane) for side in node.src)
+        left, right = (self.split(x, lane) if Linear.of(x).fits() else None for x in node.src)
         if left and right and left[1] == list(range(extent(lane))) and not any(right[1]):
             count = right[0] - left[0]
             return count if count.fits() else None

@@ -15,7 +15,8 @@ class CUDAIntrinsics(Intrinsics):
     """A vector is a run of elements that is loaded or stored at once. It has no arithmetic."""
 
     inline = "static __device__ __forceinline__"
-    outline = "static __device__"
+    outline = "static __device__ __attribute__((noinline))"
+    set_flag = "atomicCAS(flag, 0u, 1u)"
 
     def type(self, dtype: DType, lanes: int = 0) -> str:
         if not lanes:

@@ -18,6 +18,7 @@ from uopc.ir.dtype import HALVES
 from uopc.ir.linear import Linear
 from uopc.ir.scopes import memory_root, open_ranges
 from uopc.lower.gpu.limits import MAX_BLOCK_THREADS, MAX_BLOCKS, WARP
+from uopc.lower.guards import unchecked
 from uopc.lower.indices import INDEX, TRUE, both, by_depth, extent, gate_of, gated
 from uopc.lower.passes import rebuilt
 
@@ -43,7 +44,8 @@ def addend_of(store: UOp) -> UOp | None:
     """x, if the store is `m[i] = m[i] + x`."""
     address, value = store.src[:2]
     for old, addend in (value.src, value.src[::-1]) if value.op is Ops.ADD else ():
-        if old.op is Ops.LOAD and old.src[0] is address and gate_of(old) in (TRUE, gate_of(store)):
+        is_same = old.op is Ops.LOAD and old.src[0] is address
+        if is_same and unchecked(gate_of(old)) in (TRUE, unchecked(gate_of(store))):
             return addend
     return None
 

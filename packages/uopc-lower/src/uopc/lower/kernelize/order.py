@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 
+from uopc.ir import Ops
 from uopc.ir.abi import ALIGNMENT, Region
+from uopc.lower.handwritten import may_fail
 from uopc.lower.kernelize.cut import Cut, Home
 from uopc.lower.kernelize.fuse import Group
 
@@ -24,6 +26,8 @@ def update_in_place(cut: Cut, groups: list[Group], donated: Collection[int]) -> 
         for home in group.homes:
             first_writer.setdefault(home, group)
     checks = [first_writer[home] for home in cut.results if home.region is Region.ARENA]
+    calls = {x: x.nests[0].writes[0] for x in groups if x.nests[0].writes[0].op is Ops.CALL}
+    checks += [group for group, call in calls.items() if may_fail(call.src[0])]
     reuses: dict[Home, Home] = {}
     taken: set[Home] = set()
     for result in cut.results:
