@@ -112,7 +112,7 @@ def test_a_loop_program_gives_the_buffers_that_it_stores_to(uopc):
     [
         ("compile missing.uir", "missing.uir: No such file"),
         ("compile .", "Is a directory"),
-        ("compile a.npy", "a.npy: line 1"),
+        ("compile a.npy", "a.npy is not the UTF-8 text of a .uir program"),
         ("compile product.uir --emit cuda --target avx2", "does not go with --target avx2"),
         ("compile product.uir --emit c --target sm_80", "does not go with --target sm_80"),
         ("compile product.uir --emit spread --opt 0", "no stage 'spread'; --emit takes c, cuda"),

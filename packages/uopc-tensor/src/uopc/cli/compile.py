@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Final
 
 from uopc.ir import Ops, ParseError, UOp, parse, sink, to_uir
 from uopc.ir.abi import Program, Target
+from uopc.ir.text.syntax import MAX_CHARACTERS
 from uopc.lower import Options, lower
 from uopc.lower.account import Stage
 from uopc.lower.outline import outline
@@ -24,6 +26,9 @@ _GPUS: Final = {
     "sm_90": Target(isa="sm_90", fma=True, threads=132, shared_bytes=227 << 10),
 }
 _FIRST_OF_A_KERNEL: Final = ("rangeify", "normalize")
+# A control character near the start, in what has no UTF-16 byte-order mark.
+_BINARY: Final = re.compile(rb"(?!\xff\xfe|\xfe\xff).{0,256}?[\x00-\x08]", re.DOTALL)
+_ONNX: Final = "for an ONNX model, use uopc export"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,10 +46,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def read_program(file: str) -> UOp:
     """The program in a file, as a SINK."""
+    with nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb") as stream:
+        data = stream.read(MAX_CHARACTERS + 1)  # Enough for `parse` to see that it is too long.
     try:
-        graph = parse(sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes())
+        graph = parse(data)
     except ParseError as error:
-        raise ValueError(f"{'standard input' if file == '-' else file}: {error}") from None
+        name = "standard input" if file == "-" else file
+        if len(data) <= MAX_CHARACTERS and _BINARY.match(data):
+            raise ValueError(f"{name} is not the UTF-8 text of a .uir program; {_ONNX}") from None
+        hint = f"; {_ONNX}" * file.lower().endswith(".onnx")
+        raise ValueError(f"{name}: {error}{hint}") from None
     return graph if graph.op is Ops.SINK else sink(graph)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import tokenize
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -13,8 +14,10 @@ from numpy.typing import NDArray
 
 from uopc.cli.compile import read_program
 from uopc.ir import DType, dtypes
-from uopc.ir.abi import CHECK_ERRORS, Layout, Number
+from uopc.ir.abi import CHECK_ERRORS, Layout, Number, Program
 from uopc.ir.abi.files import replacing
+from uopc.ir.errors import limit
+from uopc.ir.limits import steps
 from uopc.lower import Options
 from uopc.tensor import arrays
 from uopc.tensor.builds import Build
@@ -24,6 +27,7 @@ from uopc.tensor.values import Value, kind_of
 
 SUMMARY = "Run a .uir program on .npy arrays."
 
+_MAX_STEPS: Final = 10**12  # A product of two 8192 × 8192 matrices takes about half as many.
 _BOOLS: Final = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -40,9 +44,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     graph, name = read_program(arguments.file), device_name(None)
+    limit(steps(graph), _MAX_STEPS, "steps, which are terms of sums and passes of loops")
     device = open_device(name)
     build = Build(graph, device, Options(opt=current().opt), frozenset())
     program = build.program
+    limit(_host_bytes(program), _memory_bytes(), "bytes, which is all of this machine's memory")
     layouts = {slot: layout for slot, layout in enumerate(program.inputs) if layout}
     params = {slot: dtype for slot, dtype in enumerate(program.scalars) if dtype}
     _require_count("input", [_type(x) for x in layouts.values()], arguments.inputs)
@@ -79,6 +85,17 @@ def run(arguments: Namespace) -> None:
             print(result)
 
 
+def _host_bytes(program: Program) -> int:
+    layouts = [*program.inputs, *[x.layout for x in program.outputs if x.reuses is None]]
+    scratch = max([kernel.scratch_bytes for kernel in program.kernels], default=0)
+    working = 0 if program.target.shared_bytes else program.arena_bytes + scratch
+    return working + sum([layout.nbytes for layout in layouts if layout])
+
+
+def _memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def _type(layout: Layout) -> str:
     return f"{layout.dtype}[{layout.size}]"
 
@@ -104,12 +121,12 @@ def _load(file: str, layout: Layout, device: str) -> Value:
 
 
 def _read_array(file: str) -> NDArray[Any]:
-    with open(file, "rb") as stream:
-        try:
-            array: NDArray[Any] = np.lib.format.read_array(stream, allow_pickle=False)
-        except (ValueError, EOFError, SyntaxError, tokenize.TokenError) as error:
-            raise ValueError(f"{file} is not a .npy array of numbers ({error})") from None
-    return array
+    """The array, mapped, so that nothing is read or allocated for one of the wrong size."""
+    try:
+        with np.errstate(over="raise"):
+            return np.asarray(np.lib.format.open_memmap(file, mode="r"))
+    except (ValueError, EOFError, ArithmeticError, SyntaxError, tokenize.TokenError) as error:
+        raise ValueError(f"{file} is not a .npy array of numbers ({error})") from None
 
 
 def _number(text: str, dtype: DType) -> Number:
