@@ -73,6 +73,18 @@ def test_the_first_index_beyond_the_end_fails(name, machine):
         agrees(sink(program), machine, [far])
 
 
+@pytest.mark.parametrize("machine", MACHINES)
+def test_an_index_in_a_loop_that_makes_no_pass_does_not_fail(machine):
+    outer, inner = range_(UOp.param(1, i64), 0), range_(4, 1)
+    store = y.index(n).store(x.index(inner).load() + x.index(n).load())
+    beside = UOp.alloc(0, f32, 1).after(outer, inner).index(0).store(0)
+    for body in (y.after(outer).index(n).store(1), sink(store, beside).end(inner)):
+        program = lowered(sink(body.end(outer)), machine)
+        raw = [bytes(64)] * len(program.inputs)
+        errors = [TOOLCHAINS[machine].run(program, raw, [16, count]).error for count in (0, 1)]
+        assert list(map(type, errors)) == [type(None), IndexError]
+
+
 def test_adjacent_elements_must_all_be_in_range():
     graph = sink(y.index(0).store(UOp(Ops.LOAD, (x.index(n),), 8)))
     assert [agrees(graph, "host", [at]) for at in (-1, 0, 8, 9)] == [True, False, False, True]

@@ -12,7 +12,7 @@ from typing import Final
 from uopc.ir.errors import limit
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
-from uopc.ir.scopes import MAX_LOOP_DEPTH, closed_ranges, open_ranges
+from uopc.ir.scopes import MAX_LOOP_DEPTH, closed_ranges, nest_around, open_ranges
 
 # A training step of a hundred transformer layers has about a tenth as many nodes.
 MAX_INLINED_NODES: Final = 500_000
@@ -69,16 +69,13 @@ def _passes(program: UOp) -> Iterator[int]:
     for node in scopes:
         if node.op in (Ops.LOAD, Ops.PARAM) or not unknown.isdisjoint(node.src):
             unknown.add(node)
-    # For each node, the deepest nest that it is used in: each loop, and its passes in all.
-    around: dict[UOp, tuple[tuple[UOp, int], ...]] = {}
+    deepest: dict[UOp, tuple[UOp, ...]] = {}  # of the nests that a node is used in
     for node, ranges in reversed(scopes.items()):
-        nest = around.pop(node, ())
-        while nest and nest[-1][0] not in ranges:
-            nest = nest[:-1]
+        nest = nest_around(deepest.pop(node, ()), ranges)
         for loop in closed_ranges(node):
-            count = loop.src[0].vmin if loop.src[0] in unknown else loop.src[0].vmax
-            nest = (*nest, (loop, max(count, 1) * (nest[-1][1] if nest else 1)))
+            nest = (*nest, loop)
             limit(len(nest), MAX_LOOP_DEPTH, "nested loops")
-            yield nest[-1][1]
+            counts = [each.src[0] for each in nest]
+            yield math.prod([max(x.vmin if x in unknown else x.vmax, 1) for x in counts])
         for source in node.src:
-            around[source] = max(nest, around.get(source, ()), key=len)
+            deepest[source] = max(nest, deepest.get(source, ()), key=len)

@@ -42,6 +42,13 @@ def closed_ranges(node: UOp) -> list[UOp]:
     return sorted(node.src[1:], key=lambda loop: loop.arg.idx) if node.op in CLOSERS else []
 
 
+def nest_around(nest: tuple[UOp, ...], ranges: frozenset[UOp]) -> tuple[UOp, ...]:
+    """The loops that a node with these open ranges runs in, if it is used in those of `nest`."""
+    while nest and nest[-1] not in ranges:
+        nest = nest[:-1]
+    return nest
+
+
 def memory_root(address: UOp) -> UOp:
     """The BUFFER or ALLOC behind an address, a view or an AFTER."""
     while address.src:

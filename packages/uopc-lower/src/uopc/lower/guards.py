@@ -15,18 +15,18 @@ from typing import Final, NamedTuple
 from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.effects import has_effect
 from uopc.ir.linear import Linear
-from uopc.ir.scopes import closed_ranges, open_ranges
+from uopc.ir.scopes import closed_ranges, nest_around, open_ranges
 from uopc.lower.indices import INDEX, TRUE, ZERO, both
 
 # The slot of the flag. No node stands for it, so setting it does not order loads and stores.
 FLAG_SLOT: Final = -1
 _CHECKED: Final = "checked"
-# A value that is used within more sets of loops than these is taken to be always used.
-_MAX_USES: Final = 8
+# A value that is used in more nests of loops than these is taken to be always used.
+_MAX_USES: Final = 32
 # A proof looks at no more terms than these, so that it takes a bounded time.
 _MAX_TERMS: Final = 64
 
-_Uses = set[frozenset[UOp]]
+_Nest = tuple[UOp, ...]
 
 
 class Span(NamedTuple):
@@ -123,30 +123,33 @@ def _keeps_value(node: UOp) -> bool:
 
 
 class Uses:
-    """When each value is used. A load may be hoisted out of a loop that then makes no pass."""
+    """When each node is used. A load or a check may be hoisted out of a loop that makes no pass."""
 
     def __init__(self, program: UOp) -> None:
         self.scopes = open_ranges(program)
-        self.positions = {node: position for position, node in enumerate(self.scopes)}
-        self.nodes = list(self.scopes)
-        doubtful = {x for x in self.scopes if x.op is Ops.RANGE and x.src[0].vmin < 1}
-        # For each node, the sets of such loops of which all must make a pass for it to be used.
-        self.uses: dict[UOp, _Uses] = {}
+        # For each node, the nests of loops that it is used in.
+        self.nests: dict[UOp, dict[_Nest, None]] = {program: {(): None}}
         for node, ranges in reversed(self.scopes.items()):
-            if node.dtype is dtypes.void or len(self.uses[node]) > _MAX_USES:
-                self.uses[node] = {frozenset()}
+            if node.dtype is dtypes.void:  # An effect that is hoisted happens all the same.
+                self.nests[node] = {nest_around(x, ranges): None for x in self.nests[node]}
+            if len(self.nests[node]) > _MAX_USES:
+                self.nests[node] = {(): None}
             for position, source in enumerate(node.src):
-                around = doubtful & ranges.union(() if position else closed_ranges(node))
-                self.uses.setdefault(source, set()).update(x | around for x in self.uses[node])
+                closed = () if position else closed_ranges(node)
+                nests = self.nests.setdefault(source, {})
+                nests |= {(*nest, *closed): None for nest in self.nests[node]}
 
     def condition(self, node: UOp, new: Mapping[UOp, UOp]) -> UOp:
         """Whether the node is used, as far as the counts show that are in `new` and in scope."""
-        ways = []
-        for loops in self.uses[node]:
-            counts = {x.src[0] for x in loops - self.scopes[node] if x.src[0] in new}
-            known = [x for x in counts if self.scopes[x] <= self.scopes[node] and not has_effect(x)]
-            if not known:
+        ways, ranges = [], self.scopes[node]
+        for nest in self.nests[node]:
+            tests = [
+                new[count] > 0
+                for loop in nest
+                if (count := loop.src[0]).vmin < 1 and count in new
+                if loop in ranges or (self.scopes[count] <= ranges and not has_effect(count))
+            ]
+            if not tests:
                 return TRUE
-            ways.append(sorted(map(self.positions.__getitem__, known)))
-        tests = [[new[self.nodes[at]] > 0 for at in way] for way in sorted(ways)]
-        return functools.reduce(operator.or_, [functools.reduce(both, each) for each in tests])
+            ways.append(functools.reduce(both, tests))
+        return functools.reduce(operator.or_, dict.fromkeys(ways))
