@@ -87,6 +87,7 @@ class Guards:
 
     def __init__(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._scope: dict[str, Any] = {**_SCOPE, "Miss": Miss, "READ_ERRORS": trust.READ_ERRORS}
+        self._constants: dict[int, str] = {}
         self._lines: list[str] = []
         self._notes: list[tuple[str, str]] = []
         self._done: set[tuple[Any, ...]] = set()
@@ -165,7 +166,7 @@ class Guards:
         if mark in self._done:
             return ""
         self._done.add(mark)
-        constant = self._constant(key) if "{1}" in template else ""
+        constant = self._constant(key, literal=True) if "{1}" in template else ""
         return template.format(self._places[id(owner)].variable, constant)
 
     def _add(self, value: Any, expression: str, path: str) -> None:
@@ -208,8 +209,11 @@ class Guards:
         self._lines.append(f"  if not ({test}): return Miss({len(self._lines)}, {found})")
         self._notes.append((path, before))
 
-    def _constant(self, value: object) -> str:
-        self._scope[name := f"c{len(self._scope)}"] = value
+    def _constant(self, value: object, *, literal: bool = False) -> str:
+        if literal and type(value) is int and value.bit_length() < 32:
+            return repr(value)
+        name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
+        self._scope[name] = value
         return name
 
 

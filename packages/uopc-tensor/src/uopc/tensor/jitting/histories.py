@@ -18,7 +18,8 @@ from uopc.tensor.values import CONSTANT, DERIVED, KEY, Operation, Value, operati
 class Histories:
     """The operations that lead to a graph's roots, for those that can still be differentiated.
 
-    Their operands are numbered: the graph's inputs, then its numbers, and then its roots.
+    Their operands are numbered: the graph's inputs, then its numbers, and then its roots. The
+    `sourceless` roots, such as the gradient of a sum, lead to no parameter and so never expire.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -26,6 +27,7 @@ class Histories:
         self._numbers = [value for value in order if not value.kind.device]
         # For each operation: the slots of its operands, those that it is derived from, its roots.
         self._groups: list[tuple[Operation, list[int], frozenset[int], list[int]]] = []
+        self.sourceless: set[int] = set()
         live = {
             at: k for k, at in enumerate(graph.roots) if order[at].role and not order[at].expired
         }
@@ -54,6 +56,7 @@ class Histories:
             nodes.append(node)
             origins.append(origin)
         device = order[graph.roots[0]].kind.device
+        self.sourceless = set(groups.pop(frozenset(), ()))
         for origin, members in groups.items():
             operation, used = operation_on_used("jit", sink(*members.values()), device)
             self._groups.append((operation, used, origin, list(members)))

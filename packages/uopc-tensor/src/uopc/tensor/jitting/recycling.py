@@ -5,12 +5,12 @@ While nothing else refers to a value or a gradient, nobody can tell it from a ne
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any, Final
 
 from uopc.tensor.jitting.tracing import Recording
 from uopc.tensor.plans import Plan
 from uopc.tensor.realize import ALONE, references
-from uopc.tensor.values import DERIVED
 
 # State that a plan cannot update in place alternates between two buffers, if it is this small.
 # Beyond it, allocating costs little beside the kernel, and a spare would hold much memory.
@@ -23,15 +23,14 @@ class Recycler:
     A run picks its buffers from a row: the inputs, the old gradients', the spares, and new ones.
     """
 
-    def __init__(self, recording: Recording, plan: Plan) -> None:
+    def __init__(self, recording: Recording, plan: Plan, expired: list[bool]) -> None:
         graph, places = recording.graph, plan._places
         self._plan, self._graph = plan, graph
         self._written = [write.slot for write in recording.writes]
         self._cleared = [slot for slot, root in recording.gradients_set if root is None]
         graded = {slot: root for slot, root in recording.gradients_set if root is not None}
         self._graded = list(graded)
-        roles = [graph.order[graph.roots[root]].role for root in graded.values()]
-        self._states = [(role, role == DERIVED) for role in roles]
+        self._states = [(graph.order[graph.roots[k]].role, expired[k]) for k in graded.values()]
 
         inputs, outputs = len(graph.inputs), len(plan._outputs)
         columns = {place: slot for place, (_, slot) in enumerate(plan._outputs) if slot is not None}
@@ -39,8 +38,10 @@ class Recycler:
         in_use = {*plan._overwritten, *[place - outputs for place in places]}
         homes = [(slot, places[root]) for slot, root, _ in recording.writes]
         homes += [(inputs + k, places[root]) for k, root in enumerate(graded.values())]
+        users = Counter(place for _, place in homes)
         for column, place in homes[len(self._written) :]:
-            columns.setdefault(place, column)
+            if users[place] == 1:  # Equal gradients share a buffer, so it is never their own.
+                columns.setdefault(place, column)
         # Each value whose new elements land in another buffer than its own, and their place.
         self._moved = [
             (k, place) for k, (own, place) in enumerate(homes) if columns.get(place) != own
@@ -58,9 +59,12 @@ class Recycler:
         columns |= {place: inputs + len(graded) + len(kinds) + k for k, place in enumerate(fresh)}
         self._columns = [columns[place] for place in range(len(columns))]
 
+        # The buffers that this run or the next overwrites.
+        taken = {*self._columns[:outputs], *self._alternating}
+        self._reused = [k for k, (own, _) in enumerate(homes) if own in taken]
         # The values, the gradients and the buffers each have an owner. `inputs` holds some too.
         self._unshared = [ALONE + 1] * (len(homes) + len(graded))
-        self._unshared += [ALONE + 2] * len(self._written) + [ALONE + 1] * len(graded)
+        self._unshared += [ALONE + 1 + (k < len(self._written)) for k in self._reused]
 
     def run(self, handles: list[Any], inputs: list[Any], numbers: list[Any]) -> list[Any] | None:
         """Run and return the buffers, or do nothing if an old value can still be seen."""
@@ -72,11 +76,13 @@ class Recycler:
         if [(value.role, value.expired) for value in values] != self._states:
             return None
         held = [handles[slot]._value for slot in self._written] + values
-        held += gradients + [value.data for value in held]
+        held += gradients + [held[position].data for position in self._reused]
         del gradients, values
         if references(held) != self._unshared:
             return None
-        row = inputs + held[len(held) - len(self._graded) :] + self._spares
+        start = len(self._written)
+        row = inputs + [value.data for value in held[start : start + len(self._graded)]]
+        row += self._spares
         row += map(self._plan._device.allocate, self._sizes)
         outputs = [row[column] for column in self._columns]
         changes: list[tuple[object, str, object]] = []

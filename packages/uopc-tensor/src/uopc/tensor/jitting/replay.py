@@ -46,13 +46,14 @@ class Replay:
         device = roots[0].kind.device if roots else device_name(None)
         self._plan = plan = plan_for(graph, device, frozenset(w.slot for w in recording.writes))
         self._constants = inputs[count:]
-        self._roots = [(root.kind, root.role, place) for root, place in zip(roots, plan._places)]
-        self._histories = Histories(graph)
+        self._histories = histories = Histories(graph)
+        expired = [x.role == DERIVED and k not in histories.sourceless for k, x in enumerate(roots)]
+        self._roots = [(x.kind, x.role, *rest) for x, *rest in zip(roots, expired, plan._places)]
         keeps_roles = all(
             inputs[slot].role == roots[root].role != DERIVED for slot, root, _ in recording.writes
         )
         simple = keeps_roles and not self._histories
-        self._recycler = Recycler(recording, plan) if simple else None
+        self._recycler = Recycler(recording, plan, expired) if simple else None
         self._only_reads = simple and not (recording.writes or recording.gradients_set)
         self._unwritten = set(range(len(roots))) - {write.root for write in recording.writes}
         self._gradient_slots = {root: slot for slot, root in recording.gradients_set}
@@ -101,7 +102,7 @@ class Replay:
         """Run with `LOCK` held, giving each tensor that changes a new value."""
         recording, plan = self.recording, self._plan
         values = [handle._value for handle in found[: recording.variables]]
-        roots = [_new_value(kind, role, None) for kind, role, _ in self._roots]
+        roots = [_new_value(kind, role, expired) for kind, role, expired, _ in self._roots]
         if self._histories:
             self._histories.attach(roots, values + constants, numbers)
         value_counts, buffer_counts = references(values), references(inputs)
@@ -110,7 +111,7 @@ class Replay:
             if max(value_counts[slot], buffer_counts[slot]) > ALONE + 1:
                 inputs[slot] = inputs[slot].copy()
         outputs = plan._allocate(inputs)
-        for value, (_, _, place) in zip(roots, self._roots):
+        for value, place in zip(roots, plan._places):
             value.data = outputs[place]
         changes: list[tuple[object, str, object]] = []
         for slot, root, _ in recording.writes:
@@ -142,14 +143,14 @@ class Replay:
         if leaf.root in self._gradient_slots:
             return found[self._gradient_slots[leaf.root]]._grad
         if (tensor := made.get(leaf.root)) is None:
-            kind, role, place = self._roots[leaf.root]
-            tensor = made[leaf.root] = Tensor._of(_new_value(kind, role, outputs[place]))
+            kind, role, expired, place = self._roots[leaf.root]
+            tensor = made[leaf.root] = Tensor._of(_new_value(kind, role, expired, outputs[place]))
         if leaf.base is not None:
             mark_view(tensor, self._filled(leaf.base, found, outputs, made))
         return tensor
 
 
-def _new_value(kind: Kind, role: int, data: Any) -> Value:
+def _new_value(kind: Kind, role: int, expired: bool, data: Any = None) -> Value:
     value = Value(kind, role, data)
-    value.expired = role == DERIVED
+    value.expired = expired
     return value
