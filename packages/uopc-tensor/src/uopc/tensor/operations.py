@@ -32,7 +32,7 @@ def apply(
         key = (*key, *static.items(), *exact)
     operation = _KNOWN.get(key)
     if operation is None:
-        operation = _trace(function, operands, static, device)
+        operation = build_operation(function, operands, static, device)
         if len(_KNOWN) >= _MAX_OPERATIONS:
             _KNOWN.clear()
         _KNOWN[key] = operation
@@ -56,7 +56,7 @@ def results(whole: Value) -> list[Value]:
     ]
 
 
-def _trace(
+def build_operation(
     function: Function, operands: Sequence[Value], static: Mapping[str, Hashable], device: str
 ) -> Operation:
     name = getattr(function, "__name__", "operation").strip("_")

@@ -21,6 +21,7 @@ from uopc.tensor.handle import Upload
 from uopc.tensor.jitting import trust
 from uopc.tensor.jitting.reach import MAX_ARRAY_BYTES, UNKNOWN, Reach
 from uopc.tensor.jitting.trust import UnprovenError
+from uopc.tensor.operations import build_operation
 
 # Each takes some microseconds to watch. A model of a thousand layers runs a tenth as many.
 MAX_INSTRUCTIONS: Final = 1_000_000
@@ -67,6 +68,7 @@ class Watch:
         self.reach, self.uploads = reach, uploads
         self.failure: str | None = None
         self.instructions = 0
+        self._building: types.FrameType | None = None
         self._nested: dict[int, types.CodeType] = {}
         self._heard = False
 
@@ -102,7 +104,15 @@ class Watch:
 
     def _on_call(self, frame: types.FrameType, event: str, _: object) -> Any:
         self._heard = True
-        return self.attempt(self._enter, frame)
+        if self._building is None and frame.f_code is build_operation.__code__:
+            # An operation is built once and then looked up, with `jit` or without.
+            self._building, frame.f_trace_lines = frame, False
+            return self._on_built
+        return None if self._building else self.attempt(self._enter, frame)
+
+    def _on_built(self, frame: types.FrameType, event: str, _: object) -> None:
+        if event == "return":
+            self._building = None
 
     def _enter(self, frame: types.FrameType) -> Any:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))

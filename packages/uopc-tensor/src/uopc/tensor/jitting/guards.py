@@ -138,6 +138,14 @@ class Guards:
         if expression:
             self._line(expression, failure.format(self.path(owner)))
 
+    def require_of_all(
+        self, owners: Sequence[object], template: str, failure: str, key: object
+    ) -> None:
+        """The same of a tuple of objects. One loop over them is quicker than a line for each."""
+        if owners:
+            names = "".join(f"{self._places[id(owner)].variable}, " for owner in owners)
+            self._line(template.format(f"({names})", self._constant(key)), failure)
+
     def compiled(self, wanted: Sequence[object], *call: Any) -> Check:
         """The check, once the call has ended. Each place must still hold the very same object."""
         for variables in self._distinct.values():

@@ -51,7 +51,7 @@ _IMPURE: Final = re.compile(
 _REFLECTIVE: Final = re.compile(
     r"builtins\.((get|has|set|del)attr|vars|dir)$|_?operator\.(attrgetter|methodcaller)$"
     r"|builtins\.\w+\.(__(getattribute|[sd]e[tl]attr|reduce|reduce_ex|getstate)__|format(_map)?)$"
-    r"|uopc\.tensor\.walk\b"
+    r"|uopc\.tensor\.walk\.survey$"
 )
 
 _PLAIN: Final = frozenset([type(None), type(...), bool, int, float, complex, str, bytes, range])
