@@ -95,7 +95,7 @@ def _copies(vectors: int, cycles: float) -> int:
 def _dot(traits: Traits, axis: UOp) -> Choice:
     lanes = traits.lanes(axis)
     vectors, step = ceil_div(extent(axis), lanes), traits.term.cycles(axis, lanes) + 0.5
-    copies = _copies(vectors, step)
+    copies = _copies(vectors, traits.term.along(axis).cycles(axis, lanes) + 0.5)
     others = [other for other in traits.summed if other is not axis]
     each = volume(others) * (ceil_div(vectors, copies) * max(copies * step, LATENCY / 2) + 1)
     cycles = volume(traits.parallel) * (each + copies + ACROSS_LANES + traits.epilogue.cycles())

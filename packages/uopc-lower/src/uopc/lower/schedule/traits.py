@@ -41,10 +41,15 @@ class Part:
     """Some nodes of a nest: an operand, the term of its reduction, or its epilogue."""
 
     def __init__(self, nodes: list[UOp], nest: LoopNest) -> None:
+        self._nodes, self._nest = nodes, nest
         self.axes = {node for node in nodes if node.op is Ops.RANGE}
         nodes = [node for node in nodes if not nest.loops.isdisjoint(nest.scopes[node])]
         self.accesses = {node: nest.accesses[node] for node in nodes if node in nest.accesses}
         self.instructions = instructions(node for node in nodes if not is_sum(node))
+
+    def along(self, axis: UOp) -> Part:
+        """What is left in a loop over `axis` once the rest is hoisted."""
+        return Part([x for x in self._nodes if axis in self._nest.scopes[x]], self._nest)
 
     def cycles(self, axis: UOp | None = None, lanes: int = 1, walk: UOp | None = None) -> float:
         """For one vector along `axis`, or for one scalar. A map's loop over `walk` holds it."""
