@@ -53,6 +53,7 @@ TOO_MUCH = {
         f"%x = const 1\n%y = expand %x, (0, {2**40}, {2**40})",
     ],
     "bytes in a buffer": [f"%x = buffer {2**62}\n%y = add %x, 1"],
+    "1,024 lanes": [f"%x = buffer 4\n%i = arange {2**30}\n%at = index %x, %i\n%put = store %at, 1"],
     "number of a slot": [f"%x = buffer 1 : slot={2**40}", f"%x = param : slot={2**40}"],
     "bytes of scratch memory": [f"%s = alloc {2**62}\n%at = index %s, 0\n%put = store %at, 1"],
 }

@@ -20,6 +20,7 @@ MAX_INLINED_NODES: Final = 500_000
 MAX_LOOP_PROGRAM_NODES: Final = 100_000
 MAX_SLOT: Final = 1_000_000  # A program has a table with a place for every slot up to its last.
 MAX_COUNT: Final = 2**63 - 1  # Elements, bytes and passes are counted in an i64.
+MAX_VECTOR_LANES: Final = 1024  # Their C names each lane. No register has more than 64.
 MAX_SCRATCH_BYTES: Final = 2**40
 
 
