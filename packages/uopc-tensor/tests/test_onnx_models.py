@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from uopc.tensor import Tensor, dtypes, jit, plan, settings
 
 onnx = pytest.importorskip("onnx")
 
+import released_onnx_run  # noqa: E402
 from onnx import numpy_helper, parser  # noqa: E402
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
@@ -412,3 +414,23 @@ def test_a_missing_extra_is_named():
     code = "import sys; sys.modules['onnx'] = None; import uopc.onnx"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "pip install onnx" in done.stderr
+
+
+def test_a_checkpoint_of_the_first_release_resumes_though_other_weights_are_trained():
+    pytest.importorskip("safetensors")
+    frozen = Path(__file__).with_name("checkpoint_v1_onnx.safetensors")
+    run = released_onnx_run.Run()
+    weights = run.net.parameters
+    assert list(weights) == ["gain", "w", "b", "inner"]
+    run.step()  # Loading must undo this, also for the weights that the file lacks.
+    info = nn.load_checkpoint(frozen, run.model, optimizer=run.optimizer)
+    weights["gain"].requires_grad = weights["inner"].requires_grad = False
+    assert [run.step() for _ in range(4)] == pytest.approx(info["next losses"], rel=1e-5)
+
+    weights["gain"].requires_grad = weights["inner"].requires_grad = True
+    run.step()
+    assert abs(weights["gain"].item() - 1.5) == pytest.approx(0.05, rel=1e-4)
+    state = nn.state_dict(run.model)
+    del state["net.parameters.gain"]
+    with pytest.raises(ValueError, match="gain is missing"):
+        nn.load_state_dict(run.model, state)

@@ -173,15 +173,15 @@ def _from_version_1(
 ) -> dict[str, Tensor]:
     """Version 1 named a parameter by its position, and had b1 and b2 to the power of the steps.
 
-    It did not find what only a model's code refers to. Such parameters start afresh.
+    The parameters that it did not know start afresh.
     """
-    members = list(layout.members())
-    hidden = set() if model is None else model.indirect
+    own = [label for labels in layout.labels for label in labels]
     positions = [name for name in saved if not name.startswith(("groups.", "powers."))]
-    is_whole = not positions or any(name.endswith(f".{len(members) - 1}") for name in positions)
-    known = [label for _, _, label, _ in members if is_whole or label not in hidden]
+    known = own if model is None else _known_to_version_1(own, positions, model)
     labels = {str(position): label for position, label in enumerate(known)}
+    dropped, fresh = set(known) - set(own), set(own) - set(known)
     result = _relabelled({name: saved[name] for name in positions}, labels)
+    result = {name: x for name, x in result.items() if name.partition(".")[2] not in dropped}
     result |= {name: tensor for name, tensor in saved.items() if name.startswith("groups.")}
     if sum(name.startswith("groups.") for name in saved) != len(layout.groups):
         raise ValueError("the state does not fit the optimizer: it has another number of groups")
@@ -192,9 +192,21 @@ def _from_version_1(
         elif kind == "steps" and f"powers.{label}" in saved and f"groups.{label}" in saved:
             count = _count(saved[f"groups.{label}"], saved[f"powers.{label}"])
             result[name] = Tensor(np.isin(layout.labels[int(label)], known) * count, dtypes.i64)
-        elif label in hidden and label not in known:
+        elif label in fresh and not name.startswith(_OF_GROUPS):
             result[name] = tensor.zeros_like()
     return result
+
+
+def _known_to_version_1(labels: list[str], positions: list[str], model: Survey) -> list[str]:
+    """The parameters that the same program had then. Those behind code, only if listed by hand."""
+    for former in model.formers:
+        labels = [label for label in labels if label not in former.added]
+        kept = [name for name in former.names if name in model.tensors]
+        at = labels.index(kept[0]) if kept and kept[0] in labels else 0
+        if labels[at : at + len(kept)] == kept:
+            labels[at : at + len(kept)] = former.names
+    is_whole = not positions or any(name.endswith(f".{len(labels) - 1}") for name in positions)
+    return [label for label in labels if is_whole or label not in model.indirect]
 
 
 def _count(settings: Tensor, powers: Tensor) -> int:

@@ -91,6 +91,11 @@ def prepare(
 ) -> tuple[Finish, Unmatched]:
     """Check that `state` fits, but for the optional names. Returns a function that loads it."""
     tensors, given, steps = dict(model.tensors), _checked(state), []
+    for former in model.formers if strict and given else ():
+        if all(name in given for name in former.names) and given.keys().isdisjoint(former.added):
+            dropped = set(former.names) - tensors.keys()
+            given = {name: x for name, x in given.items() if name not in dropped}
+            given |= {name: x for name, x in former.added.items() if name in tensors}
     for path, keeper in reversed(model.keepers.items()):  # A schedule holds its optimizer.
         assert isinstance(keeper, Trainer)
         start = f"{path}." if path else ""

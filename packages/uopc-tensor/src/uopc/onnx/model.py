@@ -18,6 +18,7 @@ from uopc.onnx.limits import budget
 from uopc.onnx.values import as_tensor
 from uopc.tensor import Tensor, dtypes, settings
 from uopc.tensor.devices import device_name
+from uopc.tensor.walk import Former
 
 
 class Model:
@@ -42,7 +43,13 @@ class Model:
         graph.outputs = list(self.outputs)  # A name may be listed twice.
         if undefined := graph.needs():
             raise ValueError(f"the graph reads {min(undefined)!r} before anything defines it")
+        arrays = passes.float_arrays(graph) if trainable else []
         self.parameters = passes.take_parameters(graph) if trainable else {}
+        added = self.parameters.keys() - arrays
+        self._former = Former(
+            [f"parameters.{name}" for name in arrays],
+            {f"parameters.{name}": self.parameters[name].detach() for name in added},
+        )
         passes.join_log_sum_exp(graph)
         passes.precompute(graph)
         passes.pack(graph)

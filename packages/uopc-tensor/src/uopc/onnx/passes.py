@@ -49,6 +49,13 @@ def take_parameters(graph: Graph) -> dict[str, Tensor]:
     return parameters
 
 
+def float_arrays(graph: Graph) -> list[str]:
+    """The initializers that the first release trained, which its checkpoints therefore hold."""
+    read = {x for node in graph.nodes for at, x in enumerate(node.inputs) if _is_setting(node, at)}
+    floats = [name for name, x in graph.constants.items() if x.dtype.is_float and x.shape]
+    return [name for name in floats if name not in read]
+
+
 def _nested(graph: Graph) -> list[Graph]:
     graphs = [graph]
     for each in graphs:

@@ -43,6 +43,17 @@ class Keeper:
 
 
 @dataclass
+class Former:
+    """How a model's parameters differ from those that the first release gave it, and saved.
+
+    That release had the `names`, in this order. The `added` were constants with these elements.
+    """
+
+    names: list[str]
+    added: dict[str, Tensor]
+
+
+@dataclass
 class Survey:
     """What a model holds, by path.
 
@@ -54,6 +65,7 @@ class Survey:
     keepers: dict[str, Keeper] = field(default_factory=dict)
     indirect: set[str] = field(default_factory=set)
     constants: set[str] = field(default_factory=set)
+    formers: list[Former] = field(default_factory=list)
 
     def is_constant(self, path: str) -> bool:
         """Whether a path is one that a model or a state may lack."""
@@ -164,6 +176,11 @@ class _Walk:
             traits = self.traits[type(value)] = _traits(value)
         if traits.package in _MACHINERY:
             route |= _IN_MACHINERY
+        if isinstance(value, Former):
+            full = functools.partial(joined, path.rpartition(".")[0])
+            added = {full(name): tensor for name, tensor in value.added.items()}
+            self.found.formers.append(Former(list(map(full, value.names)), added))
+            return []
         if isinstance(value, Keeper):
             if route & (_IN_VARIABLE | _OPAQUE):
                 return []
