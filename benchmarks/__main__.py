@@ -1,8 +1,9 @@
-"""Time uopc beside its peers, and print Markdown tables of the ratios against their targets.
+"""Time uopc beside its peers, and print Markdown tables of their times and ratios.
 
-Every peer has a process of its own, and they take turns. A figure is the median call of a peer's
-best round. Results are compared first, and a peer that disagrees gets no figure. The exit status
-is 1 if uopc fails or disagrees; a missed target is only reported. UOPC_* settings are passed on.
+Every peer has a process of its own, and they take turns. A time is the median of a peer's rounds,
+and a ratio the median of those within each round. Results are compared first, and a peer that
+disagrees gets no figure. The exit status is 1 if uopc fails or disagrees. UOPC_* settings are
+passed on.
 
     python -m benchmarks speed kernels -w matmul,mlp -p torch,numpy --quick
 """

@@ -18,46 +18,34 @@ from collections.abc import Sequence
 
 from benchmarks import roofline
 from benchmarks.race import QUIET_CORES, Remote
-from benchmarks.report import Report, number, verdict
+from benchmarks.report import Report, number, ratio_text
 from uopc.models.files import Files, Weights
 
 MODELS = ("distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 DTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 PROMPT = "The history of the steam engine begins in the first century, when Hero of Alexandria"
 CHECKED, TIMED, LONG_PROMPT = 32, 10, 128  # Tokens.
-CAPACITY = 1024  # Of the cache that uopc makes for so few tokens.
 MILLI, MEGA = 1e3, 1e-6
-TITLES = (
-    *("uopc", "transformers", "ratio", "target", "met"),
-    *("reading", "share", "target", "met"),
-    *("peak MB", "target", "met"),
-    *("prompt", "theirs"),
-)
+TITLES = ("uopc", "transformers", "ratio", "reading", "share", "peak MB", "prompt", "theirs")
 
 
 class RemoteDecoder(Remote):
     module = "benchmarks.peers.decoders"
 
 
-def sizes(files: Files) -> tuple[int, int]:
-    """The bytes of a model's weights, without GPT-2's stored masks, and of its cache."""
+def weight_bytes(files: Files) -> int:
+    """The bytes of a model's weights, without GPT-2's stored masks."""
     weights, config = 0, files.config("config.json")
     for file, key in Weights(files, config, prefix="")._places.values():
         stored = file.get_slice(key)
         if not key.endswith(".attn.bias"):
             weights += math.prod(stored.get_shape()) * int(stored.get_dtype()[-2:]) // 8
-    if "n_embd" in config.settings:
-        width = config.size("n_layer") * config.size("n_embd")
-    else:
-        heads = config.size("num_attention_heads")
-        width = config.size("num_hidden_layers") * config.size("num_key_value_heads", heads)
-        width *= config.size("head_dim", config.size("hidden_size") // heads)
-    return weights, 2 * 4 * width * CAPACITY
+    return weights
 
 
 def measure(report: Report, name: str, rounds: int) -> None:
     files = Files(name)
-    prompt, (weights, cache) = files.tokenizer().encode(PROMPT).ids, sizes(files)
+    prompt, weights = files.tokenizer().encode(PROMPT).ids, weight_bytes(files)
     long_prompt = (prompt * LONG_PROMPT)[:LONG_PROMPT]
     read = roofline.reading(weights, int(os.environ.get("UOPC_THREADS") or 0) or None)
     with RemoteDecoder("uopc") as ours, RemoteDecoder("transformers") as theirs:
@@ -95,10 +83,10 @@ def measure(report: Report, name: str, rounds: int) -> None:
         name.rpartition("/")[2],
         number(own, MILLI),
         f"{number(rival, MILLI)} {DTYPES[best]}",
-        *verdict(ratio(best), 2),
+        ratio_text(ratio(best)),
         number(reading, MILLI),
-        *verdict(ratio("reading"), 0.75),
-        *verdict(peak * MEGA, round((1.3 * weights + cache) * MEGA + 150), at_most=True),
+        ratio_text(ratio("reading")),
+        number(peak, MEGA),
         number(first["uopc"], MILLI),
         f"{number(first[best_first], MILLI)} {DTYPES[best_first]}",
     )

@@ -6,13 +6,14 @@ Only one process runs at a time. The others are stopped, since a library's idle 
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import pickle
 import signal
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -131,14 +132,27 @@ def disagreements(results: Mapping[str, Array]) -> dict[str, str]:
 
 @dataclass
 class Outcome:
-    """Each peer's seconds per call (the median of its best round), and why any has none.
+    """Each peer's median seconds per call in each round, and why any peer has none.
 
-    `disturbed` has the peers that never had the machine to themselves.
+    `disturbed` has the peers that shared the machine in most of their rounds.
     """
 
-    times: dict[str, float] = field(default_factory=dict)
+    rounds: dict[str, list[float]] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
     disturbed: set[str] = field(default_factory=set)
+
+    @property
+    def times(self) -> dict[str, float]:
+        return {name: statistics.median(rounds) for name, rounds in self.rounds.items()}
+
+    def ratio(self, own: str, others: Iterable[str]) -> float | None:
+        """The best other's time ÷ `own`'s. The host's speed swings, so it is taken by rounds."""
+        medians = [
+            statistics.median(map(operator.truediv, self.rounds[name], self.rounds[own]))
+            for name in others
+            if name in self.rounds and own in self.rounds
+        ]
+        return min(medians, default=None)
 
 
 def race(workload: Workload, entrants: Sequence[Remote], effort: Effort) -> Outcome:
@@ -150,26 +164,21 @@ def race(workload: Workload, entrants: Sequence[Remote], effort: Effort) -> Outc
             except PeerError as error:
                 outcome.problems[remote.name] = str(error)
     outcome.problems |= disagreements(results)
-    outcome.disturbed = results.keys() - outcome.problems.keys()
-    running = [remote for remote in entrants if remote.name in outcome.disturbed]
-    best = outcome.times
+    running = [each for each in entrants if each.name in results.keys() - outcome.problems.keys()]
+    shared: dict[str, list[float]] = {}
     for _ in range(effort.rounds):
-        for remote in list(running):
+        for remote in running:
             try:
                 calls, others = remote.ask("times", effort.seconds)
             except PeerError as error:
                 outcome.problems[remote.name] = str(error)
-                best.pop(remote.name, None)
-                running.remove(remote)
-                continue
-            best[remote.name] = min(statistics.median(calls), best.get(remote.name, np.inf))
-            if others < QUIET_CORES:
-                outcome.disturbed.discard(remote.name)
-        limit = max(HOPELESS * min(best.values(), default=0), effort.seconds)
-        running = [
-            remote
-            for remote in reversed(running)
-            if best[remote.name] < limit or remote.name in outcome.disturbed
-        ]
-    outcome.disturbed &= best.keys()
+                outcome.rounds.pop(remote.name, None)
+            else:
+                outcome.rounds.setdefault(remote.name, []).append(statistics.median(calls))
+                shared.setdefault(remote.name, []).append(others)
+        times = outcome.times
+        outcome.disturbed = {x for x in times if statistics.median(shared[x]) >= QUIET_CORES}
+        limit = max(HOPELESS * min(times.values(), default=0), effort.seconds)
+        hopeful = outcome.disturbed.union(name for name in times if times[name] < limit)
+        running = [remote for remote in reversed(running) if remote.name in hopeful]
     return outcome

@@ -19,7 +19,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks import workloads
-from benchmarks.report import Report, number, verdict
+from benchmarks.report import Report, number
 from benchmarks.workloads import CNN, LARGE_GPT, MLP, SMALL_GPT, Workload
 from uopc import distributed, nn
 from uopc.examples import gpt, mnist
@@ -96,7 +96,7 @@ def main(arguments: list[str]) -> int:
         return 0
     names = [name for name in STEPS if any(part in name for part in arguments or [""])]
     report.write(METHOD.format(COMPARED_STEPS))
-    report.table(names, "workload", "1 process", "2 ranks", "moving", "waiting", "losses", "met")
+    report.table(names, "workload", "1 process", "2 ranks", "moving", "waiting", "losses")
     agreed = True
     for name in names:
         one, two = launch([], name), launch([mpiexec, "-n", "2"], name)
@@ -107,7 +107,6 @@ def main(arguments: list[str]) -> int:
             *(number(side["seconds"], 1e3) for side in (one, two)),
             *(f"{share:.1%}" for share in two["shares"]),
             f"{error:.1e}",
-            verdict(error, TOLERANCE, at_most=True)[2],
         )
     return 0 if agreed else 1
 

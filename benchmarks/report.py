@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 NUMBER_WIDTH = 7
@@ -63,32 +63,22 @@ class Report:
             self._notes.clear()
 
 
-def verdict(value: float | None, target: float, *, at_most: bool = False) -> tuple[str, str, str]:
-    """The cells for a figure, its target, and whether it meets that."""
-    bound = f"{'≤' if at_most else '≥'} {target:.3g}"
-    if value is None:
-        return "-", bound, "-"
-    met = value <= target if at_most else value >= target
-    return (f"{value:.2f}" if value < 100 else f"{value:.0f}"), bound, "yes" if met else "MISSED"
+def ratio_text(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
 
 
-def draw_chart(path: Path, title: str, ratios: Sequence[tuple[str, float, float]]) -> None:
-    """A bar for each (workload, ratio, target), in the format that the file's name implies."""
+def draw_chart(path: Path, title: str, ratios: Mapping[str, float]) -> None:
+    """A bar for each workload's ratio, in the format that the file's name implies."""
     matplotlib = importlib.import_module("matplotlib")
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "uopc", "font.size": 9})
     size = (7.5, 1.3 + 0.3 * len(ratios))
     figure = importlib.import_module("matplotlib.figure").Figure(size, layout="constrained")
     axes = figure.subplots()
-    names, values, targets = zip(*ratios)
-    colours = ["#2a7ab0" if value >= target else "#d9893d" for _, value, target in ratios]
-    axes.barh(names, values, color=colours, height=0.65)
-    axes.scatter(targets, names, marker="|", s=220, color="black", zorder=3, label="target")
-    for name, value, target in ratios:
-        place = (max(value, target), name)
-        axes.annotate(f"{value:.2f}×", place, (6, 0), textcoords="offset points", va="center")
+    bars = axes.barh(list(ratios), list(ratios.values()), color="#2a7ab0", height=0.65)
+    axes.bar_label(bars, fmt="{:.2f}×", padding=6)
     axes.axvline(1, color="grey", linewidth=0.8, linestyle="--", label="level with the best peer")
     axes.set(title=title, xlabel="best peer's time ÷ uopc's time")
-    axes.set(xlim=(0, 1.12 * max(*values, *targets, 1)), ylim=(len(ratios) - 0.5, -0.5))
+    axes.set(xlim=(0, 1.12 * max(*ratios.values(), 1)), ylim=(len(ratios) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False, markerscale=0.7)
+    figure.legend(loc="outside lower center", frameon=False)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import importlib.util
 import os
@@ -16,8 +15,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from benchmarks import roofline
-from benchmarks.race import QUIET_CORES, ROOT, Effort, PeerError, Remote, environment, race, remotes
-from benchmarks.report import Report, number, verdict
+from benchmarks.race import (
+    QUIET_CORES,
+    ROOT,
+    Effort,
+    Outcome,
+    PeerError,
+    Remote,
+    environment,
+    race,
+    remotes,
+)
+from benchmarks.report import Report, number, ratio_text
 from benchmarks.sweep import sweep
 from benchmarks.workloads import (
     CNN,
@@ -35,19 +44,19 @@ from uopc.ir.abi import Kernel
 
 MILLI, MEGA, GIGA = 1e3, 1e-6, 1e-9
 MEMORY_LIMIT = 6 << 30  # A T×T buffer is then an error, and not the end of the machine's memory.
-DISTURBED = "~ and ? mark what was timed beside other work. Charts and summaries leave it out."
+DISTURBED = "~ marks what was timed beside other work. Charts and summaries leave it out."
 
 
 @dataclass
 class Context:
-    """What was asked for. `ratios` collects the main table's (workload, ratio, target)."""
+    """What was asked for. `ratios` collects those of the main table."""
 
     report: Report
     rivals: Sequence[str]
     effort: Effort
     patterns: Sequence[str] = ()
     seed: int = 0
-    ratios: list[tuple[str, float, float]] = field(default_factory=list)
+    ratios: dict[str, float] = field(default_factory=dict)
 
     def chosen(self, workloads: Iterable[Workload]) -> list[Workload]:
         patterns = self.patterns or [""]
@@ -74,30 +83,30 @@ def _ratio(above: float | None, below: float | None) -> float | None:
 
 def _compare(
     context: Context, workloads: Iterable[Workload], names: Sequence[str]
-) -> list[tuple[str, float, float]]:
+) -> dict[str, float]:
     """Race the first name against the others."""
-    ratios = []
+    ratios = {}
     with remotes(names) as entrants:
-        for workload in context.table(workloads, *names, "ratio", "target", "met"):
+        for workload in context.table(workloads, *names, "ratio"):
             outcome = race(workload, entrants, context.effort)
-            times, problems = outcome.times, outcome.problems
-            best = min((times[name] for name in names[1:] if name in times), default=None)
-            ratio = _ratio(best, times.get(names[0]))
+            ratio = outcome.ratio(names[0], names[1:])
             if ratio and not outcome.disturbed:
-                ratios.append((workload.name, ratio, workload.target))
-            cells = [
-                "failed" if name in problems else number(times.get(name), MILLI) for name in names
-            ]
-            value, target, met = verdict(ratio, workload.target)
-            marked = ["~" * (name in outcome.disturbed) + cell for name, cell in zip(names, cells)]
-            context.report.row(
-                workload.name, *marked, value, target, "?" if outcome.disturbed else met
-            )
-            if outcome.disturbed:
-                context.report.note(DISTURBED)
-            for name, message in problems.items():
-                context.report.problem(name, workload.name, message)
+                ratios[workload.name] = ratio
+            _add_row(context.report, workload, names, outcome, ratio)
     return ratios
+
+
+def _add_row(
+    report: Report, workload: Workload, names: Sequence[str], outcome: Outcome, ratio: float | None
+) -> None:
+    times = {name: number(outcome.times.get(name), MILLI) for name in names}
+    times |= dict.fromkeys(outcome.problems, "failed")
+    cells = ["~" * (name in outcome.disturbed) + times[name] for name in names]
+    report.row(workload.name, *cells, ratio_text(ratio))
+    if outcome.disturbed:
+        report.note(DISTURBED)
+    for name, message in outcome.problems.items():
+        report.problem(name, workload.name, message)
 
 
 def speed(context: Context) -> None:
@@ -111,21 +120,17 @@ def eager(context: Context) -> None:
     """training steps without jit, against eager PyTorch"""
     text = "Milliseconds per step. The ratio is eager PyTorch's time ÷ uopc's."
     context.report.heading("Without jit", text)
-    workloads = [dataclasses.replace(MLP, target=0.5), dataclasses.replace(SMALL_GPT, target=1.0)]
-    _compare(context, workloads, ["uopc-eager", *{"torch"}.intersection(context.rivals)])
+    _compare(context, [MLP, SMALL_GPT], ["uopc-eager", *{"torch"}.intersection(context.rivals)])
 
 
 def untuned(context: Context) -> None:
     """a seeded sweep of random shapes"""
-    text = f"Milliseconds per call, for seed {context.seed}. Targets are 80% of those for the kind."
+    text = f"Milliseconds per call, for seed {context.seed}."
     context.report.heading("Untuned shapes", text)
     if ratios := _compare(context, sweep(context.seed), ["uopc", *context.rivals]):
-        met = sum(ratio >= target for _, ratio, target in ratios)
-        mean = statistics.geometric_mean(ratio for _, ratio, _ in ratios)
-        name, lowest, _ = min(ratios, key=lambda row: row[1])
+        mean, name = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
         context.report.write(
-            f"\n{met} of {len(ratios)} meet their target. The geometric mean is {mean:.2f}, "
-            f"and the lowest is {lowest:.2f} ({name})."
+            f"\nThe geometric mean is {mean:.2f}, and the lowest is {ratios[name]:.2f} ({name})."
         )
 
 
@@ -141,13 +146,8 @@ def searched(context: Context) -> None:
     ):
         for workload in context.table(TABLE, "opt 1", "opt 2", "gain"):
             outcome = race(workload, [default, search], context.effort)
-            times = {each.name: outcome.times.get(each.name) for each in (default, search)}
-            cells = ["~" * (x in outcome.disturbed) + number(times[x], MILLI) for x in times]
-            report.row(workload.name, *cells, number(_ratio(*times.values())))
-            if outcome.disturbed:
-                report.note(DISTURBED)
-            for name, message in outcome.problems.items():
-                report.problem(name, workload.name, message)
+            gain = outcome.ratio(search.name, [default.name])
+            _add_row(report, workload, [default.name, search.name], outcome, gain)
 
 
 def compiling(context: Context) -> None:
@@ -193,19 +193,6 @@ def compiling(context: Context) -> None:
             str(len({kernel.symbol for kernel in launched})),
         )
 
-    def against(workload: Workload, name: str, other: Workload) -> float | None:
-        return _ratio(cold.get(("uopc", workload.name)), cold.get((name, other.name)))
-
-    goals = {
-        "MLP's first step ÷ JAX's": (against(MLP, "jax", MLP), 2),
-        "small GPT's first step ÷ JAX's": (against(SMALL_GPT, "jax", SMALL_GPT), 1.5),
-        "small GPT's warm start, seconds": (warm.get(SMALL_GPT.name), 1),
-        "24 layers ÷ 2 layers": (against(deep, "uopc", SMALL_GPT), 12),
-    }
-    report.table(list(goals), "figure", "value", "target", "met")
-    for label, (value, target) in goals.items():
-        report.row(label, *verdict(value, target, at_most=True))
-
 
 def memory(context: Context) -> None:
     """peak memory beside PyTorch's, and attention over 16,384 positions"""
@@ -219,7 +206,7 @@ def memory(context: Context) -> None:
     names = ["uopc", *{"torch"}.intersection(context.rivals)]
     titles = [title for name in names for title in (name, f"{name} imports")]
     workloads = [MLP, CNN, SMALL_GPT, LARGE_GPT, long, *gradients]
-    for workload in context.table(workloads, *titles, "target", "met"):
+    for workload in context.table(workloads, *titles):
         cells: dict[str, float] = {}
         for name in names:
             with context.noting(name, workload), Remote(name) as remote:
@@ -229,8 +216,7 @@ def memory(context: Context) -> None:
                 if workload.trains:  # The first step creates the optimizer's state.
                     remote.ask("times", context.effort.seconds)
                 cells[name] = remote.ask("peak_bytes") * MEGA
-        goal = verdict(cells.get("uopc"), 300, at_most=True)[1:] if workload is long else ("", "")
-        context.report.row(workload.name, *(number(cells.get(title)) for title in titles), *goal)
+        context.report.row(workload.name, *(number(cells.get(title)) for title in titles))
 
 
 @contextlib.contextmanager
@@ -250,7 +236,7 @@ def sharing(context: Context) -> None:
         "Mean milliseconds per step: on one thread alone, and on all beside one busy process.\n"
         "Idle is the share of a core used in the half second after a step.",
     )
-    titles = ("one thread", "beside", "ratio", "target", "met", "idle", "torch's ratio")
+    titles = ("one thread", "beside", "ratio", "idle", "torch's ratio")
     seconds = 2 * context.effort.seconds
     for workload in context.table([MLP, CNN, SMALL_GPT], *titles):
         alone: dict[str, float] = {}
@@ -271,17 +257,15 @@ def sharing(context: Context) -> None:
                 disturbed |= others > QUIET_CORES
                 if name == "uopc":
                     idle = f"{shared.ask('idle_share', 0.5):.1%}"
-        *figures, met = verdict(_ratio(beside.get("uopc"), alone.get("uopc")), 1.3, at_most=True)
         if disturbed:
             context.report.note(DISTURBED)
         context.report.row(
             workload.name,
             number(alone.get("uopc"), MILLI),
             number(beside.get("uopc"), MILLI),
-            *figures,
-            "?" if disturbed else met,
+            "~" * disturbed + ratio_text(_ratio(beside.get("uopc"), alone.get("uopc"))),
             idle,
-            number(_ratio(beside.get("torch"), alone.get("torch"))),
+            ratio_text(_ratio(beside.get("torch"), alone.get("torch"))),
         )
 
 

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from random import Random
 
 from benchmarks.workloads import Shape, Workload, attention, convolution, rows
 
-SHARE_OF_TARGET = 0.8  # An untuned shape should come within 20% of the target for its kind.
-
 
 def sweep(seed: int) -> list[Workload]:
     """Each is large enough that kernels, and not a peer's dispatch, take the time."""
     random = Random(seed)
     families = (_products, _rows, _attentions, _convolutions, _sums)
-    return [
-        dataclasses.replace(workload, target=workload.target * SHARE_OF_TARGET)
-        for family in families
-        for workload in family(random)
-    ]
+    return [workload for family in families for workload in family(random)]
 
 
 def _size(random: Random, low: int, high: int) -> int:

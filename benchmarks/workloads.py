@@ -1,4 +1,4 @@
-"""What is timed: each workload's shapes, its target, and the seeded inputs that every peer gets."""
+"""What is timed: each workload's shapes, and the seeded inputs that every peer gets."""
 
 from __future__ import annotations
 
@@ -23,16 +23,12 @@ LABEL_SETS = 4
 
 @dataclass(frozen=True)
 class Workload:
-    """`target` is the least that the best peer's time ÷ uopc's should be.
-
-    For a training step, `shapes` has the batch alone and `options` has the model's sizes.
-    """
+    """For a training step, `shapes` has the batch alone and `options` has the model's sizes."""
 
     name: str
     kind: str
     shapes: tuple[Shape, ...]
     options: dict[str, int] = field(default_factory=dict)
-    target: float = 1.0
 
     @property
     def trains(self) -> bool:
@@ -41,31 +37,31 @@ class Workload:
 
 def gpt(name: str, layers: int, dim: int, context: int, batch: int) -> Workload:
     options = {"layers": layers, "dim": dim, "heads": 4, "context": context}
-    return Workload(name, "gpt", ((batch, context),), options, target=1.7)
+    return Workload(name, "gpt", ((batch, context),), options)
 
 
 def attention(name: str, shape: Shape, *, causal: bool = True) -> Workload:
-    return Workload(name, "attention", (shape,) * 3, {"causal": causal}, target=1.5)
+    return Workload(name, "attention", (shape,) * 3, {"causal": causal})
 
 
 def convolution(name: str, images: Shape, filters: Shape, stride: int = 1) -> Workload:
     options = {"padding": filters[-1] // 2, "stride": stride, "groups": images[1] // filters[1]}
-    return Workload(name, "conv", (images, filters), options, target=0.9)
+    return Workload(name, "conv", (images, filters), options)
 
 
 def rows(name: str, kind: str, shape: Shape) -> Workload:
     """softmax(x), layernorm(x, weight, bias) or gelu(x + bias), along the last axis."""
-    vectors, target = {"softmax": (0, 1.2), "layernorm": (2, 1.0), "gelu": (1, 1.5)}[kind]
-    return Workload(name, kind, (shape, *[shape[-1:]] * vectors), target=target)
+    vectors = {"softmax": 0, "layernorm": 2, "gelu": 1}[kind]
+    return Workload(name, kind, (shape, *[shape[-1:]] * vectors))
 
 
-MLP = Workload("mlp-step", "mlp", ((128, 784),), target=1.5)
-CNN = Workload("cnn-step", "cnn", ((64, 784),), target=1.4)
+MLP = Workload("mlp-step", "mlp", ((128, 784),))
+CNN = Workload("cnn-step", "cnn", ((64, 784),))
 SMALL_GPT = gpt("gpt-small-step", layers=2, dim=64, context=64, batch=16)
 LARGE_GPT = gpt("gpt-large-step", layers=4, dim=256, context=256, batch=8)
 
 TABLE = (
-    Workload("matmul-1024", "matmul", ((1024, 1024), (1024, 1024)), target=1.1),
+    Workload("matmul-1024", "matmul", ((1024, 1024), (1024, 1024))),
     Workload("matmul-1000x777x513", "matmul", ((1000, 777), (777, 513))),
     Workload("matmul-1x768x3072", "matmul", ((1, 768), (768, 3072))),
     rows("softmax", "softmax", (4096, 1024)),
@@ -82,9 +78,7 @@ MINILM = tuple(
     Workload(f"minilm-{batch}x{length}", "minilm", ((batch, length),))
     for batch, length in ((1, 16), (1, 128), (8, 128))
 )
-RESNET = tuple(
-    Workload(f"resnet18-{batch}", "resnet", ((batch, 3, 224, 224),), target=0.8) for batch in (1, 8)
-)
+RESNET = tuple(Workload(f"resnet18-{batch}", "resnet", ((batch, 3, 224, 224),)) for batch in (1, 8))
 
 
 def operands(workload: Workload) -> Iterator[Array]:

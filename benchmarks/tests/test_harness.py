@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks import ladder, workloads
 from benchmarks.__main__ import main
-from benchmarks.race import Effort, PeerError, Remote, disagreements, race, remotes
-from benchmarks.report import draw_chart, number, verdict
+from benchmarks.race import Effort, Outcome, PeerError, Remote, disagreements, race, remotes
+from benchmarks.report import draw_chart, number
 from benchmarks.sweep import sweep
 from benchmarks.workloads import Workload
 
@@ -47,8 +47,7 @@ def test_the_command_prints_and_writes_its_tables(tmp_path, capsys):
     text = file.read_text(encoding="utf-8")
     assert text == capsys.readouterr().out
     row = next(line for line in text.splitlines() if line.startswith("| matmul-1x768x3072 "))
-    ours, theirs, ratio = (float(cell.strip(" ~")) for cell in row.split("|")[2:5])
-    assert ratio == pytest.approx(theirs / ours, rel=0.02, abs=0.01)
+    assert [float(cell.strip(" ~")) > 0 for cell in row.split("|")[2:-1]] == [True] * 3
     assert re.search(r"^\| r_(1_)?3072 ", text, re.MULTILINE)
 
 
@@ -82,17 +81,21 @@ def test_the_sweep_follows_its_seed():
     }
 
 
-def test_figures_and_verdicts():
+def test_figures_have_three_digits():
     assert [number(x) for x in (None, 0.12345, 1.2345, 12.345, 1234.5)] == [
         *("-", "0.123", "1.23", "12.3", "1234")
     ]
-    assert verdict(1.49, 1.5) == ("1.49", "≥ 1.5", "MISSED")
-    assert verdict(1.49, 1.5, at_most=True) == ("1.49", "≤ 1.5", "yes")
+
+
+def test_a_ratio_is_taken_within_each_round_against_the_best_peer():
+    outcome = Outcome({"uopc": [1, 4, 1], "torch": [2, 8, 9], "jax": [3, 12, 3]})
+    assert outcome.ratio("uopc", ["torch", "jax", "numpy"]) == 2
+    assert outcome.ratio("uopc", ["numpy"]) is None
 
 
 def test_the_chart_names_each_workload(tmp_path):
     pytest.importorskip("matplotlib")
-    draw_chart(tmp_path / "chart.svg", "A CPU", [("softmax", 1.7, 1.2), ("conv", 0.8, 0.9)])
+    draw_chart(tmp_path / "chart.svg", "A CPU", {"softmax": 1.7, "conv": 0.8})
     text = (tmp_path / "chart.svg").read_text(encoding="utf-8")
     assert all(word in text for word in ("A CPU", "softmax", "1.70×", "conv", "0.80×"))
 
