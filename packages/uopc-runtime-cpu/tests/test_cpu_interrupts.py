@@ -103,6 +103,33 @@ def test_a_handler_that_raises_nothing_gets_each_signal_and_the_result_is_right(
     assert lines_of(text, kernel_cache) == ["returned 1 2 4"] * 2
 
 
+def test_a_handler_that_was_saved_during_a_run_may_come_back_after_it(kernel_cache):
+    """C's `system` does that, if another thread calls it meanwhile."""
+    text = """
+    import ctypes
+    device, saved, libc = make_device(), ctypes.create_string_buffer(1024), ctypes.CDLL(None)
+    def load(body):
+        return device.load(program(kernel(body, OUT, declarations=INCLUDES)))
+    attempt(load(f"sigaction(SIGINT, 0, (void *){ctypes.addressof(saved)});"))
+    libc.signal(signal.SIGINT, ctypes.c_void_p(signal.SIG_IGN))
+    attempt(load(""))
+    libc.sigaction(signal.SIGINT, saved, None)
+    print(attempt(load(PRESS + FOREVER)))
+    """
+    assert lines_of(text, kernel_cache) == ["interrupted 0 0"]
+
+
+def test_a_stop_within_another_signals_handler_leaves_that_signal_unblocked(kernel_cache):
+    text = """
+    handler = "static void slow(int number) { " + PRESS + FOREVER + " }"
+    body = "signal(SIGUSR1, slow); raise(SIGUSR1);"
+    made = program(kernel(body, OUT, declarations=(*INCLUDES, handler)))
+    device = make_device()
+    print(attempt(device.load(made)), signal.pthread_sigmask(signal.SIG_BLOCK, []))
+    """
+    assert lines_of(text, kernel_cache) == ["interrupted 0 0 set()"]
+
+
 def test_a_run_in_another_thread_goes_on_and_may_fork(kernel_cache):
     text = """
     device, (reader, writer), (waiting, release) = make_device(threads=2), os.pipe(), os.pipe()

@@ -93,6 +93,7 @@ long long uopc_run(
     uint64_t mode = swap_float_mode(IEEE_MODE);
     if (stoppable && !watch_for_interrupt()) stoppable = 0;
     long long outcome = run_launches(plan, buffers, scalars, start, seconds, stoppable);
+    if (stoppable && stopping.asked) pthread_sigmask(SIG_SETMASK, &stopping.mask, 0);
     if (stoppable) end_watch();
     swap_float_mode(mode);
     if (finished && outcome == DONE) *finished = 1;

@@ -31,6 +31,7 @@ static struct {
     _Alignas(APART) atomic_int asked;
     atomic_int holds_interrupt, holds_stop; /* Whether each of the actions below is to go back. */
     struct sigaction interrupt, stop;
+    sigset_t mask; /* The caller's. A jump out of another signal's handler leaves that blocked. */
 } stopping;
 
 static void leave_kernel(int number) {
@@ -63,9 +64,12 @@ static void on_interrupt(int number, siginfo_t *information, void *context) {
 /* Returns whether Ctrl-C will set `stopping.asked`. It will not if it is ignored, or is fatal. */
 static int watch_for_interrupt(void) {
     struct sigaction action = {.sa_sigaction = on_interrupt, .sa_flags = SA_SIGINFO | SA_NODEFER};
-    if (sigaction(SIGINT, 0, &stopping.interrupt)) return 0;
-    if (stopping.interrupt.sa_handler == SIG_IGN || stopping.interrupt.sa_handler == SIG_DFL)
+    struct sigaction found;
+    if (sigaction(SIGINT, 0, &found) || found.sa_handler == SIG_IGN || found.sa_handler == SIG_DFL)
         return 0;
+    /* Another thread may save our handler and put it back after the run, as `system` does. */
+    if (found.sa_sigaction != on_interrupt) stopping.interrupt = found;
+    pthread_sigmask(SIG_SETMASK, 0, &stopping.mask);
     action.sa_flags |= stopping.interrupt.sa_flags & (SA_RESTART | SA_ONSTACK);
     stopping.asked = 0;
     stopping.holds_interrupt = 1;
