@@ -165,6 +165,15 @@ def test_flags_for_other_programs_cost_no_speed(device, kernel_cache, inherited,
     assert own.run(program(kernel(body, OUT)))[0].tolist() == [1]
 
 
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_another_programs_warnings_and_dialect_stop_no_build(tmp_path, compiler):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    flags = "-Wall -Wextra -Werror -Werror=unused-parameter -std=c89 -pedantic-errors -D_GNU_SOURCE"
+    device = f"make_device(compiler={compiler!r}, inherited_flags={tuple(flags.split())})"
+    assert output_of(f"print({device}.run(squares(3))[0].tolist())", tmp_path) == "[0, 1, 4]"
+
+
 def test_a_wrapper_that_insists_on_slow_code_is_named(tmp_path):
     slow = script(tmp_path / "slow", 'exec cc "$@" -O0')
     with pytest.warns(RuntimeWarning, match="kernels will be slow: .*slow .* with -O2"):

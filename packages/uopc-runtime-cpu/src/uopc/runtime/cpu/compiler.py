@@ -38,6 +38,8 @@ FLAGS = (
     "-fvisibility=default",
     "-pipe",
 )
+# The dialect and the warnings that inherited flags ask for are meant for other programs' code.
+AFTER_INHERITED = ("-std=gnu11", "-w")
 LIBRARIES = ("-lm", "-pthread")
 # Reading the C library takes the linker a third of a small build, and the process has it already.
 FEWEST_LIBRARIES = ("-nostdlib", "-lm", "-lgcc")
@@ -74,6 +76,7 @@ class Compiler:
     def __init__(self, options: DeviceOptions, disk: DiskCache) -> None:
         self._command, flags = [*_find(options.compiler), *options.inherited_flags], options.flags
         words = [*self._command, *flags]
+        self._command += AFTER_INHERITED if len(self._command) > 1 else ()
         sanitizer.require_runtime(words)
         model, features = machine.processor()
         identity = digest(*self._command, *FLAGS, *flags, *_stamps(words), model, *sorted(features))
