@@ -47,6 +47,18 @@ def test_the_copy_of_a_parameter_is_one_too_and_does_not_keep_the_first_alive():
     assert (far.tolist(), storage()) == ([0.5, 1], None)
 
 
+def test_a_gradient_goes_back_past_copies_that_are_gone():
+    w = Tensor([1.0, 2.0], requires_grad=True)
+    far = w.to(FAR)
+    near = far.to("cpu")
+    last = near.to(FAR).to("cpu")
+    (last * last).sum().backward()
+    assert w.grad.tolist() == far.grad.tolist() == near.grad.tolist() == [2, 4]
+    del far, near
+    (last * last).sum().backward()
+    assert w.grad.tolist() == [4, 8]
+
+
 def test_a_copy_keeps_a_history_only_as_other_results_do():
     w = Tensor([1.0, 2.0], requires_grad=True)
     with no_grad():

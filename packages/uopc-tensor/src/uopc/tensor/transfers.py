@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 
 from uopc.tensor import arrays
 from uopc.tensor.history import watch
@@ -19,5 +20,13 @@ def copied(value: Value, device: str, *, tracked: bool) -> Value:
         with LOCK:
             watch(copy)
     if value.role and tracked:
-        copy.origin = weakref.ref(value)
+        copy.origin = _nearest(value)
     return copy
+
+
+def _nearest(value: Value) -> Callable[[], Value | None]:
+    """A weak reference to `value`. Once a parameter is gone, it leads to what that is a copy of."""
+    line = [weakref.ref(value)]
+    while value.role == LEAF and value.origin and (further := value.origin()) is not None:
+        line.append(weakref.ref(value := further))
+    return lambda: next(filter(None, (reference() for reference in line)), None)
