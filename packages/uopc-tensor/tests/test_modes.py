@@ -54,6 +54,21 @@ def test_a_generator_that_a_decorated_function_returns_has_the_mode():
     assert list(eval_mode()(lambda: (is_training() for _ in range(2)))()) == [False, False]
 
 
+def test_a_coroutine_or_stream_behind_another_decorator_has_the_mode():
+    async def evaluate():
+        await asyncio.sleep(0)
+        return is_training()
+
+    async def stream():
+        yield await evaluate()
+
+    async def both():
+        first, second = (eval_mode()(lambda f=f: f())() for f in (evaluate, stream))
+        return await asyncio.create_task(first), [(x, is_training()) async for x in second]
+
+    assert asyncio.run(both()) == (False, [(False, True)])
+
+
 def test_blocks_can_end_in_any_order():
     def stream():
         with eval_mode(), no_grad():

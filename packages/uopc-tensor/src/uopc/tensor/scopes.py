@@ -48,37 +48,60 @@ class Scope:
         _OPEN.set(tuple(blocks))
 
     def __call__(self, function: _Function) -> _Function:
+        for is_function, _, wrap in _KINDS:
+            if is_function(function):
+                return cast(_Function, functools.wraps(function)(wrap(function, self)))
+
+        @functools.wraps(function)
         def plain(*args: Any, **keywords: Any) -> Any:
             with self:
                 result = function(*args, **keywords)
-            return _resumed(result, [self]) if inspect.isgenerator(result) else result
+            # Another decorator, or an object's `__call__`, may hide that the body has yet to run.
+            for _, kind, wrap in _KINDS:
+                if type(result) is kind:
+                    return wrap(lambda: result, self)()
+            return result
 
-        def generator(*args: Any, **keywords: Any) -> Any:
-            return (yield from _resumed(function(*args, **keywords), [self]))
+        return cast(_Function, plain)
 
-        async def coroutine(*args: Any, **keywords: Any) -> Any:
-            return await _resumed(function(*args, **keywords), [self])
 
-        async def stream(*args: Any, **keywords: Any) -> AsyncGenerator[Any, Any]:
-            body, scopes = function(*args, **keywords), [self]
-            step = body.asend(None)
-            while True:
-                try:
-                    item = await _resumed(step, scopes)
-                except StopAsyncIteration:
-                    return
-                try:
-                    step = body.asend((yield item))
-                except BaseException as error:
-                    step = body.athrow(error)
+def _generator(function: Callable[..., Any], scope: Scope) -> Callable[..., Any]:
+    def generator(*args: Any, **keywords: Any) -> Any:
+        return (yield from _resumed(function(*args, **keywords), [scope]))
 
-        kinds: list[tuple[Callable[..., bool], Callable[..., Any]]] = [
-            (inspect.isgeneratorfunction, generator),
-            (inspect.iscoroutinefunction, coroutine),
-            (inspect.isasyncgenfunction, stream),
-        ]
-        wrapper = next((wrapper for is_kind, wrapper in kinds if is_kind(function)), plain)
-        return cast(_Function, functools.wraps(function)(wrapper))
+    return generator
+
+
+def _coroutine(function: Callable[..., Any], scope: Scope) -> Callable[..., Any]:
+    async def coroutine(*args: Any, **keywords: Any) -> Any:
+        return await _resumed(function(*args, **keywords), [scope])
+
+    return coroutine
+
+
+def _stream(function: Callable[..., Any], scope: Scope) -> Callable[..., Any]:
+    async def stream(*args: Any, **keywords: Any) -> AsyncGenerator[Any, Any]:
+        body, scopes = function(*args, **keywords), [scope]
+        step = body.asend(None)
+        while True:
+            try:
+                item = await _resumed(step, scopes)
+            except StopAsyncIteration:
+                return
+            try:
+                step = body.asend((yield item))
+            except BaseException as error:
+                step = body.athrow(error)
+
+    return stream
+
+
+# The functions whose bodies run after the call, what they return, and how to hold a scope in them.
+_KINDS: Final[list[tuple[Callable[..., bool], type, Callable[..., Callable[..., Any]]]]] = [
+    (inspect.isgeneratorfunction, types.GeneratorType, _generator),
+    (inspect.iscoroutinefunction, types.CoroutineType, _coroutine),
+    (inspect.isasyncgenfunction, types.AsyncGeneratorType, _stream),
+]
 
 
 @types.coroutine
