@@ -36,6 +36,10 @@ def test_a_numpy_function_gives_what_it_gives_for_an_array(function):
     assert not isinstance(got, np.ndarray) or got.flags.writeable
 
 
+def test_several_views_can_be_written_to_as_well():
+    assert all(part.flags.writeable for part in np.split(Tensor(ARRAY), 2))
+
+
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "floordiv", "mod", "pow", "or", "lshift"])
 def test_an_operator_gives_a_tensor_and_its_in_place_form_changes_the_array(name):
     array, other = np.array([[7, 9], [2, 3]]), np.array([[2, 1], [3, 2]])

@@ -29,6 +29,23 @@ def test_a_written_integer_has_to_fit(value):
         x[:] = value
 
 
+def test_another_librarys_array_has_to_fit_too():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(OverflowError, match="does not fit i32"):
+        Tensor([0, 0], dtypes.i32)[:] = torch.tensor([1, 2**40])
+
+
+@pytest.mark.parametrize("value", [1e300, np.float64(-3.5e38), 10**40])
+def test_a_written_float_has_to_fit_f32(value):
+    x = Tensor([0.0, 0.0])
+    writes = [x.assign, x.full_like, lambda v: x.__setitem__(0, v), lambda v: x.pad([(1, 0)], v)]
+    for write in [*writes, lambda v: x.masked_fill(x > 0, v)]:
+        with pytest.raises(OverflowError, match="does not fit f32"):
+            write(value)
+    x[0], x[1] = 3.4028235e38, -np.inf
+    assert x.tolist() == [np.finfo("f").max, -np.inf]
+
+
 def test_integers_and_nothing_at_all_can_be_written():
     assert Tensor([0, 0], dtypes.u64).assign([2**64 - 1, 1]).tolist() == [2**64 - 1, 1]
     assert Tensor([0.0, 0.0]).assign(np.array([1, 2])).tolist() == [1, 2]

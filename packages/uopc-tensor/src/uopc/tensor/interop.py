@@ -78,19 +78,23 @@ class Interop(TensorBase):
 
 
 def _on_arrays(function: Callable[..., Any], args: Any, options: Mapping[str, Any]) -> Any:
-    """Call with copies that are read-only meanwhile, so that a write fails and is not lost."""
-    copies: list[NDArray[Any]] = []
+    """Call with read-only copies, so that a write fails and is not lost."""
 
     def read(argument: Any) -> Any:
         if type(argument) in (list, tuple):
             return type(argument)(map(read, argument))
         if not isinstance(argument, Interop):
             return argument
-        copies.append(argument.numpy())
-        copies[-1].flags.writeable = False
-        return copies[-1]
+        copy = argument.numpy()
+        copy.flags.writeable = False
+        return copy
 
-    result = function(*read(args), **{name: read(value) for name, value in options.items()})
-    # A view of such a copy, as from `np.reshape`, is the caller's to write to.
+    return _writable(function(*read(args), **{name: read(options[name]) for name in options}))
+
+
+def _writable(result: Any) -> Any:
+    """A view of such a copy, as from `np.reshape` or `np.split`, is the caller's to write to."""
+    if type(result) in (list, tuple):
+        return type(result)(map(_writable, result))
     is_view = isinstance(result, np.ndarray) and not result.flags.writeable
     return result.copy() if is_view else result

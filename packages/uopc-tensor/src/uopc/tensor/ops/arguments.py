@@ -6,7 +6,8 @@ import functools
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from math import inf
+from typing import Any, Final, ParamSpec, TypeAlias, TypeVar
 
 from uopc.ir import DType, UOp, dtypes
 from uopc.ir.ops import Shape
@@ -16,6 +17,8 @@ Sizes: TypeAlias = int | Sequence[int]
 Axes: TypeAlias = int | Sequence[int] | None
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+
+_BEYOND_F32: Final = 2.0**128 - 2.0**103  # The least number that rounds to inf.
 
 
 def integer(name: str, value: Any) -> int:
@@ -94,9 +97,11 @@ def probability(name: str, what: str, value: Any, beside: DType) -> Scalar:
 
 
 def fitted(value: Operand, dtype: DType) -> Operand:
-    """A value to be written among elements of `dtype`. An integer has to fit it."""
+    """A value to be written among elements of `dtype`. A number has to fit integers and f32."""
     if isinstance(value, int | numbers.Integral) and dtype.is_int:
         return Scalar(int(value), dtype)
+    if dtype is dtypes.f32 and isinstance(value, int | float) and _BEYOND_F32 <= abs(value) < inf:
+        raise OverflowError(f"the number {value} does not fit f32; use dtypes.f64, or math.inf")
     return value
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 from uopc.ir import DType, UOp, dtypes
 from uopc.ir.dtype import Number
 from uopc.ir.ops import Shape
-from uopc.tensor.ops.arguments import Sizes, element_type, integer, new_shape
+from uopc.tensor.ops.arguments import Sizes, element_type, fitted, integer, new_shape
 from uopc.tensor.ops.axes import position_dtype, positions
 from uopc.tensor.ops.base import Scalar, TensorBase
 
@@ -31,6 +31,7 @@ def _default_dtype(*values: Number) -> DType:
 
 def _element(name: str, value: Number, dtype: DType) -> Scalar:
     if dtype.is_float:
+        fitted(value, dtype)  # It raises beyond the range of f32.
         return Scalar(float(value), dtype)
     if not dtype.min <= value <= dtype.max or value != int(value):
         raise ValueError(f"{name}: {value} does not fit {dtype}; give another dtype")

@@ -7,8 +7,6 @@ import operator
 from collections.abc import Iterator
 from typing import Any, Final, Self
 
-import numpy as np
-
 from uopc.ir import Ops, UOp, dtypes
 from uopc.tensor.modes import GRADIENTS
 from uopc.tensor.ops.arguments import fitted
@@ -69,7 +67,8 @@ class Indexing(Pieces):
 
     def __setitem__(self, key: Any, value: Operand) -> None:
         self._require_own("index assignment")
-        if isinstance(value, list | tuple | range | np.ndarray):
+        is_array = hasattr(value, "__dlpack__") and not isinstance(value, TensorBase)
+        if is_array or isinstance(value, list | tuple | range):
             value = self._elements("index assignment", value)
         items, value = self._items(key), fitted(value, self.dtype)
         mask, is_scalar = (
