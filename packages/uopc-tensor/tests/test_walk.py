@@ -67,7 +67,26 @@ def in_a_method(layer):
     return Local()
 
 
+def in_another_class(layer):
+    class Codec:
+        def encode(self, x):
+            return layer(x)
+
+        def compare(self, x):
+            return SHARED(x)
+
+    class Local:
+        def __init__(self):
+            self.codec = Codec()
+
+        def __call__(self, x):
+            return self.codec.encode(x)
+
+    return Local()
+
+
 HIDINGS = {
+    "another class's method": (in_another_class, "codec.layer."),
     "closure": (lambda layer: lambda x: x + layer(x), "layer."),
     "default": (lambda layer: lambda x, block=layer: block(x), "block."),
     "nested": (lambda layer: lambda x: next(layer(y) for y in [x]), "layer."),
@@ -173,6 +192,19 @@ def test_a_parameter_with_no_stable_name_is_refused(hold):
     with pytest.raises(ValueError, match=r"the tensor at held\..* has no name"):
         nn.parameters({"held": hold(layers)})
     assert len(nn.parameters({"held": hold(layers), "layers": layers})) == 4
+
+
+def test_a_parameter_that_may_belong_to_a_model_without_an_entry_is_refused():
+    class Codec:
+        def __init__(self):
+            self.encoder = nn.Linear(2, 2)
+
+        def decode(self, x):
+            return SHARED(x * SCALE)
+
+    with pytest.raises(ValueError, match=r"0\.decode\(\)\.SHARED\.weight has no name"):
+        nn.parameters([Codec()])
+    assert len(nn.state_dict([Codec(), SHARED])) == 4
 
 
 def test_a_long_chain_of_closures_needs_no_recursion():

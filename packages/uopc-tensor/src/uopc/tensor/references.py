@@ -19,8 +19,6 @@ from typing import Any, Final
 # A name and what it holds. A wrapper's target has the name "", so that wrapping renames nothing.
 Reference = tuple[str, object]
 
-# The methods through which a model is used. One such as `fit` names data, and other models.
-_ENTRIES: Final = ("__call__", "forward", "__getattr__")
 # A list that code only adds to is a log.
 _ADDERS: Final = ("append", "appendleft", "extend", "add", "clear")
 _METHODS: Final = (FunctionType, staticmethod, classmethod, property)
@@ -94,6 +92,7 @@ def _of_function(function: FunctionType, owner: object = _MISSING) -> Iterator[R
         elif (found := (scope if is_global else variables).get(name, _MISSING)) is not _MISSING:
             yield _followed(name, found, chain)
     yield from attributes.items()
+    yield "", code
 
 
 def _of_method(method: MethodType) -> Iterator[Reference]:
@@ -102,7 +101,7 @@ def _of_method(method: MethodType) -> Iterator[Reference]:
     is_model = callable(owner) or is_keeper(owner) or hasattr(type(owner), "forward")
     if is_model or len(functions) != 1 or "super" in functions[0].__code__.co_names:
         yield "", owner
-        yield from _of_methods(type(owner), [method.__func__])
+        yield from (("", function) for function in functions)
     else:
         yield from _of_function(functions[0], owner)
 
@@ -138,18 +137,16 @@ def _of_class(cls: type) -> Iterator[Reference]:
         # One that lists the class's instances is a registry, and no part of each.
         if not (is_container and any(base in type(item).__mro__ for item in items)):
             yield name, member
-    yield from _of_methods(cls, [member for _, name, member in _members(cls) if name in _ENTRIES])
 
 
-def _of_methods(cls: type, entries: list[object]) -> Iterator[Reference]:
-    """What these methods refer to, and the other methods of `cls` that they name."""
-    unnamed = _members(cls)
-    for entry in entries:
-        for function in _functions(entry):
-            yield from _of_function(function)
-            named = {name for code in _codes(function.__code__) for name in code.co_names}
-            entries += [member for _, name, member in unnamed if name in named]
-            unnamed = [each for each in unnamed if each[1] not in named]
+def methods(cls: type) -> list[tuple[str, FunctionType]]:
+    """The functions of a class by name. They count only once some code names them."""
+    return [(name, each) for _, name, member in _members(cls) for each in _functions(member)]
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The attributes and the globals that some code names."""
+    return {name for each in _codes(code) for name in each.co_names}
 
 
 def _members(cls: type) -> list[tuple[type, str, Any]]:

@@ -12,19 +12,29 @@ import gc
 import itertools
 import sys
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, field
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from uopc.tensor.references import Reference, is_jitted, is_library, package_of, references
+from uopc.tensor.references import (
+    Reference,
+    is_jitted,
+    is_library,
+    methods,
+    names_in,
+    package_of,
+    references,
+)
 from uopc.tensor.tensor import Tensor
 
 _PLAIN: Final = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CODE: Final = (type, ModuleType, FunctionType)
+# The methods through which a model is used. One such as `fit` names data, and other models.
+_ENTRIES: Final = ("__call__", "forward", "__getattr__")
 # Subclasses of these may hold things in other ways than by name.
 _SPECIAL: Final = (*_CODE, Mapping, set, frozenset, functools.partial, np.ndarray, weakref.ref)
 # Python's other objects, such as loggers and threads, lead to the whole program.
@@ -93,6 +103,7 @@ _IN_MACHINERY: Final = 4  # One of Python's objects that lead to the whole progr
 _UNORDERED: Final = 8  # A set of several members.
 _OPAQUE: Final = 16  # An iterator, say. It is more likely to hold data than a model.
 _PRIVATE: Final = 32  # What one of uopc's objects keeps to itself. Its functions hold only caches.
+_HELD: Final = 64  # More than lists, tuples and dicts.
 
 _Step = tuple[str, object, int]
 
@@ -137,6 +148,8 @@ class _Walk:
         self.traits: dict[type, _Traits] = {}
         self.callers: deque[Iterable[_Step]] = deque()
         self.nameless: deque[Iterable[_Step]] = deque()
+        self.named = set(_ENTRIES)  # Methods of any class that have these names count.
+        self.uncalled: defaultdict[str, list[_Step]] = defaultdict(list)
 
     def visit(self, steps: Iterable[_Step]) -> None:
         stack, seen = list(steps)[::-1], self.seen
@@ -150,8 +163,14 @@ class _Walk:
                 seen[key] = value
                 if isinstance(value, Tensor):
                     self._take(path, value, route)
+                elif type(value) is CodeType:
+                    self._call(set() if route & _OPAQUE else names_in(value))
                 else:
                     stack += reversed(self._enter(path, value, route))
+
+    def _call(self, names: set[str]) -> None:
+        self.named |= names
+        self.callers += map(self.uncalled.pop, sorted(names & self.uncalled.keys()))
 
     def _take(self, path: str, tensor: Tensor, route: int) -> None:
         if not route & _IN_CODE:
@@ -160,8 +179,8 @@ class _Walk:
             return  # An activation that was noted down, or a batch.
         elif route & (_UNORDERED | _OPAQUE):
             raise ValueError(
-                f"the tensor at {path} has no name that would be the same in every run; "
-                "keep it, or its layer, in an attribute, a list or a dict too"
+                f"the tensor at {path} has no name that is surely the model's, and the same in "
+                "every run; keep it, or its layer, in an attribute, a list or a dict too"
             )
         else:
             while path in self.found.tensors:  # A global, say, with the name of an attribute.
@@ -194,6 +213,8 @@ class _Walk:
         elif is_first or not traits.ordinary:
             self.callers.append(self._referred(path, value, route))
             self.nameless.append(_nameless(path, value, route))
+        if not isinstance(value, list | tuple | dict):
+            route |= _HELD
         private = route | _PRIVATE if traits.package == "uopc" else route
         start = f"{path}." if path else ""
         return [
@@ -204,7 +225,13 @@ class _Walk:
 
     def _referred(self, path: str, value: Any, route: int) -> Iterator[_Step]:
         """The steps through code, and through the rarer holders whose items have stable names."""
+        if not (route or callable(value) or hasattr(type(value), "forward")):
+            self.nameless.append(_unsure(path, type(value)))
         route |= _IN_CODE
+        if isinstance(value, type):
+            for name, function in methods(value):
+                self.uncalled[name].append((path, function, route))
+            self._call(self.named & self.uncalled.keys())
         found = list(references(value))
         is_step = any(isinstance(target, Keeper) for _, target in found)
         for name, target in found:
@@ -270,6 +297,13 @@ def _held(value: object, traits: _Traits, route: int) -> list[Reference]:
     if traits.slots:
         held += [(name, getattr(value, name)) for name in traits.slots if hasattr(value, name)]
     return held
+
+
+def _unsure(path: str, cls: type) -> Iterator[_Step]:
+    """A model with no entry may be used through any method, but for those that train it."""
+    for name, function in methods(cls):
+        if not name.startswith("__") and "backward" not in names_in(function.__code__):
+            yield joined(path, f"{name}()"), function, _IN_CODE | _OPAQUE
 
 
 def _nameless(path: str, value: Any, route: int) -> Iterator[_Step]:
