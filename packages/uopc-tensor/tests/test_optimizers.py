@@ -174,6 +174,42 @@ def test_a_late_parameter_takes_steps_of_the_rate(wrap):
     assert [head.item(), body.item()] == pytest.approx([-21, -1], rel=1e-5)
 
 
+@each_way
+@pytest.mark.parametrize("dtype", [dtypes.f32, dtypes.f16])
+def test_the_zeros_of_an_ignored_parameter_are_no_step(wrap, dtype):
+    def run(listed):
+        head, body, spare = params = [parameter(dtype) for _ in range(3)]
+        opt, idle = nn.AdamW([head, body], lr=0.1, wd=0.1), nn.SGD([spare], wd=0.1)
+
+        @wrap
+        def differentiate(uses):
+            opt.zero_grad()
+            for both in uses:
+                (head * body if both else head * head).sum().backward(params if listed else None)
+            nn.clip_grad_norm_(params, 1.0)
+
+        for uses in [(False,)] * 5 + [(False, True), (True, False), (False, False), (True,)]:
+            differentiate(uses)
+            if listed and not any(uses):
+                assert (body.grad.tolist(), body.grad.dtype) == ([0, 0, 0], dtype)
+                idle.step()
+            wrap(opt.step)()
+        return [param.tolist() for param in params]
+
+    assert run(listed=True) == run(listed=False)
+
+
+def test_zeros_that_are_assigned_are_a_gradient():
+    used, ignored = parameter(), parameter()
+    opt = nn.SGD([used, ignored], lr=0.5, wd=1.0)
+    used.sum().backward(opt.params)
+    with pytest.raises(RuntimeError, match="clone"):
+        ignored.grad[0] = 1.0
+    ignored.grad *= 2
+    opt.step()
+    assert ignored.tolist() == (START / 2).tolist()
+
+
 def test_counting_steps_costs_one_kernel_and_equal_parameters_share_theirs():
     opt = nn.AdamW([Tensor.ones(40, 40, requires_grad=True) for _ in range(8)])
     for param in opt.params:

@@ -8,6 +8,7 @@ from typing import Any
 from uopc.ir import Ops, UOp
 from uopc.nn.optimizer import Optimizer, Params
 from uopc.tensor import Tensor, no_grad
+from uopc.tensor.handle import reached_gradient
 from uopc.tensor.ops.alignment import wide_dtype
 
 
@@ -82,7 +83,7 @@ def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> Tensor:
     if not max_norm >= 0:
         raise ValueError(f"clip_grad_norm_: max_norm must be at least 0, got {max_norm}")
     params = [params] if isinstance(params, Tensor) else params
-    pairs = {id(param): (param, grad) for param in params if (grad := param.grad) is not None}
+    pairs = {id(x): (x, grad) for x in params if (grad := reached_gradient(x)) is not None}
     squares = [grad.cast(wide_dtype(grad.dtype)).square().sum() for _, grad in pairs.values()]
     if not squares:
         return Tensor(0.0)

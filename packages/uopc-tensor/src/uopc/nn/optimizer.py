@@ -18,6 +18,7 @@ from uopc.nn import optimizer_state
 from uopc.nn.groups import OTHER_SPELLINGS, Group, require_known
 from uopc.nn.state import Finish, Parameters, Trainer
 from uopc.tensor import Tensor
+from uopc.tensor.handle import reached_gradient
 from uopc.tensor.ops.alignment import wide_dtype
 from uopc.tensor.ops.base import Function
 from uopc.tensor.updates import Update, compute, compute_each, update
@@ -118,10 +119,10 @@ class Optimizer(Trainer):
     def step(self, *extra: Tensor) -> None:
         """Update the parameters, and compute `extra` in the same plan. A failure changes none."""
         self._require_unaltered()
-        gradients = [param.grad for param in self.params]
+        gradients = list(map(reached_gradient, self.params))
         remaining = iter(gradients)
         updates = [each for group in self.param_groups for each in self._updates(group, remaining)]
-        if not updates:
+        if not updates and not any(x.requires_grad and x.grad is not None for x in self.params):
             raise ValueError(
                 "step: no parameter has a gradient; set requires_grad, and call backward() first"
             )

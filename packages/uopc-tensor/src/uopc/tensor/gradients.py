@@ -15,7 +15,7 @@ from typing import Any, Final, NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes, gradient, sink
 from uopc.tensor.config import current
-from uopc.tensor.handle import TRACE, Handle, gradient_of, local, set_gradient
+from uopc.tensor.handle import TRACE, Handle, local, reached_gradient, set_gradient
 from uopc.tensor.inspecting import sites
 from uopc.tensor.operations import apply
 from uopc.tensor.realize import realize, realize_parameters
@@ -96,8 +96,10 @@ def backward(
     else:
         shares = _across_devices(parts, wanted, start, differentiable)
     for target, share in zip(targets, shares, strict=True):
-        earlier = gradient_of(target)
-        share = _added(None if earlier is None else local(earlier)._value, share, differentiable)
+        if (earlier := reached_gradient(target)) is not None:
+            share = _added(local(earlier)._value, share, differentiable)
+        elif target._value not in found:
+            share = apply(_no_shares, [share], {}, tracked=differentiable)
         set_gradient(target, total := type(target)._of(share))
         companions.append(weakref.ref(total))
     # Computing the gradients and the loss one by one would repeat most of the work each time.
@@ -161,6 +163,10 @@ def _added(earlier: Value | None, later: Value, differentiable: bool) -> Value:
 
 def _zeros(like: UOp) -> UOp:
     return like.const_like(0)
+
+
+def _no_shares(like: UOp) -> UOp:
+    return UOp.const(0, like.dtype).expand((0, *like.shape))
 
 
 def _sum(earlier: UOp, later: UOp) -> UOp:

@@ -112,6 +112,12 @@ def gradient_of(handle: _Handle) -> _Handle | None:
     return handle._grad
 
 
+def reached_gradient(handle: _Handle) -> _Handle | None:
+    """The gradient, unless every loss ignored this tensor. Then it holds a stack of no shares."""
+    gradient = gradient_of(handle)
+    return gradient if gradient is None or gradient._value.kind is handle._value.kind else None
+
+
 def set_gradient(handle: _Handle, gradient: _Handle | None) -> None:
     if (trace := TRACE.get()) is not None:
         trace.load_gradient(handle := trace.local(handle), needed=False)

@@ -228,7 +228,10 @@ class Tensor(Handle, Interop, Operations):
     @property
     def grad(self) -> Self | None:
         """The sum of the gradients that `backward` has found, or None."""
-        return gradient_of(self)
+        gradient = gradient_of(self)
+        if gradient is None or gradient._value.kind is self._value.kind:
+            return gradient
+        return mark_view(gradient.sum(0), gradient)  # Zeros, which an optimizer does not see.
 
     @grad.setter
     def grad(self, gradient: Self | None) -> None:
