@@ -1,8 +1,14 @@
 """Exported functions build in an empty folder, and give what uopc gives."""
 
+import functools
+import itertools
+import logging
 import os
 import platform
+import random
 import re
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -186,6 +192,54 @@ def test_the_interface_reports_errors_and_serves_many_callers():
     assert not done.returncode, done.stderr
 
 
+def varying():
+    count, rare, generator = itertools.count(), {"steps": 0}, np.random.default_rng(0)
+    batches, last = (np.full(2, k, "f") for k in range(9)), iter([Tensor.ones(2)])
+
+    def every_tenth(x):
+        print("a step")
+        rare["steps"] += 1
+        return x * 2 if rare["steps"] % 10 == 0 else x + 0
+
+    return {
+        "counter": every_tenth,
+        "count": lambda x: x * (next(count) > 5),
+        "arrays": lambda x: x + next(batches),
+        "last batch": lambda x: x + next(last),
+        "random": lambda x: x * (random.random() < 2),
+        "numpy": lambda x: x * float(np.random.rand() < 2),
+        "generator": lambda x: x * float(generator.random() < 2),
+        "clock": lambda x: x * (time.perf_counter_ns() % 10**9),
+    }
+
+
+@pytest.mark.parametrize("kind", varying())
+@pytest.mark.parametrize("wrap", [lambda f: f, jit], ids=["plain", "jit"])
+def test_python_state_that_varies_is_refused(kind, wrap):
+    with pytest.raises(ValueError, match="C would repeat the function's first call"):
+        export(wrap(varying()[kind]), Tensor.zeros(2), ".", target=TARGET)
+    assert not os.listdir()
+
+
+def test_printing_and_filling_a_cache_do_not_vary(capsys):
+    tables, scale = {}, functools.cache(lambda: 3.0)
+
+    def loud(x):
+        print("traced")
+        return x * 2
+
+    def cached(x):
+        logging.getLogger("export").debug("traced")
+        print("to a file", file=sys.stderr)
+        return x + tables.setdefault(len(x), np.arange(2, dtype="f")) * scale()
+
+    export(loud, Tensor.zeros(2), ".", target=TARGET)
+    assert capsys.readouterr().out == "traced\n"
+    export(cached, Tensor.zeros(2), ".", target=TARGET)
+    build()
+    assert outputs([np.ones(2, "f")])[0].tolist() == [1, 4]
+
+
 def test_the_mode_is_fixed():
     with eval_mode():
         export(nn.Dropout(0.5), Tensor.zeros(40), ".", target=TARGET)
@@ -217,6 +271,18 @@ def test_unsafe_math_is_refused_or_changes_no_bit(compiler, flags):
     else:
         want = [result.tolist() for result in function(Tensor(x))]
         assert [line.astype("f").tolist() for line in found] == want
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("flag", ["-fwrapv", "-fno-strict-aliasing"])
+def test_a_build_that_lacks_a_flag_is_refused_or_right(compiler, flag, monkeypatch):
+    export(lambda x: (x + 1 > x).int(), Tensor([0], dtypes.i32), ".", target=TARGET)
+    monkeypatch.setattr("exported_programs.FLAGS", ["-O2", flag])
+    build(compiler=compiler)
+    if compiler == "clang":
+        assert "-fwrapv -fno-strict-aliasing" in execute().stderr
+    else:
+        assert outputs([np.array([2**31 - 1], "i4")])[0].tolist() == [0]
 
 
 @pytest.mark.skipif(CROSS or platform.machine() != "x86_64", reason="needs x86-64")

@@ -14,6 +14,7 @@ import numpy as np
 
 from uopc.ir import UOp, dtypes, sink
 from uopc.tensor import arrays
+from uopc.tensor.exporting.effects import Effects, watched
 from uopc.tensor.graph import buffers, build, number_kinds
 from uopc.tensor.handle import TRACE, Handle
 from uopc.tensor.jitting import trees
@@ -21,6 +22,7 @@ from uopc.tensor.jitting.tracing import Recording, Result, Trace
 from uopc.tensor.randomness import COUNTER
 from uopc.tensor.realize import realize
 from uopc.tensor.values import Kind, Value
+from uopc.tensor.weights_files import elements
 
 
 class Captured(NamedTuple):
@@ -43,14 +45,45 @@ class Captured(NamedTuple):
 
 
 def capture(function: Callable[..., Any], examples: Sequence[Any]) -> Captured:
+    """Unless every call is proven to do the same, a second call must. The first may fill caches."""
     if TRACE.get() is not None:
         raise RuntimeError("export: cannot be called inside a jitted function")
     trees.replace(tuple(examples), np.ndarray, _refuse_array)
+    first, effects = _trace(function, examples)
+    if effects.is_proven:
+        return first
+    try:
+        second, effects = _trace(function, examples)
+    except StopIteration:
+        is_alike = False
+    else:
+        is_alike = _are_alike(first, second)
+    if cause := effects.change or (not is_alike and "its second call differs"):
+        raise ValueError(
+            f"export: C would repeat the function's first call, but {cause}; "
+            "make what varies an argument, or a tensor that it assigns to"
+        )
+    return first
+
+
+def _are_alike(first: Captured, second: Captured) -> bool:
+    if first.graph is not second.graph or first.writes != second.writes:
+        return False
+    return all(
+        holder is other and (holder is not None or elements(old) == elements(new))
+        for holder, other, old, new in zip(
+            first.holders, second.holders, first.weights, second.weights
+        )
+    )
+
+
+def _trace(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Captured, Effects]:
     # A tensor that is given twice, or that the function also finds, is an input of its own.
     given, tensors = trees.replace(tuple(examples), Handle, copy.copy), list[Handle]()
     trees.replace(given, Handle, tensors.append)
     trace = Trace(tensors)
-    returned = trees.replace(trace.run(function, *given), Handle, lambda x: Result(trace.root(x)))
+    returned, effects = trace.run(watched, trace, function, given)
+    returned = trees.replace(returned, Handle, lambda x: Result(trace.root(x)))
     gradients = {id(cell.shadow._grad) for cell in trace.cells.values()}
     if not gradients.issuperset(map(id, trace.survivors())):
         raise ValueError(
@@ -92,7 +125,7 @@ def capture(function: Callable[..., Any], examples: Sequence[Any]) -> Captured:
         [*state, *[None] * (len(weights) - len(state))],
         [graph.order[graph.roots[root]].kind for root in results],
         slots,
-    )
+    ), effects
 
 
 def _refuse_array(array: object) -> None:
@@ -101,14 +134,17 @@ def _refuse_array(array: object) -> None:
 
 def _carry_gradients(recording: Recording, handles: list[Handle], arguments: int) -> dict[int, int]:
     """The writes to the gradients that the function both reads and sets."""
-    left, writes = dict(recording.gradients_set), {}
+    left, writes, graph = dict(recording.gradients_set), {}, recording.graph
     slots = {id(handle): slot for slot, handle in enumerate(handles)}
     for slot, present in recording.gradients_read:
-        if slot >= arguments and slot in left and (left[slot] is not None) != present:
+        root, earlier = left.get(slot), handles[slot]._grad
+        kind = None if root is None else graph.order[graph.roots[root]].kind
+        is_alike = kind is (None if earlier is None else earlier._value.kind)
+        if slot >= arguments and slot in left and not is_alike:
             raise ValueError(
                 "export: the function would find other gradients at its second call than at its "
                 "first; call zero_grad() before backward(), or name what to differentiate by"
             )
-        if present and (root := left.get(slot)) is not None:
-            writes[slots[id(handles[slot]._grad)]] = root
+        if present and root is not None:
+            writes[slots[id(earlier)]] = root
     return writes

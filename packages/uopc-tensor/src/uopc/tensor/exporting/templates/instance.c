@@ -13,7 +13,7 @@ static char *aligned(char *memory) { return memory + (-(uintptr_t)memory & (ALIG
 static int open_from(${name}_instance **opened, Source *source, int threads) {
     if (!cpu_is_able()) return ${NAME}_WRONG_CPU;
     unsigned long mode = swap_float_mode(IEEE_MODE);
-    bool is_unsafe = unsafe_math();
+    bool is_unsafe = unsafe_math() || lacks_flags();
     swap_float_mode(mode);
     if (is_unsafe) return ${NAME}_UNSAFE_MATH;
     if (threads < 1) threads = $threads;
@@ -119,7 +119,8 @@ const char *${name}_message(int code) {
     case ${NAME}_INDEX_ERROR: return "an index or a label is out of range";
     case ${NAME}_DIVISION_ERROR: return "integer division by zero";
     case ${NAME}_VALUE_ERROR: return "a value is outside what an operation accepts";
-    case ${NAME}_UNSAFE_MATH: return "the kernels need IEEE arithmetic; build them with plain -O2";
+    case ${NAME}_UNSAFE_MATH: return
+        "the kernels need IEEE arithmetic; build them with plain -O2 -fwrapv -fno-strict-aliasing";
     default: return "unknown error code";
     }
 }

@@ -81,6 +81,18 @@ typedef void Kernel(void *const *arguments, char *scratch, long long chunk);
 $enable
 $kernels
 $ieee
+/* Whether the compiler assumes that no integer overflows, or that no two types share memory. */
+static __attribute__((noinline)) bool lacks_flags(void) {
+    unsigned bits;
+    volatile int hidden = __INT_MAX__;
+    void *volatile place = &bits;
+    int largest = hidden;
+    unsigned *whole = place;
+    float *number = place;
+    *whole = 1;
+    *number = 0;
+    return *whole || largest + 1 > largest;
+}
 $disable
 #ifndef __clang__
 #pragma GCC pop_options
