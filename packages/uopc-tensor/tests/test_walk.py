@@ -85,7 +85,13 @@ def in_another_class(layer):
     return Local()
 
 
+def in_an_operator(layer):
+    table = type("Table", (), {"__getitem__": lambda self, x: layer(x)})()
+    return lambda x: table[x]
+
+
 HIDINGS = {
+    "operator": (in_an_operator, "table.layer."),
     "another class's method": (in_another_class, "codec.layer."),
     "closure": (lambda layer: lambda x: x + layer(x), "layer."),
     "default": (lambda layer: lambda x, block=layer: block(x), "block."),

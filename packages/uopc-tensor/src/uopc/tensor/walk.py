@@ -34,7 +34,7 @@ from uopc.tensor.tensor import Tensor
 _PLAIN: Final = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CODE: Final = (type, ModuleType, FunctionType)
 # The methods through which a model is used. One such as `fit` names data, and other models.
-_ENTRIES: Final = ("__call__", "forward", "__getattr__")
+_ENTRIES: Final = ("__call__", "forward", "__getattr__", "__getitem__", "__matmul__", "__rmatmul__")
 # Subclasses of these may hold things in other ways than by name.
 _SPECIAL: Final = (*_CODE, Mapping, set, frozenset, functools.partial, np.ndarray, weakref.ref)
 # Python's other objects, such as loggers and threads, lead to the whole program.
