@@ -13,9 +13,8 @@ import numpy as np
 from benchmarks import roofline
 from benchmarks.race import TOLERANCE, difference
 from benchmarks.report import Report, number
-from uopc.ir import AxisType, Ops, UOp, dtypes, sink
+from uopc.ir import AxisType, Ops, ReduceArg, UOp, dtypes, sink
 from uopc.ir.abi import Target
-from uopc.ir.ops import ReduceArg
 from uopc.lower import lower
 from uopc.lower.indices import counter
 from uopc.lower.nests import LoopNest

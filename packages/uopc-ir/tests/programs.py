@@ -12,11 +12,9 @@ import numpy as np
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from uopc.ir import Ops, UOp, UOpError, dtypes
-from uopc.ir.dtype import DTYPES, convert
+from uopc.ir import DTYPES, ELEMENTWISE, TRANSCENDENTAL, Ops, UOp, UOpError, convert, dtypes
 from uopc.ir.interpreter import interpret
 from uopc.ir.interpreter.arithmetic import NUMPY_TYPES
-from uopc.ir.ops import ELEMENTWISE, TRANSCENDENTAL
 
 CASES = int(os.environ.get("UOPC_TEST_CASES", "1500"))
 SEED = os.environ.get("UOPC_TEST_SEED", "0")

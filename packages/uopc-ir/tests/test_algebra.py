@@ -16,7 +16,6 @@ from uopc.ir import (
     vmax,
     vmin,
 )
-from uopc.ir.algebra import simplify_exactly
 from uopc.ir.interpreter import interpret
 
 const, variable = UOp.const, UOp.variable
@@ -128,7 +127,7 @@ def test_folding_follows_the_machine(graph, value):
 
 
 def test_exact_simplification_leaves_transcendentals_to_the_compiler():
-    assert simplify_exactly((const(1.0) + 1).apply(Ops.EXP)) is const(2.0).apply(Ops.EXP)
+    assert simplify((const(1.0) + 1).apply(Ops.EXP), exact=True) is const(2.0).apply(Ops.EXP)
 
 
 def test_bounds():

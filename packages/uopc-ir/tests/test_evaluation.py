@@ -5,8 +5,7 @@ import pytest
 from programs import literal
 from test_gradients import CASES
 
-from uopc.ir import Ops, UOp, UOpError, dtypes, range_, run, simplify, sink, to_python
-from uopc.ir.calls import inline_calls
+from uopc.ir import Ops, UOp, UOpError, dtypes, inline_calls, range_, run, simplify, sink, to_python
 from uopc.ir.interpreter import interpret
 
 const = UOp.const

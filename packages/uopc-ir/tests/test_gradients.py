@@ -4,10 +4,23 @@ import numpy as np
 import pytest
 from programs import seeded, view_step
 
-from uopc.ir import Ops, UOp, UOpError, dtypes, gradient, range_, run, simplify, sink, to_python
-from uopc.ir.derivatives import DERIVATIVES
+from uopc.ir import (
+    TRANSCENDENTAL,
+    VIEWS,
+    Ops,
+    UOp,
+    UOpError,
+    WindowArg,
+    dtypes,
+    gradient,
+    range_,
+    run,
+    simplify,
+    sink,
+    to_python,
+)
+from uopc.ir.autodiff.derivatives import DERIVATIVES
 from uopc.ir.interpreter import interpret
-from uopc.ir.ops import TRANSCENDENTAL, VIEWS, WindowArg
 
 F64, STEP = dtypes.f64, 1e-6
 X, Y = UOp.param(0, F64, (2, 3)), UOp.param(1, F64, (2, 3))

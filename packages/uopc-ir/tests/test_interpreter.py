@@ -11,8 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from uopc.ir import AxisType, Ops, UOp, UOpError, dtypes, range_, sink
-from uopc.ir.dtype import convert
+from uopc.ir import AxisType, Ops, UOp, UOpError, convert, dtypes, range_, sink
 from uopc.ir.interpreter import interpret
 from uopc.ir.interpreter.arithmetic import NUMPY_TYPES
 

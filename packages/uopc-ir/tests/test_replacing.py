@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from uopc.ir.abi.files import replacing
+from uopc.ir.abi.storage import replacing
 
 
 def write(path, data=b"new", **options):
@@ -113,7 +113,7 @@ def test_a_pipe_is_written_to():
 
 
 def test_standard_output_that_goes_to_a_file_is_continued(old):
-    code = """from uopc.ir.abi.files import replacing
+    code = """from uopc.ir.abi.storage.files import replacing
 with replacing("/dev/stdout") as file: file.write(b" new")
 print(" more", end="")"""
     with old.open("ab") as output:

@@ -11,12 +11,15 @@ from hypothesis import strategies as st
 from programs import CASES, SEED, seeded
 
 from uopc.ir import (
+    DTYPES,
+    ELEMENTWISE,
     AddrSpace,
     AxisType,
     Ops,
     ParseError,
     UOp,
     UOpError,
+    convert,
     dtypes,
     parse,
     range_,
@@ -24,8 +27,6 @@ from uopc.ir import (
     to_dot,
     to_uir,
 )
-from uopc.ir.dtype import DTYPES, convert
-from uopc.ir.ops import ELEMENTWISE
 from uopc.ir.text import parser, syntax
 
 VALUE_TYPES = [dtype for dtype in DTYPES.values() if dtype is not dtypes.void]

@@ -1,7 +1,7 @@
 import pytest
 
 from uopc.ir import AxisType, Ops, UOp, UOpError, dtypes, range_, sink, verify
-from uopc.ir.scopes import open_ranges
+from uopc.ir.analysis import open_ranges
 
 f32 = dtypes.f32
 X, OUT, TOTAL = UOp.buffer(0, f32, 12), UOp.buffer(1, f32, 4), UOp.alloc(0, f32, 1)

@@ -12,10 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uopc.ir import Ops, UOp, dtypes
-from uopc.ir.calls import inline_calls
+from uopc.ir import ELEMENTWISE, TRANSCENDENTAL, Ops, UOp, dtypes, inline_calls
 from uopc.ir.interpreter import interpret
-from uopc.ir.ops import ELEMENTWISE, TRANSCENDENTAL
 
 # The promised error, and one more for the rounding of the interpreter's own result.
 ULPS = {dtypes.f16: 1, dtypes.bf16: 1, dtypes.f32: 4, dtypes.f64: 8}

@@ -10,8 +10,7 @@ from allowed import RUN_ERRORS, Reference, UndecidedError
 from lowering import layer_norm, over, softmax, swapped
 from random_inputs import FLOATS, KINDS, ON_BITS, Leaves, size_of
 
-from uopc.ir import Ops, UOp, dtypes, gradient, sink
-from uopc.ir.ops import TRANSCENDENTAL, WindowArg
+from uopc.ir import TRANSCENDENTAL, Ops, UOp, WindowArg, dtypes, gradient, sink
 
 ON_ANY = [Ops.ADD, Ops.MUL, Ops.MAX]
 ON_INTEGERS = [Ops.FLOORDIV, Ops.FLOORMOD, Ops.SHL, Ops.SHR]

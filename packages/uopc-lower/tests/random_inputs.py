@@ -6,8 +6,7 @@ import random
 import numpy as np
 from allowed import narrowed
 
-from uopc.ir import Ops, UOp, dtypes
-from uopc.ir.dtype import DTYPES, convert
+from uopc.ir import DTYPES, Ops, UOp, convert, dtypes
 
 KINDS = [dtype for dtype in DTYPES.values() if dtype is not dtypes.void]
 INTEGERS = [dtype for dtype in KINDS if dtype.is_int]

@@ -5,9 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from uopc.ir import Ops, UOp, dtypes
+from uopc.ir import TRANSCENDENTAL, Ops, UOp, dtypes
 from uopc.ir.interpreter import interpret
-from uopc.ir.ops import TRANSCENDENTAL
 from uopc.lower.codegen.elementary import FUNCTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

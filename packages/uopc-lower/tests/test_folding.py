@@ -12,10 +12,23 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from lowering import device, target
 
-from uopc.ir import Ops, UOp, UOpError, dtypes, run, simplify, sink, to_python, to_uir
-from uopc.ir.dtype import DTYPES, FLOAT_FORMATS, convert
-from uopc.ir.folding import fold
-from uopc.ir.ops import ELEMENTWISE, TRANSCENDENTAL
+from uopc.ir import (
+    DTYPES,
+    ELEMENTWISE,
+    TRANSCENDENTAL,
+    Ops,
+    UOp,
+    UOpError,
+    convert,
+    dtypes,
+    fold,
+    run,
+    simplify,
+    sink,
+    to_python,
+    to_uir,
+)
+from uopc.ir.dtype import FLOAT_FORMATS
 from uopc.lower import Options, lower
 
 CASES = int(os.environ.get("UOPC_TEST_CASES", "1500"))

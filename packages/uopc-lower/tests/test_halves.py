@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from uopc.ir import UOp, dtypes
-from uopc.ir.dtype import convert
+from uopc.ir import UOp, convert, dtypes
 from uopc.ir.interpreter import interpret
 from uopc.lower.codegen.halves import narrow, round_to_odd, widen
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from allowed import RUN_ERRORS
 
 from uopc.ir.abi import CHECK_ERRORS, CompileError, DeviceOptions, Region
-from uopc.ir.abi.disk import DiskCache
-from uopc.ir.abi.elements import ScalarPacker
+from uopc.ir.abi.runtime import ScalarPacker
+from uopc.ir.abi.storage import DiskCache
 from uopc.runtime.cuda import CUDADevice, CUDASimulator
 from uopc.runtime.cuda.compiler import Compiler
 

@@ -10,7 +10,7 @@ import pytest
 from handwritten import OUT, constant, finish, kernel, output_of, program, start
 
 from uopc.ir.abi import DeviceOptions
-from uopc.ir.abi.disk import DiskCache, digest
+from uopc.ir.abi.storage import DiskCache, digest
 from uopc.runtime.cpu import CPUDevice, loader, machine
 
 

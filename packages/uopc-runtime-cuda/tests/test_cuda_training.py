@@ -12,7 +12,7 @@ from uopc import nn
 from uopc.examples.gpt import GPT
 from uopc.examples.mnist import CNN, MLP
 from uopc.ir.abi import Target
-from uopc.ir.abi.disk import DiskCache
+from uopc.ir.abi.storage import DiskCache
 from uopc.runtime.cuda import CUDASimulator
 from uopc.runtime.cuda.compiler import Compiler
 from uopc.tensor import Tensor, dtypes, jit, settings

@@ -1,38 +1,68 @@
 """The uopc intermediate representation: one node type, and rewriting over it."""
 
-from uopc.ir.algebra import simplify
-from uopc.ir.autodiff import gradient
+from uopc.ir.algebra.evaluation import run, to_python
+from uopc.ir.algebra.identities import simplify
+from uopc.ir.analysis.verifier import verify
+from uopc.ir.autodiff.reverse import gradient
 from uopc.ir.bounds import vmax, vmin
-from uopc.ir.dtype import DType, dtypes
+from uopc.ir.dtype import DTYPES, HALVES, DType, Number, convert, dtypes
 from uopc.ir.errors import RewriteError, UOpError
-from uopc.ir.evaluation import run, to_python
+from uopc.ir.folding import fold
 from uopc.ir.node import UOp, range_, sink
-from uopc.ir.ops import AddrSpace, AxisType, CallArg, Ops, ParamArg, RangeArg
-from uopc.ir.pattern import UPat
-from uopc.ir.rewrite import PatternMatcher, graph_rewrite
+from uopc.ir.ops import (
+    ELEMENTWISE,
+    REARRANGEMENTS,
+    TRANSCENDENTAL,
+    VIEWS,
+    AddrSpace,
+    AxisType,
+    CallArg,
+    Ops,
+    ParamArg,
+    RangeArg,
+    ReduceArg,
+    Shape,
+    WindowArg,
+)
+from uopc.ir.rewrite.calls import inline_calls
+from uopc.ir.rewrite.engine import PatternMatcher, graph_rewrite
+from uopc.ir.rewrite.pattern import UPat
 from uopc.ir.text.graphviz import to_dot
 from uopc.ir.text.parser import parse
 from uopc.ir.text.printer import to_uir
-from uopc.ir.text.syntax import ParseError
-from uopc.ir.verifier import verify
+from uopc.ir.text.syntax import MAX_CHARACTERS, ParseError
 
 __all__ = [
+    "DTYPES",
+    "ELEMENTWISE",
+    "HALVES",
+    "MAX_CHARACTERS",
+    "REARRANGEMENTS",
+    "TRANSCENDENTAL",
+    "VIEWS",
     "AddrSpace",
     "AxisType",
     "CallArg",
     "DType",
+    "Number",
     "Ops",
     "ParamArg",
     "ParseError",
     "PatternMatcher",
     "RangeArg",
+    "ReduceArg",
     "RewriteError",
+    "Shape",
     "UOp",
     "UOpError",
     "UPat",
+    "WindowArg",
+    "convert",
     "dtypes",
+    "fold",
     "gradient",
     "graph_rewrite",
+    "inline_calls",
     "parse",
     "range_",
     "run",

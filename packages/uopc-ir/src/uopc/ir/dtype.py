@@ -16,15 +16,19 @@ _EXACT_IN_F64: Final = 2.0**53  # Up to here, every integer is.
 
 
 class DType:
-    """An element type. Each exists once, in `dtypes`, so compare them with `is`."""
+    """An element type. Each exists once, in `dtypes`, so compare them with `is`.
 
-    __slots__ = ("is_float", "is_int", "itemsize", "max", "min", "name")
+    `min` and `max` are its extreme values. A float's `precision` is the bits of its significand.
+    """
+
+    __slots__ = ("is_float", "is_int", "itemsize", "max", "min", "name", "precision")
 
     def __init__(self, name: str, itemsize: int) -> None:
         self.name: Final = name
         self.itemsize: Final = itemsize
         self.is_float: Final = name in FLOAT_FORMATS
         self.is_int: Final = name[0] in "iu"
+        self.precision: Final = FLOAT_FORMATS[name][0] if self.is_float else 0
         limits: tuple[Number, Number] = (False, True)
         if self.is_float:
             limits = (-math.inf, math.inf)

@@ -10,7 +10,7 @@ import itertools
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Final, Literal, NoReturn
+from typing import Any, Final, NoReturn
 
 from uopc.ir import traversal
 from uopc.ir.bounds import Interval, bounds
@@ -34,9 +34,6 @@ from uopc.ir.ops import (
     VarArg,
     WindowArg,
 )
-
-if TYPE_CHECKING:
-    from uopc.ir.linear import Linear
 
 _KEEP: Final[Any] = object()
 _CONST, _ADD, _MUL = Ops.CONST, Ops.ADD, Ops.MUL
@@ -75,7 +72,7 @@ class _Fields:
     addrspace: AddrSpace | None
     _bounds: Interval | None
     _effects: int | None
-    _linear: Linear | Literal[False] | None
+    _linear: Any
     _rank: Any
     _serial: int
 

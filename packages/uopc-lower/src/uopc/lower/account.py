@@ -9,11 +9,9 @@ from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from uopc.ir import Ops, UOp, sink
+from uopc.ir import VIEWS, Ops, Shape, UOp, inline_calls, sink
 from uopc.ir.abi import Layout, Program, Region, Target
-from uopc.ir.calls import inline_calls
-from uopc.ir.ops import VIEWS, Shape
-from uopc.ir.scopes import memory_root
+from uopc.ir.analysis import memory_root
 from uopc.lower.costs import size
 from uopc.lower.kernelize.cut import Home
 from uopc.lower.kernelize.extract import ShapedKernel

@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Final
 
-from uopc.ir import Ops, UOp
-from uopc.ir.ops import ELEMENTWISE, TRANSCENDENTAL
+from uopc.ir import ELEMENTWISE, TRANSCENDENTAL, Ops, UOp
 
 _INSTRUCTIONS: Final = (
     dict.fromkeys(ELEMENTWISE | {Ops.PAD, Ops.UNWINDOW}, 1)

@@ -13,9 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Final, NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes
-from uopc.ir.effects import has_effect
-from uopc.ir.linear import Linear
-from uopc.ir.scopes import closed_ranges, nest_around, open_ranges
+from uopc.ir.analysis import Linear, closed_ranges, has_effect, nest_around, open_ranges
 from uopc.lower.indices import INDEX, TRUE, ZERO, both
 
 # The slot of the flag. No node stands for it, so setting it does not order loads and stores.

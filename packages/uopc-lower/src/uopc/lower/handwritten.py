@@ -9,15 +9,12 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Final
 
-from uopc.ir import AxisType, Ops, UOp, UOpError, sink, verify
-from uopc.ir.algebra import simplify_exactly
-from uopc.ir.calls import inline_calls
-from uopc.ir.errors import limit
-from uopc.ir.limits import MAX_VECTOR_LANES
-from uopc.ir.linear import Linear
-from uopc.ir.scopes import memory_root, open_ranges
+from uopc.ir import AxisType, Ops, UOp, UOpError, inline_calls, simplify, sink, verify
+from uopc.ir.analysis import Linear, limit, memory_root, open_ranges
 from uopc.lower.guards import Span, Uses, guarded, is_check
 from uopc.lower.indices import INDEX, TRUE, ZERO, as_index, gate_of, gated, tidy
+
+MAX_VECTOR_LANES: Final = 1024  # Their C names each lane. No register has more than 64.
 
 _TABLES: Final = (Ops.STAGE, Ops.STACK)
 
@@ -40,7 +37,7 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
     for node in program.toposort():
         if len(node.shape) == 1 and node.addrspace is None and node.op not in _TABLES:
             limit(node.shape[0], MAX_VECTOR_LANES, "lanes in a vector")
-    program = simplify_exactly(program)
+    program = simplify(program, exact=True)
     uses = Uses(program)
     # Counts come first, since the check of a load that is hoisted out of a loop needs its count.
     counts = [node.src[0] for node in program.toposort() if node.op is Ops.RANGE]

@@ -8,10 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
-from uopc.ir import AxisType, Ops, UOp, dtypes, range_
-from uopc.ir.folding import fold
-from uopc.ir.linear import Linear
-from uopc.ir.scopes import CLOSERS, open_ranges
+from uopc.ir import AxisType, Ops, UOp, dtypes, fold, range_
+from uopc.ir.analysis import CLOSERS, Linear, open_ranges
 
 INDEX: Final = dtypes.i64
 TRUE: Final = UOp.const(True)

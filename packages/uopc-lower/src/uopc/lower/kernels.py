@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from uopc.ir import Ops, UOp
+from uopc.ir import ELEMENTWISE, Ops, Shape, UOp
 from uopc.ir.abi import Argument, CheckArg, Kernel, Target
-from uopc.ir.ops import ELEMENTWISE, Shape
-from uopc.ir.scopes import memory_root, open_ranges
+from uopc.ir.analysis import memory_root, open_ranges
 from uopc.lower.codegen.accumulate import accumulate
 from uopc.lower.codegen.expand import expand
 from uopc.lower.codegen.partition import partition

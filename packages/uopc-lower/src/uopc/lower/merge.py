@@ -6,8 +6,7 @@ import math
 from collections.abc import Sequence
 
 from uopc.ir import Ops, UOp, sink
-from uopc.ir.linear import Linear
-from uopc.ir.scopes import CLOSERS
+from uopc.ir.analysis import CLOSERS, Linear
 from uopc.lower.indices import INDEX, counter, extent, index_const, is_sum, rebind
 from uopc.lower.nests import LoopNest, RowKernel
 

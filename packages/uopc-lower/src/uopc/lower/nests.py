@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from uopc.ir import AddrSpace, Ops, UOp, sink
-from uopc.ir.scopes import open_ranges
+from uopc.ir.analysis import open_ranges
 from uopc.lower.indices import both, gate_of, gated, strides
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp
-from uopc.ir.scopes import closed_ranges, memory_root, open_ranges
+from uopc.ir.analysis import closed_ranges, memory_root, open_ranges
 from uopc.lower.gpu.launch import BLOCK, THREAD
 from uopc.lower.indices import extent
 

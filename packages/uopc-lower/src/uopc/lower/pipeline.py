@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeVar
 
-from uopc.ir import Ops, UOp, UOpError, dtypes, sink
+from uopc.ir import Ops, UOp, UOpError, dtypes, inline_calls, sink
 from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Target
-from uopc.ir.calls import inline_calls
-from uopc.ir.errors import limit
-from uopc.ir.limits import MAX_COUNT, require_within_limits
+from uopc.ir.analysis import limit, require_within_limits
 from uopc.lower.costs import size
 from uopc.lower.gpu.casts import defer_casts
 from uopc.lower.handwritten import may_fail, scalars_as_buffers
@@ -107,7 +105,9 @@ def run_passes(
     ]
     offsets, arena_bytes = plan_arena([[place.home for place in places] for places in used])
     layouts = [*filter(None, inputs), *[output.layout for output in outputs]]
-    limit(max([arena_bytes, *[x.nbytes for x in layouts]]), MAX_COUNT, "bytes in a buffer")
+    limit(
+        max([arena_bytes, *[x.nbytes for x in layouts]]), int(dtypes.i64.max), "bytes in a buffer"
+    )
 
     def argument(place: Place) -> Argument:
         home = place.home

@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Final, NamedTuple
 
-from uopc.ir import AxisType, Ops, UOp, sink
-from uopc.ir.linear import Linear
-from uopc.ir.ops import ELEMENTWISE, ReduceArg, Shape, WindowArg
+from uopc.ir import ELEMENTWISE, AxisType, Ops, ReduceArg, Shape, UOp, WindowArg, sink
+from uopc.ir.analysis import Linear
 from uopc.lower.costs import ceil_div, size
 from uopc.lower.indices import (
     FALSE,

@@ -11,7 +11,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Final
 
-from uopc.ir.abi.files import TEMPORARY_PATTERN
+from uopc.ir.abi.storage import TEMPORARY_PATTERN
 from uopc.tensor.config import cache_folder
 
 SUMMARY = "Show the cache of compiled kernels, or clear it."

@@ -8,9 +8,8 @@ from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
 from typing import Final
 
-from uopc.ir import Ops, ParseError, UOp, parse, sink, to_uir
+from uopc.ir import MAX_CHARACTERS, Ops, ParseError, UOp, parse, sink, to_uir
 from uopc.ir.abi import Program, Target
-from uopc.ir.text.syntax import MAX_CHARACTERS
 from uopc.lower import Options, lower
 from uopc.lower.account import Stage
 from uopc.lower.outline import outline

@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from uopc.cli.compile import read_program
 from uopc.ir import DType, dtypes
 from uopc.ir.abi import CHECK_ERRORS, Layout, Number, Program
-from uopc.ir.abi.files import replacing
-from uopc.ir.errors import limit
-from uopc.ir.limits import steps
+from uopc.ir.abi.storage import replacing
+from uopc.ir.analysis import limit, steps
 from uopc.lower import Options
 from uopc.tensor import arrays
 from uopc.tensor.builds import Build

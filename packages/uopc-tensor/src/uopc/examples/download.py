@@ -10,8 +10,7 @@ import zlib
 from http.client import HTTPException
 from pathlib import Path
 
-from uopc.ir.abi.disk import make_cache_folder
-from uopc.ir.abi.files import replacing
+from uopc.ir.abi.storage import make_cache_folder, replacing
 from uopc.tensor.config import cache_folder
 
 _TIMEOUT_SECONDS = 30

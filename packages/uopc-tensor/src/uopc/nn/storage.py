@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from uopc.ir.abi.files import replacing
+from uopc.ir.abi.storage import replacing
 from uopc.tensor import Tensor, get_rng_state, weights_files
 from uopc.tensor.devices import device_name
 

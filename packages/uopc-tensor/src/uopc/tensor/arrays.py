@@ -8,9 +8,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from uopc.ir import DType, dtypes
+from uopc.ir import DTYPES, DType, dtypes
 from uopc.ir.abi import HostBuffer
-from uopc.ir.dtype import DTYPES
 from uopc.tensor.devices import open_device
 from uopc.tensor.handle import TRACE, Upload
 from uopc.tensor.values import CONSTANT, Value, kind_of

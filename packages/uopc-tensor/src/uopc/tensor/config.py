@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any, Final
 
-from uopc.ir.abi.disk import cache_root
+from uopc.ir.abi.storage import cache_root
 from uopc.tensor.scopes import Scope
 
 _RANGES: Final = {

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from uopc.ir import Ops, UOp, dtypes
-from uopc.ir.dtype import Number
+from uopc.ir import Number, Ops, UOp, dtypes
 from uopc.tensor.devices import device_name
 from uopc.tensor.graph import Graph
 from uopc.tensor.handle import local

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable
 from typing import Final
 
-from uopc.ir.abi.disk import digest
+from uopc.ir.abi.storage import digest
 
 # MPICH's and Slurm's launchers give PMI_SIZE and PMI_RANK, or with a port only PMI_ID. Open MPI's
 # gives its own variable, and PMIX_RANK as any that speaks PMIx does.

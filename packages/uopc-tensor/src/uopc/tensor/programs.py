@@ -15,7 +15,7 @@ import uopc.ir
 import uopc.lower
 from uopc.ir import UOp
 from uopc.ir.abi import Device, Program
-from uopc.ir.abi.disk import digest
+from uopc.ir.abi.storage import digest
 from uopc.lower import Options
 from uopc.lower.search import Measure
 from uopc.tensor.config import current

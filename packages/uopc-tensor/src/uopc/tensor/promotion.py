@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from uopc.ir import DType, dtypes
-from uopc.ir.dtype import DTYPES, Number
+from uopc.ir import DTYPES, DType, Number, dtypes
 
 _INTEGERS = sorted((d for d in DTYPES.values() if d.is_int), key=lambda dtype: dtype.itemsize)
 

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import math
 
-from uopc.ir import DType, Ops, UOp, dtypes
-from uopc.ir.dtype import FLOAT_FORMATS
-from uopc.ir.ops import Shape
+from uopc.ir import DType, Ops, Shape, UOp, dtypes
 
 ROUNDS = 13  # The fewest with which its authors found that it passes BigCrush.
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -48,10 +46,9 @@ def bits(key: UOp, shape: Shape) -> tuple[UOp, UOp]:
 
 def _fraction(word: UOp, dtype: DType) -> UOp:
     """The top bits of a u32 or a u64 as a float in [0, 1), with no rounding."""
-    precision = FLOAT_FORMATS[dtype.name][0]
     signed, wide = (dtypes.i64, dtypes.f64) if dtype is dtypes.f64 else (dtypes.i32, dtypes.f32)
-    top = (word >> (8 * word.dtype.itemsize - precision)).cast(signed)
-    return (top.cast(wide) * 2.0**-precision).cast(dtype)
+    top = (word >> (8 * word.dtype.itemsize - dtype.precision)).cast(signed)
+    return (top.cast(wide) * 2.0**-dtype.precision).cast(dtype)
 
 
 def uniform(key: UOp, shape: Shape, dtype: DType = dtypes.f32) -> UOp:

@@ -13,9 +13,7 @@ from typing import Any, Final, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from uopc.ir import DType, UOp, dtypes
-from uopc.ir.dtype import Number
-from uopc.ir.ops import Shape
+from uopc.ir import DType, Number, Shape, UOp, dtypes
 from uopc.tensor import arrays, gradients, randomness
 from uopc.tensor.devices import device_name
 from uopc.tensor.graph import expression

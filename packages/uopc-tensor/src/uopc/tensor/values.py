@@ -15,9 +15,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
-from uopc.ir import DType, Ops, UOp, dtypes
-from uopc.ir.dtype import Number
-from uopc.ir.ops import Shape
+from uopc.ir import DType, Number, Ops, Shape, UOp, dtypes
 
 # Held while following or cutting the edges between values, and while a plan overwrites its inputs.
 LOCK: Final = threading.RLock()

@@ -13,8 +13,8 @@ from typing import Any, Final
 
 import numpy as np
 
+from uopc.ir.analysis.verifier import require_matrices
 from uopc.ir.dtype import DType, dtypes
-from uopc.ir.fragments import require_matrices
 from uopc.ir.interpreter.arithmetic import NUMPY_TYPES, Array, Function, narrow, widen
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops, Shape

@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
+from uopc.ir.analysis.scopes import memory_root
 from uopc.ir.constant import constant
 from uopc.ir.dtype import dtypes
 from uopc.ir.errors import UOpError
@@ -21,7 +22,6 @@ from uopc.ir.interpreter.memory import Memory, scratch
 from uopc.ir.interpreter.order import Nest, Order
 from uopc.ir.node import UOp
 from uopc.ir.ops import CHECK_ERRORS, ELEMENTWISE, VIEWS, Ops
-from uopc.ir.scopes import memory_root
 
 Values = dict[UOp, Any]
 Task = Generator["Task", Any, Any]

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
+from uopc.ir.analysis.scopes import closed_ranges, open_ranges
 from uopc.ir.errors import UOpError
 from uopc.ir.node import UOp
 from uopc.ir.ops import AxisType, Ops
-from uopc.ir.scopes import closed_ranges, open_ranges
 
 _EFFECTS: Final = frozenset({Ops.STORE, Ops.END})
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from uopc.ir import Ops, UOp, UOpError
-from uopc.ir.scopes import memory_root
+from uopc.ir.analysis import memory_root
 from uopc.lower.codegen.expressions import SUM, TIGHT, Code, lanes_of
 from uopc.lower.codegen.intrinsics import Intrinsics
 from uopc.lower.codegen.vectorize import broadcast_scalar, prefix_count

@@ -11,8 +11,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from uopc.ir import AxisType, Ops, UOp
-from uopc.ir.linear import Linear
-from uopc.ir.scopes import open_ranges
+from uopc.ir.analysis import Linear, open_ranges
 from uopc.lower.indices import INDEX, ZERO, by_depth, extent, nested
 from uopc.lower.kernelize.prepare import identity
 from uopc.lower.passes import free_slots, rebuilt

@@ -13,8 +13,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Final
 
-from uopc.ir import Ops, UOp, dtypes
-from uopc.ir.dtype import convert
+from uopc.ir import Ops, UOp, convert, dtypes
 
 f32, f64, i32, u32, u64 = dtypes.f32, dtypes.f64, dtypes.i32, dtypes.u32, dtypes.u64
 

@@ -12,11 +12,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Final
 
-from uopc.ir import DType, Ops, UOp, dtypes
-from uopc.ir.constant import uniform_value
-from uopc.ir.dtype import DTYPES, HALVES
-from uopc.ir.folding import fold
-from uopc.ir.ops import ELEMENTWISE, Shape
+from uopc.ir import DTYPES, ELEMENTWISE, HALVES, DType, Ops, Shape, UOp, dtypes, fold
+from uopc.ir.analysis import uniform_value
 from uopc.lower.codegen import halves
 from uopc.lower.codegen.elementary import FUNCTIONS
 from uopc.lower.codegen.vectorize import shuffle

@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from typing import Final, NamedTuple
 
-from uopc.ir import DType, Ops, UOp, UOpError, dtypes
-from uopc.ir.constant import uniform_value
-from uopc.ir.dtype import Number, convert
-from uopc.ir.ops import TRANSCENDENTAL
+from uopc.ir import TRANSCENDENTAL, DType, Number, Ops, UOp, UOpError, convert, dtypes
+from uopc.ir.analysis import uniform_value
 from uopc.lower.codegen.intrinsics import Intrinsics, integer
 from uopc.lower.codegen.vectorize import broadcast_scalar
 

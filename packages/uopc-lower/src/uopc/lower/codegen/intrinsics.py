@@ -9,9 +9,8 @@ from __future__ import annotations
 
 from typing import Final
 
-from uopc.ir import DType, dtypes
+from uopc.ir import DTYPES, DType, dtypes
 from uopc.ir.abi import Target
-from uopc.ir.dtype import DTYPES
 
 _C_TYPES: Final = {
     "i8": "signed char",

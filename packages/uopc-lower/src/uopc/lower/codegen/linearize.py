@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
 from uopc.ir import Ops, UOp
-from uopc.ir.scopes import memory_root, open_ranges
+from uopc.ir.analysis import memory_root, open_ranges
 
 EFFECTS: Final = frozenset({Ops.STORE, Ops.END, Ops.BARRIER, Ops.PREFETCH})
 

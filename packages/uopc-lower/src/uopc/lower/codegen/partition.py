@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from typing import Final
 
-from uopc.ir import AxisType, Ops, UOp
-from uopc.ir.linear import Linear
-from uopc.ir.ops import RangeArg
-from uopc.ir.scopes import open_ranges
+from uopc.ir import AxisType, Ops, RangeArg, UOp
+from uopc.ir.analysis import Linear, open_ranges
 from uopc.lower.indices import IN_REGISTERS, INDEX, TRUE, ZERO, counters_in, greatest, least, rebind
 from uopc.lower.passes import rebuilt
 

@@ -14,8 +14,7 @@ from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp, sink
 from uopc.ir.abi import Target
-from uopc.ir.linear import Linear
-from uopc.ir.scopes import memory_root
+from uopc.ir.analysis import Linear, memory_root
 from uopc.lower.codegen.linearize import linearize
 from uopc.lower.costs import CACHE_LINE, ceil_div, instructions
 from uopc.lower.indices import (

@@ -14,12 +14,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Final, NamedTuple
 
-from uopc.ir import AxisType, Ops, UOp, dtypes
+from uopc.ir import DTYPES, ELEMENTWISE, AxisType, Ops, UOp, dtypes
 from uopc.ir.abi import ALIGNMENT, Target
-from uopc.ir.constant import uniform_value
-from uopc.ir.dtype import DTYPES
-from uopc.ir.ops import ELEMENTWISE
-from uopc.ir.scopes import memory_root
+from uopc.ir.analysis import memory_root, uniform_value
 from uopc.lower.codegen.accesses import Access
 from uopc.lower.codegen.expressions import SUM, Code, expression, lanes_of, operands
 from uopc.lower.codegen.intrinsics import Intrinsics

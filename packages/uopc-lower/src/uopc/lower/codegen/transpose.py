@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp, dtypes, sink
-from uopc.ir.linear import Linear
-from uopc.ir.scopes import open_ranges
+from uopc.ir.analysis import Linear, open_ranges
 from uopc.lower.codegen.vectorize import shuffle
 from uopc.lower.costs import lanes_for
 from uopc.lower.indices import (

@@ -9,11 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final
 
-from uopc.ir import AddrSpace, AxisType, Ops, UOp, UOpError, dtypes
-from uopc.ir.dtype import convert
-from uopc.ir.linear import Linear
-from uopc.ir.ops import ELEMENTWISE
-from uopc.ir.scopes import open_ranges
+from uopc.ir import ELEMENTWISE, AddrSpace, AxisType, Ops, UOp, UOpError, convert, dtypes
+from uopc.ir.analysis import Linear, open_ranges
 from uopc.lower.guards import in_all_lanes, is_check
 from uopc.lower.indices import (
     INDEX,

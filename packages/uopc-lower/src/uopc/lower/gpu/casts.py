@@ -7,9 +7,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from uopc.ir import Ops, UOp, dtypes
-from uopc.ir.dtype import HALVES
-from uopc.ir.ops import VIEWS
+from uopc.ir import HALVES, VIEWS, Ops, UOp, dtypes
 from uopc.lower.passes import rebuilt
 
 _MOVES: Final = VIEWS | {Ops.PAD}

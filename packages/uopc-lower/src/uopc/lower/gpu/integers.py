@@ -9,8 +9,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Final
 
-from uopc.ir import DType, Ops, UOp, dtypes
-from uopc.ir.dtype import convert
+from uopc.ir import DType, Ops, UOp, convert, dtypes
 
 _NARROW: Final = dtypes.i32
 _COMPARISONS: Final = frozenset({Ops.CMPLT, Ops.CMPNE})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import Target
-from uopc.ir.scopes import memory_root
+from uopc.ir.analysis import memory_root
 from uopc.lower.codegen.accumulate import accumulate
 from uopc.lower.codegen.expand import expand
 from uopc.lower.codegen.render import Source

@@ -13,10 +13,8 @@ from __future__ import annotations
 import math
 from typing import Final, NamedTuple
 
-from uopc.ir import AddrSpace, AxisType, Ops, UOp, UOpError, dtypes
-from uopc.ir.dtype import HALVES
-from uopc.ir.linear import Linear
-from uopc.ir.scopes import memory_root, open_ranges
+from uopc.ir import HALVES, AddrSpace, AxisType, Ops, UOp, UOpError, dtypes
+from uopc.ir.analysis import Linear, memory_root, open_ranges
 from uopc.lower.gpu.limits import MAX_BLOCK_THREADS, MAX_BLOCKS, WARP
 from uopc.lower.guards import unchecked
 from uopc.lower.indices import INDEX, TRUE, both, by_depth, extent, gate_of, gated

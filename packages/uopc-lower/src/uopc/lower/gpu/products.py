@@ -11,9 +11,8 @@ from __future__ import annotations
 
 from typing import Final, NamedTuple
 
-from uopc.ir import AxisType, DType, Ops, UOp, dtypes, sink
-from uopc.ir.dtype import HALVES
-from uopc.ir.linear import Linear
+from uopc.ir import HALVES, AxisType, DType, Ops, UOp, dtypes, sink
+from uopc.ir.analysis import Linear
 from uopc.lower.costs import ceil_div
 from uopc.lower.gpu.casts import is_widening
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, has_tensor_cores

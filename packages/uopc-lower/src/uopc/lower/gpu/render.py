@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from uopc.ir import AddrSpace, Ops, UOp, UOpError, dtypes
+from uopc.ir import AddrSpace, Ops, UOp, UOpError, dtypes, fold
 from uopc.ir.abi import Target
-from uopc.ir.folding import fold
-from uopc.ir.scopes import memory_root
+from uopc.ir.analysis import memory_root
 from uopc.lower.codegen.expressions import SUM, Code, lanes_of, literal, operands
 from uopc.lower.codegen.render import Source, Writer
 from uopc.lower.costs import ceil_div

@@ -11,7 +11,7 @@ from typing import Final
 
 from uopc.ir import AddrSpace, Ops, UOp
 from uopc.ir.abi import Target
-from uopc.ir.linear import Linear
+from uopc.ir.analysis import Linear
 from uopc.lower.costs import ceil_div
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP, row_bytes
 from uopc.lower.gpu.products import product

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp
-from uopc.ir.linear import Linear
+from uopc.ir.analysis import Linear
 from uopc.lower.gpu.launch import ATOMIC_DTYPES, addend_of
 from uopc.lower.gpu.limits import ACCESS_BYTES, BLOCKS_PER_PROCESSOR, THREADS, WARP
 from uopc.lower.gpu.teams import Point, Span, Team, barrier, lanes_for, loads_of, ranges, stride_of

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from uopc.ir import AddrSpace, AxisType, DType, Ops, UOp, sink
 from uopc.ir.abi import Target
-from uopc.ir.linear import Linear
+from uopc.ir.analysis import Linear
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS
 from uopc.lower.indices import (
     TRUE,

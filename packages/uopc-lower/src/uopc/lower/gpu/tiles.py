@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 from uopc.ir import DType, Ops, UOp
-from uopc.ir.linear import Linear
+from uopc.ir.analysis import Linear
 from uopc.lower.gpu.launch import load_matrices
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP
 from uopc.lower.gpu.teams import Team, ranges

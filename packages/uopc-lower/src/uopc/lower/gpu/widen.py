@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 
 from uopc.ir import AddrSpace, AxisType, Ops, UOp, sink
-from uopc.ir.linear import Linear
-from uopc.ir.scopes import memory_root, open_ranges
+from uopc.ir.analysis import Linear, memory_root, open_ranges
 from uopc.lower.gpu.limits import ACCESS_BYTES
 from uopc.lower.indices import ZERO, extent, gate_of, gated
 from uopc.lower.passes import free_slots, rebuilt

@@ -11,8 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Final, NamedTuple
 
-from uopc.ir import Ops, UOp
-from uopc.ir.ops import ELEMENTWISE, Shape
+from uopc.ir import ELEMENTWISE, Ops, Shape, UOp
 from uopc.lower.costs import size
 from uopc.lower.passes import rebuilt
 

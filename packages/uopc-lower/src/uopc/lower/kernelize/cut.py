@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.abi import Layout, Region
-from uopc.ir.scopes import memory_root
+from uopc.ir.analysis import memory_root
 from uopc.lower.costs import size
 from uopc.lower.handwritten import scalars_as_buffers
 from uopc.lower.indices import is_narrow

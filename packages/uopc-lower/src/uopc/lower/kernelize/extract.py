@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from uopc.ir import Ops, UOp, sink
 from uopc.ir.abi import Target
-from uopc.ir.scopes import memory_root
+from uopc.ir.analysis import memory_root
 from uopc.lower.costs import size
 from uopc.lower.gpu.limits import ACCESS_BYTES
 from uopc.lower.kernelize.cut import Cut, Home, Place

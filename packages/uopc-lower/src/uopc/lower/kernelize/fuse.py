@@ -17,7 +17,7 @@ from typing import Final
 
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import Region, Target
-from uopc.ir.scopes import memory_root
+from uopc.ir.analysis import memory_root
 from uopc.lower.costs import CYCLES_PER_CHUNK, size
 from uopc.lower.gpu.limits import block_drawback
 from uopc.lower.kernelize.cut import Cut, Home, stored_slots

@@ -11,8 +11,7 @@ import itertools
 from collections import Counter
 from typing import Final, NamedTuple
 
-from uopc.ir import Ops, UOp
-from uopc.ir.ops import ELEMENTWISE, REARRANGEMENTS
+from uopc.ir import ELEMENTWISE, REARRANGEMENTS, Ops, UOp
 from uopc.lower.costs import instructions, size
 from uopc.lower.kernelize.shapes import (
     is_batched,

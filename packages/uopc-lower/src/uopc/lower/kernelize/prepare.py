@@ -9,11 +9,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Final
 
-from uopc.ir import Ops, PatternMatcher, UOp, UOpError, UPat, dtypes, graph_rewrite, sink
-from uopc.ir.algebra import simplify_exactly
-from uopc.ir.dtype import HALVES, DType, Number
-from uopc.ir.fragments import require_matrices
-from uopc.ir.ops import LOOP_OPS, VIEWS, CheckArg
+from uopc.ir import (
+    HALVES,
+    VIEWS,
+    DType,
+    Number,
+    Ops,
+    PatternMatcher,
+    UOp,
+    UOpError,
+    UPat,
+    dtypes,
+    graph_rewrite,
+    simplify,
+    sink,
+)
+from uopc.ir.abi import CheckArg
+from uopc.ir.analysis import require_shaped
 from uopc.lower.costs import size
 from uopc.lower.kernelize.shapes import varies
 from uopc.lower.passes import rebuilt
@@ -55,15 +67,14 @@ def prepare(graph: UOp, images: dict[UOp, UOp] | None = None) -> tuple[UOp, list
 
 
 def _simplified(graph: UOp) -> UOp:
-    simple = simplify_exactly(graph_rewrite(graph, _DESUGAR, enter_calls=False))
+    simple = simplify(graph_rewrite(graph, _DESUGAR, enter_calls=False), exact=True)
     return graph_rewrite(simple, _PRODUCTS, enter_calls=False)
 
 
 def _refuse_unshaped(node: UOp) -> None:
-    require_matrices(node, "lower")
     is_plain_load = node.op is Ops.LOAD and len(node.src) == 1 and not node.arg
-    if node.op in LOOP_OPS and not is_plain_load:
-        raise UOpError(f"lower: {node.op.name} belongs in a loop program, not among values")
+    if not is_plain_load:
+        require_shaped(node, "lower")
     if node.op is Ops.VAR:
         raise UOpError(f"lower: substitute a value or a PARAM for the variable {node.arg.name}")
     if node.op is Ops.PARAM and node.shape:

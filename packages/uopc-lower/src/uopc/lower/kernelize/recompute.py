@@ -15,8 +15,7 @@ import operator
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from uopc.ir import Ops, UOp, dtypes
-from uopc.ir.ops import ELEMENTWISE, VIEWS
+from uopc.ir import ELEMENTWISE, VIEWS, Ops, UOp, dtypes
 from uopc.lower.costs import size
 from uopc.lower.kernelize.shapes import is_contraction, varies
 from uopc.lower.passes import rebuilt

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from uopc.ir import Ops, UOp, dtypes
-from uopc.ir.ops import VIEWS
+from uopc.ir import VIEWS, Ops, UOp, dtypes
 from uopc.lower.costs import size
 
 

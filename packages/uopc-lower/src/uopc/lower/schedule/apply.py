@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from uopc.ir import AxisType, Ops, UOp
-from uopc.ir.linear import Linear
-from uopc.ir.ops import RangeArg
+from uopc.ir import AxisType, Ops, RangeArg, UOp
+from uopc.ir.analysis import Linear
 from uopc.lower.costs import ceil_div
 from uopc.lower.indices import (
     IN_REGISTERS,

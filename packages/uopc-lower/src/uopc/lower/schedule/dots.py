@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from uopc.ir import UOp
-from uopc.ir.scopes import memory_root
+from uopc.ir.analysis import memory_root
 from uopc.lower.costs import ceil_div, even_share
 from uopc.lower.indices import extent
 from uopc.lower.schedule.loops import Choice, Loop, tiled

@@ -10,7 +10,7 @@ from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.abi import ALIGNMENT, Target
-from uopc.ir.linear import Linear
+from uopc.ir.analysis import Linear
 from uopc.lower.costs import CHUNKS_PER_THREAD, LATE_SHARE, ceil_div, chunk_count
 from uopc.lower.indices import ZERO, counter, extent, least, rebind
 from uopc.lower.nests import LoopNest, RowKernel, chain

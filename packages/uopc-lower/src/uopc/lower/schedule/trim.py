@@ -14,8 +14,7 @@ from collections.abc import Iterable, Sequence
 from typing import Final
 
 from uopc.ir import Ops, UOp, sink
-from uopc.ir.linear import Linear
-from uopc.ir.scopes import memory_root
+from uopc.ir.analysis import Linear, memory_root
 from uopc.lower.indices import (
     FALSE,
     INDEX,

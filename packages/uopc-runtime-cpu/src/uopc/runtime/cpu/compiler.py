@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from uopc.ir.abi import CompileError, DeviceOptions
-from uopc.ir.abi.disk import DiskCache, digest
+from uopc.ir.abi.storage import DiskCache, digest
 from uopc.runtime.cpu import machine, sanitizer
 from uopc.runtime.cpu.binding import unbound
 

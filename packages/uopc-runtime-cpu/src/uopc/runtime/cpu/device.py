@@ -6,9 +6,8 @@ import operator
 from collections.abc import Sequence
 
 from uopc.ir.abi import Buffer, DeviceOptions, Executable, Number, Program, Target
-from uopc.ir.abi.disk import DiskCache, entry_for
-from uopc.ir.abi.elements import run_on_arrays
-from uopc.ir.abi.validation import require_consistent, wrong_target
+from uopc.ir.abi.runtime import require_consistent, run_on_arrays, wrong_target
+from uopc.ir.abi.storage import DiskCache, entry_for
 from uopc.runtime.cpu import machine
 from uopc.runtime.cpu.compiler import INSTRUCTION_SETS, Compiler
 from uopc.runtime.cpu.executable import CPUExecutable

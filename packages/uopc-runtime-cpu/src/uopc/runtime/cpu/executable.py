@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from uopc.ir.abi import CHECK_ERRORS, Argument, Buffer, Number, Program, Region
-from uopc.ir.abi.elements import ScalarPacker
-from uopc.ir.abi.validation import buffer_sizes, checked_buffers
+from uopc.ir.abi.runtime import ScalarPacker, buffer_sizes, checked_buffers
 from uopc.runtime.cpu import sanitizer
 from uopc.runtime.cpu.loader import Loader
 from uopc.runtime.cpu.memory import POOL, CPUBuffer

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from uopc.ir.abi import CompileError, Kernel
-from uopc.ir.abi.disk import DiskCache, digest
-from uopc.ir.abi.ieee import ieee_source
+from uopc.ir.abi.runtime import ieee_source
+from uopc.ir.abi.storage import DiskCache, digest
 from uopc.runtime.cpu import machine
 from uopc.runtime.cpu.binding import unbound_cores
 from uopc.runtime.cpu.compiler import Compiler

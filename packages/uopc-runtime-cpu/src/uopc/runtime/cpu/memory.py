@@ -14,7 +14,7 @@ import weakref
 from typing import Any, NoReturn
 
 from uopc.ir.abi import ALIGNMENT
-from uopc.ir.abi.elements import check_transfer
+from uopc.ir.abi.runtime import check_transfer
 from uopc.runtime.cpu import machine, sanitizer
 from uopc.runtime.cpu.native import ffi, free, posix_memalign
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final, NamedTuple
 
 from uopc.ir.abi import CompileError, Kernel
-from uopc.ir.abi.disk import DiskCache, digest
+from uopc.ir.abi.storage import DiskCache, digest
 from uopc.runtime.cuda.driver import bindings
 
 # An expression must round the same way in every kernel. NVRTC's other defaults are IEEE's.

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Sequence
 
 from uopc.ir.abi import Buffer, DeviceOptions, Executable, Number, Program, Target
-from uopc.ir.abi.disk import DiskCache, entry_for
-from uopc.ir.abi.elements import run_on_arrays
+from uopc.ir.abi.runtime import run_on_arrays
+from uopc.ir.abi.storage import DiskCache, entry_for
 from uopc.runtime.cuda.compiler import Compiler
 from uopc.runtime.cuda.driver import Driver
 from uopc.runtime.cuda.executable import CUDAExecutable

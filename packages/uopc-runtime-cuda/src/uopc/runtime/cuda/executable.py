@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from uopc.ir.abi import CHECK_ERRORS, Argument, Buffer, Number, Program, Region
-from uopc.ir.abi.elements import SCALAR_BYTES, ScalarPacker
-from uopc.ir.abi.validation import buffer_sizes, checked_buffers
+from uopc.ir.abi.runtime import SCALAR_BYTES, ScalarPacker, buffer_sizes, checked_buffers
 from uopc.runtime.cuda.driver import STREAM
 from uopc.runtime.cuda.memory import CUDABuffer, Pool
 from uopc.runtime.cuda.replay import Function, Launch, Replay

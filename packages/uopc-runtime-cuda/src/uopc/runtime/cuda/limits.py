@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Final
 
 from uopc.ir.abi import CompileError, Program, Target
-from uopc.ir.abi.validation import require_consistent, wrong_target
+from uopc.ir.abi.runtime import require_consistent, wrong_target
 
 MAX_BLOCKS: Final = (1 << 31) - 1
 MAX_BLOCK_THREADS: Final = 1024

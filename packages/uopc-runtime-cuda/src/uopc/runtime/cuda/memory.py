@@ -9,7 +9,7 @@ import gc
 import weakref
 from typing import Final, NoReturn
 
-from uopc.ir.abi.elements import check_transfer
+from uopc.ir.abi.runtime import check_transfer
 from uopc.runtime.cuda.driver import STREAM, Driver
 
 _SMALLEST_BLOCK: Final = 512  # Also for an empty buffer, which the driver would refuse.

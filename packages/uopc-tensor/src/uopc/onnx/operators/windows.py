@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Final, Literal
 
-from uopc.ir.dtype import Number
+from uopc.ir import Number
 from uopc.onnx.operators.indexing import positions
 from uopc.onnx.operators.shapes import counted
 from uopc.onnx.registry import operator

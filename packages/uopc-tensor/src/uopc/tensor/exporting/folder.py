@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from uopc.ir import Ops
-from uopc.ir.abi.files import replacing
+from uopc.ir.abi.storage import replacing
 from uopc.lower import Options, lower
 from uopc.tensor import weights_files
 from uopc.tensor.config import current

@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 
 from uopc.ir import DType, dtypes
 from uopc.ir.abi import ALIGNMENT, Program
-from uopc.ir.abi.ieee import ieee_source
+from uopc.ir.abi.runtime import ieee_source
 from uopc.tensor import weights_files
 from uopc.tensor.exporting.capture import Captured
 from uopc.tensor.exporting.layout import Address, Copy, MemoryLayout, padded

@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from uopc.ir import sink
 from uopc.ir.abi import Program
-from uopc.ir.abi.files import replacing
+from uopc.ir.abi.storage import replacing
 from uopc.tensor import config
 from uopc.tensor.builds import Build
 from uopc.tensor.graph import plan_nodes

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from uopc.ir import DType, UOp, dtypes
-from uopc.ir.ops import Shape
+from uopc.ir import DType, Shape, UOp, dtypes
 from uopc.tensor.promotion import promote
 
 

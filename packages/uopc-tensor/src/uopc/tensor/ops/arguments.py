@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any, Final, ParamSpec, TypeAlias, TypeVar
 
-from uopc.ir import DType, UOp, dtypes
-from uopc.ir.ops import Shape
+from uopc.ir import DType, Shape, UOp, dtypes
 from uopc.tensor.ops.base import Operand, Scalar
 
 Sizes: TypeAlias = int | Sequence[int]

@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Self
 
-from uopc.ir import UOp
-from uopc.ir.ops import Shape
+from uopc.ir import Shape, UOp
 from uopc.tensor.ops.alignment import broadcast_shape, float_dtype, stretched
 from uopc.tensor.ops.arguments import described, probability, real
 from uopc.tensor.ops.axes import moved, positions

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from uopc.ir import DType, Ops, UOp, dtypes
-from uopc.ir.dtype import Number
-from uopc.ir.ops import Shape
+from uopc.ir import DType, Number, Ops, Shape, UOp, dtypes
 
 
 def position_dtype(size: int) -> DType:

@@ -15,9 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from uopc.ir import DType, UOp
-from uopc.ir.dtype import Number
-from uopc.ir.ops import Shape
+from uopc.ir import DType, Number, Shape, UOp
 
 
 class Scalar(NamedTuple):

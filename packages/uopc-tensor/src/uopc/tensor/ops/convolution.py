@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final, Self
 
-from uopc.ir import Ops, UOp
-from uopc.ir.ops import WindowArg
+from uopc.ir import Ops, UOp, WindowArg
 from uopc.tensor.ops.alignment import common_dtype, total_dtype
 from uopc.tensor.ops.arguments import Sizes, one_of, per_axis
 from uopc.tensor.ops.axes import along, moved

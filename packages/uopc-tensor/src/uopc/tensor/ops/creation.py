@@ -6,9 +6,7 @@ import math
 import numbers
 from typing import Any, Self
 
-from uopc.ir import DType, UOp, dtypes
-from uopc.ir.dtype import Number
-from uopc.ir.ops import Shape
+from uopc.ir import DType, Number, Shape, UOp, dtypes
 from uopc.tensor.ops.arguments import Sizes, element_type, fitted, integer, new_shape
 from uopc.tensor.ops.axes import position_dtype, positions
 from uopc.tensor.ops.base import Scalar, TensorBase

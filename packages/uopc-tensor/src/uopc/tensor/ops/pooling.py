@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple, Self
 
-from uopc.ir import Ops, UOp, dtypes
-from uopc.ir.dtype import Number
+from uopc.ir import Number, Ops, UOp, dtypes
 from uopc.tensor.ops.alignment import float_dtype, working
 from uopc.tensor.ops.arguments import Sizes, per_axis
 from uopc.tensor.ops.axes import along, confined, moved, padded, positions

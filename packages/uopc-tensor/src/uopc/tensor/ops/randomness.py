@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Self
 
-from uopc.ir import DType, Ops, UOp, dtypes
-from uopc.ir.ops import Shape
+from uopc.ir import DType, Ops, Shape, UOp, dtypes
 from uopc.tensor import sampling
 from uopc.tensor.modes import is_training
 from uopc.tensor.ops.alignment import float_dtype, wide_dtype, working

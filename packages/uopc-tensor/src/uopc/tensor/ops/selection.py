@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Final, NamedTuple
 
-from uopc.ir import Ops, UOp
-from uopc.ir.ops import Shape
+from uopc.ir import Ops, Shape, UOp
 from uopc.tensor.ops.alignment import broadcast_shape, stretched
 from uopc.tensor.ops.arguments import described
 from uopc.tensor.ops.axes import along, checked_index, confined, padded, position_dtype

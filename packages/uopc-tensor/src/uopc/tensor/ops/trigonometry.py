@@ -10,8 +10,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Final, Self
 
-from uopc.ir import Ops, UOp, dtypes
-from uopc.ir.dtype import convert
+from uopc.ir import Ops, UOp, convert, dtypes
 from uopc.tensor.ops.alignment import float_dtype, working
 from uopc.tensor.ops.base import TensorBase
 

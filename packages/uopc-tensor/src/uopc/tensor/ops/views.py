@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Self, overload
 
-from uopc.ir import Ops, UOp
-from uopc.ir.ops import Shape
+from uopc.ir import Ops, Shape, UOp
 from uopc.tensor.ops.alignment import stretched
 from uopc.tensor.ops.arguments import (
     Axes,

@@ -15,7 +15,7 @@ from time import monotonic
 from typing import Any, Final
 
 from uopc.ir.abi import Buffer, CompileError, Device, Program
-from uopc.ir.abi.disk import digest
+from uopc.ir.abi.storage import digest
 from uopc.tensor import reports
 from uopc.tensor.config import current
 from uopc.tensor.tuning.rehearsal import Rehearsal

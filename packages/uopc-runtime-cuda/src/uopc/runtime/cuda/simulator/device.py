@@ -26,8 +26,7 @@ from uopc.ir.abi import (
     Target,
     dtypes,
 )
-from uopc.ir.abi.elements import run_on_arrays
-from uopc.ir.abi.validation import nbytes_behind
+from uopc.ir.abi.runtime import nbytes_behind, run_on_arrays
 from uopc.runtime.cuda.limits import require_launchable
 from uopc.runtime.cuda.simulator.dialect import c_files, in_c
 

@@ -239,7 +239,8 @@ def _read(root: UOp) -> Linear | Literal[False]:
             if len(form.terms) > _MAX_TERMS or max(form.high, -form.low) > _MAX_MAGNITUDE:
                 form = False
         object.__setattr__(stack.pop(), "_linear", form)
-    return root._linear
+    known: Linear | Literal[False] = root._linear
+    return known
 
 
 def _rank(term: UOp) -> Any:

@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from uopc.ir.abi.files import replacing
+from uopc.ir.abi.storage.files import replacing
 
 LIMIT_BYTES = 512 << 20
 FILE_OVERHEAD = 4096  # A small file still takes a block.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
+from uopc.ir.analysis.effects import has_effect
 from uopc.ir.constant import uniform_value
-from uopc.ir.effects import has_effect
 from uopc.ir.node import UOp
 from uopc.ir.ops import VIEWS, Ops
-from uopc.ir.pattern import UPat
-from uopc.ir.rewrite import PatternMatcher
+from uopc.ir.rewrite.engine import PatternMatcher
+from uopc.ir.rewrite.pattern import UPat
 
 
 def drop_idle_view(view: UOp) -> UOp | None:

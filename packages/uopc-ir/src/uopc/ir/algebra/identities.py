@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import math
 
+from uopc.ir.algebra.index_rules import INDEX_RULES
+from uopc.ir.algebra.view_rules import VIEW_RULES
+from uopc.ir.analysis.effects import fails_itself, has_effect
 from uopc.ir.constant import uniform_value
 from uopc.ir.dtype import FLOAT_FORMATS, FLOATS, INTEGERS, DType, convert, dtypes
-from uopc.ir.effects import fails_itself, has_effect
 from uopc.ir.folding import fold
-from uopc.ir.index_rules import INDEX_RULES
-from uopc.ir.loops import rewrite_keeping_loops
 from uopc.ir.node import UOp
 from uopc.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Ops
-from uopc.ir.pattern import UPat
-from uopc.ir.rewrite import PatternMatcher, Trace
-from uopc.ir.view_rules import VIEW_RULES
+from uopc.ir.rewrite.engine import PatternMatcher, Trace
+from uopc.ir.rewrite.loops import rewrite_keeping_loops
+from uopc.ir.rewrite.pattern import UPat
 
 
 def fold_constants(x: UOp) -> UOp | None:
@@ -193,14 +193,17 @@ _EXACT = (
 _ALL = PatternMatcher([(UPat(TRANSCENDENTAL, name="x"), fold_constants)]) + _EXACT
 
 
-def simplify(root: UOp, rules: PatternMatcher | None = None, *, trace: Trace | None = None) -> UOp:
+def simplify(
+    root: UOp,
+    rules: PatternMatcher | None = None,
+    *,
+    exact: bool = False,
+    trace: Trace | None = None,
+) -> UOp:
     """`root` with constants folded and identities applied.
 
-    `rules` are the caller's own, tried first at each node. See `graph_rewrite` for `trace`.
+    `rules` are the caller's own, tried first at each node. If `exact`, transcendentals are not
+    folded, since only compiled code knows how it rounds them. See `graph_rewrite` for `trace`.
     """
-    return rewrite_keeping_loops(root, _ALL if rules is None else rules + _ALL, trace)
-
-
-def simplify_exactly(root: UOp, *, trace: Trace | None = None) -> UOp:
-    """`simplify`, but transcendentals stay: only compiled code knows how it rounds them."""
-    return rewrite_keeping_loops(root, _EXACT, trace)
+    builtin = _EXACT if exact else _ALL
+    return rewrite_keeping_loops(root, builtin if rules is None else rules + builtin, trace)

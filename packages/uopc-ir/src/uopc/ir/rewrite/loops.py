@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from typing import Final
 
+from uopc.ir.analysis.scopes import CLOSERS, memory_root
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
-from uopc.ir.rewrite import PatternMatcher, Trace, rewrite_with
-from uopc.ir.scopes import CLOSERS, memory_root
+from uopc.ir.rewrite.engine import PatternMatcher, Trace, rewrite_with
 
 _STORE: Final = Ops.STORE
 _NO_LOOPS: Final[frozenset[UOp]] = frozenset()

@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterator
 from typing import Final
 
+from uopc.ir.analysis.scopes import MAX_LOOP_DEPTH, closed_ranges, nest_around, open_ranges
 from uopc.ir.errors import limit
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
-from uopc.ir.scopes import MAX_LOOP_DEPTH, closed_ranges, nest_around, open_ranges
 
 # A training step of a hundred transformer layers has about a tenth as many nodes.
 MAX_INLINED_NODES: Final = 500_000
@@ -20,7 +20,6 @@ MAX_INLINED_NODES: Final = 500_000
 MAX_LOOP_PROGRAM_NODES: Final = 100_000
 MAX_SLOT: Final = 1_000_000  # A program has a table with a place for every slot up to its last.
 MAX_COUNT: Final = 2**63 - 1  # Elements, bytes and passes are counted in an i64.
-MAX_VECTOR_LANES: Final = 1024  # Their C names each lane. No register has more than 64.
 MAX_SCRATCH_BYTES: Final = 2**40
 
 

@@ -8,13 +8,12 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Final
 
+from uopc.ir.analysis.linear import Linear
+from uopc.ir.analysis.scopes import closed_ranges, memory_root, open_ranges
 from uopc.ir.dtype import dtypes
 from uopc.ir.errors import UOpError
-from uopc.ir.fragments import require_matrices
-from uopc.ir.linear import Linear
 from uopc.ir.node import UOp, sink
 from uopc.ir.ops import LOOP_OPS, AxisType, Ops
-from uopc.ir.scopes import closed_ranges, memory_root, open_ranges
 
 Scopes = dict[UOp, frozenset[UOp]]
 
@@ -117,10 +116,21 @@ def _declare(node: UOp, declared: dict[tuple[Ops, object], UOp]) -> None:
         raise UOpError(f"verify: {_name(node)} is declared as both {first.arg} and {node.arg}")
 
 
-def _check_shaped(node: UOp, root: UOp) -> None:
+def require_matrices(node: UOp, who: str) -> None:
+    """Refuse a WMMA of vectors: they are fragments that a warp holds, which only a GPU has."""
+    if node.op is Ops.WMMA and len(node.shape) == 1:
+        raise UOpError(f"{who}: a WMMA of fragments belongs in a loop program for a GPU")
+
+
+def require_shaped(node: UOp, who: str) -> None:
+    """Raise a `UOpError` that starts with `who` if only a loop program may have this node."""
     if node.op in LOOP_OPS:
-        raise UOpError(f"verify: {node.op.name} belongs in a loop program, not a shaped graph")
-    require_matrices(node, "verify")
+        raise UOpError(f"{who}: {node.op.name} belongs in a loop program, not a shaped graph")
+    require_matrices(node, who)
+
+
+def _check_shaped(node: UOp, root: UOp) -> None:
+    require_shaped(node, "verify")
     if node.op is Ops.SINK and node is not root:
         raise UOpError("verify: in a shaped graph only the root may be a SINK")
 

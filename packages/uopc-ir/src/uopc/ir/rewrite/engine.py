@@ -13,7 +13,7 @@ from uopc.ir.dtype import DType
 from uopc.ir.errors import RewriteError
 from uopc.ir.node import UOp, build
 from uopc.ir.ops import Ops
-from uopc.ir.pattern import Attempt, UPat, compile_pattern
+from uopc.ir.rewrite.pattern import Attempt, UPat, compile_pattern
 
 Rule = tuple[UPat, Callable[..., UOp | None]]
 Trace = Callable[[str, UOp, UOp], object]

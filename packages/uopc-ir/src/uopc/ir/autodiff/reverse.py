@@ -10,14 +10,14 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Final, NamedTuple
 
-from uopc.ir.calls import inline_calls
+from uopc.ir.analysis.scopes import CLOSERS
+from uopc.ir.autodiff.derivatives import DERIVATIVES
 from uopc.ir.constant import uniform_value
-from uopc.ir.derivatives import DERIVATIVES
 from uopc.ir.dtype import dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.node import UOp
 from uopc.ir.ops import REARRANGEMENTS, Ops
-from uopc.ir.scopes import CLOSERS
+from uopc.ir.rewrite.calls import inline_calls
 
 _STOPS: Final = frozenset({Ops.FLOOR, Ops.BITCAST})
 

@@ -9,8 +9,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from uopc.ir.abi import Device, DType, Layout, Number, Program, dtypes
-from uopc.ir.dtype import convert
+from uopc.ir.abi.device import Device
+from uopc.ir.abi.program import Layout, Program
+from uopc.ir.dtype import DType, Number, convert, dtypes
 from uopc.ir.folding import fold
 from uopc.ir.ops import Ops
 

@@ -11,16 +11,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
-from uopc.ir.calls import inline
+from uopc.ir.analysis.verifier import require_matrices
 from uopc.ir.constant import uniform_value
 from uopc.ir.dtype import convert, dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.folding import fold
-from uopc.ir.fragments import require_matrices
 from uopc.ir.node import UOp
 from uopc.ir.ops import CHECK_ERRORS, ELEMENTWISE, VIEWS, Ops, Shape
-from uopc.ir.pattern import UPat
-from uopc.ir.rewrite import PatternMatcher, Trace, graph_rewrite
+from uopc.ir.rewrite.calls import inline
+from uopc.ir.rewrite.engine import PatternMatcher, Trace, graph_rewrite
+from uopc.ir.rewrite.pattern import UPat
 
 # Each element is a node, so a larger value would take minutes and gigabytes.
 _MAX_ELEMENTS: Final = 1 << 22

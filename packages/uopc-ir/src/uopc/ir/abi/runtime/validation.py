@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from uopc.ir.abi import Argument, Buffer, CompileError, Program, Region, Target
+from uopc.ir.abi.device import Buffer, CompileError
+from uopc.ir.abi.program import Argument, Program, Region, Target
 
 _Buffer = TypeVar("_Buffer", bound=Buffer)
 

@@ -11,9 +11,9 @@ import math
 from collections.abc import Callable
 from typing import Final
 
+from uopc.ir.analysis.verifier import require_matrices
 from uopc.ir.constant import uniform_value
 from uopc.ir.dtype import dtypes
-from uopc.ir.fragments import require_matrices
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
 

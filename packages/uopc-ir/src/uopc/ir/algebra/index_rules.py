@@ -6,13 +6,13 @@ happens. The other rules hold only without wrap-around, and ask `fits()` to prov
 
 from __future__ import annotations
 
+from uopc.ir.analysis.effects import has_effect
+from uopc.ir.analysis.linear import Linear
 from uopc.ir.dtype import INTEGERS
-from uopc.ir.effects import has_effect
-from uopc.ir.linear import Linear
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
-from uopc.ir.pattern import UPat
-from uopc.ir.rewrite import PatternMatcher
+from uopc.ir.rewrite.engine import PatternMatcher
+from uopc.ir.rewrite.pattern import UPat
 
 
 def _form(x: UOp) -> Linear | None:

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from typing import Final
 
-from uopc.ir.effects import has_effect
+from uopc.ir.analysis.effects import has_effect
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
-from uopc.ir.pattern import UPat
-from uopc.ir.rewrite import PatternMatcher, graph_rewrite
+from uopc.ir.rewrite.engine import PatternMatcher, graph_rewrite
+from uopc.ir.rewrite.pattern import UPat
 
 
 def inline(call: UOp) -> UOp:

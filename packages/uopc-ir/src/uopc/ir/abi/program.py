@@ -1,0 +1,117 @@
+"""What lowering takes and gives: a `Target`, and a `Program` of `Kernel`s. All are plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from uopc.ir.dtype import DType
+from uopc.ir.ops import CheckArg
+
+ALIGNMENT = 64  # A cache line, and the widest vector.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What lowering needs to know about a machine.
+
+    `isa` selects the compiler builtins that generated code may use: "avx512", "avx2", "sse2" or
+    "neon". "generic" uses none, so it builds anywhere with any `vector_bytes`.
+
+    A GPU is a target with `shared_bytes`, the most shared memory that a block can have. Its `isa`
+    is an architecture such as "sm_90", and its `threads` are its multiprocessors.
+    """
+
+    isa: str = "generic"
+    vector_bytes: int = 16
+    registers: int = 16
+    fma: bool = False
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    threads: int = 1
+    shared_bytes: int = 0
+
+
+class Region(Enum):
+    """Where a kernel's argument lives."""
+
+    INPUT = "input"
+    OUTPUT = "output"
+    SCALAR = "scalar"
+    ARENA = "arena"
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An address: `offset` bytes into the arena, or into input, output or scalar number `index`."""
+
+    region: Region
+    index: int = 0
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The element type and count of a buffer."""
+
+    dtype: DType
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.itemsize * self.size
+
+
+@dataclass(frozen=True)
+class Output:
+    """A result. If `reuses` is an input's slot, the caller passes that same buffer for both.
+
+    No kernel writes to that buffer before the first that takes it as this output, if one does.
+    """
+
+    layout: Layout
+    reuses: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """One launch of one function.
+
+    `src` defines `symbol`, and needs `declarations` before it. Equal symbols mean equal source,
+    and equal declarations are equal strings, so kernels can share a file in any combination.
+
+    If `check` is set, the first argument is one byte. A kernel that leaves it non-zero ends the run
+    with `CHECK_ERRORS[check.kind](check.message)`. No input is overwritten before the last check.
+
+    `operations` bounds its loads, stores and arithmetic of every dtype, if a bound is known.
+    """
+
+    name: str
+    symbol: str
+    src: str
+    declarations: tuple[str, ...] = ()
+    arguments: tuple[Argument, ...] = ()
+    chunks: int = 1
+    scratch_bytes: int = 0
+    block_threads: int = 0
+    shared_bytes: int = 0
+    flops: int = 0
+    bytes_moved: int = 0
+    operations: int | None = None
+    check: CheckArg | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    """Kernels to run in order, and the memory they need.
+
+    `inputs` and `scalars` are listed by slot, with None for a slot that the graph does not use.
+    A scalar is passed to kernels as the address of one element.
+    """
+
+    target: Target
+    kernels: tuple[Kernel, ...]
+    inputs: tuple[Layout | None, ...]
+    scalars: tuple[DType | None, ...]
+    outputs: tuple[Output, ...]
+    arena_bytes: int

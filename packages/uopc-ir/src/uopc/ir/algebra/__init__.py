@@ -1,0 +1,1 @@
+"""The rules that simplify a graph, and those that evaluate one."""

@@ -1,0 +1,1 @@
+"""Gradients: the derivative of each operation, and the walk that chains them."""

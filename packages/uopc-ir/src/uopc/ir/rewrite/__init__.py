@@ -1,0 +1,1 @@
+"""Patterns, the engine that applies rules to a graph, and the inlining of calls."""
