@@ -16,10 +16,10 @@ from benchmarks.report import Report, number
 from uopc.ir import AxisType, Ops, ReduceArg, UOp, dtypes, sink
 from uopc.ir.abi import Target
 from uopc.lower import lower
-from uopc.lower.indices import counter
-from uopc.lower.nests import LoopNest
-from uopc.lower.schedule.apply import apply
-from uopc.lower.schedule.loops import Loop, Pack, Schedule, tiled
+from uopc.lower.loops.apply import apply
+from uopc.lower.loops.indices import counter
+from uopc.lower.loops.nests import LoopNest
+from uopc.lower.loops.schedule import Loop, Pack, Schedule, tiled
 from uopc.runtime.cpu import CPUDevice
 
 SECONDS = 1.5  # For each rung, after its first run.

@@ -1,4 +1,4 @@
-"""Derive the coefficients in `uopc.lower.codegen.elementary`, and print them with their errors.
+"""Derive the coefficients in `uopc.lower.emit.elementary`, and print them with their errors.
 
 Each is a weighted minimax fit, found by Lawson's iteration: least squares on a grid, reweighted by
 the error until that is level. For f32, coefficients are rounded one at a time from the lowest

@@ -9,7 +9,7 @@ from lowering import Inputs, conv2d, matmul, softmax, target
 from uopc.ir import Ops, UOp, gradient, sink
 from uopc.ir.interpreter import interpret
 from uopc.lower import lower
-from uopc.lower.kernelize.crop import crop
+from uopc.lower.graph.crop import crop
 
 
 def corner(x, start=-2):

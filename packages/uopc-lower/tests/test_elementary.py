@@ -7,7 +7,7 @@ import pytest
 
 from uopc.ir import TRANSCENDENTAL, Ops, UOp, dtypes
 from uopc.ir.interpreter import interpret
-from uopc.lower.codegen.elementary import FUNCTIONS
+from uopc.lower.emit.elementary import FUNCTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 with_and_without_fma = pytest.mark.parametrize("fma", [True, False])

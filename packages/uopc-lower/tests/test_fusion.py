@@ -6,7 +6,7 @@ from lowering import Inputs, attention, layer_norm, matmul, over, softmax, swapp
 
 from uopc.ir import Ops, UOp, dtypes, gradient, sink
 from uopc.lower import Options, lower
-from uopc.lower.kernelize import recompute
+from uopc.lower.graph import recompute
 
 MACHINE = target(256, threads=2, l1_bytes=32 << 10, l2_bytes=512 << 10)
 

@@ -11,8 +11,8 @@ from lowering import Inputs, matmul, target
 from uopc.ir import AxisType, Ops, UOp, dtypes, gradient, range_, sink
 from uopc.ir.abi import Layout
 from uopc.lower import Options, lower
-from uopc.lower.kernelize.cut import Home
-from uopc.lower.memory import plan_arena
+from uopc.lower.fusion.arena import plan_arena
+from uopc.lower.fusion.cut import Home
 
 
 def chain(inputs, steps):

@@ -5,7 +5,7 @@ import pytest
 
 from uopc.ir import UOp, convert, dtypes
 from uopc.ir.interpreter import interpret
-from uopc.lower.codegen.halves import narrow, round_to_odd, widen
+from uopc.lower.emit.halves import narrow, round_to_odd, widen
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 both_halves = pytest.mark.parametrize("half", [dtypes.f16, dtypes.bf16], ids=str)

@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 
 from uopc.ir import parse, to_uir
-from uopc.lower.codegen.accumulate import accumulate
-from uopc.lower.codegen.partition import partition
-from uopc.lower.codegen.vectorize import vectorize
-from uopc.lower.kernelize.prepare import prepare
+from uopc.lower.cpu.partition import partition
+from uopc.lower.cpu.vectorize import vectorize
+from uopc.lower.emit.accumulate import accumulate
+from uopc.lower.graph.prepare import prepare
 
 MEMORY = """
 %x = buffer 10 : dtype=f32 slot=0

@@ -6,7 +6,7 @@ from lowering import Inputs, attention, conv2d, matmul, over, softmax, swapped, 
 
 from uopc.ir import Ops, gradient, sink
 from uopc.lower import Options, lower
-from uopc.lower.kernelize import recompute
+from uopc.lower.graph import recompute
 
 # Tiny caches make small operands worth blocking, packing and prefetching.
 SMALL_CACHES = {"l1_bytes": 4096, "l2_bytes": 16384, "threads": 3}

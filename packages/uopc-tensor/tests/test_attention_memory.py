@@ -8,7 +8,7 @@ import pytest
 from uopc.ir import Ops
 from uopc.ir.interpreter import interpret
 from uopc.lower import pipeline
-from uopc.lower.kernelize import recompute
+from uopc.lower.graph import recompute
 from uopc.tensor import Tensor, plan, settings
 
 BATCH, HEADS = 2, 4

@@ -11,22 +11,22 @@ from typing import NamedTuple
 from uopc.ir import ELEMENTWISE, Ops, Shape, UOp
 from uopc.ir.abi import Argument, CheckArg, Kernel, Target
 from uopc.ir.analysis import memory_root, open_ranges
-from uopc.lower.codegen.accumulate import accumulate
-from uopc.lower.codegen.expand import expand
-from uopc.lower.codegen.partition import partition
-from uopc.lower.codegen.prefetch import prefetch
-from uopc.lower.codegen.render import Source, render
-from uopc.lower.codegen.transpose import transpose
-from uopc.lower.codegen.vectorize import vectorize
+from uopc.lower.cpu.choose import schedule
+from uopc.lower.cpu.partition import partition
+from uopc.lower.cpu.prefetch import prefetch
+from uopc.lower.cpu.transpose import transpose
+from uopc.lower.cpu.vectorize import vectorize
+from uopc.lower.emit.accumulate import accumulate
+from uopc.lower.emit.expand import expand
+from uopc.lower.emit.writer import Source, render
+from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.gpu.kernels import to_cuda
 from uopc.lower.gpu.rows import schedule_for_gpu
-from uopc.lower.handwritten import normalize
-from uopc.lower.indices import extent
-from uopc.lower.kernelize.extract import ShapedKernel
+from uopc.lower.loops.handwritten import normalize
+from uopc.lower.loops.indices import extent
+from uopc.lower.loops.rangeify import rangeify
 from uopc.lower.options import Options
 from uopc.lower.passes import Passes
-from uopc.lower.rangeify import rangeify
-from uopc.lower.schedule.choose import schedule
 
 
 class Lowered(NamedTuple):

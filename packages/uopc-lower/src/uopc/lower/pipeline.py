@@ -9,18 +9,18 @@ from uopc.ir import Ops, UOp, UOpError, dtypes, inline_calls, sink
 from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Target
 from uopc.ir.analysis import limit, require_within_limits
 from uopc.lower.costs import size
-from uopc.lower.gpu.casts import defer_casts
-from uopc.lower.handwritten import may_fail, scalars_as_buffers
-from uopc.lower.kernelize.crop import crop
-from uopc.lower.kernelize.cut import Cut, Home, Place, cut, stored_slots
-from uopc.lower.kernelize.extract import ShapedKernel, extract
-from uopc.lower.kernelize.fuse import Group, fuse
-from uopc.lower.kernelize.order import order, update_in_place
-from uopc.lower.kernelize.prepare import prepare
-from uopc.lower.kernelize.recompute import recompute_products
-from uopc.lower.kernelize.spread import spread_reductions
+from uopc.lower.fusion.arena import plan_arena
+from uopc.lower.fusion.cut import Cut, Home, Place, cut, stored_slots
+from uopc.lower.fusion.extract import ShapedKernel, extract
+from uopc.lower.fusion.fuse import Group, fuse
+from uopc.lower.fusion.order import order, update_in_place
+from uopc.lower.graph.casts import defer_casts
+from uopc.lower.graph.crop import crop
+from uopc.lower.graph.prepare import prepare
+from uopc.lower.graph.recompute import recompute_products
+from uopc.lower.graph.spread import spread_reductions
 from uopc.lower.kernels import Lowered, c_name, lower_kernel, lower_kernel_once
-from uopc.lower.memory import plan_arena
+from uopc.lower.loops.handwritten import may_fail, scalars_as_buffers
 from uopc.lower.options import Options
 from uopc.lower.passes import Observer, Passes
 from uopc.lower.search import Candidates, Measure

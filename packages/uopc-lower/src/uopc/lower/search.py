@@ -12,8 +12,8 @@ from typing import Final, overload
 
 from uopc.ir import Ops
 from uopc.ir.abi import Argument, Layout, Output, Program, Region, Target
-from uopc.lower.kernelize.cut import stored_slots
-from uopc.lower.kernelize.extract import ShapedKernel
+from uopc.lower.fusion.cut import stored_slots
+from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.kernels import Lowered, Variant, lower_kernel_once
 from uopc.lower.options import Options
 

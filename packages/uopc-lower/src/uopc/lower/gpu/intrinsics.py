@@ -7,7 +7,7 @@ the simulator builds the same text with a C compiler.
 from __future__ import annotations
 
 from uopc.ir import DType, UOpError, dtypes
-from uopc.lower.codegen.intrinsics import Intrinsics
+from uopc.lower.emit.intrinsics import Intrinsics
 from uopc.lower.gpu.limits import ACCESS_BYTES
 
 

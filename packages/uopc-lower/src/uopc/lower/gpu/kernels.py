@@ -5,14 +5,14 @@ from __future__ import annotations
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import Target
 from uopc.ir.analysis import memory_root
-from uopc.lower.codegen.accumulate import accumulate
-from uopc.lower.codegen.expand import expand
-from uopc.lower.codegen.render import Source
+from uopc.lower.emit.accumulate import accumulate
+from uopc.lower.emit.expand import expand
+from uopc.lower.emit.writer import Source
+from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.gpu.integers import fit_integers
 from uopc.lower.gpu.launch import launch
 from uopc.lower.gpu.render import render
 from uopc.lower.gpu.widen import widen
-from uopc.lower.kernelize.extract import ShapedKernel
 from uopc.lower.options import Options
 from uopc.lower.passes import Passes
 

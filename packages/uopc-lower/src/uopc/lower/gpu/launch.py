@@ -16,8 +16,8 @@ from typing import Final, NamedTuple
 from uopc.ir import HALVES, AddrSpace, AxisType, Ops, UOp, UOpError, dtypes
 from uopc.ir.analysis import Linear, memory_root, open_ranges
 from uopc.lower.gpu.limits import MAX_BLOCK_THREADS, MAX_BLOCKS, WARP
-from uopc.lower.guards import unchecked
-from uopc.lower.indices import INDEX, TRUE, both, by_depth, extent, gate_of, gated
+from uopc.lower.loops.guards import unchecked
+from uopc.lower.loops.indices import INDEX, TRUE, both, by_depth, extent, gate_of, gated
 from uopc.lower.passes import rebuilt
 
 BLOCK, THREAD = "blockIdx.x", "threadIdx.x"

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from uopc.ir import AddrSpace, Ops, UOp, UOpError, dtypes, fold
 from uopc.ir.abi import Target
 from uopc.ir.analysis import memory_root
-from uopc.lower.codegen.expressions import SUM, Code, lanes_of, literal, operands
-from uopc.lower.codegen.render import Source, Writer
 from uopc.lower.costs import ceil_div
+from uopc.lower.emit.expressions import SUM, Code, lanes_of, literal, operands
+from uopc.lower.emit.writer import Source, Writer
 from uopc.lower.gpu.intrinsics import CUDAIntrinsics
 from uopc.lower.gpu.launch import ATOMIC_ADD, LDMATRIX, MMA, SHUFFLE, Launch
 from uopc.lower.gpu.limits import ACCESS_BYTES
-from uopc.lower.indices import TRUE, gate_of
+from uopc.lower.loops.indices import TRUE, gate_of
 
 
 def render(launch: Launch, target: Target, name: str, heading: str) -> Source:

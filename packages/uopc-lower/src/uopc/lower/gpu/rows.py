@@ -13,15 +13,15 @@ from uopc.ir import AddrSpace, Ops, UOp
 from uopc.ir.abi import Target
 from uopc.ir.analysis import Linear
 from uopc.lower.costs import ceil_div
+from uopc.lower.cpu.rows import in_place, shares_an_operand
+from uopc.lower.gpu.contractions import product
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP, row_bytes
-from uopc.lower.gpu.products import product
 from uopc.lower.gpu.streams import stream
 from uopc.lower.gpu.teams import Span, Team, barrier, ranges
-from uopc.lower.indices import ZERO, least, rebound
-from uopc.lower.nests import LoopNest, RowKernel, chain
+from uopc.lower.loops.indices import ZERO, least, rebound
+from uopc.lower.loops.nests import LoopNest, RowKernel, chain
+from uopc.lower.loops.trim import trim
 from uopc.lower.options import Options
-from uopc.lower.schedule.rows import in_place, shares_an_operand
-from uopc.lower.schedule.trim import trim
 
 # With this much shared memory each, enough blocks fit a multiprocessor to keep its loads flowing.
 _STREAMING_BYTES: Final = 24 << 10

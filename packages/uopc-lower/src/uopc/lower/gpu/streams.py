@@ -11,15 +11,15 @@ from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.analysis import Linear
+from uopc.lower.cpu.choose import plain
 from uopc.lower.gpu.launch import ATOMIC_DTYPES, addend_of
 from uopc.lower.gpu.limits import ACCESS_BYTES, BLOCKS_PER_PROCESSOR, THREADS, WARP
 from uopc.lower.gpu.teams import Point, Span, Team, barrier, lanes_for, loads_of, ranges, stride_of
-from uopc.lower.indices import TRUE, extent, rebound
-from uopc.lower.kernelize.prepare import identity
-from uopc.lower.nests import LoopNest
-from uopc.lower.schedule.apply import apply
-from uopc.lower.schedule.choose import plain
-from uopc.lower.schedule.loops import Loop, Schedule
+from uopc.lower.graph.prepare import identity
+from uopc.lower.loops.apply import apply
+from uopc.lower.loops.indices import TRUE, extent, rebound
+from uopc.lower.loops.nests import LoopNest
+from uopc.lower.loops.schedule import Loop, Schedule
 
 # Fewer terms than these are not shared out: one thread takes them, in order.
 _MIN_SHARED_TERMS: Final = 16

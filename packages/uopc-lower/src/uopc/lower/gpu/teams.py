@@ -15,7 +15,7 @@ from uopc.ir import AddrSpace, AxisType, DType, Ops, UOp, sink
 from uopc.ir.abi import Target
 from uopc.ir.analysis import Linear
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS
-from uopc.lower.indices import (
+from uopc.lower.loops.indices import (
     TRUE,
     ZERO,
     both,
@@ -26,7 +26,7 @@ from uopc.lower.indices import (
     gated,
     rebind,
 )
-from uopc.lower.nests import LoopNest, RowKernel
+from uopc.lower.loops.nests import LoopNest, RowKernel
 from uopc.lower.passes import free_slots
 
 

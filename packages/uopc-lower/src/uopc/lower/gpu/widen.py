@@ -11,7 +11,7 @@ from collections.abc import Container, Iterator
 from uopc.ir import AddrSpace, AxisType, Ops, UOp, sink
 from uopc.ir.analysis import Linear, memory_root, open_ranges
 from uopc.lower.gpu.limits import ACCESS_BYTES
-from uopc.lower.indices import ZERO, extent, gate_of, gated
+from uopc.lower.loops.indices import ZERO, extent, gate_of, gated
 from uopc.lower.passes import free_slots, rebuilt
 
 

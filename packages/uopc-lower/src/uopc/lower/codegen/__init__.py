@@ -1,1 +1,0 @@
-"""From a scheduled program to C: accumulate, partition, vectorize, expand, linearize, render."""

@@ -1,0 +1,271 @@
+"""Schedules for contractions: sums of a product whose operands are each used many times.
+
+Loops are classified by which operand uses them, so matmul, convolution and their gradients are one
+case. A tile of accumulators in registers takes vectors of one operand, the wide one, times scalars
+of the other. The wide operand may be packed into a panel that stays in the second-level cache.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Final, NamedTuple
+
+from uopc.ir import AxisType, Ops, UOp
+from uopc.lower.costs import CACHE_LINE, LATE_SHARE, ceil_div, chunk_count, even_share, lanes_for
+from uopc.lower.cpu.streams import summing_loops
+from uopc.lower.cpu.traits import (
+    FROM_SECOND_LEVEL,
+    INSTRUCTION,
+    LATENCY,
+    LOAD,
+    STORE,
+    Part,
+    Traits,
+    transposing,
+    volume,
+)
+from uopc.lower.loops.indices import extent
+from uopc.lower.loops.schedule import MAX_TERMS, Choice, Loop, Pack, Schedule, blocked, tiled
+
+_MAX_TILE_VECTORS: Final = 4
+_MAX_TILE_ROWS: Final = 14
+_TILES_CONSIDERED: Final = 4
+# An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
+_MAX_UNROLLED_EPILOGUE: Final = 64
+_BYTES_PER_CYCLE: Final = 24  # from the outer caches
+# What a step of a tile loses to each row of the narrow operand that has cache lines of its own,
+_ROW_STREAM: Final = 0.06
+_FAR_SCALARS: Final = 1.0  # and to a narrow operand that has new lines for every step
+# So many rows, a multiple of so many bytes apart, overflow their set of the first-level cache.
+_WAYS: Final = 7
+_WAY_BYTES: Final = 4096
+
+
+class _Tile(NamedTuple):
+    """Accumulators for `rows` steps of one axis, `copies` of another and `vectors` of a third."""
+
+    wide: UOp
+    narrow: UOp
+    axis: UOp
+    vectors: int
+    row_axis: UOp
+    rows: int
+    copy_axis: UOp | None
+    copies: int
+    packed: bool
+
+
+def product_choices(traits: Traits) -> Iterator[Choice]:
+    """The most promising schedules, if the nest is a contraction."""
+    parts = traits.factors
+    tiles = [(_tile_cycles(traits, parts, tile), tile) for tile in _tiles(traits, parts)]
+    for cycles, tile in sorted(tiles, key=lambda pair: pair[0])[:_TILES_CONSIDERED]:
+        yield _blocks(traits, parts, tile, cycles)
+
+
+def _tiles(traits: Traits, parts: dict[UOp, Part]) -> Iterator[_Tile]:
+    for wide, narrow in itertools.permutations(parts, 2):
+        columns = traits.own_axes(parts[wide], parts[narrow])
+        for axis, row_axis in itertools.product(
+            columns, traits.own_axes(parts[narrow], parts[wide])
+        ):
+            length = ceil_div(extent(axis), traits.lanes(axis))
+            shapes: list[tuple[int, UOp | None, int]] = []
+            for vectors in range(1, min(length, _MAX_TILE_VECTORS) + 1):
+                shapes.append((vectors, None, 1))
+                for other in columns:
+                    most = (
+                        min(_MAX_TILE_VECTORS // vectors, extent(other)) if other is not axis else 0
+                    )
+                    shapes += [(vectors, other, copies) for copies in range(2, most + 1)]
+            for (vectors, copy_axis, copies), packed in itertools.product(shapes, (False, True)):
+                # Other registers hold the wide vectors and a broadcast scalar. gcc wants a spare.
+                most = (traits.target.registers - 2) // (vectors * copies) - 1
+                rows = even_share(extent(row_axis), max(min(most, _MAX_TILE_ROWS), 1))
+                yield _Tile(wide, narrow, axis, vectors, row_axis, rows, copy_axis, copies, packed)
+
+
+def _counts(traits: Traits, tile: _Tile) -> dict[UOp, int]:
+    """How many tiles lie along each parallel axis."""
+    steps = {tile.axis: tile.vectors * traits.lanes(tile.axis), tile.row_axis: tile.rows}
+    steps |= {} if tile.copy_axis is None else {tile.copy_axis: tile.copies}
+    return {axis: ceil_div(extent(axis), steps.get(axis, 1)) for axis in traits.parallel}
+
+
+def _pack_cycles(traits: Traits, wide: Part, tile: _Tile) -> float:
+    """What it costs to pack all of the wide operand once."""
+    counts = _counts(traits, tile)
+    tiles = math.prod(n for axis, n in counts.items() if axis in wide.axes)
+    each = wide.cycles(tile.axis, traits.lanes(tile.axis), walk=traits.summed[-1]) + STORE + 1
+    return (
+        tiles
+        * tile.vectors
+        * tile.copies
+        * volume(traits.summed)
+        * each
+        * tile.packed
+        / traits.reuses(wide)
+    )
+
+
+def _summing_loops(traits: Traits, narrow: Part, tile: _Tile) -> tuple[list[Loop], float]:
+    """The loops that sum into a tile, and their overhead.
+
+    Neighbouring taps of a convolution read the same scalars, and gcc would keep those in registers
+    at the tile's expense. So beside a large tile such taps are neither unrolled nor innermost.
+    """
+    accumulators, axes = tile.rows * tile.vectors * tile.copies, list(traits.summed)
+    if 3 * accumulators <= traits.target.registers:
+        return summing_loops(axes, accumulators / 2)
+    if narrow.stride(axes[-1]) < narrow.stride(tile.row_axis) * tile.rows:
+        is_window = narrow.stride(tile.row_axis) < narrow.stride(axes[-1]) * extent(axes[-1])
+        axes[-2:] = axes[-2:][:: -1 if is_window else 1]
+    return summing_loops(axes, math.inf)
+
+
+def _turns(traits: Traits, tile: _Tile) -> bool:
+    """Whether the tile is transposed for its epilogue, since its results lie along its rows."""
+    stores = [moves for x, moves in traits.epilogue.accesses.items() if x.op is Ops.STORE]
+    return tile.rows > 2 and all(x.get(tile.row_axis) == 1 for x in stores)
+
+
+def _epilogue_cycles(traits: Traits, tile: _Tile) -> float:
+    """For one accumulator."""
+    lanes = traits.lanes(tile.axis)
+    if not _turns(traits, tile):
+        return traits.epilogue.cycles(tile.axis, lanes)
+    swapped = lanes_for(tile.rows, lanes)
+    each = traits.epilogue.cycles(tile.row_axis, swapped) + transposing(swapped)
+    return each * lanes * ceil_div(tile.rows, swapped) / tile.rows
+
+
+def _jumps(traits: Traits, operand: Part) -> bool:
+    """Whether each term needs new cache lines, which share few sets and pages and evict others."""
+    stride, terms = operand.stride(traits.summed[-1]), extent(traits.summed[-1])
+    return stride >= CACHE_LINE and stride * terms > traits.target.l1_bytes
+
+
+def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float:
+    """For adding one term to each accumulator of a tile."""
+    lanes, vectors = traits.lanes(tile.axis), tile.vectors * tile.copies
+    products = tile.rows * vectors / 2
+    vector, extra = LOAD, tile.rows * narrow.instructions * INSTRUCTION
+    if not tile.packed:
+        vector = wide.cycles(tile.axis, lanes)
+        extra += vectors * (vector - LOAD * len(wide.accesses))
+        vector += LOAD * bool(extent(tile.axis) % (tile.vectors * lanes))
+        if _jumps(traits, wide):
+            vector, extra = vector + 3 * LOAD, extra + vectors * LOAD
+    loads = vectors * vector + tile.rows * narrow.cycles()
+    step = max(products + extra, loads, 1.25 * LATENCY) + 0.15 * loads
+    if volume(traits.summed) * vectors * traits.target.vector_bytes > traits.target.l1_bytes:
+        step += vectors * FROM_SECOND_LEVEL
+    if CACHE_LINE <= (apart := narrow.stride(tile.row_axis)) < math.inf:
+        sets = Counter(row * apart % _WAY_BYTES // CACHE_LINE for row in range(tile.rows))
+        step += tile.rows * _ROW_STREAM + products * (max(sets.values()) >= _WAYS)
+    return step + _FAR_SCALARS * _jumps(traits, narrow)
+
+
+def _tile_cycles(traits: Traits, parts: dict[UOp, Part], tile: _Tile) -> float:
+    wide, narrow = parts[tile.wide], parts[tile.narrow]
+    vectors, terms = tile.vectors * tile.copies, volume(traits.summed)
+    step = _step_cycles(traits, wide, narrow, tile)
+    overhead = _summing_loops(traits, narrow, tile)[1]
+    epilogue = tile.rows * vectors * (_epilogue_cycles(traits, tile) + 0.25) + 2 * LATENCY
+    tiles = math.prod(_counts(traits, tile).values())
+    return tiles * (terms * step + overhead + epilogue) + _pack_cycles(traits, wide, tile)
+
+
+def _splits(threads: int) -> set[int]:
+    """Numbers of blocks that are worth considering."""
+    return {odd << n for odd in (1, threads) for n in range(9)}
+
+
+def _row_blocks(counts: list[int], tallest: int, threads: int) -> set[tuple[int, ...]]:
+    """Shapes for a block of at most `tallest` tiles, out of so many along each axis."""
+    found = set()
+    for split in _splits(threads):
+        shape, left = [], min(tallest, ceil_div(math.prod(counts), split))
+        for count in reversed(counts):
+            shape.append(even_share(count, max(min(left, count), 1)))
+            left //= count
+        found.add(tuple(shape[::-1]))
+        shape, left = [], split
+        for count in counts:
+            shape.append(ceil_div(count, left))
+            left = ceil_div(left, count)
+        found |= {tuple(shape)} if math.prod(shape) <= tallest else set()
+    return found
+
+
+def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) -> Choice:
+    """The loops around a tile: blocks that fit the cache, shared out among threads."""
+    wide, narrow, lanes = parts[tile.wide], parts[tile.narrow], traits.lanes(tile.axis)
+    counts, width = _counts(traits, tile), tile.vectors * lanes
+    row_axes = traits.own_axes(narrow, wide)
+    outer = [axis for axis in traits.parallel if axis is not tile.axis and axis not in row_axes]
+    outer.sort(key=lambda axis: axis is tile.copy_axis)
+    inner, _ = _summing_loops(traits, narrow, tile)
+    itemsize, budget = tile.wide.dtype.itemsize, traits.target.l2_bytes // 2
+    depth, deep = volume(traits.summed), traits.summed[0]
+    strided = narrow.stride(traits.summed[-1]) >= CACHE_LINE
+    sliced: list[Loop] = []
+    if depth > MAX_TERMS and (strided or depth * width * tile.copies * itemsize * 2 > budget):
+        each = even_share(extent(deep), max(MAX_TERMS // 2 * extent(deep) // depth, 1))
+        sliced, depth = [Loop(deep, each)], depth // extent(deep) * each
+        inner[0] = replace(inner[0], fresh=True)
+        budget //= 2
+    fits = max(budget // (depth * width * tile.copies * itemsize), 1)
+
+    # More blocks of columns read the narrow operand again, and more blocks of rows pack again.
+    wanted, given = chunk_count(cycles, traits.threads), math.prod(counts[axis] for axis in outer)
+    columns, row_counts = counts[tile.axis], [counts[axis] for axis in row_axes]
+    reread = given * volume(row_axes + traits.summed) * itemsize / _BYTES_PER_CYCLE
+    hoisted = traits.reuses(wide) > 1
+    repack = 0 if hoisted else _pack_cycles(traits, wide, tile)
+    used, options = min(wanted, traits.threads), []
+    for across in {even_share(columns, min(fits, ceil_div(columns, n))) for n in _splits(used)}:
+        tallest = math.prod(row_counts)
+        if sliced:
+            tallest = max(budget // (across * width * tile.copies * tile.rows * itemsize), 1)
+        blocks = ceil_div(columns, across)
+        for down in _row_blocks(row_counts, tallest, used):
+            stacked = math.prod(map(ceil_div, row_counts, down))
+            total = cycles + reread * (blocks - 1) + repack * (stacked - 1)
+            share = total * across * math.prod(down) / (given * columns * math.prod(row_counts))
+            time = max(total / used, ceil_div(given * blocks * stacked, used) * share * 0.98)
+            options.append((time + share * LATE_SHARE * (used > 1), total, across, down))
+    _, total, across, down = min(options)
+
+    shared = AxisType.THREAD if wanted > 1 else AxisType.LOOP
+    steps = {tile.row_axis: tile.rows, tile.copy_axis: tile.copies}
+    loops = [Loop(axis, steps.get(axis, 1), shared) for axis in outer]
+    loops.append(Loop(tile.axis, across * width, shared))
+    within = [Loop(axis, steps.get(axis, 1)) for axis in row_axes]
+    loops += [Loop(x.axis, each * x.step, shared) for x, each in zip(within, down, strict=True)]
+    if len(outer) + 1 < len(loops) and not tile.packed:
+        loops.append(loops.pop(len(outer)))
+    loops += [*sliced, *within, Loop(tile.axis, width), *inner, *tiled(tile.row_axis, tile.rows)]
+    loops += [] if tile.copy_axis is None else tiled(tile.copy_axis, tile.copies)
+    loops = (
+        blocked(loops + tiled(tile.axis, tile.vectors, lanes))
+        if traits.needs_blocks
+        else loops + tiled(tile.axis, tile.vectors, lanes)
+    )
+    packs, level = [], len(loops) - 1 - loops[::-1].index(within[0])
+    if tile.packed:
+        by_rows = wide.stride(tile.axis) < wide.stride(traits.summed[-1])
+        order = (*traits.summed, tile.axis) if by_rows else ()
+        # Copies of a transposition or a gather would cost gcc much, and gain nothing.
+        packs.append(Pack(tile.wide, 0 if hoisted else level, order, unrolled=by_rows))
+    # Lines that evict one another, of which a short tile uses little, are fetched once per row.
+    aliases = _jumps(traits, narrow) and narrow.stride(traits.summed[-1]) % (_WAY_BYTES // 2) == 0
+    if aliases and across > 2 and 2 * tile.rows * itemsize <= CACHE_LINE:
+        packs.append(Pack(tile.narrow, level + len(within)))
+    work = tile.rows * tile.vectors * tile.copies * traits.epilogue.cycles(tile.axis, lanes)
+    unroll = work <= _MAX_UNROLLED_EPILOGUE and not sliced and not _turns(traits, tile)
+    return Choice(total, Schedule(tuple(loops), tuple(packs), unroll))

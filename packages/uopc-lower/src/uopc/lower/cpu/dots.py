@@ -1,0 +1,95 @@
+"""Schedules for contractions as tiles of dot products, with vectors along a summed axis.
+
+They need no packing, so they suit products in which one operand is small, such as a single row.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Final
+
+from uopc.ir import UOp
+from uopc.ir.analysis import memory_root
+from uopc.lower.costs import ceil_div, even_share
+from uopc.lower.cpu.streams import finished
+from uopc.lower.cpu.traits import (
+    ACROSS_LANES,
+    FROM_SECOND_LEVEL,
+    LATENCY,
+    LOAD,
+    Part,
+    Traits,
+    volume,
+)
+from uopc.lower.loops.indices import extent
+from uopc.lower.loops.schedule import Choice, Loop, tiled
+
+_MAX_ROWS: Final = 8
+_MAX_COLUMNS: Final = 4
+# A prefetcher follows one stream in each page. Several read memory at less than half its speed,
+# unless they are so close together as to look like one.
+_PAGE: Final = 4096
+_SHORT_ROW: Final = 256
+# The cycles that a vector takes more if it comes from beyond the second-level cache.
+_FROM_BEYOND: Final = 1.5
+
+
+def dot_choices(traits: Traits) -> Iterator[Choice]:
+    """The best tile along each summed axis, if the nest is a contraction."""
+    if not traits.factors:
+        return
+    # The larger operand is read once, and the smaller again and again from the cache.
+    parts = list(traits.factors.values())
+    larger = max(parts, key=lambda part: volume(part.axes & set(traits.parallel)))
+    outer = sorted(traits.parallel, key=lambda axis: axis not in larger.axes)
+    for axis in traits.summed:
+        options = [(_cycles(traits, axis, steps, larger), steps) for steps in _tiles(traits)]
+        cycles, steps = min(options, key=lambda option: option[0])
+        lanes, others = traits.lanes(axis), [x for x in traits.summed if x is not axis]
+        loops = [Loop(x, steps.get(x, 1)) for x in outer] + [*map(Loop, others), Loop(axis, lanes)]
+        loops += [loop for x, count in steps.items() for loop in tiled(x, count)]
+        if steps:
+            yield finished(traits, loops + tiled(axis, 1, lanes), cycles, unroll=False)
+
+
+def _tiles(traits: Traits) -> Iterator[dict[UOp, int]]:
+    """The steps of a tile, along at most one axis of each operand."""
+    first, second = traits.factors.values()
+    lefts: list[UOp | None] = [*traits.own_axes(first, second)] or [None]
+    rights: list[UOp | None] = [*traits.own_axes(second, first)] or [None]
+    for a, b, most in itertools.product(lefts, rights, range(1, _MAX_COLUMNS + 1)):
+        n = 1 if b is None else even_share(extent(b), most)
+        fitting = min((traits.target.registers - 2) // n - 1, _MAX_ROWS)
+        m = 1 if a is None else even_share(extent(a), max(fitting, 1))
+        # An operand that meets all of the other in one tile is read just once.
+        m = 1 if _shares_pages(traits, first, a) and (b is None or n == extent(b)) else m
+        n = 1 if _shares_pages(traits, second, b) and (a is None or m == extent(a)) else n
+        yield {axis: count for axis, count in ((a, m), (b, n)) if axis is not None}
+
+
+def _shares_pages(traits: Traits, part: Part, axis: UOp | None) -> bool:
+    """Whether reading a large operand's rows side by side makes several streams within a page."""
+    memories = [memory_root(access) for access in part.accesses]
+    nbytes = max([memory.shape[0] * memory.dtype.itemsize for memory in memories], default=0)
+    is_large = nbytes > 4 * traits.target.l1_bytes
+    return axis is not None and is_large and _SHORT_ROW < part.stride(axis) < _PAGE
+
+
+def _cycles(traits: Traits, axis: UOp, steps: dict[UOp, int], larger: Part) -> float:
+    lanes, results = traits.lanes(axis), math.prod(steps.values())
+    vectors = ceil_div(extent(axis), lanes)
+    masked = LOAD * bool(extent(axis) % lanes) / vectors
+    loads = waits = 0.0
+    for operand, part in traits.factors.items():
+        count = math.prod(n for x, n in steps.items() if x in part.axes)
+        loads += count * (part.cycles(axis, lanes) + masked)
+        nbytes = volume(traits.own_axes(part, larger) + traits.summed) * operand.dtype.itemsize
+        if part is not larger and nbytes > traits.target.l1_bytes:
+            is_near = nbytes <= traits.target.l2_bytes // 2
+            waits += count * (FROM_SECOND_LEVEL if is_near else _FROM_BEYOND)
+    step = max(results * (0.5 + masked), loads, LATENCY) + 0.2 * loads + waits
+    tiles = math.prod(ceil_div(extent(x), steps.get(x, 1)) for x in traits.parallel)
+    summing = volume(traits.summed) // extent(axis) * (vectors * step + 1)
+    return tiles * (summing + results * (ACROSS_LANES + traits.epilogue.cycles()))

@@ -1,0 +1,201 @@
+"""Ask for memory ahead of its use, in the two cases that a CPU does not foresee by itself.
+
+A loop that jumps by whole rows asks for what it will read some passes later. And where loops take
+turns, such as the passes over a row or a register tile and its epilogue, the one that computes most
+asks for what the others need next, so that the CPU computes and waits for memory at the same time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Final, NamedTuple
+
+from uopc.ir import AxisType, Ops, UOp, sink
+from uopc.ir.abi import Target
+from uopc.ir.analysis import Linear, memory_root
+from uopc.lower.costs import CACHE_LINE, ceil_div, instructions
+from uopc.lower.emit.linearize import linearize
+from uopc.lower.loops.indices import (
+    IN_REGISTERS,
+    INDEX,
+    ZERO,
+    counter,
+    counters_in,
+    extent,
+    is_sum,
+    nested,
+    rebound,
+)
+
+# A hardware prefetcher follows shorter jumps than this, in bytes.
+_MIN_JUMP: Final = 1024
+# How many instructions a core runs while it waits for a line from memory.
+_LATENCY: Final = 400
+_MAX_PASSES_AHEAD: Final = 16
+# A core has about this many misses in flight. A longer burst of requests would make it wait.
+_MAX_BURST: Final = 32
+# A loop makes at most one request in this many instructions. One that waits for its own memory
+# gains nothing from asking for more of it.
+_PER_REQUEST: Final = 3
+_PER_OWN_REQUEST: Final = 24
+
+
+class _Footprint(NamedTuple):
+    """What some loops touch: `rows` runs of `span` elements, `pitch` apart, from `start`."""
+
+    memory: UOp
+    start: UOp
+    span: int
+    rows: int
+    pitch: int
+
+    @property
+    def lines(self) -> int:
+        """The cache lines of one run."""
+        return ceil_div(self.span * self.memory.dtype.itemsize, CACHE_LINE)
+
+
+def prefetch(program: UOp, target: Target) -> UOp:
+    """A generated program, in which each END closes one RANGE, with PREFETCHes added."""
+    nodes = program.toposort()
+    # A smaller buffer is likely to be in the second-level cache.
+    large = {
+        x for x in nodes if x.op is Ops.BUFFER and x.shape[0] * x.dtype.itemsize >= target.l2_bytes
+    }
+    if not large:
+        return program
+    loops = _Loops(program, large)
+    for end in loops.bodies:
+        if end.src[1].arg.kind not in IN_REGISTERS:
+            loops.ask_ahead(end)
+            loops.ask_for_neighbours(end, most_bytes=target.l2_bytes // 4)
+    new: dict[UOp, UOp] = {}
+    for node in nodes:
+        src = [new[source] for source in node.src]
+        if node in loops.requests:
+            src[0] = sink(*loops.requests[node], src[0])
+        new[node] = node if tuple(src) == node.src else node.replace(src=src)
+    return new[program]
+
+
+class _Loops:
+    """The tree of a program's loops, and the requests to add to each."""
+
+    def __init__(self, program: UOp, large: set[UOp]) -> None:
+        self.bodies = linearize(program, lambda node: node.src).bodies
+        self.large = large
+        self.first_idx = 1 + max([end.src[1].arg.idx for end in self.bodies], default=0)
+        self.requests: dict[UOp, dict[UOp, None]] = {}
+        self.work: dict[UOp, int] = {}  # instructions in one pass
+        for end, body in self.bodies.items():
+            own = instructions(x for x in body if not is_sum(x))
+            own += sum([x.op in (Ops.LOAD, Ops.STORE) for x in body])
+            self.work[end] = own + sum(map(self.total, self.children(end)))
+
+    def children(self, end: UOp) -> list[UOp]:
+        return [node for node in self.bodies[end] if node.op is Ops.END]
+
+    def total(self, end: UOp) -> int:
+        loop = end.src[1]
+        return self.work[end] * (1 if loop.arg.kind is AxisType.VECTOR else extent(loop))
+
+    def footprints(self, end: UOp, inner: Sequence[UOp] = ()) -> list[_Footprint]:
+        """What one pass touches of the large buffers, or all passes of the loops in `inner`."""
+        found: list[_Footprint] = []
+        for node in self.bodies[end]:
+            if node.op is Ops.END:
+                found += self.footprints(node, (*inner, node.src[1]))
+            elif node.op in (Ops.LOAD, Ops.STORE) and memory_root(node) in self.large:
+                found += filter(None, [_footprint(node, inner)])
+        # The first element of a row comes with the row.
+        runs = {(touched.memory, touched.start) for touched in found if touched.span > 1}
+        return [x for x in found if x.span > 1 or (x.memory, x.start) not in runs]
+
+    def ask_ahead(self, end: UOp) -> None:
+        loop = end.src[1]
+        ahead = min(ceil_div(_LATENCY, max(self.work[end], 1)), _MAX_PASSES_AHEAD)
+        if ahead > extent(loop) // 4:
+            return
+        for touched in self.footprints(end):
+            start, itemsize = Linear.of(touched.start), touched.memory.dtype.itemsize
+            jump = start.terms.get(loop, 0)
+            if abs(jump) * itemsize >= max(_MIN_JUMP, 2 * touched.span * itemsize):
+                # The start of a short run shares its line with the run before it.
+                last = (touched.span - 1) % (CACHE_LINE // itemsize)
+                self.ask(end, touched, start + (jump * ahead + last), touched.lines)
+
+    def ask_for_neighbours(self, end: UOp, most_bytes: int) -> None:
+        loop, turns = end.src[1], self.children(end)
+        if len(turns) < 2:
+            return
+        busiest = max(turns, key=self.total)
+        path = [busiest]
+        while inner := self.children(path[-1]):
+            path.append(max(inner, key=self.total))
+        path = [x for x in path if x.src[1].arg.kind not in IN_REGISTERS]
+        first_use: dict[_Footprint, int] = {}
+        for position, turn in enumerate(turns):
+            for touched in self.footprints(turn, (turn.src[1],)):
+                first_use.setdefault(touched, position)
+        for touched, position in first_use.items():
+            lines = touched.rows * touched.lines
+            if loop not in counters_in(touched.start) or lines * CACHE_LINE > most_bytes:
+                continue
+            is_own = turns[position] is busiest
+            if lines * (_PER_OWN_REQUEST if is_own else _PER_REQUEST) > self.total(busiest):
+                continue
+            start = touched.start
+            if position <= turns.index(busiest):
+                start = rebound(start, {loop: loop + 1})
+            # Spread the requests over the outer loops of the busiest, about a line to a pass.
+            at, passes, progress = end, 1, ZERO
+            for level in path:
+                if passes * extent(level.src[1]) > 2 * touched.lines:
+                    break
+                at, passes = level, passes * extent(level.src[1])
+                progress = progress * extent(level.src[1]) + Linear.of(level.src[1])
+            share = progress * ceil_div(touched.span, passes)
+            self.ask(at, touched, Linear.of(start) + share, ceil_div(touched.lines, passes))
+
+    def ask(self, end: UOp, touched: _Footprint, start: Linear, lines: int) -> None:
+        """In each pass of a loop, request some lines of each run."""
+        if lines * touched.rows > _MAX_BURST:
+            return
+        line = CACHE_LINE // touched.memory.dtype.itemsize
+        loops: list[UOp] = []
+        for count, step in ((touched.rows, touched.pitch), (lines, line)):
+            if count > 1:
+                loops.append(counter(count, self.first_idx + len(loops), AxisType.UPCAST))
+                start += Linear.of(loops[-1]) * step
+        request = nested(UOp(Ops.PREFETCH, (touched.memory, start.node())), loops)
+        self.requests.setdefault(end, {})[request] = None
+
+
+def _footprint(access: UOp, loops: Sequence[UOp]) -> _Footprint | None:
+    """What an access touches in all passes of `loops`, if that is runs at a constant pitch."""
+    if access.src[0].op is not Ops.INDEX or len(access.src[0].src[0].shape) != 1:
+        return None
+    form, memory = Linear.of(access.src[0].src[1]), memory_root(access)
+    lanes = [x for x in counters_in(access.src[0]) if x.arg.kind is AxisType.VECTOR]
+    loops = list({*loops, *lanes})  # Lanes that a REDUCE combines have no END.
+    fixed = {term: factor for term, factor in form.terms.items() if term not in loops}
+    # An index that is read from memory cannot be computed ahead.
+    for term in fixed:
+        if term.op is not Ops.RANGE and any(
+            x in loops or x.op is Ops.LOAD for x in term.toposort()
+        ):
+            return None
+    span, apart = 1, list[tuple[int, int]]()
+    for step, count in sorted((form.terms[x], extent(x)) for x in loops if x in form.terms):
+        if step < 0:
+            return None
+        if step <= span + CACHE_LINE // memory.dtype.itemsize and not apart:
+            span += step * (count - 1)
+        else:
+            apart.append((step, count))
+    if any(outer != step * count for (step, count), (outer, _) in pairwise(apart)):
+        return None
+    rows, pitch = math.prod(count for _, count in apart), apart[0][0] if apart else 0
+    return _Footprint(memory, Linear(INDEX, fixed, form.constant).node(), span, rows, pitch)

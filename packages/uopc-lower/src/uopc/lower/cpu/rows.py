@@ -1,0 +1,148 @@
+"""Schedule a kernel of several nests: they run in turn on one block of rows, then on the next.
+
+What passes between them stays in the cache, in scratch memory that holds one block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from uopc.ir import AxisType, Ops, UOp
+from uopc.ir.abi import ALIGNMENT, Target
+from uopc.ir.analysis import Linear
+from uopc.lower.costs import CHUNKS_PER_THREAD, LATE_SHARE, ceil_div, chunk_count
+from uopc.lower.cpu.traits import Part, Setting, volume
+from uopc.lower.loops.apply import Counters, apply
+from uopc.lower.loops.indices import ZERO, counter, extent, least, rebind
+from uopc.lower.loops.nests import LoopNest, RowKernel, chain
+from uopc.lower.loops.schedule import Loop, Schedule, threaded, trips
+from uopc.lower.loops.trim import trim
+
+# A block has enough rows to fill vectors of their statistics, or a few register tiles of a product.
+_BLOCK_ROWS: Final = 16
+_PRODUCT_BLOCK_ROWS: Final = 48
+_MIN_PRODUCT_BLOCK_ROWS: Final = 12
+# Packing an operand takes about as long as multiplying this many rows by it.
+_PACK_ROWS: Final = 10
+# Rows this many cache lines apart would compete for a few sets of the cache.
+_ALIASING_LINES: Final = 16
+
+Pick = Callable[[LoopNest, Setting], Schedule]
+
+
+def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UOp:
+    """The kernel as a loop program. `pick` schedules each nest for one block."""
+    *outer, last = kernel.rows
+    count = _block_rows(kernel, target)
+    cycles = volume(kernel.rows) * sum(map(_work, kernel.nests)) * 4 / target.vector_bytes
+    chunks, loops = chunk_count(cycles, target.threads), [*map(Loop, outer), Loop(last, count)]
+    if chunks > volume(outer) and any(shares_an_operand(nest, last) for nest in kernel.nests):
+        each = _blocks_per_chunk(kernel, count, min(chunks, target.threads))
+        loops[:-1] = [Loop(axis, 1, AxisType.THREAD) for axis in outer]
+        loops.insert(-1, Loop(last, each * count, AxisType.THREAD))
+    else:
+        loops = threaded(loops, chunks)
+    rows, within = Counters(loops, first_idx + 1), counter(count, first_idx)
+    # A last block that would be short moves back, and skips the stores that it repeats.
+    nominal = Linear.of(rows.positions[last])
+    start = least(nominal, ZERO + (extent(last) - count)) if extent(last) % count else nominal
+    row = start + Linear.of(within)
+    positions = rows.positions | {last: row.node()}
+    nests = [
+        _in_block(nest, positions, within).guarded((nominal - row).below(1))
+        for nest in kernel.nests
+    ]
+    setting = Setting(target, threads=1, rows=within, blocks=trips(loops)[-1])
+    nests = in_place(trim(nests, multiple=target.vector_bytes))
+    ranges = rows.where([True] * len(loops))
+    # Each block fills the scratch memory anew, even with values that do not depend on its rows.
+    anew = {x: x.after(*ranges) for nest in nests for x in nest.nodes if x.op is Ops.ALLOC}
+    effects = [apply(nest, pick(nest, setting), first_idx + 1 + len(loops)) for nest in nests]
+    return chain(effects, anew).end(*ranges)
+
+
+def _blocks_per_chunk(kernel: RowKernel, block_rows: int, threads: int) -> int:
+    """The length of chunk that ends soonest, given that each packs the shared operands anew."""
+    *outer, last = kernel.rows
+    blocks = ceil_div(extent(last), block_rows)
+
+    def rows_of_slowest(each: int) -> float:
+        rounds = ceil_div(volume(outer) * ceil_div(blocks, each), threads)
+        return rounds * (each * block_rows + _PACK_ROWS) + LATE_SHARE * each * block_rows
+
+    splits = range(1, min(blocks, CHUNKS_PER_THREAD * threads) + 1)
+    return min([ceil_div(blocks, split) for split in splits], key=rows_of_slowest)
+
+
+def in_place(nests: Sequence[LoopNest]) -> list[LoopNest]:
+    """Let a map overwrite the scratch memory that it is the last to read, element by element."""
+    nests = list(nests)
+    for position in range(len(nests)):
+        nest, later = nests[position], nests[position + 1 :]
+        addresses = {x.src[0] for x in nest.accesses if x.src[0].src[0].op is Ops.ALLOC}
+        busy = {x for other in later for x in other.nodes if x.op is Ops.ALLOC}
+        earlier = {x for other in nests[:position] for x in other.nodes if x.op is Ops.ALLOC}
+        for store in () if nest.reductions else nest.body.src:
+            new, index = store.src[0].src
+            for old in sorted(earlier - busy, key=lambda memory: memory.arg.slot):
+                alike = new not in earlier and new.op is Ops.ALLOC and new.arg[1:] == old.arg[1:]
+                if alike and [x.src[1] for x in addresses if x.src[0] is old] == [index]:
+                    busy.add(old)
+                    nests[position:] = [
+                        LoopNest(x.axes, x.body.substitute({new: old})) for x in nests[position:]
+                    ]
+                    break
+    return nests
+
+
+def _work(nest: LoopNest) -> float:
+    """Roughly the cycles of a nest for one row, with no vectors."""
+    summed = [axis for reduction in nest.reductions for axis in reduction.src[1:]]
+    return volume([*nest.axes, *summed]) * Part(nest.nodes, nest).cycles()
+
+
+def _block_rows(kernel: RowKernel, target: Target) -> int:
+    *outer, last = kernel.rows
+    allocations = {x for nest in in_place(kernel.nests) for x in nest.nodes if x.op is Ops.ALLOC}
+    row_bytes = sum([_pitch(memory) * memory.dtype.itemsize for memory in allocations])
+    most = min(_BLOCK_ROWS, target.l1_bytes // 2 // row_bytes)
+    contracts = any(shares_an_operand(nest, last) for nest in kernel.nests)
+    if contracts:
+        fitting = target.l2_bytes // 2 // row_bytes // _MIN_PRODUCT_BLOCK_ROWS
+        most = min(_PRODUCT_BLOCK_ROWS, max(fitting, 1) * _MIN_PRODUCT_BLOCK_ROWS)
+    most = max(min(most, ceil_div(extent(last), ceil_div(target.threads, volume(outer)))), 1)
+    if contracts and extent(last) > 8 * most:
+        return most  # Whole register tiles are worth more than the few rows that are repeated.
+    even = ceil_div(extent(last), ceil_div(extent(last), most))
+    return next((n for n in range(most, most * 5 // 8, -1) if extent(last) % n == 0), even)
+
+
+def shares_an_operand(nest: LoopNest, rows: UOp) -> bool:
+    """Whether the nest sums a product, with a matrix that all rows share."""
+    terms = [x.src[0] for x in nest.reductions if x.src[0].op is Ops.MUL]
+    loads = [x for term in terms for x in term.toposort() if x.op is Ops.LOAD]
+    shared = [x for x in loads if x.src[0].src[0].op is Ops.BUFFER and rows not in nest.accesses[x]]
+    return any(set(nest.axes) & nest.accesses[x].keys() for x in shared)
+
+
+def _pitch(memory: UOp) -> int:
+    """The distance between rows of scratch memory: whole cache lines, unless a row is shorter."""
+    length, line = memory.shape[0], ALIGNMENT // memory.dtype.itemsize
+    if length < line:
+        return length
+    lines = ceil_div(length, line)
+    return (lines + (lines % _ALIASING_LINES == 0)) * line
+
+
+def _in_block(nest: LoopNest, positions: dict[UOp, UOp], within: UOp) -> LoopNest:
+    """The nest for a block of rows, whose loop `within` is its new first axis."""
+    new, done = dict(positions), 0
+    for at, node in enumerate(nest.nodes):
+        if node.op is Ops.INDEX and node.src[0].op is Ops.ALLOC:
+            new, done = rebind(nest.nodes[done:at], new), at
+            memory, index = node.src[0], Linear.of(new.get(node.src[1], node.src[1]))
+            block = UOp.alloc(memory.arg.slot, memory.dtype, _pitch(memory) * extent(within))
+            new[node] = block.index((Linear.of(within) * _pitch(memory) + index).node())
+    body = rebind(nest.nodes[done:], new).get(nest.body, nest.body)
+    return LoopNest((within, *nest.axes) if extent(within) > 1 else nest.axes, body)

@@ -1,0 +1,130 @@
+"""Schedules for nests that use each element about once: maps, scatters and plain reductions.
+
+The choice is which axis goes in the lanes of a vector. Along a summed axis, a few vectors of
+partial sums are combined at the end. Along any other, each lane has a result of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Final
+
+from uopc.ir import AxisType, UOp
+from uopc.lower.costs import CACHE_LINE, ceil_div, chunk_count
+from uopc.lower.cpu.traits import ACROSS_LANES, LATENCY, LOOP_ENTRY, Traits, volume
+from uopc.lower.loops.indices import extent
+from uopc.lower.loops.schedule import Choice, Loop, Schedule, blocked, threaded, tiled
+
+# A reduction of this few terms, such as a pooling window, is unrolled.
+MAX_UNROLLED_TERMS: Final = 9
+_MAX_UNROLLED_CYCLES: Final = 48
+_ACCUMULATORS: Final = 4
+# A sum down long columns reads this many rows side by side, which a prefetcher can follow, over
+# as many columns as keep their partial sums in the first-level cache.
+_ROWS_AT_ONCE: Final = 8
+_COLUMNS_AT_ONCE: Final = 4096
+
+
+def stream_choices(traits: Traits) -> Iterator[Choice]:
+    """One schedule for each axis that could be the vector, and one with no vector."""
+    yield _scalar(traits)
+    for axis in traits.parallel:
+        yield _columns(traits, axis) if traits.summed else _map(traits, axis)
+    for axis in traits.summed:
+        yield _dot(traits, axis)
+
+
+def finished(traits: Traits, loops: list[Loop], cycles: float, *, unroll: bool = True) -> Choice:
+    """The choice, with its long sums blocked and its outer loops given to threads."""
+    loops = blocked(loops) if traits.needs_blocks else loops
+    loops = threaded(loops, chunk_count(cycles, traits.threads))
+    return Choice(cycles, Schedule(tuple(loops), unroll_epilogue=unroll))
+
+
+def summing_loops(axes: list[UOp], cycles: float) -> tuple[list[Loop], float]:
+    """Loops over summed axes, the last unrolled if few passes of `cycles`, and their overhead."""
+    rolled = list(axes)
+    while rolled:
+        terms = volume(axes[len(rolled) - 1 :])
+        if terms > MAX_UNROLLED_TERMS or terms * cycles > _MAX_UNROLLED_CYCLES:
+            break
+        rolled.pop()
+    unrolled = axes[len(rolled) :]
+    loops = [*map(Loop, rolled), *[Loop(axis, extent(axis)) for axis in unrolled]]
+    loops += [Loop(axis, 1, AxisType.UPCAST) for axis in unrolled]
+    return loops, LOOP_ENTRY * volume(rolled[:-1]) if rolled else 0
+
+
+def _scalar(traits: Traits) -> Choice:
+    step = traits.term.cycles()
+    inner, overhead = summing_loops(traits.summed, step)
+    each = volume(traits.summed) * max(step, LATENCY / 2) * bool(inner) + traits.epilogue.cycles()
+    loops = [*map(Loop, traits.ordered + traits.parallel), *inner]
+    return finished(traits, loops, volume(traits.nest.axes) * (each + overhead + 0.5))
+
+
+def _map(traits: Traits, axis: UOp) -> Choice:
+    lanes, body = traits.lanes(axis), traits.epilogue
+    others = [other for other in traits.parallel if other is not axis]
+    vectors = ceil_div(extent(axis), lanes)
+    along = [x for x in others if any(strides.get(x) == 1 for strides in body.accesses.values())]
+    each = body.cycles(axis, lanes, walk=along[-1] if along and not traits.ordered else None)
+    cycles = volume(others + traits.ordered) * (vectors * (each + 0.5) + 1)
+    inner = [Loop(axis, lanes), *tiled(axis, 1, lanes)]
+    if traits.ordered:
+        chunks = chunk_count(cycles, traits.threads)
+        share = ceil_div(vectors, min(chunks, traits.threads)) * lanes
+        share = max(share, CACHE_LINE)
+        inner = [Loop(axis, share), *map(Loop, traits.ordered), *inner]
+    elif along and body.stride(axis) >= CACHE_LINE:
+        # A transposition goes tile by tile, so that it uses all of each cache line that it touches.
+        tile, across = max(CACHE_LINE // 4, lanes), along[-1]
+        others.remove(across)
+        inner = [Loop(across, tile), Loop(axis, tile), Loop(across), *inner]
+    return finished(traits, [*map(Loop, others), *inner], cycles)
+
+
+def _copies(vectors: int, cycles: float) -> int:
+    """How many accumulators hide the latency of combining terms that take `cycles` each."""
+    wanted = min(_ACCUMULATORS, vectors, max(round(2 * LATENCY / max(cycles, 0.5)), 1))
+    return min(
+        range(wanted, wanted // 2, -1), key=lambda copies: ceil_div(vectors, copies) * copies
+    )
+
+
+def _dot(traits: Traits, axis: UOp) -> Choice:
+    lanes = traits.lanes(axis)
+    vectors, step = ceil_div(extent(axis), lanes), traits.term.cycles(axis, lanes) + 0.5
+    copies = _copies(vectors, traits.term.along(axis).cycles(axis, lanes) + 0.5)
+    others = [other for other in traits.summed if other is not axis]
+    each = volume(others) * (ceil_div(vectors, copies) * max(copies * step, LATENCY / 2) + 1)
+    cycles = volume(traits.parallel) * (each + copies + ACROSS_LANES + traits.epilogue.cycles())
+    loops = [*map(Loop, traits.parallel + others), Loop(axis, copies * lanes)]
+    return finished(traits, loops + tiled(axis, copies, lanes), cycles)
+
+
+def _columns(traits: Traits, axis: UOp) -> Choice:
+    lanes, terms = traits.lanes(axis), volume(traits.summed)
+    vectors, step = ceil_div(extent(axis), lanes), traits.term.cycles(axis, lanes) + 0.5
+    copies = 1 if terms <= MAX_UNROLLED_TERMS else _copies(vectors, step)
+    inner, overhead = summing_loops(traits.summed, copies * step)
+    others = [other for other in traits.parallel if other is not axis]
+    epilogue, tile = traits.epilogue.cycles(axis, lanes), copies * lanes
+    each = terms * max(copies * step, LATENCY / 2) + overhead + copies * epilogue
+    cycles = volume(others) * ceil_div(vectors, copies) * each
+    outer = [Loop(axis, tile)]
+    rows = traits.summed[-1]
+    far_apart = traits.term.stride(rows) * extent(rows) > traits.target.l1_bytes
+    if far_apart and vectors >= 4 * copies and extent(rows) >= 4 * _ROWS_AT_ONCE:
+        blocks = ceil_div(min(chunk_count(cycles, traits.threads), traits.threads), volume(others))
+        blocks *= ceil_div(extent(axis), blocks * _COLUMNS_AT_ONCE)
+        width = ceil_div(extent(axis), blocks * tile) * tile
+        outer = [Loop(axis, width), *inner[:-1], Loop(rows, _ROWS_AT_ONCE), *outer]
+        inner = [Loop(rows, fresh=True)]
+        loops = threaded([*map(Loop, others), *outer], blocks * volume(others))
+        loops += inner + tiled(axis, copies, lanes)
+        return Choice(
+            cycles, Schedule(tuple(blocked(loops) if traits.needs_blocks else loops), (), False)
+        )
+    loops = [*map(Loop, others), *outer, *inner, *tiled(axis, copies, lanes)]
+    return finished(traits, loops, cycles, unroll=copies * epilogue <= _MAX_UNROLLED_CYCLES)

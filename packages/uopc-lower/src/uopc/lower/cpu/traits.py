@@ -1,0 +1,144 @@
+"""What the heuristics ask about a nest: what a part of it costs along an axis, in cycles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Final, NamedTuple
+
+from uopc.ir import AddrSpace, AxisType, Ops, UOp
+from uopc.ir.abi import Target
+from uopc.lower.costs import instructions, lanes_for
+from uopc.lower.cpu.transpose import transposes
+from uopc.lower.loops.indices import extent, is_narrow, is_sum
+from uopc.lower.loops.nests import LoopNest
+
+# A core starts about two loads or two arithmetic instructions a cycle, and one store.
+LOAD: Final = 0.5
+STORE: Final = 1.0
+INSTRUCTION: Final = 0.4
+LATENCY: Final = 4.0  # of an addition or a fused multiply-add
+LOOP_ENTRY: Final = 3.0
+ACROSS_LANES: Final = 6.0
+FROM_SECOND_LEVEL: Final = 0.15  # more, for a vector that comes from that cache
+_SHUFFLED_LOAD: Final = 2.5
+_GATHERED_LANE: Final = 0.9
+_SCATTERED_LANE: Final = 1.5
+
+
+def volume(axes: Iterable[UOp]) -> int:
+    """How many passes the loops make together."""
+    return math.prod(map(extent, axes))
+
+
+def transposing(lanes: int) -> float:
+    """The cycles for each vector of a square block that is transposed."""
+    return math.log2(lanes) + STORE + 2 * LOAD
+
+
+class Part:
+    """Some nodes of a nest: an operand, the term of its reduction, or its epilogue."""
+
+    def __init__(self, nodes: list[UOp], nest: LoopNest) -> None:
+        self._nodes, self._nest = nodes, nest
+        self.axes = {node for node in nodes if node.op is Ops.RANGE}
+        nodes = [node for node in nodes if not nest.loops.isdisjoint(nest.scopes[node])]
+        self.accesses = {node: nest.accesses[node] for node in nodes if node in nest.accesses}
+        self.instructions = instructions(node for node in nodes if not is_sum(node))
+
+    def along(self, axis: UOp) -> Part:
+        """What is left in a loop over `axis` once the rest is hoisted."""
+        return Part([x for x in self._nodes if axis in self._nest.scopes[x]], self._nest)
+
+    def cycles(self, axis: UOp | None = None, lanes: int = 1, walk: UOp | None = None) -> float:
+        """For one vector along `axis`, or for one scalar. A map's loop over `walk` holds it."""
+        total = self.instructions * INSTRUCTION
+        for node, strides in self.accesses.items():
+            if axis is None or (stride := strides.get(axis, 0)) in (0, 1):
+                total += LOAD if node.op is Ops.LOAD else STORE
+            elif node.op is Ops.STORE:
+                total += lanes * _SCATTERED_LANE
+            elif walk is not None and transposes(node, strides, axis, walk, lanes):
+                total += transposing(lanes)
+            else:
+                total += _SHUFFLED_LOAD if stride in (0.5, -1, 2, -2) else lanes * _GATHERED_LANE
+        return total
+
+    def stride(self, axis: UOp) -> float:
+        """The most bytes that an access moves for a step along `axis`."""
+        steps = [
+            (strides.get(axis, 0), node.src[0].dtype) for node, strides in self.accesses.items()
+        ]
+        return max(
+            [math.inf if n is None else abs(n) * dtype.itemsize for n, dtype in steps], default=0
+        )
+
+
+class Setting(NamedTuple):
+    """Where a nest runs. In a row kernel it runs for `blocks` blocks, whose own loop is `rows`."""
+
+    target: Target
+    threads: int
+    rows: UOp | None = None
+    blocks: int = 1
+
+
+class Traits:
+    """A nest with one reduction at most, in its setting."""
+
+    def __init__(self, nest: LoopNest, setting: Setting) -> None:
+        self.nest, self.setting = nest, setting
+        self.target, self.threads = setting.target, setting.threads
+        self.reduction = nest.reductions[0] if nest.reductions else None
+        self.parallel = [axis for axis in nest.axes if axis.arg.kind is not AxisType.REDUCE]
+        self.ordered = [axis for axis in nest.axes if axis.arg.kind is AxisType.REDUCE]
+        self.summed = [] if self.reduction is None else list(self.reduction.src[1:])
+        self.term = self.part(None if self.reduction is None else self.reduction.src[0])
+        self.epilogue = self.part(nest.body, without=self.reduction)
+        self._widest: dict[UOp, int] = {}
+        for node, ranges in nest.scopes.items():
+            if node.dtype.itemsize > 4 and not _narrows(node):
+                self._widest.update(dict.fromkeys(ranges, node.dtype.itemsize))
+
+    def part(self, root: UOp | None, without: UOp | None = None) -> Part:
+        """The nodes under `root`, but for loop counts and for those that only `without` needs."""
+        inside = {root}
+        for node in reversed(self.nest.nodes):
+            if node in inside and node is not without and node.op is not Ops.RANGE:
+                inside.update(node.src)
+        return Part([node for node in self.nest.nodes if node in inside], self.nest)
+
+    @cached_property
+    def factors(self) -> dict[UOp, Part]:
+        """The two operands, if the nest sums a product of two different ones. Otherwise none."""
+        total = self.reduction
+        if total is None or total.arg.op is not Ops.ADD or total.src[0].op is not Ops.MUL:
+            return {}
+        first, second = total.src[0].src
+        return {} if first is second else {x: self.part(x) for x in (first, second)}
+
+    def own_axes(self, part: Part, other: Part) -> list[UOp]:
+        """The parallel axes that only the first of two operands varies along."""
+        return [axis for axis in self.parallel if axis in part.axes and axis not in other.axes]
+
+    def reuses(self, part: Part) -> int:
+        """For how many blocks of rows a part stays the same, so that it is packed only once."""
+        in_scratch = any(x.src[0].addrspace is not AddrSpace.GLOBAL for x in part.accesses)
+        return 1 if in_scratch or self.setting.rows in part.axes else self.setting.blocks
+
+    def lanes(self, axis: UOp) -> int:
+        """The lanes of a vector along `axis`: a register's worth, or fewer if it is that short."""
+        most = max(self.target.vector_bytes // self._widest.get(axis, 4), 2)
+        return lanes_for(extent(axis), most)
+
+    @property
+    def needs_blocks(self) -> bool:
+        """Whether the order of the reduction's terms changes how it rounds."""
+        reduction = self.reduction
+        return reduction is not None and reduction.dtype.is_float and reduction.arg.op is Ops.ADD
+
+
+def _narrows(node: UOp) -> bool:
+    """Whether the node is an address, or an index that a vector holds in 32 bits."""
+    return node.addrspace is not None or is_sum(node) or is_narrow(node)

@@ -1,0 +1,81 @@
+"""Give every STAGE and REDUCE over ranges its scratch memory, and its loops.
+
+A STAGE of a REDUCE becomes one accumulator for each staged element. The loops of both nest by their
+`idx`, so a tile of accumulators can lie inside the loop that sums. Afterwards each END closes one
+RANGE, and the only REDUCE left is one over the lanes of a vector.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from uopc.ir import AxisType, Ops, UOp
+from uopc.ir.analysis import Linear, open_ranges
+from uopc.lower.graph.prepare import identity
+from uopc.lower.loops.indices import INDEX, ZERO, by_depth, extent, nested
+from uopc.lower.passes import free_slots, rebuilt
+
+
+def accumulate(program: UOp, *, fma: bool) -> UOp:
+    """The program with ALLOCs in place of STAGE and REDUCE. With `fma`, dot products are fused."""
+    scopes = open_ranges(program)
+    slots = free_slots(scopes)
+    staged = {node.src[0] for node in scopes if node.op is Ops.STAGE}
+    used = {source for node in scopes if node.op is not Ops.STAGE for source in node.src}
+    new: dict[UOp, UOp] = {}
+
+    def scratch(node: UOp) -> UOp:
+        """The memory that holds a STAGE or a REDUCE, once it has been computed."""
+        value, tile = (node.src[0], node.src[1:]) if node.op is Ops.STAGE else (node, ())
+        tile = tuple([new[loop] for loop in tile])
+        memory = UOp.alloc(next(slots), node.dtype, math.prod(map(extent, tile)))
+        anew = memory.after(*by_depth(new[loop] for loop in scopes[node]))
+        at = _flat(tile, node.shape)
+        if not _accumulates(value):
+            return memory.after(_closed(anew.index(at).store(new[value]), tile))
+        summed = [new[loop] for loop in value.src[1:]]
+        start = _closed(anew.index(at).store(identity(value.arg.op, node.dtype)), tile)
+        cell = memory.after(start, *summed).index(at)
+        total = _combined(value.arg.op, cell.load(), new[value.src[0]], fma)
+        return memory.after(_closed(cell.store(total), (*tile, *summed)))
+
+    for node in scopes:
+        if node.op is Ops.STAGE:
+            new[node] = scratch(node)
+        elif _accumulates(node):
+            if node in used or node not in staged:
+                new[node] = scratch(node).index(ZERO.node()).load()
+        elif node.op is Ops.INDEX and node.src[0].op is Ops.STAGE:
+            at = _flat([new[index] for index in node.src[1:]], node.src[0].shape)
+            new[node] = new[node.src[0]].index(at).load()
+        elif node.op is Ops.END:
+            new[node] = _closed(new[node.src[0]], [new[loop] for loop in node.src[1:]])
+        else:
+            new[node] = rebuilt(node, new)
+    return new[program]
+
+
+def _accumulates(node: UOp) -> bool:
+    if node.op is not Ops.REDUCE or len(node.src) == 1:
+        return False
+    return len(node.src) > 2 or node.src[1].arg.kind is not AxisType.VECTOR
+
+
+def _flat(indices: Sequence[UOp], shape: Sequence[int]) -> UOp:
+    total = ZERO
+    for index, length in zip(indices, shape, strict=True):
+        total = total * length + Linear.of(index.cast(INDEX))
+    return total.node()
+
+
+def _closed(effect: UOp, loops: Iterable[UOp]) -> UOp:
+    return nested(effect, by_depth(loops))
+
+
+def _combined(op: Ops, total: UOp, term: UOp, fma: bool) -> UOp:
+    if not (fma and op is Ops.ADD and term.dtype.is_float):
+        return total.apply(op, term)
+    if term.op is Ops.WHERE and term.src[2] is term.const_like(0) and term.src[1].op is Ops.MUL:
+        return term.src[0].where(_combined(op, total, term.src[1], fma), total)
+    return UOp(Ops.FMA, (*term.src, total)) if term.op is Ops.MUL else total + term

@@ -1,0 +1,174 @@
+"""An account of one lowering: where each kernel came from, and why each value went to memory.
+
+It runs the same passes as `lower`, and follows the graph's nodes through them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Container, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from uopc.ir import VIEWS, Ops, Shape, UOp, inline_calls, sink
+from uopc.ir.abi import Layout, Program, Region, Target
+from uopc.ir.analysis import memory_root
+from uopc.lower.costs import size
+from uopc.lower.explain.outline import outline
+from uopc.lower.fusion.cut import Home
+from uopc.lower.fusion.extract import ShapedKernel
+from uopc.lower.fusion.fuse import Group
+from uopc.lower.kernels import lower_kernel
+from uopc.lower.options import Options
+from uopc.lower.passes import Passes
+from uopc.lower.pipeline import Launch, run_passes
+from uopc.lower.search import Candidates
+
+
+class Stage(NamedTuple):
+    """What a pass made."""
+
+    name: str
+    result: UOp
+    seconds: float
+
+
+@dataclass
+class Block:
+    """A block of memory, why it exists, and the numbers of the kernels that write and read it.
+
+    `place` is an offset in the arena, or else the slot. `apart` says, for a reader, why it did not
+    share a loop with the writer ("loop") and why not a pass over rows ("rows").
+    """
+
+    layout: Layout
+    region: Region
+    place: int
+    reason: str
+    shape: Shape
+    writers: list[int] = field(default_factory=list)
+    readers: list[int] = field(default_factory=list)
+    apart: dict[int, dict[str, str]] = field(default_factory=dict)
+
+
+class KernelAccount(NamedTuple):
+    """A kernel after each pass, and its loops in outline. Equal kernels share one."""
+
+    stages: list[Stage]
+    loops: str
+
+
+class Account(NamedTuple):
+    """`kernels` and `origins` have an entry for each launch. Origins are nodes of the graph."""
+
+    stages: list[Stage]
+    kernels: list[KernelAccount]
+    origins: list[list[UOp]]
+    blocks: list[Block]
+
+
+class _Follower(Passes):
+    """Keeps, for each node of the latest graph, the node of the first that it stands for."""
+
+    def __init__(self, graph: UOp) -> None:
+        super().__init__(None)
+        self.stages: list[Stage] = []
+        self._timer = Passes(lambda *stage: self.stages.append(Stage(*stage)))
+        nodes = graph.toposort(enter_calls=False)[:-1]
+        self.origins = {node: node for node in nodes}
+        self._images: dict[UOp, UOp] | None = dict(zip(nodes, inline_calls(sink(*nodes)).src))
+
+    def images(self) -> dict[UOp, UOp]:
+        self._images = {}
+        return self._images
+
+    def done(self, name: str, result: UOp) -> UOp:
+        if self._images:
+            moved: dict[UOp, UOp] = {}
+            for old, new in self._images.items():
+                if old in self.origins:
+                    moved.setdefault(new, self.origins[old])
+            self.origins = _inherited(result, moved)
+        self._images = None
+        return self._timer.done(name, result)
+
+
+def _inherited(graph: UOp, origins: dict[UOp, UOp]) -> dict[UOp, UOp]:
+    """A node that a pass added belongs to what it was added for: its reader, or else its source."""
+    nodes = graph.toposort(enter_calls=False)
+    for node in reversed(nodes):
+        for source in node.src if node in origins else ():
+            origins.setdefault(source, origins[node])
+    for node in nodes:
+        if node not in origins and node.src and node.src[0] in origins:
+            origins[node] = origins[node.src[0]]
+    return origins
+
+
+def account(graph: UOp, options: Options, donated: Collection[int], program: Program) -> Account:
+    """How `program` came of lowering a SINK of results with these options."""
+    follower = _Follower(graph)
+    again, launches, arguments = run_passes(graph, program.target, options, donated, follower)
+    symbols = {kernel.symbol for kernel in program.kernels}
+    kernels = {
+        kernel: _kernel_account(kernel, program.target, options, symbols)
+        for kernel in dict.fromkeys(launch.kernel for launch in launches)
+    }
+    blocks: dict[Home, Block] = {}
+    for number, launch in enumerate(launches):
+        assert launch.group is not None and launch.cut is not None
+        written = launch.group.homes
+        for place, address in zip(arguments[number], again.kernels[number].arguments, strict=True):
+            home = place.home
+            start = address.offset - place.offset * home.layout.dtype.itemsize
+            index = start if home.region is Region.ARENA else home.index
+            new = Block(home.layout, home.region, index, home.reason, (home.layout.size,))
+            block = blocks.setdefault(home, new)
+            (block.writers if home in written else block.readers).append(number)
+        for write in _writes(launch.group):
+            if write.op is Ops.STORE and (origin := launch.cut.origins.get(write)) is not None:
+                home = launch.cut.places[memory_root(write)].home
+                if home in blocks and size(origin) == home.layout.size:
+                    blocks[home].shape = origin.shape
+        for (home, round_name), refusal in launch.group.refusals.items():
+            if home in blocks and home not in written:
+                blocks[home].apart.setdefault(number, {})[round_name] = refusal
+    return Account(
+        follower.stages,
+        [kernels[launch.kernel] for launch in launches],
+        [_origins(launch, follower.origins) for launch in launches],
+        list(blocks.values()),
+    )
+
+
+def _kernel_account(
+    kernel: ShapedKernel, target: Target, options: Options, symbols: Container[str]
+) -> KernelAccount:
+    """If a search chose the schedule, the symbol tells which candidate won."""
+    searched = options.opt == 2 and kernel.name is None
+    stages: list[Stage] = []
+    for variant in (None, *(Candidates(kernel, target, options).variants[1:] if searched else ())):
+        stages[:] = [Stage("kernelize", kernel.graph, 0)]
+        passes = Passes(lambda *stage: stages.append(Stage(*stage)))
+        if lower_kernel(kernel, target, options, passes, variant).source.symbol in symbols:
+            break
+    loops = next(stage.result for stage in stages if stage.name == "accumulate")
+    return KernelAccount(stages, outline(loops))
+
+
+def _writes(group: Group) -> list[UOp]:
+    return [write for nest in group.nests for write in nest.writes]
+
+
+def _origins(launch: Launch, origins: Mapping[UOp, UOp]) -> list[UOp]:
+    """The nodes whose work a kernel does: its arithmetic, and the values that it stores."""
+    assert launch.group is not None and launch.cut is not None
+    cut = launch.cut
+    found: dict[UOp | None, None] = {}
+    for write in _writes(launch.group):
+        nodes = [node for node in write.toposort(enter_calls=False) if node in cut.origins]
+        work = [node for node in nodes[:-1] if node.op not in VIEWS and node.op is not Ops.CONST]
+        # A result that is only a copy has no node of its own.
+        stored = nodes[-1:] if write in cut.origins else []
+        for node in work + stored:
+            found[origins.get(cut.origins[node])] = None
+    return [node for node in found if node is not None]

@@ -1,0 +1,1 @@
+"""From a graph to kernels: materialize, cut, fuse, order, extract, and plan the arena."""

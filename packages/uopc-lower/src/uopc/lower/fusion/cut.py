@@ -1,0 +1,166 @@
+"""Cut a prepared graph into writes: shaped STOREs whose values read nothing but memory.
+
+Every BUFFER in a write is a `Place`. The graph's inputs keep their slots; run-time scalars, results
+and temporaries get new ones. A temporary of i64 is stored as i32 where its bounds allow.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from uopc.ir import Ops, UOp, dtypes
+from uopc.ir.abi import Layout, Region
+from uopc.ir.analysis import memory_root
+from uopc.lower.costs import size
+from uopc.lower.fusion.materialize import ASSEMBLED, RESULT, candidates, why_store
+from uopc.lower.loops.handwritten import scalars_as_buffers
+from uopc.lower.loops.indices import is_narrow
+from uopc.lower.options import Options
+
+
+@dataclass(eq=False)
+class Home:
+    """A block of memory. One that is `sealed` is never fused away, nor with its readers."""
+
+    layout: Layout
+    region: Region = Region.ARENA
+    index: int = 0
+    sealed: bool = False
+    reason: str = RESULT  # why its value is stored
+
+
+class Place(NamedTuple):
+    """What a BUFFER stands for: a home, from an offset in elements."""
+
+    home: Home
+    offset: int = 0
+
+
+@dataclass
+class Cut:
+    """The writes in an order that works: STOREs, and CALLs of loop programs on BUFFERs.
+
+    `origins` gives the node of the graph that each write, and each node in one, stands for.
+    """
+
+    writes: list[UOp] = field(default_factory=list)
+    places: dict[UOp, Place] = field(default_factory=dict)
+    results: list[Home] = field(default_factory=list)
+    origins: dict[UOp, UOp] = field(default_factory=dict)
+    next_slot: int = 0
+
+    def buffer(self, home: Home, offset: int = 0, length: int | None = None) -> UOp:
+        """A new BUFFER for a home, or for a part of it."""
+        node = UOp.buffer(self.next_slot, home.layout.dtype, length or home.layout.size)
+        self.next_slot += 1
+        self.places[node] = Place(home, offset)
+        return node
+
+    def store(self, value: UOp, reason: str, sealed: bool = False) -> UOp:
+        """Write a value to a new home, and return the BUFFER."""
+        buffer = self.buffer(Home(Layout(value.dtype, size(value)), sealed=sealed, reason=reason))
+        if size(value):
+            self.writes.append(buffer.store(value.reshape(buffer.shape)))
+        return buffer
+
+    def in_memory(self, value: UOp, reason: str) -> UOp:
+        """A sealed BUFFER with the value's elements, written only if there is none yet."""
+        flat = _unreshaped(value)
+        if flat.op is not Ops.BUFFER:
+            return self.store(value, reason, sealed=True)
+        self.places[flat].home.sealed = True
+        return flat
+
+
+def cut(graph: UOp, options: Options) -> Cut:
+    """The writes that compute the sources of a SINK, each into a home of its own."""
+    order = graph.toposort(enter_calls=False)[:-1]
+    result = Cut(next_slot=1 + max((n.arg.slot for n in order if n.op is Ops.BUFFER), default=0))
+    wanted = {_unreshaped(value) for value in graph.src}
+    stored = candidates(graph, {node for node in wanted if node.op is not Ops.BUFFER}, options)
+    calls: dict[tuple[UOp, ...], list[UOp]] = {}
+    new: dict[UOp, UOp] = {}
+    for node in order:
+        src = tuple([new.get(source, source) for source in node.src])
+        written = len(result.writes)
+        if node.op is Ops.BUFFER:
+            layout = Layout(node.dtype, size(node))
+            result.places[node] = Place(Home(layout, Region.INPUT, node.arg.slot))
+            value = node
+        elif node.op is Ops.PARAM:
+            value = result.buffer(Home(Layout(node.dtype, 1), Region.SCALAR, node.arg.slot))
+        elif node.op is Ops.CALL:
+            if node.src not in calls:
+                calls[node.src] = _call(result, node, src[1:])
+            value = calls[node.src][node.arg.result]
+        elif node.op in ASSEMBLED:
+            value = _assemble(result, node, src)
+        else:
+            value = node if src == node.src else node.replace(src=src)
+            result.origins.setdefault(value, node)
+            uses = stored.get(node)
+            if reason := why_store(value, uses, options) if isinstance(uses, list) else uses:
+                kept = dtypes.i32 if reason != RESULT and is_narrow(node) else node.dtype
+                narrowed = value.cast(kept)
+                result.origins.setdefault(narrowed, node)
+                value = result.store(narrowed, reason).cast(node.dtype)
+        for write in result.writes[written:]:
+            result.origins[write] = node
+        new[node] = value.reshape(node.shape)
+    claimed: set[Home] = set()
+    for value in graph.src:
+        buffer = _unreshaped(new[_unreshaped(value)])
+        home = result.places[buffer].home
+        if home.region is not Region.ARENA or home in claimed:
+            home = result.places[result.store(buffer, RESULT)].home
+        claimed.add(home)
+        result.results.append(home)
+    return result
+
+
+def _unreshaped(node: UOp) -> UOp:
+    while node.op is Ops.RESHAPE:
+        node = node.src[0]
+    return node
+
+
+def _assemble(result: Cut, node: UOp, src: tuple[UOp, ...]) -> UOp:
+    reason = ASSEMBLED[node.op]
+    if node.op is Ops.STAGE:
+        return result.in_memory(src[0], reason)
+    if node.op is Ops.SCATTER:
+        buffer = result.store(src[0], reason, sealed=True)
+        address = buffer.reshape(node.shape).index(*src[2:])
+        result.writes.append(address.store(src[1] if node.arg is None else address + src[1]))
+        return buffer
+    # Each part of a CAT gets a BUFFER that starts where it does, so equal parts share a kernel.
+    home = Home(Layout(node.dtype, size(node)), sealed=True, reason=reason)
+    pitch = math.prod(node.shape[node.arg :])
+    rows, offset = size(node) // pitch, 0
+    for part in src:
+        width = size(part) // rows
+        window = result.buffer(home, offset, (rows - 1) * pitch + width).window(0, width, pitch)
+        result.writes.append(window.store(part.reshape(window.shape)))
+        offset += width
+    return result.buffer(home)
+
+
+def stored_slots(program: UOp) -> set[int]:
+    """The slots of the BUFFERs that a loop program writes."""
+    roots = [memory_root(node) for node in program.toposort() if node.op is Ops.STORE]
+    return {root.arg.slot for root in roots if root.op is Ops.BUFFER}
+
+
+def _call(result: Cut, node: UOp, arguments: tuple[UOp, ...]) -> list[UOp]:
+    """Run a loop program on its arguments, or on copies of those that it writes."""
+    body = scalars_as_buffers(node.src[0], 0)
+    written, why = stored_slots(body), ASSEMBLED[Ops.CALL]
+    buffers = [
+        result.store(value, why, sealed=True) if slot in written else result.in_memory(value, why)
+        for slot, value in enumerate(arguments)
+    ]
+    shaped = [buffer.reshape(value.shape) for buffer, value in zip(buffers, arguments, strict=True)]
+    result.writes.append(node.replace(src=(body, *shaped)))
+    return buffers

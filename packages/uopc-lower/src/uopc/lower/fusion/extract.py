@@ -1,0 +1,101 @@
+"""Make each group a kernel that stands alone, so that equal kernels are equal nodes.
+
+Its BUFFERs are numbered from 0, those that it writes first. One that it only slices starts where
+the slices do, so the steps of a loop over `x[t]` are one kernel too. A value that passes between
+its nests lives in an ALLOC, and is written to its home only if something outside reads it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container
+from typing import NamedTuple
+
+from uopc.ir import Ops, UOp, sink
+from uopc.ir.abi import Target
+from uopc.ir.analysis import memory_root
+from uopc.lower.costs import size
+from uopc.lower.fusion.cut import Cut, Home, Place
+from uopc.lower.fusion.fuse import Group
+from uopc.lower.gpu.limits import ACCESS_BYTES
+from uopc.lower.passes import rebuilt
+
+
+class ShapedKernel(NamedTuple):
+    """A SINK of nests, each a SINK of shaped STOREs, to be run row by row. Or a loop program."""
+
+    graph: UOp
+    rows: int = 1
+    name: str | None = None  # of a loop program
+
+
+def extract(
+    cut: Cut, group: Group, needed: Container[Home], target: Target
+) -> tuple[ShapedKernel, list[Place]]:
+    """The kernel, and the place that each of its slots stands for."""
+    first = group.nests[0].writes[0]
+    if first.op is Ops.CALL:
+        places = [cut.places[memory_root(argument)] for argument in first.src[1:]]
+        return ShapedKernel(first.src[0], name=first.arg.name), places
+    passed = group.reads if len(group.nests) > 1 else set()
+    scratch: dict[UOp, UOp] = {}
+    nests = []
+    for nest in group.nests:
+        known, stores = dict(scratch), []
+        for write in nest.writes:
+            address, value = write.src[0], write.src[1].substitute(known)
+            home = cut.places[memory_root(address)].home
+            if home in needed:
+                stores.append(address.store(value))
+            if home in passed:
+                scratch[address] = UOp.alloc(len(scratch), value.dtype, size(value))
+                stores.append(scratch[address].store(value))
+            known[address] = value
+        nests.append(sink(*stores))
+    graph = _from_slices(sink(*nests), cut, ACCESS_BYTES if target.shared_bytes else 1)
+    written = [memory_root(store) for nest in nests for store in nest.src]
+    buffers = [node for node in dict.fromkeys(written + graph.toposort()) if node.op is Ops.BUFFER]
+    local = {node: UOp.buffer(slot, node.dtype, size(node)) for slot, node in enumerate(buffers)}
+    kernel = ShapedKernel(graph.substitute(local), group.rows if len(nests) > 1 else 1)
+    return kernel, [cut.places[node] for node in buffers]
+
+
+def _from_slices(graph: UOp, cut: Cut, alignment: int) -> UOp:
+    """The graph with a BUFFER of their own for the slices of an array that is read in no other way.
+
+    Such a BUFFER starts on a multiple of `alignment` bytes.
+    """
+    nodes = graph.toposort()
+    readers: dict[UOp, list[UOp]] = {}
+    for node in nodes:
+        for source in node.src:
+            readers.setdefault(source, []).append(node)
+    new: dict[UOp, UOp] = {}
+    for node in nodes:
+        if node not in new:
+            new[node] = rebuilt(node, new)
+        if node.op is not Ops.BUFFER:
+            continue
+        array, *others = readers[node]
+        array = array if array.op is Ops.RESHAPE and not others else node
+        if any(reader.op is not Ops.SHRINK for reader in readers[array]):
+            continue
+        axes = list(zip(*[reader.arg for reader in readers[array]]))
+        starts = [min(axis)[0] for axis in axes]
+        shape = [max(stop for _, stop in axis) - start for axis, start in zip(axes, starts)]
+        strides = [math.prod(array.shape[axis + 1 :]) for axis in range(len(shape))]
+        offset = sum([start * stride for start, stride in zip(starts, strides)])
+        if offset * node.dtype.itemsize % alignment:
+            continue
+        # How many elements the box spans, from each of its axes on.
+        spans = [
+            1 + sum([(n - 1) * k for n, k in zip(shape[at:], strides[at:])])
+            for at in range(len(shape))
+        ]
+        place = cut.places[node]
+        box = cut.buffer(place.home, place.offset + offset, spans[0])
+        for axis, span in enumerate(spans[1:]):
+            box = box.window(axis, span, strides[axis])
+        for reader in readers[array]:
+            new[reader] = box.shrink([(a - at, b - at) for (a, b), at in zip(reader.arg, starts)])
+    return new[graph]

@@ -1,0 +1,291 @@
+"""Group writes into kernels, in two rounds that both keep the order of work free of cycles.
+
+First, a write that reads another element for element joins its loop nest: that gives epilogues and
+kernels with several outputs. Then nests that read each other row by row share a loop over rows, and
+pass their values through the cache: that gives one-kernel softmax, LayerNorm and attention.
+Each refusal is kept with its reason, in words for users.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Final
+
+from uopc.ir import Ops, UOp
+from uopc.ir.abi import Region, Target
+from uopc.ir.analysis import memory_root
+from uopc.lower.costs import CYCLES_PER_CHUNK, size
+from uopc.lower.fusion.cut import Cut, Home, stored_slots
+from uopc.lower.fusion.materialize import MAX_BODY_NODES
+from uopc.lower.gpu.limits import block_drawback
+from uopc.lower.graph.recompute import GROWTH
+from uopc.lower.graph.shapes import hides_scores, is_contraction, is_reduction, rows_read
+from uopc.lower.options import Options
+
+# More streams than these defeat the hardware prefetcher, or make kernels too unlike to be shared.
+_MAX_NEST_WRITES: Final = 8
+_MAX_NESTS: Final = 16
+# A product joins a row kernel if this many rows share each packed operand.
+_MIN_ROWS_PER_PACK: Final = 32
+
+
+@dataclass(eq=False)
+class Nest:
+    """Writes that share their loops, with what they read from other nests and by how many rows."""
+
+    writes: list[UOp]
+    position: int
+    homes: set[Home]
+    reads: dict[Home, int]
+    nodes: int = 0
+    reduction: UOp | None = None
+    operands: set[Home] = field(default_factory=set)  # what the reduction reads
+
+    @property
+    def contracts(self) -> bool:
+        return self.reduction is not None and is_contraction(self.reduction)
+
+    @property
+    def hides_scores(self) -> bool:
+        return any(hides_scores(write.src[1]) for write in self.writes)
+
+    @property
+    def work(self) -> int:
+        return size(self.reduction.src[0] if self.reduction is not None else self.writes[0].src[1])
+
+
+_Edge = tuple[Nest, Nest, Home]  # a writer, a reader, and what passes between them
+
+
+@dataclass(eq=False)
+class Group:
+    """The nests of one kernel. With more than one, they run together over `rows` rows."""
+
+    nests: list[Nest]
+    rows: int
+    fusable: bool
+    needs: dict[Group, None] = field(default_factory=dict)
+    feeds: dict[Group, None] = field(default_factory=dict)
+    members: int = 0  # a bit for each write in the group
+    ancestors: int = 0  # a bit for each write that must come before it
+    # For a home that it reads and a round, "loop" or "rows": why the writer did not join it.
+    refusals: dict[tuple[Home, str], str] = field(default_factory=dict)
+
+    @property
+    def homes(self) -> set[Home]:
+        return {home for nest in self.nests for home in nest.homes}
+
+    @property
+    def reads(self) -> set[Home]:
+        return {home for nest in self.nests for home in nest.reads}
+
+    @property
+    def indirect(self) -> int:
+        """A bit for each write that it waits for by way of another group."""
+        return functools.reduce(operator.or_, [other.ancestors for other in self.needs], 0)
+
+    def wait_for(self, earlier: Group) -> None:
+        """Run after another group, which must not itself wait for this one."""
+        self.needs[earlier] = earlier.feeds[self] = None
+        self.inherit(earlier.ancestors | earlier.members)
+
+    def inherit(self, ancestors: int) -> None:
+        stack = [self]
+        while stack:
+            group = stack.pop()
+            if ancestors & ~group.members & ~group.ancestors:
+                group.ancestors |= ancestors & ~group.members
+                stack += group.feeds
+
+
+def fuse(cut: Cut, target: Target, options: Options) -> list[Group]:
+    """The kernels, each linked to those that it needs."""
+    groups: list[Group] = []
+    writers: dict[Home, list[Group]] = {}
+    flags = {home for home in cut.results if home.region is Region.ARENA}
+    for position, write in enumerate(cut.writes):
+        group = _group(cut, write, position)
+        group.fusable &= flags.isdisjoint(group.homes)
+        for home in group.nests[0].reads:
+            if home in writers:
+                # The last writer stands for all, so that n parts and n readers need no n² links.
+                *others, last = writers[home]
+                for other in others:
+                    last.wait_for(other)
+                writers[home] = [last]
+                group.wait_for(last)
+        for home in group.homes:
+            writers.setdefault(home, []).append(group)
+        groups.append(group)
+    if options.opt == 0:
+        return groups
+    groups = _merge_all(groups, "loop", _join_nests)
+    return _merge_all(groups, "rows", lambda first, second: _join_rows(first, second, target))
+
+
+def _group(cut: Cut, write: UOp, position: int) -> Group:
+    if write.op is Ops.CALL:
+        homes = [cut.places[memory_root(argument)].home for argument in write.src[1:]]
+        written = {homes[slot] for slot in stored_slots(write.src[0])}
+        return Group(
+            [Nest([write], position, written, dict.fromkeys(homes, 0))],
+            1,
+            False,
+            members=1 << position,
+        )
+    address, value = write.src
+    home, nodes = cut.places[memory_root(address)].home, write.toposort()
+    reads = rows_read(value)
+    if address.op is not Ops.BUFFER:  # a scatter or a part: no row of it is known
+        own = {memory_root(address)} if address.op is Ops.WINDOW else set()
+        reads = {node: 0 for node in nodes if node.op is Ops.BUFFER and node not in own}
+    by_home = {cut.places[buffer].home: rows for buffer, rows in reads.items()}
+    reduction = next(filter(is_reduction, reversed(nodes)), None)
+    summed = [] if reduction is None else reduction.toposort()
+    operands = {cut.places[node].home for node in summed if node.op is Ops.BUFFER}
+    nest = Nest([write], position, {home}, by_home, len(nodes), reduction, operands)
+    return Group([nest], size(value), address.op is Ops.BUFFER, members=1 << position)
+
+
+def _merge_all(
+    groups: list[Group], name: str, join: Callable[[Group, Group], str | None]
+) -> list[Group]:
+    """Offer each group its feeders. `join` moves a feeder's nests into it, or says why not."""
+    gone: set[Group] = set()
+    for group in sorted(groups, key=lambda group: group.members):
+        if group in gone:
+            continue
+        reads, indirect = group.reads, group.indirect
+        for feeder in sorted(group.needs, key=lambda feeder: -feeder.members):
+            shared = feeder.homes & reads
+            if refusal := _obstacle(feeder, group, shared, indirect) or join(feeder, group):
+                group.refusals |= {(home, name): refusal for home in shared}
+            else:
+                _absorb(group, feeder)
+                gone.add(feeder)
+                reads, indirect = group.reads, group.indirect
+    return [group for group in groups if group not in gone]
+
+
+def _obstacle(feeder: Group, group: Group, shared: set[Home], indirect: int) -> str | None:
+    if not (feeder.fusable and group.fusable):
+        return "a scatter, a part of a join, a check or a hand-written kernel runs alone"
+    if any(home.sealed for home in shared):
+        return "the value must be whole in memory"
+    if indirect & feeder.members:
+        return "a third kernel must run between the two"
+    return None
+
+
+def _absorb(group: Group, feeder: Group) -> None:
+    del group.needs[feeder], feeder.feeds[group]
+    for earlier in feeder.needs:
+        del earlier.feeds[feeder]
+        group.needs[earlier] = earlier.feeds[group] = None
+    for later in feeder.feeds:
+        del later.needs[feeder]
+        later.needs[group] = group.feeds[later] = None
+    group.refusals |= feeder.refusals
+    group.members |= feeder.members
+    group.ancestors &= ~group.members
+    for later in group.feeds:
+        later.inherit(group.ancestors | group.members)
+
+
+def _join_nests(feeder: Group, group: Group) -> str | None:
+    (first,), (second,) = feeder.nests, group.nests
+    shared = first.homes & second.reads.keys()
+    if feeder.rows != group.rows or any(second.reads[home] != group.rows for home in shared):
+        return "it is not read element for element"
+    if first.reduction is not None and second.reduction is not None:
+        return "both have a reduction"
+    if (
+        first.nodes + second.nodes > MAX_BODY_NODES
+        or len(first.writes) + len(second.writes) > _MAX_NEST_WRITES
+    ):
+        return "the loop would be too long, or write too many arrays"
+    second.writes[:0] = first.writes
+    second.homes |= first.homes
+    second.nodes += first.nodes
+    second.operands |= first.operands
+    second.reduction = first.reduction if second.reduction is None else second.reduction
+    for home in shared:
+        del second.reads[home]
+    for home, rows in first.reads.items():
+        second.reads[home] = math.gcd(rows, second.reads.get(home, 0))
+    return None
+
+
+def _join_rows(feeder: Group, group: Group, target: Target) -> str | None:
+    nests = feeder.nests + group.nests
+    edges = [
+        (writer, reader, home)
+        for writer in feeder.nests
+        for reader in group.nests
+        for home in writer.homes & reader.reads.keys()
+    ]
+    rows = math.gcd(feeder.rows, group.rows, *[reader.reads[home] for _, reader, home in edges])
+    inside = {home for nest in nests for home in nest.homes} & {h for n in nests for h in n.reads}
+    if len(nests) > _MAX_NESTS:
+        return "the kernel would have too many loop nests"
+    if sum([x.nodes for x in nests]) > MAX_BODY_NODES and all(x.reduction is None for x in nests):
+        return "the kernel would be longer than compiles quickly"
+    if target.shared_bytes:
+        work, nbytes = sum([x.work for x in nests]), sum([x.layout.nbytes for x in inside])
+        arrays = len({home for nest in nests for home in (*nest.homes, *nest.reads)})
+        if refusal := block_drawback(target, rows, work, nbytes, arrays):
+            return refusal
+    elif max(h.layout.nbytes for h in inside) > rows * target.l2_bytes // 2:
+        return "a row would not fit in the cache"
+    # Only within one kernel can all loops over masked scores stop early, which outweighs the rest.
+    scores = {size(nest.writes[0].src[1]) for nest in nests if nest.hides_scores}
+    shortens = any(home.layout.size in scores for _, _, home in edges)
+    if not shortens and (refusal := _drawback(nests, edges, rows, target)):
+        return refusal
+    group.nests, group.rows = nests, rows
+    return None
+
+
+def _drawback(nests: list[Nest], edges: list[_Edge], rows: int, target: Target) -> str | None:
+    """Why sharing rows would leave too few threads, or a product too little reuse."""
+    vectors = sum([nest.work for nest in nests]) * 4 // target.vector_bytes
+    if not target.shared_bytes and rows < max(target.threads, 2) and vectors > 2 * CYCLES_PER_CHUNK:
+        return "they share too few rows"
+    for writer, reader, home in edges:
+        # Two products that fuse must both read their operands from further away.
+        times = GROWTH // 2 if writer.contracts and reader.contracts else 1
+        if any(nest.contracts and not _dominates(home, nest, times) for nest in (writer, reader)):
+            return "the value is too small a part of what the product reads and writes"
+    if not all(_packs_well(nest, rows, target) for nest in nests if nest.contracts):
+        return "a product would pack its other operand too often"
+    return None
+
+
+def _dominates(home: Home, product: Nest, times: int) -> bool:
+    """Whether a value is most of what a product reads and writes. If not, it has little to gain."""
+    results = size(product.writes[0].src[1])
+    # If it is like the product's results, so is all else that the epilogue reads and writes.
+    alike = results if home.layout.size == results else None
+    homes = (product.homes | product.reads.keys()) - {home}
+    if alike and home not in product.operands:
+        homes &= product.operands  # A mask that the epilogue reads costs as much either way.
+    others = [
+        x.layout.nbytes
+        for x in homes
+        if x.layout.size != alike or product.reads.get(x, alike) != alike
+    ]
+    return home.layout.nbytes >= times * sum(others)
+
+
+def _packs_well(product: Nest, rows: int, target: Target) -> bool:
+    """Whether each operand that does not follow the rows can be packed once for many of them."""
+    for home, followed in product.reads.items():
+        packs = math.gcd(followed, rows)
+        nbytes = home.layout.nbytes // packs
+        if 1 < rows // packs < _MIN_ROWS_PER_PACK and nbytes > target.l1_bytes // 8:
+            return False
+    return True

@@ -1,0 +1,213 @@
+"""Which values get a home in memory, rather than being computed wherever they are read.
+
+Fusing saves traffic and cutting saves recomputation. `candidates` walks from the results back and
+cuts wherever an element would be computed twice. `why_store` then prices each such cut, once
+everything before it is settled. Every cut comes with its reason, in words for users.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from typing import Final, NamedTuple
+
+from uopc.ir import ELEMENTWISE, REARRANGEMENTS, Ops, UOp
+from uopc.lower.costs import instructions, size
+from uopc.lower.graph.shapes import (
+    is_batched,
+    is_contraction,
+    is_length_mask,
+    is_reduction,
+    leading_rows,
+)
+from uopc.lower.options import Options
+
+# One loop body holds at most this many nodes, which keeps gcc's time linear in a long chain.
+MAX_BODY_NODES: Final = 600
+# A value that costs more instructions than this is never computed twice.
+_MAX_RECOMPUTED: Final = 64
+# What may be recomputed for every copy of a broadcast: as little as a load costs, or a mask.
+_MAX_REPEATED: Final = 4
+_MAX_REPEATED_MASK: Final = 12
+# An operand with this many readers per element can be computed while it is packed, however slowly.
+_PACKED_REPEATS: Final = 256
+# So small a share of a value costs less to compute element by element than all of it in vectors.
+_SAMPLED: Final = 1 / 32
+# The time of an instruction, and of a write, in units of reading one byte per element.
+_INSTRUCTION: Final = 0.35
+_WRITE: Final = 1.5
+# A value that a reduction along rows reads is likely to stay in the first-level cache.
+_CACHED: Final = 0.25
+
+_COMPUTED: Final = ELEMENTWISE | {Ops.PAD, Ops.UNWINDOW, Ops.INDEX}
+# These are built in memory, from sources that are computed for them alone.
+ASSEMBLED: Final = {
+    Ops.CAT: "it is joined from parts, each written in its place",
+    Ops.SCATTER: "it is the target of a scatter",
+    Ops.CALL: "a hand-written kernel takes it",
+    Ops.STAGE: "a kernel boundary was asked for",
+}
+RESULT: Final = "it is a result"
+
+
+class Use(NamedTuple):
+    """One way in which the loop that computes `home` reads a value."""
+
+    home: object
+    repeats: float = 1  # how often each element is read
+    whole: bool = True  # through rearrangements only
+    once: bool = True  # through those, slices and flips only
+    moved: bool = False  # with its leading axis no longer first
+    within: UOp | None = None  # inside this reduction
+    share: float = 1  # how many elements are read for each that there is
+
+
+def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list[Use] | str]:
+    """The nodes to store, each with the reason, or with its uses if it could be recomputed."""
+    uses: dict[UOp, dict[int, Use]] = {}
+    paths: dict[object, int] = {}
+    stored: dict[UOp, list[Use] | str] = {}
+    reducing: set[object] = set()
+    body_nodes: Counter[object] = Counter()
+
+    def path(*key: object) -> int:
+        return paths.setdefault(key, len(paths))
+
+    for node in reversed(graph.toposort(enter_calls=False)[:-1]):
+        mine = uses.pop(node, {})
+        if node.op in ASSEMBLED:
+            stored[node] = ASSEMBLED[node.op]
+            for position, source in enumerate(node.src):
+                home = (node, position)
+                if node.op is Ops.SCATTER and position:
+                    reducing.add(home)  # its loops run in order, so no reduction may join them
+                uses.setdefault(source, {})[path(home)] = Use(home)
+            continue
+        found = list(mine.values())
+        if node in wanted:
+            stored[node] = RESULT
+        elif reason := _why_cut(node, found, reducing, body_nodes, options):
+            stored[node] = reason
+        elif not options.fuse_reduce and _might_cut(node, found):
+            stored[node] = found
+        if node in stored:
+            mine = {path(node): Use(node)}
+        for key, use in mine.items():
+            body_nodes[use.home] += 1
+            if is_reduction(node):
+                reducing.add(use.home)
+            for position, source in enumerate(node.src):
+                if node.op in ELEMENTWISE:
+                    uses.setdefault(source, {})[key] = use
+                else:
+                    uses.setdefault(source, {})[path(key, node, position)] = _through(
+                        node, source, use
+                    )
+    return stored
+
+
+def _through(node: UOp, source: UOp, use: Use) -> Use:
+    """How a view or a reduction that is read as `use` reads its source."""
+    if is_reduction(node):
+        return Use(use.home, use.repeats, whole=False, once=False, within=node, share=use.share)
+    moved = use.moved or (node.op is Ops.PERMUTE and _moves_rows(node, source))
+    copies = 1 if node.op is Ops.PAD else max(size(node) / size(source), 1)
+    whole = use.whole and node.op in REARRANGEMENTS
+    once = use.once and (node.op in REARRANGEMENTS or node.op in (Ops.SHRINK, Ops.FLIP))
+    share = use.share * size(node) / size(source)
+    return Use(use.home, use.repeats * copies, whole, once, moved, use.within, share)
+
+
+def _is_sampled(uses: list[Use]) -> bool:
+    """Whether a gather or a stride reads so little of a value that storing it is waste."""
+    return len(uses) == 1 and uses[0].share <= _SAMPLED
+
+
+def _moves_rows(node: UOp, source: UOp) -> bool:
+    return leading_rows(node) < size(source) // source.shape[-1]
+
+
+def _why_cut(
+    node: UOp, uses: list[Use], reducing: set[object], body_nodes: Counter[object], options: Options
+) -> str | None:
+    if is_reduction(node) and not options.fuse_reduce:
+        # A reduction joins its reader only as that loop's one reduction, with the rest as epilogue.
+        if len(uses) > 1:
+            return "it is a reduction with several readers"
+        if uses[0].home in reducing:
+            return "it is a reduction, and the loop that reads it already has one"
+        if not uses[0].once and not _is_sampled(uses):
+            return "it is a reduction that is read through a broadcast, a window or an index"
+        if uses[0].moved and is_contraction(node) and is_batched(node):
+            return "it is a batched product, which keeps its rows in order to fuse with its inputs"
+    if node.op in ELEMENTWISE and any(body_nodes[use.home] > MAX_BODY_NODES for use in uses):
+        return "the loop that reads it is already as long as compiles quickly"
+    return None
+
+
+def _might_cut(node: UOp, uses: list[Use]) -> bool:
+    if node.op in _COMPUTED:
+        return len(uses) > 1 or (uses[0].repeats > 1 and not _is_sampled(uses))
+    # Storing what several loops read alike in their order lets them all join its loop.
+    return node.op in REARRANGEMENTS and len(uses) > 1 and all(use.whole for use in uses)
+
+
+def _is_vector_of_product(value: UOp, use: Use) -> bool:
+    """Whether the whole value is read once for each of many sums of products."""
+    term = None if use.within is None else use.within.src[0]
+    if term is None or term.op is not Ops.MUL or use.repeats < _PACKED_REPEATS:
+        return False
+    return size(value) == value.shape[-1] == term.shape[-1]
+
+
+def _unfolds_far(nodes: list[UOp]) -> bool:
+    """Whether one element takes more nodes than a loop body holds.
+
+    A node is computed once for each way through views that leads to it, which can double at every
+    step, as in `x[1:] * x[:-1]`.
+    """
+    ways, numbers, total = {nodes[-1]: {0}}, itertools.count(1), 0
+    for node in reversed(nodes):
+        total += len(ways[node]) * (node.op not in (Ops.CONST, Ops.RESHAPE, Ops.EXPAND))
+        if total > MAX_BODY_NODES:
+            return True
+        for source in node.src:
+            moved = ways[node] if node.op in ELEMENTWISE else {next(numbers) for _ in ways[node]}
+            ways.setdefault(source, set()).update(moved)
+    return False
+
+
+def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
+    """Why storing beats recomputing, if it does, for a value whose leaves are all in memory."""
+    nodes = value.toposort()
+    work = instructions(nodes)
+    if work > _MAX_RECOMPUTED or any(map(is_reduction, nodes)) or _unfolds_far(nodes):
+        return "it is read more than once, and is too costly to compute again"
+    loads = [node for node in nodes if node.op is Ops.BUFFER]
+    if size(value) == 1 or all(
+        node.op in (Ops.CAST, Ops.CONST) or node.op not in _COMPUTED for node in nodes
+    ):
+        return None
+    if work <= _MAX_REPEATED_MASK and is_length_mask(value):
+        return None  # It can shorten only the loops that compute it.
+    repeated = [use for use in uses if use.repeats > 1]
+    if any(use.within is not None and is_contraction(use.within) for use in repeated):
+        padded = any(node.op in (Ops.PAD, Ops.INDEX) for node in nodes)
+        if len(uses) > 1 or padded or work > _MAX_REPEATED or uses[0].repeats < _PACKED_REPEATS:
+            return "it is an operand of a product, which would compute it many times"
+        return None
+    if any(_is_vector_of_product(value, use) for use in repeated):
+        return "it is the vector of a product, which would compute it for each row of the matrix"
+    if repeated and work > (_MAX_REPEATED if loads else _MAX_REPEATED_MASK):
+        return "it is read through a broadcast, and would be computed for every copy"
+    if options.opt == 0 or not loads:
+        return None
+    along_rows = any(
+        use.within is not None and not use.moved and not is_contraction(use.within) for use in uses
+    )
+    byte = _CACHED if along_rows else 1
+    read = sum([min(size(load) / size(value), 1) * load.dtype.itemsize for load in loads])
+    once = work * _INSTRUCTION + read * byte
+    if once + (_WRITE + len(uses)) * value.dtype.itemsize * byte < once * len(uses):
+        return "several loops read it, and loading it costs less than computing it in each"
+    return None

@@ -1,0 +1,96 @@
+"""Put kernels in the order in which they run, and let updates overwrite inputs that are dead."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+from uopc.ir import Ops
+from uopc.ir.abi import ALIGNMENT, Region
+from uopc.lower.fusion.cut import Cut, Home
+from uopc.lower.fusion.fuse import Group
+from uopc.lower.loops.handwritten import may_fail
+
+
+def update_in_place(cut: Cut, groups: list[Group], donated: Collection[int]) -> dict[Home, Home]:
+    """Pair results with donated inputs, and make each such update wait until it is safe.
+
+    It is safe once every other reader of the input has run, and every check has passed. The update
+    itself may read the input only at the element that it is about to write.
+    """
+    readers: dict[Home, list[Group]] = {}
+    first_writer: dict[Home, Group] = {}
+    for group in sorted(groups, key=lambda group: group.members):
+        for home in group.reads:
+            readers.setdefault(home, []).append(group)
+        for home in group.homes:
+            first_writer.setdefault(home, group)
+    checks = [first_writer[home] for home in cut.results if home.region is Region.ARENA]
+    calls = {x: x.nests[0].writes[0] for x in groups if x.nests[0].writes[0].op is Ops.CALL}
+    checks += [group for group, call in calls.items() if may_fail(call.src[0])]
+    reuses: dict[Home, Home] = {}
+    taken: set[Home] = set()
+    for result in cut.results:
+        writer = first_writer.get(result)
+        if result.region is not Region.OUTPUT or writer is None or len(writer.nests) > 1:
+            continue
+        nest = writer.nests[0]
+        own = next(
+            write for write in nest.writes if cut.places.get(write.src[0], (result,))[0] is result
+        )
+        for node in own.toposort(enter_calls=False):
+            home = cut.places[node].home if node in cut.places else result
+            if home.region is not Region.INPUT or home.index not in donated or home in taken:
+                continue
+            earlier = [group for group in readers[home] + checks if group is not writer]
+            if (
+                home.layout == result.layout
+                and nest.reads[home] == result.layout.size
+                and not any(group.ancestors & writer.members for group in earlier)
+            ):
+                for group in earlier:
+                    writer.wait_for(group)
+                reuses[result] = home
+                taken.add(home)
+                break
+    return reuses
+
+
+def order(groups: list[Group]) -> list[Group]:
+    """The groups in the graph's own order, but one that frees memory runs as soon as it can."""
+    reads = {group: group.reads - group.homes for group in groups}
+    unread = Counter(home for homes in reads.values() for home in homes)
+    waiting = {group: len(group.needs) for group in groups}
+    # A few numbers cost nothing to keep, and updates that free much memory may wait for them.
+    tiny = {x for x in groups if sum([home.layout.nbytes for home in x.homes]) <= ALIGNMENT}
+    ready = sorted([group for group in groups if not group.needs], key=lambda x: x not in tiny)
+    kept = {
+        group: sum(
+            [home.layout.nbytes for home in group.homes if _is_temporary(home) and unread[home]]
+        )
+        for group in groups
+    }
+
+    def priority(group: Group) -> tuple[bool, int]:
+        last = [home for home in reads[group] if _is_temporary(home) and unread[home] == 1]
+        shrinks = kept[group] <= sum([home.layout.nbytes for home in last])
+        is_early = group in tiny or (shrinks and bool(group.needs))
+        return not is_early, min(nest.position for nest in group.nests)
+
+    result = []
+    while ready:
+        # A long queue means many independent kernels, and then the oldest few are choice enough.
+        group = min(ready[:16] + ready[16:][-16:], key=priority)
+        ready.remove(group)
+        result.append(group)
+        unread.subtract(reads[group])
+        for later in group.feeds:
+            waiting[later] -= 1
+            if not waiting[later]:
+                ready.append(later)
+    assert len(result) == len(groups), "fusion made a cycle"
+    return result
+
+
+def _is_temporary(home: Home) -> bool:
+    return home.region is Region.ARENA

@@ -1,0 +1,188 @@
+"""The GPU schedule for contractions: matmul, convolution and their gradients.
+
+The axes that only one operand uses are counted through as the rows or the columns of a matrix, so
+every contraction is a batch of matrix products. A block computes a tile of one. It steps through
+the terms, and at each step its threads fill a panel of each operand in shared memory, computing
+whatever is fused into that operand on the way. The next panels are fetched into registers while
+the present ones are multiplied. Elements beyond an edge are zero.
+"""
+
+from __future__ import annotations
+
+from typing import Final, NamedTuple
+
+from uopc.ir import HALVES, AxisType, DType, Ops, UOp, dtypes, sink
+from uopc.ir.analysis import Linear
+from uopc.lower.costs import ceil_div
+from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, has_tensor_cores
+from uopc.lower.gpu.teams import (
+    Point,
+    Span,
+    Team,
+    barrier,
+    lanes_for,
+    loads_of,
+    ranges,
+    stride_of,
+    zero_unless,
+)
+from uopc.lower.gpu.tiles import Panel, Tile, tiles
+from uopc.lower.graph.casts import is_widening
+from uopc.lower.loops.indices import ZERO, gated
+from uopc.lower.loops.nests import LoopNest
+
+# With fewer rows, columns or terms than this, an element is not used often enough to be staged.
+_MIN_SIDE: Final = 4
+# One accumulator takes at most this many terms. A longer sum is a sum of parts.
+_MAX_TERMS: Final = 4096
+_PART_TERMS: Final = 1024
+
+
+class _Operand(NamedTuple):
+    value: UOp
+    side: Span  # the axes that it alone uses
+
+
+def product(nest: LoopNest, team: Team, rank: int) -> UOp | None:
+    """The nest as an effect, if it is a contraction whose panels there is room for."""
+    if len(nest.reductions) != 1:
+        return None
+    (reduction,), term = nest.reductions, nest.reductions[0].src[0]
+    if reduction.arg.op is not Ops.ADD or term.op is not Ops.MUL or term.dtype.itemsize < 4:
+        return None
+    used = [nest.scopes[value] for value in term.src]
+    sides = [Span(x for x in nest.axes if x in a and x not in b) for a, b in (used, used[::-1])]
+    batch = Span(x for x in nest.axes if (x in used[0]) == (x in used[1]))
+    terms = Span(reduction.src[1:])
+    if min(sides[0].size, sides[1].size, terms.size) < _MIN_SIDE:
+        return None
+    values = [_unwidened(value) for value in term.src]
+    tensor_cores = values[0].dtype is values[1].dtype in HALVES and term.dtype is dtypes.f32
+    tensor_cores &= has_tensor_cores(team.target)
+    operands = list(map(_Operand, values if tensor_cores else term.src, sides))
+    # Neighbouring threads have neighbouring columns, so those are what the results run along.
+    left, right = sorted(operands, key=lambda x: nest.axes.index(x.side.axes[-1]))
+
+    def cycles(tile: Tile) -> float:
+        count = ceil_div(left.side.size, tile.rows) * ceil_div(right.side.size, tile.columns)
+        return ceil_div(batch.size * count, team.processors) * tile.cycles
+
+    choices = tiles(left.value.dtype, terms.size, tensor_cores=tensor_cores)
+    ranked = sorted([x for x in choices if _shared_bytes(x) <= team.room], key=cycles)
+    if not ranked:
+        return None
+    tile = ranked[: rank + 1][-1]
+    sizes = (batch, 1), (left.side, tile.rows), (right.side, tile.columns)
+    shares = [team.share(span.steps(each)) for span, each in sizes]
+    matrix, top, start = batch.at(shares[0]), shares[1] * tile.rows, shares[2] * tile.columns
+    feeds = [
+        _Feed(nest, team, tile, operand, terms, matrix, first, length, shares)
+        for operand, first, length in ((left, top, tile.rows), (right, start, tile.columns))
+    ]
+    totals = _summed(team, tile, feeds, term.dtype, shares)
+    own = tile.results(team)
+    point = matrix | left.side.at(top + own.row) | right.side.at(start + own.column)
+    stores = point.stores(nest, {reduction: totals.index(own.accumulator.node()).load()})
+    return team.finished(stores.end(*own.loops), shares, uses_shared=terms.size <= tile.depth)
+
+
+def _unwidened(value: UOp) -> UOp:
+    """The 16-bit float that a value is a cast of, perhaps under a mask. Or else the value."""
+    if value.op is Ops.WHERE and value.src[2] is value.const_like(0):
+        inner = _unwidened(value.src[1])
+        return value if inner is value.src[1] else value.src[0].where(inner, 0)
+    return value.src[0] if is_widening(value) else value
+
+
+def _shared_bytes(tile: Tile) -> int:
+    sides = (tile.rows, tile.columns)
+    sizes = [max(tile.layout(side, along)[0] for along in (False, True)) for side in sides]
+    return sum([size * tile.dtype.itemsize + ACCESS_BYTES for size in sizes])
+
+
+def _summed(team: Team, tile: Tile, feeds: list[_Feed], dtype: DType, shares: list[Linear]) -> UOp:
+    """A thread's accumulators, once every term is in them."""
+
+    def cleared(*anew: Linear) -> UOp:
+        memory = team.registers(dtype, tile.accumulators, *shares, *anew)
+        each = team.loop(tile.accumulators)
+        return memory.after(memory.index(each.node()).store(0).end(*ranges(each)))
+
+    terms = feeds[0].terms
+    is_long = dtype.is_float and terms.size > _MAX_TERMS
+    firsts = [feed.fetch(ZERO) for feed in feeds]
+    part = team.loop(terms.steps(_PART_TERMS) if is_long else 1, AxisType.REDUCE)
+    steps = _PART_TERMS // tile.depth
+    totals = cleared(part)
+    step = team.loop(steps if is_long else terms.steps(tile.depth), AxisType.REDUCE)
+    filled = barrier(*[x.fill(first, *ranges(part, step)) for x, first in zip(feeds, firsts)])
+    panels = [feed.panel._replace(memory=feed.panel.memory.after(filled)) for feed in feeds]
+    done = tile.multiply(team, panels, totals.after(*ranges(step)))
+    if ranges(step):
+        fetched = sink(*[feed.fetch(part * steps + step + 1, filled) for feed in feeds])
+        done = barrier(fetched, done).end(*ranges(step))
+    if not is_long:
+        return totals.after(done)
+    whole, each = cleared(), team.loop(tile.accumulators)
+    cell = whole.after(*ranges(part)).index(each.node())
+    more = totals.after(done).index(each.node())
+    return whole.after(cell.store(cell.load() + more.load()).end(*ranges(part, each)))
+
+
+class _Feed:
+    """Brings one operand into its panel. Neighbouring threads read neighbouring elements."""
+
+    def __init__(
+        self,
+        nest: LoopNest,
+        team: Team,
+        tile: Tile,
+        operand: _Operand,
+        terms: Span,
+        matrix: Point,
+        first: Linear,
+        length: int,
+        shares: list[Linear],
+    ) -> None:
+        self.team, self.operand, self.terms, self.matrix = team, operand, terms, matrix
+        self.first, self.length, self.depth = first, length, tile.depth
+        loads = loads_of(nest, operand.value)
+        axes = operand.side.axes[-1], terms.axes[-1]
+        strides = [stride_of(nest, loads, axis) for axis in axes]
+        self.along_terms = strides[1] < strides[0]
+        self.lanes = lanes_for(axes[self.along_terms], loads) if min(strides) == 1 else 1
+        self.lanes = min(self.lanes, max(length * tile.depth // THREADS, 1))
+        self.rounds = ceil_div(length * tile.depth, THREADS * self.lanes)
+        size, *layout = tile.layout(length, self.along_terms)
+        self.panel = Panel(team.shared(tile.dtype, size, *shares), *layout)
+        self.held = team.registers(tile.dtype, self.rounds * self.lanes, *shares)
+
+    def _elements(self) -> tuple[list[UOp], UOp, Linear, Linear, UOp]:
+        """Loops over a thread's elements: each one's register, side and term, and if it exists."""
+        turn, lane = self.team.loop(self.rounds), self.team.loop(self.lanes)
+        item = turn * THREADS + self.team.thread
+        fast, slow = (self.depth, self.length)[:: 1 if self.along_terms else -1]
+        runs = fast // self.lanes
+        if self.lanes > 1 and self.along_terms != (self.panel.depth_stride == 1):
+            # The panel runs the other way. Two runs fill a sector, and more would share a bank.
+            pair = min(runs, 2)
+            run, line = item // (pair * slow) * pair + item % pair, item // pair % slow
+        else:
+            run, line = item % runs, item // runs
+        side, term = (line, run * self.lanes + lane)[:: 1 if self.along_terms else -1]
+        register = (turn * self.lanes + lane).node()
+        return ranges(turn, lane), register, side, term, item.below(runs * slow)
+
+    def fetch(self, step: Linear, *after: UOp) -> UOp:
+        """Compute the thread's part of a step's panel, into registers."""
+        loops, register, side, term, _ = self._elements()
+        at = self.terms.at(step * self.depth + term)
+        point = self.matrix | self.operand.side.at(self.first + side) | at
+        value = zero_unless(at.inside, point.value(self.operand.value))
+        return self.held.after(*after).index(register).store(value).end(*loops)
+
+    def fill(self, *after: UOp) -> UOp:
+        """Move what was fetched last to the panel."""
+        loops, register, side, term, exists = self._elements()
+        value = self.held.after(*after).index(register).load()
+        return gated(self.panel.at(side, term).store(value), exists).end(*loops)

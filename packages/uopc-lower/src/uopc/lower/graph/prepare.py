@@ -1,0 +1,199 @@
+"""Bring a shaped graph to the smaller language that the rest of lowering handles.
+
+Afterwards there is no CHECK, DETACH, STACK, WMMA or empty source, no index can leave its array,
+and no reduction accumulates in 16 bits. Each check has become a flag, which is true if it fails.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Final
+
+from uopc.ir import (
+    HALVES,
+    VIEWS,
+    DType,
+    Number,
+    Ops,
+    PatternMatcher,
+    UOp,
+    UOpError,
+    UPat,
+    dtypes,
+    graph_rewrite,
+    simplify,
+    sink,
+)
+from uopc.ir.abi import CheckArg
+from uopc.ir.analysis import require_shaped
+from uopc.lower.costs import size
+from uopc.lower.graph.shapes import varies
+from uopc.lower.passes import rebuilt
+
+# Up to this many parts, a CAT is a choice between them that fuses into its reader.
+_FUSED_CAT_PARTS: Final = 2
+# Adding this many equal terms in turn to one f32 loses about a ten-thousandth of their sum.
+_MAX_SCATTERED_IN_F32: Final = 1 << 14
+_SUMS: Final = (Ops.REDUCE, Ops.UNWINDOW, Ops.SCATTER)
+
+Require = Callable[[UOp, str, str], None]
+
+
+def identity(op: Ops, dtype: DType) -> Number:
+    """The value that a reduction starts from."""
+    return dtype.min if op is Ops.MAX else int(op is Ops.MUL)
+
+
+def prepare(graph: UOp, images: dict[UOp, UOp] | None = None) -> tuple[UOp, list[CheckArg]]:
+    """A SINK of the graph's results and then its flags, and what each flag reports.
+
+    `images` is filled with what each node became.
+    """
+    conditions: dict[UOp, CheckArg] = {}
+
+    def require(ok: UOp, message: str, kind: str) -> None:
+        if not ok.vmin and size(ok):
+            conditions.setdefault(ok, CheckArg(message, kind))
+
+    new: dict[UOp, UOp] = {}
+    for node in graph.toposort(enter_calls=False):
+        _refuse_unshaped(node)
+        new[node] = _guarded(rebuilt(node, new), require)
+    flags = [(~ok).reshape((size(ok),)).reduce(Ops.MAX, 1) for ok in conditions]
+    results = new.pop(graph).src
+    if images is not None:
+        images |= zip(new, _simplified(sink(*new.values())).src, strict=True)
+    return _simplified(sink(*results, *flags)), list(conditions.values())
+
+
+def _simplified(graph: UOp) -> UOp:
+    simple = simplify(graph_rewrite(graph, _DESUGAR, enter_calls=False), exact=True)
+    return graph_rewrite(simple, _PRODUCTS, enter_calls=False)
+
+
+def _refuse_unshaped(node: UOp) -> None:
+    is_plain_load = node.op is Ops.LOAD and len(node.src) == 1 and not node.arg
+    if not is_plain_load:
+        require_shaped(node, "lower")
+    if node.op is Ops.VAR:
+        raise UOpError(f"lower: substitute a value or a PARAM for the variable {node.arg.name}")
+    if node.op is Ops.PARAM and node.shape:
+        raise UOpError(f"lower: a PARAM of shape {node.shape} is no run-time scalar; use a BUFFER")
+
+
+def _guarded(node: UOp, require: Require) -> UOp:
+    """A node that cannot go wrong, and equals `node` where the conditions it requires hold."""
+    if node.op is Ops.DETACH:
+        return node.src[0]
+    if node.op is Ops.CHECK:
+        require(node.src[1], *node.arg)
+        return node.src[0]
+    if node.op in (Ops.FLOORDIV, Ops.FLOORMOD):
+        require(node.src[1].ne(0), "integer division by zero", "division")
+    if node.op not in (Ops.INDEX, Ops.SCATTER):
+        return node
+    first = 1 if node.op is Ops.INDEX else 2
+    indices = []
+    for index, length in zip(node.src[first:], node.src[0].shape, strict=False):
+        if index.vmin < 0 or index.vmax >= length:
+            index = index.cast(dtypes.i64) if length > index.dtype.max else index
+            message = f"an index is out of range for an axis of size {length}"
+            require(~(index < 0) & (index < length), message, "index")
+            index = index.maximum(0).minimum(max(length - 1, 0))
+        indices.append(index)
+    return node.replace(src=(*node.src[:first], *indices))
+
+
+def drop_empty(x: UOp) -> UOp | None:
+    """Nothing is computed for an empty value, or read from one."""
+    if x.dtype is dtypes.void:
+        return None
+    if not size(x):
+        return None if x.op is Ops.EXPAND and x is x.const_like(0) else x.const_like(0)
+    if x.op is Ops.CALL or all(size(source) for source in x.src):
+        return None
+    if x.op is Ops.CAT:
+        return x.replace(src=[part for part in x.src if size(part)])
+    if x.op in (Ops.SCATTER, Ops.WMMA):
+        return x.src[0 if x.op is Ops.SCATTER else 2]
+    return x.const_like(identity(x.arg.op, x.dtype) if x.op is Ops.REDUCE else 0)
+
+
+def stack_as_cat(x: UOp) -> UOp:
+    """A STACK joins its parts along a new axis."""
+    return UOp(Ops.CAT, [part.reshape((1, *part.shape)) for part in x.src], 0)
+
+
+def cat_as_choice(x: UOp) -> UOp | None:
+    """A CAT of few parts picks among them, each padded to the whole."""
+    if len(x.src) > _FUSED_CAT_PARTS:
+        return None
+    result, start = None, 0
+    for part in x.src:
+        margins = [(0, 0)] * len(x.shape)
+        margins[x.arg] = (start, x.shape[x.arg] - start - part.shape[x.arg])
+        inside = UOp.const(True).expand(part.shape).pad(margins)
+        result = part.pad(margins) if result is None else inside.where(part.pad(margins), result)
+        start += part.shape[x.arg]
+    return result
+
+
+def wmma_as_product(x: UOp) -> UOp:
+    """Without tensor cores, WMMA is an ordinary product."""
+    a, b, c = x.src
+    wide = dtypes.f64 if c.dtype is dtypes.f64 else dtypes.f32
+    (m, k), n = a.shape, b.shape[1]
+    rows = a.cast(wide).reshape((m, 1, k)).expand((m, n, k))
+    columns = b.cast(wide).permute((1, 0)).expand((m, n, k))
+    return (c.cast(wide) + (rows * columns).reduce(Ops.ADD, 1)).cast(c.dtype)
+
+
+def accumulate_wide(x: UOp) -> UOp | None:
+    """16-bit floats are combined in f32, and rounded once."""
+    if x.op is Ops.SCATTER and x.arg is None:
+        return None
+    summed = 2 if x.op is Ops.SCATTER else 1
+    wide = [source.cast(dtypes.f32) for source in x.src[:summed]]
+    return x.replace(src=(*wide, *x.src[summed:])).cast(x.dtype)
+
+
+def scatter_in_f64(x: UOp) -> UOp | None:
+    """A scatter cannot add in blocks, so a long one adds in f64, unless its target is larger."""
+    base, values, *indices = x.src
+    if x.arg is None or size(indices[0]) <= _MAX_SCATTERED_IN_F32 or size(base) > size(values):
+        return None
+    return x.replace(src=(base.cast(dtypes.f64), values.cast(dtypes.f64), *indices)).cast(x.dtype)
+
+
+def drop_single_reduction(x: UOp) -> UOp | None:
+    """Combining one element gives that element."""
+    return x.src[0].reshape(x.shape) if size(x) == size(x.src[0]) else None
+
+
+def keep_product_with_ones(x: UOp) -> UOp | None:
+    """The gradient of a sum multiplies by ones. It stays a product, so that it fuses like one."""
+    terms = x.src[0]
+    repeats = any(n > 1 and not varies(terms, axis) for axis, n in enumerate(x.shape))
+    if x.arg.op is not Ops.ADD or not x.dtype.is_float or terms.op not in VIEWS or not repeats:
+        return None
+    return x.replace(src=(UOp(Ops.MUL, (terms, terms.const_like(1))),))
+
+
+def drop_load(x: UOp) -> UOp:
+    """Among values, memory is read wherever it is used."""
+    return x.src[0]
+
+
+_DESUGAR: Final = PatternMatcher(
+    [
+        (UPat(name="x"), drop_empty),
+        (UPat(Ops.STACK, name="x"), stack_as_cat),
+        (UPat(Ops.CAT, name="x"), cat_as_choice),
+        (UPat(Ops.WMMA, name="x"), wmma_as_product),
+        (UPat(_SUMS, HALVES, name="x"), accumulate_wide),
+        (UPat(Ops.SCATTER, dtypes.f32, name="x"), scatter_in_f64),
+        (UPat(Ops.REDUCE, name="x"), drop_single_reduction),
+        (UPat(Ops.LOAD, name="x"), drop_load),
+    ]
+)
+_PRODUCTS: Final = PatternMatcher([(UPat(Ops.REDUCE, name="x"), keep_product_with_ones)])

@@ -1,0 +1,72 @@
+"""Give threads a share of a long reduction that has too few results to share out.
+
+It becomes two reductions: one over each part of its first axis, and one over the parts. The parts
+depend on the thread count alone, so a result does not depend on timing.
+"""
+
+from __future__ import annotations
+
+from typing import Final
+
+from uopc.ir import Ops, UOp
+from uopc.ir.abi import Target
+from uopc.lower.costs import chunk_count, size
+from uopc.lower.gpu.limits import reduction_parts
+from uopc.lower.graph.shapes import is_contraction
+from uopc.lower.passes import rebuilt
+
+# A thread wants this many results of a sum down columns, or of a product, to fill its registers.
+_RESULTS_PER_THREAD: Final = 256
+# Combining the parts should be at most this small a fraction of the work.
+_MIN_PART_LENGTH: Final = 64
+# Fewer columns than these would leave most lanes empty, so this many rows in turn are summed apart.
+_FEW_COLUMNS: Final = 9
+_INTERLEAVED: Final = 16
+
+
+def spread_reductions(graph: UOp, target: Target, images: dict[UOp, UOp] | None = None) -> UOp:
+    """The graph with those reductions split. `images` is filled with what each node became."""
+    new = {} if images is None else images
+    for node in graph.toposort(enter_calls=False):
+        current = rebuilt(node, new)
+        new[node] = _spread(current, target) if node.op is Ops.REDUCE else current
+    return new[graph]
+
+
+def _spread(node: UOp, target: Target) -> UOp:
+    source, results, product = node.src[0], size(node), is_contraction(node)
+    down_columns = source.op is Ops.PERMUTE or product
+    terms = size(source) // max(results, 1)
+    if target.shared_bytes:
+        most = reduction_parts(target, results, terms, product=product, down_columns=down_columns)
+    elif results >= target.threads * (_RESULTS_PER_THREAD if down_columns else 1):
+        return node
+    else:
+        cycles = size(source) * source.dtype.itemsize / target.vector_bytes * (1 if product else 2)
+        most = min(chunk_count(cycles, target.threads), terms // _MIN_PART_LENGTH)
+    kept, popped = node.shape, [n for n in source.shape[len(node.shape) :] if n > 1]
+    is_narrow = down_columns and not product and len(popped) == 1 and results < _FEW_COLUMNS
+    is_long = terms >= _INTERLEAVED * _MIN_PART_LENGTH * max(most, 1)
+    turns = _INTERLEAVED if is_narrow and is_long and not target.shared_bytes else 1
+    if most < 2 and turns == 1:
+        return node
+    most, length, rest = max(most, 1), popped[0] // turns, popped[1:]
+    # An even split of at least half as many parts is better than a remainder.
+    even = range(most, most // 2, -1 if target.shared_bytes else -min(target.threads, most))
+    parts = next((n for n in even if length % n == 0), min(most, length))
+    source = source.reshape((*kept, *popped))
+    axis, covered = len(kept), (length - length % parts) * turns
+
+    def span(start: int, stop: int) -> UOp:
+        return source.shrink(
+            [(start, stop) if i == axis else (0, n) for i, n in enumerate(source.shape)]
+        )
+
+    blocks = span(0, covered).reshape((*kept, parts, length // parts, turns, *rest))
+    parts_first = (axis, axis + 2, *range(axis), axis + 1, *range(axis + 3, len(blocks.shape)))
+    partial = blocks.permute(parts_first).reduce(node.arg.op, len(popped))
+    partial = partial.reshape((parts * turns, *kept))
+    total = partial.permute((*range(1, axis + 1), 0)).reduce(node.arg.op, 1)
+    if covered == popped[0]:
+        return total
+    return total.apply(node.arg.op, span(covered, popped[0]).reduce(node.arg.op, len(popped)))

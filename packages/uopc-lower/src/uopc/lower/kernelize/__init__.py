@@ -1,1 +1,0 @@
-"""From one shaped graph to a sequence of kernels: prepare, cut, fuse, order."""

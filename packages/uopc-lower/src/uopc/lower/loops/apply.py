@@ -1,0 +1,159 @@
+"""Apply a schedule to a nest: each of its loops becomes a RANGE, and each pack or tile a STAGE.
+
+Every size works. A plain loop counts only the passes that remain. A vector that runs past the end
+of its axis is masked. An unrolled tile that would do so moves back, and skips repeated stores.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from uopc.ir import AxisType, Ops, RangeArg, UOp
+from uopc.ir.analysis import Linear
+from uopc.lower.costs import ceil_div
+from uopc.lower.graph.prepare import identity
+from uopc.lower.loops.indices import (
+    IN_REGISTERS,
+    TRUE,
+    ZERO,
+    both,
+    counter,
+    counters_in,
+    extent,
+    least,
+    rebind,
+    rebound,
+)
+from uopc.lower.loops.nests import LoopNest
+from uopc.lower.loops.schedule import Loop, Pack, Schedule
+
+
+class Counters:
+    """The RANGEs of a list of loops, and where they put each axis. A single pass needs no RANGE."""
+
+    def __init__(
+        self, loops: Sequence[Loop], first_idx: int, *, unrolled: bool = True, in_full: bool = False
+    ) -> None:
+        """With `in_full`, an axis whose length varies takes its greatest."""
+        self.loops = loops
+        self.ranges: list[UOp | None] = [None] * len(loops)
+        self.positions: dict[UOp, UOp] = {}
+        self.masks: dict[UOp, UOp] = {}
+        self.is_new = TRUE  # false for the elements of a tile that the tile before it covered
+        for axis in dict.fromkeys(loop.axis for loop in loops):
+            length = ZERO + extent(axis) if in_full else Linear.of(axis.src[0])
+            self._split(axis, length, first_idx, unrolled)
+
+    def _split(self, axis: UOp, length: Linear, first_idx: int, unrolled: bool) -> None:
+        mine = {at: loop for at, loop in enumerate(self.loops) if loop.axis is axis}
+        tile = min(loop.step for loop in mine.values() if loop.kind not in IN_REGISTERS)
+        is_vector = any(loop.kind is AxisType.VECTOR for loop in mine.values())
+        overruns = length.low < 1 or any(
+            n % tile for n in (length.constant, *length.terms.values())
+        )
+        can_move = not length.terms and length.low >= tile and not is_vector
+        base, span, nominal = ZERO, extent(axis), None
+        for at, loop in mine.items():
+            count, kind = ZERO + ceil_div(span, loop.step), loop.kind
+            if kind not in IN_REGISTERS:
+                count = least(count, (length - base + (loop.step - 1)) // loop.step)
+                kind = AxisType.REDUCE if loop.sums else kind
+            elif overruns and can_move and not loop.sums:
+                nominal, base, overruns = base, least(base, length - tile), False
+            if count.high > 1:
+                kind = AxisType.LOOP if kind is AxisType.UPCAST and not unrolled else kind
+                self.ranges[at] = made = counter(count.node(), first_idx + at, kind)
+                base += Linear.of(made) * loop.step
+            span = loop.step
+        self.positions[axis] = base.node()
+        if nominal is not None:
+            self.is_new = both(self.is_new, (nominal - base).below(1))
+        elif overruns:
+            self.masks[axis] = (base - length).below(0)
+
+    def where(self, chosen: Sequence[bool]) -> list[UOp]:
+        """The RANGEs of the chosen loops."""
+        return [made for made, wanted in zip(self.ranges, chosen) if wanted and made is not None]
+
+
+def apply(nest: LoopNest, schedule: Schedule, first_idx: int) -> UOp:
+    """The nest as an effect, in RANGEs from `first_idx` up."""
+    loops = schedule.loops
+    inner = Counters(loops, first_idx)
+    new, done = dict(inner.positions), 0
+    for pack in schedule.packs:
+        # A pack ahead of all loops is made in full, so that it can leave the loops around them too.
+        filling = inner if pack.level else Counters(loops, first_idx, in_full=True)
+        new[pack.value] = _packed(pack, filling, inner)
+    for position, node in enumerate(nest.nodes):
+        if node.op is Ops.REDUCE:
+            new, done = rebind(nest.nodes[done:position], new, inner.masks), position
+            new[node] = _reduced(node, new.get(node.src[0], node.src[0]), inner)
+    outer, parallel = inner, [loop.axis in nest.axes for loop in loops]
+    results = {node: new[node] for node in nest.reductions}
+    if not schedule.unroll_epilogue:
+        # Only constant indices keep accumulators in registers, so a rolled loop reads a copy.
+        outer = Counters(loops, first_idx, unrolled=False)
+        tile = [wanted and loop.kind in IN_REGISTERS for wanted, loop in zip(parallel, loops)]
+        for node, value in results.items():
+            results[node] = _staged(value, inner.where(tile), outer.where(tile))
+    body = rebind(nest.nodes, outer.positions | results, outer.masks).get(nest.body, nest.body)
+    return LoopNest((), body).guarded(outer.is_new).body.end(*outer.where(parallel))
+
+
+def _staged(value: UOp, ranges: Sequence[UOp], at: Sequence[UOp] | None = None) -> UOp:
+    """`value`, computed ahead for every pass of `ranges`, and read back at the same indices."""
+    return (
+        UOp(Ops.STAGE, (value, *ranges)).index(*(ranges if at is None else at)) if ranges else value
+    )
+
+
+def _packed(pack: Pack, filling: Counters, reading: Counters) -> UOp:
+    used = counters_in(pack.value)
+    chosen = [at >= pack.level and loop.axis in used for at, loop in enumerate(filling.loops)]
+    ranges = filling.where(chosen)
+    axes = {made: loop.axis for made, loop in zip(filling.ranges, filling.loops)}
+
+    def rank(made: UOp) -> tuple[bool, int]:
+        place = pack.order.index(axes[made]) if axes[made] in pack.order else -1
+        return made.arg.kind is AxisType.VECTOR, place
+
+    rolled = {AxisType.REDUCE} if pack.unrolled else {AxisType.REDUCE, AxisType.UPCAST}
+    renamed: dict[UOp, UOp] = {}
+    for made, other in zip(sorted(ranges, key=rank), ranges):
+        kind = AxisType.LOOP if made.arg.kind in rolled else made.arg.kind
+        count = made.src[0].substitute(renamed)
+        renamed[made] = UOp(Ops.RANGE, (count,), RangeArg(other.arg.idx, kind))
+    value = rebound(pack.value, filling.positions, filling.masks).substitute(renamed)
+    read = dict(zip(filling.ranges, reading.ranges))
+    at = [ZERO.node() if (index := read[made]) is None else index for made in ranges]
+    return _staged(value, [renamed[made] for made in ranges], at)
+
+
+def _reduced(reduction: UOp, value: UOp, counters: Counters) -> UOp:
+    """The result of a reduction, given its term. Loops inside it get accumulators of their own."""
+    loops, axes = counters.loops, reduction.src[1:]
+    for axis in axes:
+        if axis in counters.masks:
+            value = counters.masks[axis].where(value, identity(reduction.arg.op, value.dtype))
+    vector = next((loop.axis for loop in loops if loop.kind is AxisType.VECTOR), None)
+    side_by_side = [loop.axis is vector and loop.kind in IN_REGISTERS for loop in loops]
+    summing = [loop.axis in axes and not apart for loop, apart in zip(loops, side_by_side)]
+    wide = [apart or not loop.sums for loop, apart in zip(loops, side_by_side)]
+    first = next(at for at, loop in enumerate(loops) if loop.axis in axes)
+    starts = [first] + [
+        at for at in range(first + 1, len(loops)) if summing[at] and loops[at].fresh
+    ]
+
+    def between(chosen: list[bool], start: int, stop: int = len(loops)) -> list[UOp]:
+        return counters.where([wanted and start <= at < stop for at, wanted in enumerate(chosen)])
+
+    for start, stop in reversed(list(zip(starts, [*starts[1:], len(loops)]))):
+        if summed := between(summing, start, stop):
+            value = _staged(reduction.replace(src=(value, *summed)), between(wide, start))
+    if vector in axes:
+        *copies, lane = between(side_by_side, first)
+        if copies:
+            value = _staged(reduction.replace(src=(value, *copies)), [lane])
+        value = reduction.replace(src=(value, lane))
+    return value

@@ -1,0 +1,77 @@
+"""A kernel between rangeify and scheduling: loop nests of scalar loads and stores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from uopc.ir import AddrSpace, Ops, UOp, sink
+from uopc.ir.analysis import open_ranges
+from uopc.lower.loops.indices import both, gate_of, gated, strides
+
+
+@dataclass(frozen=True)
+class LoopNest:
+    """A SINK of STOREs, run for every value of `axes`. Axes of kind REDUCE must run in order."""
+
+    axes: tuple[UOp, ...]
+    body: UOp
+
+    @cached_property
+    def scopes(self) -> dict[UOp, frozenset[UOp]]:
+        return open_ranges(self.body)
+
+    @cached_property
+    def nodes(self) -> list[UOp]:
+        return list(self.scopes)
+
+    @cached_property
+    def loops(self) -> set[UOp]:
+        """Its axes, and those of its reductions."""
+        return {*self.axes, *[axis for node in self.reductions for axis in node.src[1:]]}
+
+    @cached_property
+    def reductions(self) -> list[UOp]:
+        """The REDUCEs, inner ones first."""
+        return [node for node in self.nodes if node.op is Ops.REDUCE]
+
+    @cached_property
+    def accesses(self) -> dict[UOp, dict[UOp, float | None]]:
+        """Each LOAD and STORE, with the strides of its address."""
+        found = [node for node in self.nodes if node.op in (Ops.LOAD, Ops.STORE)]
+        return {node: strides(node.src[0].src[1]) for node in found}
+
+    def guarded(self, gate: UOp) -> LoopNest:
+        """The nest, storing to BUFFERs only where `gate` holds."""
+        stores = [
+            gated(x, both(gate, gate_of(x))) if x.src[0].addrspace is AddrSpace.GLOBAL else x
+            for x in self.body.src
+        ]
+        return LoopNest(self.axes, sink(*stores))
+
+
+@dataclass(frozen=True)
+class RowKernel:
+    """Nests that run one after another, for every value of `rows`. Each ALLOC holds one row."""
+
+    rows: tuple[UOp, ...]
+    nests: tuple[LoopNest, ...]
+
+    def program(self) -> UOp:
+        """The kernel as a loop program."""
+        return chain(nest.body.end(*nest.axes) for nest in self.nests).end(*self.rows)
+
+
+def chain(effects: Iterable[UOp], first: Mapping[UOp, UOp] | None = None) -> UOp:
+    """A SINK of the effects, in which each uses scratch memory after the earlier ones that do.
+
+    `first` says what an ALLOC stands for in the first effect that uses it.
+    """
+    latest = dict(first or {})
+    linked = []
+    for effect in effects:
+        allocations = [node for node in effect.toposort() if node.op is Ops.ALLOC]
+        linked.append(effect.substitute(latest))
+        latest |= {memory: memory.after(linked[-1]) for memory in allocations}
+    return linked[0] if len(linked) == 1 else sink(*linked)

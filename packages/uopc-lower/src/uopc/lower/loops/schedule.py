@@ -1,0 +1,122 @@
+"""A schedule as data: a list of loops, outermost first, and the operands to pack among them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Final, NamedTuple
+
+from uopc.ir import AxisType, UOp
+from uopc.lower.costs import ceil_div
+from uopc.lower.loops.indices import IN_REGISTERS, extent
+
+# One accumulator takes at most this many terms. A longer sum is a sum of such blocks.
+MAX_TERMS: Final = 512
+_BLOCK_TERMS: Final = 256
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A loop that moves along `axis` by `step`, within one step of that axis's previous loop.
+
+    A `fresh` loop of a reduction starts new accumulators, which are then added to the outer ones.
+    """
+
+    axis: UOp
+    step: int = 1
+    kind: AxisType = AxisType.LOOP
+    fresh: bool = False
+
+    @property
+    def sums(self) -> bool:
+        """Whether its passes must run in order."""
+        return self.axis.arg.kind is AxisType.REDUCE
+
+
+class Pack(NamedTuple):
+    """Stage `value` ahead of the loop at position `level`, laid out as the loops inside read it.
+
+    `order` lists axes, outermost first, to change the order of the loops that fill it. Those
+    that are unrolled where they read are so too where they fill, if it is `unrolled`.
+    """
+
+    value: UOp
+    level: int
+    order: tuple[UOp, ...] = ()
+    unrolled: bool = True
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How to run a nest. Each axis has a plain loop first, and ends with the step 1."""
+
+    loops: tuple[Loop, ...]
+    packs: tuple[Pack, ...] = ()
+    unroll_epilogue: bool = True
+
+
+class Choice(NamedTuple):
+    """A schedule, and the cycles that it is expected to take on one core."""
+
+    cycles: float
+    schedule: Schedule
+
+
+def trips(loops: Sequence[Loop]) -> list[int]:
+    """The most passes that each loop makes."""
+    spans: dict[UOp, int] = {}
+    counts = []
+    for loop in loops:
+        counts.append(ceil_div(spans.get(loop.axis, extent(loop.axis)), loop.step))
+        spans[loop.axis] = loop.step
+    return counts
+
+
+def tiled(axis: UOp, copies: int, lanes: int = 1) -> list[Loop]:
+    """The innermost loops of an axis: `copies` unrolled steps, each of `lanes` lanes."""
+    unrolled = [Loop(axis, lanes, AxisType.UPCAST)] if copies > 1 else []
+    return unrolled + ([Loop(axis, 1, AxisType.VECTOR)] if lanes > 1 else [])
+
+
+def blocked(loops: Sequence[Loop]) -> list[Loop]:
+    """The loops of a long float sum, split so that no accumulator takes over `MAX_TERMS` terms."""
+    result, position, terms = list(loops), len(loops) - 1, 1
+    vector = next((loop.axis for loop in loops if loop.kind is AxisType.VECTOR), None)
+    while position >= 0:
+        loop, count = result[position], trips(result)[position]
+        if loop.sums and not (loop.kind in IN_REGISTERS and loop.axis is vector):
+            if terms * count <= MAX_TERMS or loop.kind in IN_REGISTERS:
+                terms *= count
+            else:
+                outermost = all(other.axis is not loop.axis for other in result[:position])
+                each = max(_BLOCK_TERMS // terms, 1)
+                each = (
+                    ceil_div(count, ceil_div(count, each)) if outermost else math.gcd(each, count)
+                )
+                outer = replace(loop, step=loop.step * each)
+                result[position : position + 1] = [outer, replace(loop, fresh=True)]
+                terms = 1
+                continue
+        terms = 1 if loop.fresh else terms
+        position -= 1
+    return result
+
+
+def threaded(loops: Sequence[Loop], chunks: int) -> list[Loop]:
+    """The loops with their leading ones spread over about `chunks` chunks."""
+    result, have = list(loops), 1
+    for position, count in enumerate(trips(loops)):
+        loop = loops[position]
+        is_outermost = all(other.axis is not loop.axis for other in loops[:position])
+        if have >= chunks or loop.sums or loop.kind in IN_REGISTERS or not is_outermost:
+            break
+        need = ceil_div(chunks, have)
+        each = ceil_div(count, need)
+        # A few passes that do not divide evenly are better shared out one by one.
+        if each == 1 or (count % need and each <= 3):
+            result[position], have = replace(loop, kind=AxisType.THREAD), have * count
+        else:
+            result.insert(position, Loop(loop.axis, loop.step * each, AxisType.THREAD))
+            break
+    return result

@@ -1,1 +1,0 @@
-"""Scheduling: choose how a nest's loops are split, ordered and spread, and apply that choice."""
