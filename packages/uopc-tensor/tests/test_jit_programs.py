@@ -36,6 +36,19 @@ _GET = ["{}.a", "same({}).a", "getattr({}, 'a')", "getattr({}, ''.join('a'))", "
 _GET += ["operator.attrgetter('a')({})", "(lambda held: held.a)({})"]
 _SET = ["{0}.a = {1}", "setattr({0}, 'a', {1})", "same({0}).a = {1}"]
 _ITEM = ["{}[0]", "{}[-1]", "[*{}][0]", "next(iter({}))", "[each for each in {}][0]"]
+_ITEM += ["[(each, 0) for each in ({},)][0][0][0]"]
+_VALUE = [
+    "{}['value']",
+    "{}.get('value')",
+    "same(**{})",
+    "[*{}.values()][0]",
+    "dict(**{})['value']",
+]
+_VALUE += [
+    "[each for _, each in {}.items()][0]",
+    "same({}.get)('value')",
+    "dict().get(0, {})['value']",
+]
 HOLDERS = [
     ("instance({})", [*_GET, "vars({})['a']"], [*_SET, "vars({0}).update(a={1})"]),
     ("instance({}, __slots__=('a',))", _GET, _SET),
@@ -55,7 +68,7 @@ HOLDERS = [
     ("collections.deque([{}], 1)", _ITEM, ["{0}.append({1})"]),
     (
         "dict(value={})",
-        ["{}['value']", "{}.get('value')", "same(**{})", "[*{}.values()][0]"],
+        _VALUE,
         ["{0}['value'] = {1}", "{0}.update(value={1})"],
     ),
     ("closure({})", ["{}[0]()", "same({}[0])()"], ["{0}[1]({1})"]),
@@ -66,6 +79,17 @@ HOLDERS = [
 LEAVES = [
     ("{}", ["x * {}", "(x if {} > 1 else -x)", "x[:{} % 2 + 1].sum()"], []),
     ("np.full(2, {})", ["x * Tensor({})", "x * {}", "x * {}.sum()"], ["{0}[0] = {1}"]),
+    (
+        "[np.full(2, {})]",
+        [
+            "sum(x * each for each in {})",
+            "sum([each.sum() * x for each in {}])",
+            "sum([x * first for first, _ in {}])",
+            "x * sum(map(Tensor, {}))",
+        ],
+        ["{0}[0][0] = {1}", "{0}.append(np.full(2, {1}))"],
+    ),
+    ("[(1, {})]", ["x * max({})[1]"], ["{0}.append((2, {1}))"]),
     ("Tensor([{}.0])", ["x * {}", "x * len({})"], ["{0}.assign({1}.0)"]),
     ("set([{}])", ["x * (1 in {})", "x * max({})"], ["{0}.add({1})"]),
 ]

@@ -6,6 +6,7 @@ A case has statements that set state up, the body of `f(x)`, and statements that
 import sys
 import textwrap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -190,6 +191,55 @@ FOLLOWED = {
     "array read as a tensor": ("a = np.ones(())", "x * Tensor(a).item()", "a[()] = 5"),
     "array as a mask": ("a = np.array([True, False])", "x[a]", "a[1] = True"),
     "arrays in a list": ("a = [np.ones(2)]", "x * Tensor(a)", "a[0][0] = 5"),
+    "bisect": ("from bisect import bisect\nks = [1, 5]", "x * bisect(ks, 3)", "ks[1] = 2"),
+    "pairs": ("ks = [(1, 2), (3, 4)]", "x * sum(a * b for a, b in ks)", "ks[0] = 5, 6"),
+    "shapes as keys": ("d = {(2,): 2}", "x * sum(d.values()) * ((2,) in d)", "d[2,] = 3"),
+    "members as keys": (
+        "E = enum.Enum('E', 'A B'); d = {E.A: 2, E.B: 3}; e = E.A",
+        "x * d[same(e)]",
+        "e = E.B",
+    ),
+    "protocol": (
+        "@typing.runtime_checkable\nclass A(typing.Protocol): k: int\ns = Box(); isinstance(s, A)",
+        "x * isinstance(s, (int, A))",
+        "s.k = 3",
+    ),
+    "registered class": (
+        "class A(abc.ABC): 0\ns = Box()",
+        "x * isinstance(s, A)",
+        "A.register(Box)",
+    ),
+    "key that is tested": ("d = {}", "x * ('k' in d)", "d['k'] = 3"),
+    "default of get": ("d, s = {}, [2]", "x * sum(d.get('k', s))", "s[0] = 3"),
+    "method of a dict": (
+        "d = {'k': [2]}",
+        "g = d.get\nreturn x * sum(*map(g, 'k'))",
+        "d['k'][0] = 3",
+    ),
+    "view of a dict": ("d = {'k': 2}", "v = d.values()\nreturn x * sum(v)", "d['k'] = 3"),
+    "keywords of a builtin": ("d = {'start': [2]}", "x * sum([], **d)[0]", "d['start'][0] = 3"),
+    "tuple that is built": ("s = [2]", "t = 0, (s, 1)\nreturn x * len(str(t))", "s[0] = 33"),
+    "arrays that a loop reads": (
+        "b = [np.ones(2)]",
+        "sum([a.sum() * x for a in b])",
+        "b[0][0] = 5",
+    ),
+    "arrays that a loop unpacks": ("b = [np.ones(2)]", "sum(x * p for p, _ in b)", "b[0][0] = 5"),
+    "arrays that a loop pairs": (
+        "b = {'a': np.ones(2)}",
+        "sum(x * same(pair)[1].sum() for pair in b.items())",
+        "b['a'][0] = 5",
+    ),
+    "arrays in two loops": (
+        "b = [np.ones(2)]",
+        "[Tensor(a) * p for a in b for p, _ in b][0] - Tensor(b[0])",
+        "b[0][0] = 5",
+    ),
+    "array written through another": (
+        "a = np.zeros(3); v = a[:2]",
+        "a[0] = 5; y = x * v; a[0] = 0; return y",
+        "a[1] = 3",
+    ),
     "scalar of NumPy": ("k = np.float32(2)", "x * k", "k = np.float32(3)"),
 }
 
@@ -211,6 +261,25 @@ BOUND = {
         "x * h(a)",
         "a[0] = 5",
     ),
+    "arrays in a loop": ("b = [np.ones(2), 1]", "x * sum([Tensor(a) for a in b])", "b[0][0] = 5"),
+    "arrays in a dict": (
+        "b = {'a': np.ones(2)}",
+        "x * {k: Tensor(a) for k, a in b.items()}['a'] * sum(Tensor(a) for a in b.values())",
+        "b['a'][0] = 5",
+    ),
+    "mapped arrays": ("b = np.ones(2), np.ones(2)", "x * sum(map(Tensor, b))", "b[0][0] = 5"),
+    "optional array": (
+        "b = {'a': np.ones(2)}",
+        "x * Tensor(b.get('a')) * b.get('k', 2) * ('a' in b)",
+        "b['a'][0] = 5",
+    ),
+    "array as a keyword": (
+        "b = {'data': np.ones(2)}; g = lambda **named: Tensor(**named)",
+        "x * g(**b)",
+        "b['data'][0] = 5",
+    ),
+    "array among indices": ("a = np.array([0, 0])", "x[None][:, a]", "a[0] = 1"),
+    "array that is stored": ("a = np.ones(1)", "x[...] = a; return x", "a[0] = 5"),
     "unread attribute": (
         "s = Box(k=2, step=0); o = Box(step=int)",
         "x * s.k + o.step()",
@@ -338,6 +407,41 @@ def test_a_replay_refuses_the_arrays_that_a_tensor_does():
     assert len(traces) == 1
 
 
+def test_a_static_method_takes_no_instance():
+    class Scaler:
+        @jit
+        @staticmethod
+        def doubled(x):
+            return x * 2
+
+    assert Scaler().doubled(Tensor(2)).item() == Scaler.doubled(Tensor(2)).item() == 4
+
+
+def test_a_subclass_of_tensor_is_replayed_and_keeps_its_class():
+    class Parameter(Tensor):
+        pass
+
+    weight = Parameter([1.0, 2.0], requires_grad=True)
+
+    def step(is_named):
+        weight.grad = None
+        (loss := weight.square().sum()).backward()
+        if is_named:
+            loss.name = "loss"
+        return loss
+
+    f, traces = counted(step)
+    for _ in range(3):
+        assert type(f(False)) is type(weight.grad) is Parameter
+    assert (weight.grad.tolist(), len(traces)) == ([2, 4], 1)
+    assert [f(True).name for _ in range(2)] == ["loss"] * 2
+
+
+def test_a_tensor_that_another_thread_derives_from_a_trace_says_so():
+    with ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="another thread"):
+        jit(lambda x: pool.submit(Tensor.relu, x * 2).result())(Tensor(1.0)).item()
+
+
 def test_each_thread_has_its_own_locals():
     local, results = threading.local(), []
     f = jit(lambda x: x * local.scale)
@@ -358,7 +462,7 @@ def test_state_that_never_settles_is_seldom_watched_and_replayed_once_it_does(mo
     f, traces = counted(lambda x, step: x * min(step, 2))
     for step in range(300):
         assert f(Tensor(1.0), min(step, 200)).item() == min(step, 2)
-    assert (len(watched), len(traces)) == (20, 256)
+    assert (len(watched), len(traces), len(f._variants)) == (20, 256, 1)
 
 
 @pytest.mark.parametrize(

@@ -160,7 +160,8 @@ def _missing_inputs(graph: Graph) -> list[Value]:
     missing = [value for at in graph.inputs if (value := graph.order[at]).data is None]
     if any(value.step is None for value in missing):
         raise RuntimeError(
-            "this tensor was made in a jit trace that did not finish: it has no value"
+            "this tensor has no value, since it was made in a jit trace that did not finish, or "
+            "was given to another thread during one; start threads outside the jitted function"
         )
     return missing
 

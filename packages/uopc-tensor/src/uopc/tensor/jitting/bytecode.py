@@ -7,12 +7,13 @@ modelled here lets all of that escape, which is always safe.
 
 from __future__ import annotations
 
+import abc
 import dis
 import functools
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final
+from typing import Any, Final, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ from uopc.tensor.jitting import trust
 from uopc.tensor.jitting.reach import MAX_ARRAY_BYTES, UNKNOWN, Reach
 from uopc.tensor.jitting.trust import UnprovenError
 from uopc.tensor.operations import build_operation
+from uopc.tensor.tensor import Tensor
 
 # Each takes some microseconds to watch. A model of a thousand layers runs a tenth as many.
 MAX_INSTRUCTIONS: Final = 1_000_000
@@ -38,11 +40,12 @@ _DROPPING: Final = frozenset(
 _OPERATORS: Final[Mapping[str, int | None]] = {
     **dict.fromkeys(["UNARY_NEGATIVE", "UNARY_INVERT"], 1),
     **dict.fromkeys(["BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP"], 2),
-    **dict.fromkeys(["BUILD_TUPLE", "BUILD_LIST", "BUILD_SLICE"], None),
+    **dict.fromkeys(["BUILD_LIST", "BUILD_SLICE"], None),
 }
 _NAMING: Final = frozenset([*dis.hasname, *dis.hasfree]) - {
     dis.opmap.get(name) for name in ("LOAD_CLOSURE", "MAKE_CELL", "DELETE_DEREF")
 }
+_STORING: Final = frozenset({"STORE_FAST", "STORE_FAST_STORE_FAST", "STORE_DEREF"})
 _BY_NAME: Final = (getattr, hasattr, setattr, delattr)
 
 
@@ -61,13 +64,15 @@ def _instructions(code: types.CodeType) -> dict[int, dis.Instruction]:
 class Watch:
     """Tells a `Reach` all that some Python code does. `failure` is why that proves nothing, if so.
 
-    `uploads` has the arrays that have become tensors so far.
+    `uploads` has the arrays that have become tensors so far. `looped` has those that a loop has
+    yet to put in a variable, each with its content. The model sees them again there.
     """
 
     def __init__(self, reach: Reach, uploads: Sequence[Upload]) -> None:
         self.reach, self.uploads = reach, uploads
         self.failure: str | None = None
         self.instructions = 0
+        self.looped: list[tuple[NDArray[Any], bytes]] = []
         self._building: types.FrameType | None = None
         self._nested: dict[int, types.CodeType] = {}
         self._heard = False
@@ -87,6 +92,14 @@ class Watch:
             if after is not hook or not self._heard:
                 self.failure = self.failure or "a debugger is in the way"
             self.attempt(outermost.take_back)
+            for array, content in self.looped:
+                self.attempt(self.give_up, array, content)
+
+    def give_up(self, array: NDArray[Any], before: bytes) -> None:
+        """Let an array escape that went out of sight earlier, when it had this content."""
+        self.reach.escape(array)
+        if _content(array) != before:
+            raise UnprovenError(f"it changes {self.reach.guards.path(array)}")
 
     def attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Do something for the proof. If that fails, the function itself must go on."""
@@ -138,6 +151,8 @@ class _Frame:
         self._watch, self._reach = watch, watch.reach
         self._stack: list[Any] = []
         self._lent: list[tuple[NDArray[Any], bytes, int]] = []
+        self._targets: set[str] | None = None  # The variables that a loop is assigning.
+        self._end = 0  # The offset at which that loop ends.
         self._prefixed: dis.Instruction | None = None
         self._heard = False
 
@@ -164,7 +179,19 @@ class _Frame:
         instruction, announced = _instructions(frame.f_code)[frame.f_lasti], self._prefixed
         self._prefixed = instruction if instruction.offset != frame.f_lasti else None
         if instruction is not announced and instruction.opname not in _IDLE:
+            self._follow_loop(frame, instruction)
             self._step(frame, instruction)
+
+    def _follow_loop(self, frame: types.FrameType, instruction: dis.Instruction) -> None:
+        op, name, looped = instruction.opname, instruction.argval, self._watch.looped
+        if self._targets is not None and op in _STORING and instruction.offset < self._end:
+            self._targets.update(name if type(name) is tuple else [name])
+        elif op != "UNPACK_SEQUENCE" or self._targets:
+            for value in map(frame.f_locals.get, self._targets) if self._targets else ():
+                for at in [at for at, each in enumerate(looped) if each[0] is value][:1]:
+                    del looped[at]
+            self._targets = set() if op == "FOR_ITER" and looped else None
+            self._end = name if op == "FOR_ITER" else 0
 
     def _pop(self, count: int = 1) -> list[Any]:
         taken = self._stack[max(len(self._stack) - count, 0) :] if count else []
@@ -189,8 +216,17 @@ class _Frame:
             stack[-1:] = [reach.attribute(top, name)]
         elif op in _DROPPING:
             self._pop()
-        elif op == "IS_OP":
+        elif op == "IS_OP" or (op == "CONTAINS_OP" and reach.has(top, below) is not None):
             stack[-2:] = [UNKNOWN]
+        elif op == "BUILD_TUPLE":
+            stack.append(tuple(self._pop(count)))
+        elif op == "STORE_SUBSCR":
+            value, owner, key = self._pop(3)
+            reach.escape(owner)
+            self._lend([value, key])
+        elif op == "GET_ITER":
+            self._watch.looped += [(x, _content(x)) for x in reach.spill(top) if reach.is_intact(x)]
+            stack[-1:] = [UNKNOWN]
         elif op == "BINARY_SUBSCR" and (item := reach.item(below, top)) is not UNKNOWN:
             stack[-2:] = [item]
         elif op in _OPERATORS or (op == "BUILD_MAP" and not count):
@@ -202,13 +238,14 @@ class _Frame:
             function, *operands = self._pop(count + 1 + (op == "CALL_KW"))
             stack.append(self.call(function, operands))
         elif op == "DICT_MERGE" and count == 1:
-            reach.escape(*self._pop())
+            items = reach.items(top) if type(top) is dict else None
+            reach.escape(*[top] * (items is None))
+            stack[-2:] = [(below, *(items or ()))]  # A tuple of the values stands for the keywords.
         elif op == "CALL_FUNCTION_EX" and instruction.arg is not None:
             function, given, *named = self._pop(2 + (count & 1))
             items = self._items(given)
-            reach.escape(*named, *[given] * (items is None))
-            self.call(function, items or [])
-            stack.append(UNKNOWN)
+            reach.escape(*[given] * (items is None))
+            stack.append(self.call(function, items or [], named))
         else:
             if op in ("STORE_GLOBAL", "DELETE_GLOBAL"):
                 reach.use_global(frame, name)
@@ -236,15 +273,28 @@ class _Frame:
     def _items(self, value: Any) -> Any:
         return self._reach.items(value) if issubclass(type(value), (tuple, list)) else None
 
-    def call(self, function: Any, operands: list[Any]) -> Any:
+    def call(self, function: Any, operands: list[Any], named: Sequence[Any] = ()) -> Any:
         """Allow for a call, and return its result if that is known."""
         reach = self._reach
         first, second = [*operands, UNKNOWN, UNKNOWN][:2]
+        if type(function) is types.BuiltinFunctionType and type(owner := function.__self__) is dict:
+            name = "" if reach.guards.knows(function) else function.__name__
+            if name in ("items", "values"):
+                return function()
+            if name == "get" and (is_there := reach.has(owner, first)) is not None:
+                return reach.item(owner, first) if is_there else second
+        if function is map and first is Tensor and len(operands) == 2:
+            reach.spill(second)
+            return UNKNOWN
         if first is not UNKNOWN:
+            if function is hash and trust.is_plain(first):
+                return UNKNOWN
             if function is len or function is id:
                 reach.measure(function, first)
                 return UNKNOWN
-            if function is isinstance or (function is type and len(operands) == 1):
+            if (function is isinstance and _goes_by_class(second)) or (
+                function is type and len(operands) == 1
+            ):
                 reach.escape(type(first), second)
                 return type(first) if function is type else UNKNOWN
             if function is vars:
@@ -257,7 +307,7 @@ class _Frame:
                 reach.escape(value, *operands[2 * (function is getattr) :])
         elif not reach.is_watched(function):
             reach.escape(function)
-            self._lend(operands)
+            self._lend([*operands, *named])
         return UNKNOWN
 
     def _lend(self, operands: list[Any]) -> None:
@@ -265,6 +315,8 @@ class _Frame:
         for operand in operands:
             if type(operand) is np.ndarray and self._reach.is_intact(operand):
                 self._lent.append((operand, _content(operand), len(self._watch.uploads)))
+            elif type(operand) is tuple and not self._reach.guards.knows(operand):
+                self._lend(list(operand))
             else:
                 self._reach.escape(operand)
 
@@ -273,9 +325,14 @@ class _Frame:
         while self._lent:
             array, before, count = self._lent.pop()
             if not any(upload.array is array for upload in self._watch.uploads[count:]):
-                self._reach.escape(array)
-                if _content(array) != before:
-                    raise UnprovenError(f"it changes {self._reach.guards.path(array)}")
+                self._watch.give_up(array, before)
+
+
+def _goes_by_class(classes: Any) -> bool:
+    """Whether `isinstance` looks no further than at an object's class, as a protocol would."""
+    if type(classes) in (tuple, types.UnionType):
+        return all(map(_goes_by_class, get_args(classes) or classes))
+    return type(classes) in (type, abc.ABCMeta)
 
 
 def _content(array: NDArray[Any]) -> bytes:

@@ -74,7 +74,8 @@ class _Jitted:
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         is_method = instance is not None and hasattr(type(self.__wrapped__), "__get__")
-        return MethodType(self, instance) if is_method else self
+        is_static = isinstance(self.__wrapped__, staticmethod)
+        return MethodType(self, instance) if is_method and not is_static else self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A function goes by its name. A copy of a method or a model gets a `jit` of its own."""
@@ -135,7 +136,9 @@ class _Jitted:
                 del trace, proof, returned  # They would keep tensors from being updated in place.
                 used = [variant for variant in self._variants if variant.is_used]
                 fresh = [variant for variant in self._variants if not variant.is_used]
-                kept = [*fresh[: _PATIENCE - 1], *used[:MAX_RECORDINGS]]
+                # Each is checked at every call, so drop those that no cycle of calls comes back to.
+                room = _PATIENCE - 1 if self._misses <= MAX_RECORDINGS else 0
+                kept = [*fresh[:room], *used[:MAX_RECORDINGS]]
                 self._variants, self._obstacle = [_Variant(key, check, replay), *kept], ""
                 return replay.run(found)
         del proof

@@ -19,7 +19,6 @@ from uopc.tensor.jitting.replay import Bound, Replay
 from uopc.tensor.jitting.tracing import Cell, Found, Result, Trace
 from uopc.tensor.jitting.trust import UnprovenError
 from uopc.tensor.modes import modes
-from uopc.tensor.tensor import Tensor
 from uopc.tensor.values import DERIVED, LEAF
 
 
@@ -48,7 +47,7 @@ class Proof:
         """The check, the replay, and what the check finds for this call. Or `UnprovenError`."""
         trace, reach = self._trace, self._reach
         for upload in trace.uploads:
-            if id(upload.value.data) in trace.looked_at:
+            if id(upload.value.data) in trace.looked_at or reach.may_have_changed(upload.array):
                 self._watch.attempt(reach.escape, upload.array)
         if self._watch.failure is not None:
             raise UnprovenError(self._watch.failure)
@@ -109,7 +108,9 @@ class Proof:
 
     def _require_simple(self, tensor: Handle, what: str) -> None:
         """A replay makes its tensors from their elements and their histories alone."""
-        is_simple = type(tensor) is Tensor and tensor._value.role != LEAF and tensor._grad is None
+        slots = [vars(cls).get("__slots__") for cls in type(tensor).__mro__ if cls is not Handle]
+        has_attributes = getattr(tensor, "__dict__", None) or any(slots)
+        is_simple = not has_attributes and tensor._value.role != LEAF and tensor._grad is None
         if not (is_simple and self._trace.is_born(tensor)):
             raise UnprovenError(f"it {what} that is more than a new result")
 

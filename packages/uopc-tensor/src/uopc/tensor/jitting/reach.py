@@ -12,12 +12,15 @@ check.
 
 from __future__ import annotations
 
+import abc
+import gc
 import keyword
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from uopc.tensor.handle import Handle
 from uopc.tensor.jitting import trust
@@ -31,6 +34,7 @@ UNKNOWN: Final = object()
 MAX_ARRAY_BYTES: Final = 4 << 20
 _ARRAY_FIELDS: Final = ("shape", "dtype", "ndim", "size", "base")
 _TRANSPARENT: Final = frozenset([*PARTS, type, types.FunctionType, np.ndarray])
+_VIEWS: Final = (type({}.values()), type({}.items()))
 
 
 class Reach:
@@ -108,6 +112,8 @@ class Reach:
         if is_plain(owner) or (is_state and trust.native_base(kind) not in _TRANSPARENT):
             self.escape(owner)
             return UNKNOWN
+        if kind is dict and name in ("get", "items", "values"):
+            return getattr(owner, name)
         own = _attributes(owner)
         if is_state and self._is_stored(owner, name):
             return self._stored(owner, name)
@@ -192,6 +198,26 @@ class Reach:
             return owner[key]
         return self._read(owner, "{0}[{1}]", f"[{key!r:.40}]", key)
 
+    def has(self, owner: Any, key: Any) -> bool | None:
+        """`key in owner`, or None if more than a look-up happens. Nothing escapes."""
+        if type(owner) is not dict or not is_plain(key):
+            return None
+        if self.guards.knows(owner):
+            self.guards.keep(owner, "{1} in {0}", "whether {} has a key that it looks up", key)
+        return key in owner
+
+    def spill(self, container: Any) -> list[NDArray[Any]]:
+        """Let all in a sequence or in a view of a dict escape, but the arrays. Returns those."""
+        kind = type(container)
+        owner = gc.get_referents(container)[0] if kind in _VIEWS else container
+        is_open = kind in (list, tuple) or (kind in _VIEWS and type(owner) is dict)
+        is_batch = is_open and np.ndarray in map(type, _contents(owner, type(owner)))
+        if not is_batch or (items := self.items(owner)) is None:
+            self.escape(container)
+            return []
+        self.escape(*[item for item in items if type(item) is not np.ndarray])
+        return [item for item in items if type(item) is np.ndarray]
+
     def items(self, owner: Any) -> list[Any] | None:
         """All that a tuple, a list or a dict holds. None for any other object."""
         base = trust.native_base(type(owner))
@@ -246,6 +272,11 @@ class Reach:
         """Whether an object is older than the call, and all that was read of it has been seen."""
         return self.guards.knows(value) and id(value) not in self._escaped
 
+    def may_have_changed(self, array: NDArray[Any]) -> bool:
+        """Whether an array shares memory with one that has escaped."""
+        others = [each for each in self._escaped.values() if type(each) is np.ndarray]
+        return any(np.may_share_memory(array, other) for other in others)
+
     def reflect(self) -> None:
         """Allow for any attribute of any object that escapes."""
         if not self._reflects:
@@ -282,6 +313,8 @@ class Reach:
                 self.escape(*value.values())
             elif kind is types.MethodType:
                 self.escape(value.__self__, value.__func__)
+            elif kind in _VIEWS or kind is types.BuiltinFunctionType:
+                self.escape(*[each for each in gc.get_referents(value) if type(each) is dict])
 
     def _open(self, value: Any) -> None:
         """Guard what native code can read of an object, and let that escape."""
@@ -297,7 +330,7 @@ class Reach:
             self.guards.keep(value, "{0}.tobytes()", "the content of {}")
         elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
             self.guards.keep(value, "{0}.__name__", "{}")
-            self.attribute(self._read(value, "{0}.__self__", ""), value.__name__)
+            self.escape(self.attribute(self._read(value, "{0}.__self__", ""), value.__name__))
         elif kind in (property, staticmethod, classmethod) or _is_untrusted_function(value):
             for part in ("fget", "fset", "fdel", "__func__"):  # These cannot be assigned.
                 self.guards.pin(function := getattr(value, part, None), self.guards.path(value))
@@ -313,9 +346,7 @@ class Reach:
             if _attributes(value) is not None:
                 self.guards.keep(value, "tuple({0}.__dict__)", "the list of {}'s attributes")
             # One line guards any number of plain items.
-            is_mixed = base in (tuple, list, dict) and not all(
-                map(is_plain, _contents(value, base))
-            )
+            is_mixed = base in (tuple, list, dict) and not is_plain(_contents(value, base))
             if is_mixed and (items := self.items(value)) is not None:
                 self.escape(*items)
             else:
@@ -323,6 +354,9 @@ class Reach:
 
     def _open_class(self, cls: type) -> None:
         self.escape(type(cls))
+        if issubclass(type(cls), abc.ABCMeta):
+            self.guards.pin(abc, "abc")
+            self.guards.keep(abc, "{0}.get_cache_token()", "the number of registered subclasses")
         for base in cls.__mro__:
             if trust.is_native(base) or trust.is_trusted(trust.module_of(base)):
                 self.use(f"{base.__module__}.{base.__name__}")
@@ -387,6 +421,5 @@ def _has_field(field: Any, owner: object) -> bool:
     return True
 
 
-def _contents(value: Any, base: Any) -> Iterable[Any]:
-    contents: Iterable[Any] = dict.values(value) if base is dict else base.__iter__(value)
-    return contents
+def _contents(value: Any, base: Any) -> tuple[Any, ...]:
+    return tuple(dict.values(value) if base is dict else base.__iter__(value))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from uopc.ir import DType
 from uopc.tensor import arrays
 from uopc.tensor.devices import device_name
-from uopc.tensor.handle import ASSIGNED, mark_view
+from uopc.tensor.handle import ASSIGNED, Handle, mark_view
 from uopc.tensor.history import expire
 from uopc.tensor.jitting import trees
 from uopc.tensor.jitting.histories import Histories
@@ -18,7 +18,6 @@ from uopc.tensor.jitting.tracing import Found, Recording, Result
 from uopc.tensor.plans import plan_for
 from uopc.tensor.randomness import COUNTER, STATES
 from uopc.tensor.realize import ALONE, realize, realize_assigned, references
-from uopc.tensor.tensor import Tensor
 from uopc.tensor.values import DERIVED, LEAF, LOCK, Kind, Value
 
 
@@ -57,7 +56,7 @@ class Replay:
         simple = keeps_roles and not self._histories
         self._recycler = Recycler(recording, plan, expired) if simple else None
         self._only_reads = simple and not (recording.writes or recording.gradients_set)
-        self._unwritten = set(range(len(roots))) - {write.root for write in recording.writes}
+        self._unwritten = recording.classes.keys() - {write.root for write in recording.writes}
         self._gradient_slots = {root: slot for slot, root in recording.gradients_set}
 
     def constants(self, found: list[Any]) -> list[Value]:
@@ -120,7 +119,7 @@ class Replay:
             if roots[root].role == LEAF:
                 roots[root].owner = weakref.ref(found[slot])
             changes.append((found[slot], "_value", roots[root]))
-        made = {root: Tensor._of(roots[root]) for root in self._unwritten}
+        made = {root: recording.classes[root]._of(roots[root]) for root in self._unwritten}
         for slot, gradient in recording.gradients_set:
             changes.append((found[slot], "_grad", None if gradient is None else made[gradient]))
         plan._run(recording.graph, inputs, outputs, numbers, changes)
@@ -129,7 +128,7 @@ class Replay:
                 expire(values[slot])
         return self._returned(found, outputs, made)
 
-    def _returned(self, found: list[Any], outputs: list[Any], made: dict[int, Tensor]) -> Any:
+    def _returned(self, found: list[Any], outputs: list[Any], made: dict[int, Handle]) -> Any:
         returned = self.recording.returned
         if type(returned) is Result:
             return self._filled(returned, found, outputs, made)
@@ -138,7 +137,7 @@ class Replay:
         )
 
     def _filled(
-        self, leaf: Result | Found, found: list[Any], outputs: list[Any], made: dict[int, Tensor]
+        self, leaf: Result | Found, found: list[Any], outputs: list[Any], made: dict[int, Handle]
     ) -> Any:
         if isinstance(leaf, Found):
             return found[leaf.index]
@@ -146,7 +145,8 @@ class Replay:
             return found[self._gradient_slots[leaf.root]]._grad
         if (tensor := made.get(leaf.root)) is None:
             kind, role, expired, place = self._roots[leaf.root]
-            tensor = made[leaf.root] = Tensor._of(_new_value(kind, role, expired, outputs[place]))
+            value = _new_value(kind, role, expired, outputs[place])
+            tensor = made[leaf.root] = self.recording.classes[leaf.root]._of(value)
         if leaf.base is not None:
             mark_view(tensor, self._filled(leaf.base, found, outputs, made))
         return tensor

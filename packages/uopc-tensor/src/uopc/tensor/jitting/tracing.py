@@ -56,6 +56,7 @@ class Recording:
     writes: list[Write]
     gradients_set: list[tuple[int, int | None]]  # a slot, and the root of its gradient
     returned: Any
+    classes: dict[int, type[Handle]]  # of each root that is a tensor
     draws: list[tuple[int, int]]  # the slot of each key, and how far it is from the first
     drawn: int
     final_seed: int | None
@@ -93,6 +94,7 @@ class Trace:
         self._born: dict[int, weakref.ref[Handle]] = {}
         self._shadows: dict[int, Cell] = {}
         self._roots: dict[Value, int] = {}
+        self._classes: dict[int, type[Handle]] = {}
         for argument in arguments:
             self.local(argument)
 
@@ -160,7 +162,9 @@ class Trace:
 
     def root(self, handle: Handle) -> int:
         """The number of a tensor's value among those that the recording computes."""
-        return self._roots.setdefault(self.local(handle)._value, len(self._roots))
+        root = self._roots.setdefault(self.local(handle)._value, len(self._roots))
+        self._classes[root] = type(handle)
+        return root
 
     def recording(self, returned: Any) -> Recording:
         """`returned` is what the function gave, with `Result` and `Found` in place of objects."""
@@ -193,6 +197,7 @@ class Trace:
             writes=writes,
             gradients_set=gradients,
             returned=returned,
+            classes=self._classes,
             draws=[(slot, value.data) for slot, value in enumerate(numbers) if value in keys],
             drawn=len(keys),
             final_seed=self.state,

@@ -35,7 +35,7 @@ _TRUSTED: Final = re.compile(
     r"(uopc\.(tensor|ir|lower|runtime|onnx|distributed)|numpy|(collections\.)?abc|typing)\b"
 )
 _PURE: Final = re.compile(
-    r"_?(builtins|c?math|operator|(iter|func)tools|collections|types|weakref|re|numpy)\b"
+    r"_?(builtins|c?math|operator|(iter|func)tools|collections|bisect|types|weakref|re|numpy)\b"
 )
 # What trusted code calls in turn.
 _LIBRARIES: Final = sys.stdlib_module_names | {"cffi", "pycparser", "onnx", "google", "ml_dtypes"}
@@ -50,6 +50,7 @@ _IMPURE: Final = re.compile(
 # What reads attributes by names that the bytecode does not show.
 _REFLECTIVE: Final = re.compile(
     r"builtins\.((get|has|set|del)attr|vars|dir)$|_?operator\.(attrgetter|methodcaller)$"
+    r"|typing\.__instancecheck__$"
     r"|builtins\.\w+\.(__(getattribute|[sd]e[tl]attr|reduce|reduce_ex|getstate)__|format(_map)?)$"
     r"|uopc\.tensor\.walk\.survey$"
 )
