@@ -204,6 +204,8 @@ class _Frame:
         below, top = [UNKNOWN, UNKNOWN, *stack[-2:]][-2:]
         if op.endswith("_DEREF") and name in frame.f_code.co_freevars:
             reach.use_cell(name)
+            if op != "LOAD_DEREF":
+                reach.overwrite(frame.f_locals.get(name))
         if op == "LOAD_CONST":
             stack.append(name)
         elif op == "LOAD_DEREF":
@@ -248,9 +250,11 @@ class _Frame:
             stack.append(self.call(function, items or [], named))
         else:
             if op in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-                reach.use_global(frame, name)
-            elif op in ("STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR"):
-                reach.attribute(UNKNOWN if op == "LOAD_SUPER_ATTR" else top, name)
+                reach.overwrite(reach.use_global(frame, name))
+            elif op in ("STORE_ATTR", "DELETE_ATTR"):
+                reach.overwrite(reach.attribute(top, name))
+            elif op == "LOAD_SUPER_ATTR":
+                reach.attribute(UNKNOWN, name)
             elif op == "MATCH_CLASS":
                 reach.reflect()
             elif instruction.opcode in _NAMING or op == "LOAD_BUILD_CLASS":

@@ -26,7 +26,7 @@ from uopc.tensor.jitting.trust import MISSING, UnprovenError, is_plain
 MAX_PLACES: Final = 100_000
 _PATH_WIDTH: Final = 120
 # These cannot change, and are made anew by some ways of reading them.
-_WRAPPERS: Final = (tuple, slice, MethodType)
+WRAPPERS: Final = (tuple, slice, MethodType)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -165,7 +165,7 @@ class Guards:
         if isinstance(now, Miss):
             raise UnprovenError(f"it changes Python state: {check.explain(now)}")
         for value, variable, path in self._places.values():
-            if now.get(variable, value) is not value and type(value) not in _WRAPPERS:
+            if now.get(variable, value) is not value and type(value) not in WRAPPERS:
                 raise UnprovenError(f"it changes Python state: {path} is another object")
         return check
 
@@ -189,8 +189,7 @@ class Guards:
             self._places[id(value)] = _Place(value, variable, path)
             if not trust.counts_by_identity(value):
                 test = f"type{got} is {self._constant(kind)}{self._layout(value, variable)}"
-                if kind not in _WRAPPERS:
-                    self._distinct[kind].append(variable)
+                self._distinct[kind].append(variable)
             elif kind.__weakrefoffset__ and not trust.is_permanent(value):
                 test = f"{got} is {self._constant(weakref.ref(value))}() is not None"
             else:

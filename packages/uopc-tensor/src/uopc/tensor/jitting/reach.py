@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 
 from uopc.tensor.handle import Handle
 from uopc.tensor.jitting import trust
-from uopc.tensor.jitting.guards import Guards
+from uopc.tensor.jitting.guards import WRAPPERS, Guards
 from uopc.tensor.jitting.trust import FIELDS, MISSING, PARTS, UnprovenError, is_plain
 from uopc.tensor.tensor import Tensor
 
@@ -34,7 +34,7 @@ UNKNOWN: Final = object()
 MAX_ARRAY_BYTES: Final = 4 << 20
 _ARRAY_FIELDS: Final = ("shape", "dtype", "ndim", "size", "base")
 _TRANSPARENT: Final = frozenset([*PARTS, type, types.FunctionType, np.ndarray])
-_VIEWS: Final = (type({}.values()), type({}.items()))
+_VIEWS: Final[tuple[type, ...]] = (type({}.values()), type({}.items()))
 
 
 class Reach:
@@ -267,6 +267,11 @@ class Reach:
 
     def escape(self, *values: Any) -> None:
         self._waiting += values
+
+    def overwrite(self, old: object) -> None:
+        """Allow for a store in place of `old`. Only its parts tell one tuple from the next."""
+        if type(old) in WRAPPERS:
+            self.escape(old)
 
     def is_intact(self, value: object) -> bool:
         """Whether an object is older than the call, and all that was read of it has been seen."""
