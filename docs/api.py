@@ -15,7 +15,7 @@ SOURCES = sorted(PAGE.resolve().parents[1].glob("packages/*/src"))
 MODULES = (
     *("tensor", "nn", "models", "onnx", "onnx.backend", "distributed"),
     *("ir", "ir.analysis", "ir.interpreter", "ir.abi", "ir.abi.runtime", "ir.abi.storage"),
-    *("lower", "runtime.cpu", "runtime.cuda"),
+    *("lower", "lower.explain", "runtime.cpu", "runtime.cuda"),
 )
 # Classes that users get from a function, and never make or import.
 RETURNED = {"tensor": ["plans.Plan"]}

@@ -15,7 +15,6 @@ from uopc.ir import AddrSpace, AxisType, Ops, UOp, UOpError, dtypes, range_, run
 from uopc.ir.abi import Target
 from uopc.ir.interpreter import interpret
 from uopc.lower import lower
-from uopc.lower.gpu import limits
 
 SIMULATOR = TOOLCHAINS["cuda-sim"]
 H100 = Target(isa="sm_90", fma=True, threads=132, shared_bytes=227 << 10)
@@ -56,12 +55,18 @@ def test_a_part_that_starts_off_16_bytes_is_not_stored_as_vectors():
     assert any("load_f32x4(&in" in kernel.src for kernel in checked(joined))
 
 
-def test_rows_are_not_fused_beyond_the_arguments_that_a_kernel_can_take(monkeypatch):
+def test_rows_are_not_fused_beyond_the_arguments_that_a_kernel_can_take():
     a, b, c, d, e, f = (buffer(slot, 4, 8) for slot in range(6))
     result = softmax(softmax(a + b + c) + d + e + f)
     assert [len(kernel.arguments) for kernel in lower(result, H100).kernels] == [7]
-    monkeypatch.setattr(limits, "MAX_ARGUMENTS", 6)
-    assert max(len(kernel.arguments) for kernel in checked(result)) <= 6
+    assert max(len(kernel.arguments) for kernel in checked(result, max_arguments=6)) <= 6
+
+
+def test_shared_memory_makes_a_target_a_gpu():
+    assert Target(shared_bytes=1 << 16) == Target(kind="gpu", shared_bytes=1 << 16)
+    assert "__global__" in lower(buffer(0, 64) + 1, Target(kind="gpu")).kernels[0].src
+    with pytest.raises(ValueError, match='kind must be "cpu" or "gpu"'):
+        Target(kind="tpu")
 
 
 def test_transpositions_of_any_rank():

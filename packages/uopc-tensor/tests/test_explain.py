@@ -13,7 +13,7 @@ import pytest
 from uopc import nn
 from uopc.ir import UOp, dtypes, parse, range_, sink
 from uopc.lower import Options, lower
-from uopc.lower.explain.account import account
+from uopc.lower.explain.decisions import account
 from uopc.tensor import Tensor, custom_kernel, explain, jit, operations, plan, plans, settings
 from uopc.tensor.devices import installed_devices, open_device
 

@@ -2,5 +2,6 @@
 
 from uopc.lower.options import Options
 from uopc.lower.pipeline import lower
+from uopc.lower.search import Measure
 
-__all__ = ["Options", "lower"]
+__all__ = ["Measure", "Options", "lower"]

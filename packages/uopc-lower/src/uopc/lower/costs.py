@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable
 from typing import Final
 
-from uopc.ir import ELEMENTWISE, TRANSCENDENTAL, Ops, UOp
+from uopc.ir import ELEMENTWISE, TRANSCENDENTAL, Ops, UOp, dtypes
+from uopc.ir.abi import Costs, Target
 
 _INSTRUCTIONS: Final = (
     dict.fromkeys(ELEMENTWISE | {Ops.PAD, Ops.UNWINDOW}, 1)
@@ -17,8 +18,6 @@ _INSTRUCTIONS: Final = (
 )
 
 CACHE_LINE: Final = 64
-# Handing work to another core costs about a microsecond. This many cycles are worth that.
-CYCLES_PER_CHUNK: Final = 6_000
 # Chunks for each thread: enough that a thread which starts late or runs slowly delays little.
 CHUNKS_PER_THREAD: Final = 8
 # Such a thread delays the rest by about this part of one chunk.
@@ -35,6 +34,11 @@ def size(node: UOp) -> int:
     return math.prod(node.shape)
 
 
+def is_narrow(node: UOp) -> bool:
+    """Whether the node is an i64 whose bounds fit an i32."""
+    return node.dtype is dtypes.i64 and dtypes.i32.min <= node.vmin <= node.vmax <= dtypes.i32.max
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -49,9 +53,14 @@ def lanes_for(length: int, most: int) -> int:
     return min(most, max(1 << (length - 1).bit_length(), 4))
 
 
-def chunk_count(cycles: float, threads: int) -> int:
+def row_bytes(target: Target) -> int:
+    """A GPU's shared memory for the rows of a row kernel. The rest is for its panels and sums."""
+    return target.shared_bytes * 2 // 3
+
+
+def chunk_count(cycles: float, threads: int, costs: Costs) -> int:
     """Into how many chunks to split work of this many cycles: 1, or a multiple of the threads."""
-    worthwhile = int(cycles / CYCLES_PER_CHUNK)
+    worthwhile = int(cycles / costs.chunk)
     if threads == 1 or worthwhile < 2:
         return 1
     if worthwhile < threads:

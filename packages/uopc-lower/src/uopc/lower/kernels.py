@@ -11,14 +11,9 @@ from typing import NamedTuple
 from uopc.ir import ELEMENTWISE, Ops, Shape, UOp
 from uopc.ir.abi import Argument, CheckArg, Kernel, Target
 from uopc.ir.analysis import memory_root, open_ranges
-from uopc.lower.cpu.choose import schedule
-from uopc.lower.cpu.partition import partition
-from uopc.lower.cpu.prefetch import prefetch
-from uopc.lower.cpu.transpose import transpose
-from uopc.lower.cpu.vectorize import vectorize
-from uopc.lower.emit.accumulate import accumulate
-from uopc.lower.emit.expand import expand
-from uopc.lower.emit.writer import Source, render
+from uopc.lower.cpu.choose import schedule_for_cpu
+from uopc.lower.cpu.kernels import to_c
+from uopc.lower.emit.writer import Source
 from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.gpu.kernels import to_cuda
 from uopc.lower.gpu.rows import schedule_for_gpu
@@ -71,30 +66,20 @@ def lower_kernel(
     variant: Variant | None = None,
 ) -> Lowered:
     """The passes that each kernel goes through."""
-    on_gpu = bool(target.shared_bytes)
+    on_gpu = target.kind == "gpu"
     if kernel.name is None:
         rows = rangeify(kernel)
         plain = passes.done("rangeify", rows.program())
         name, heading = _described(kernel, plain)
-        scheduler = schedule_for_gpu if on_gpu else schedule
+        scheduler = schedule_for_gpu if on_gpu else schedule_for_cpu
         program = passes.done("schedule", scheduler(rows, options, *(variant or Variant(target))))
     else:
         name = heading = c_name(kernel.name)
         program = plain = passes.done("normalize", normalize(kernel.graph, on_gpu=on_gpu))
     moved = sum([x.shape[0] * x.dtype.itemsize for x in plain.toposort() if x.op is Ops.BUFFER])
-    if on_gpu:
-        source = to_cuda(kernel, program, (name, heading), target, options, passes)
-        return Lowered(name, source, *_work(plain), moved)
-    program = passes.done("accumulate", accumulate(program, fma=target.fma and options.opt > 0))
-    if options.opt > 0 and kernel.name is None:
-        program = passes.done("transpose", transpose(program))
-        program = passes.done("prefetch", prefetch(program, target))
-    if options.opt > 0:
-        program = passes.done("partition", partition(program))
-    program = passes.done("vectorize", vectorize(program))
-    program = passes.done("expand", expand(program, fma=target.fma))
-    source = render(program, target, name, heading)
-    passes.done("render", program)
+    source = (to_cuda if on_gpu else to_c)(
+        kernel, program, (name, heading), target, options, passes
+    )
     return Lowered(name, source, *_work(plain), moved)
 
 

@@ -10,17 +10,18 @@ from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Tar
 from uopc.ir.analysis import limit, require_within_limits
 from uopc.lower.costs import size
 from uopc.lower.fusion.arena import plan_arena
-from uopc.lower.fusion.cut import Cut, Home, Place, cut, stored_slots
+from uopc.lower.fusion.cut import Cut, Home, Place, cut
 from uopc.lower.fusion.extract import ShapedKernel, extract
 from uopc.lower.fusion.fuse import Group, fuse
 from uopc.lower.fusion.order import order, update_in_place
+from uopc.lower.graph.calls import scalars_as_buffers, stored_slots
 from uopc.lower.graph.casts import defer_casts
 from uopc.lower.graph.crop import crop
 from uopc.lower.graph.prepare import prepare
 from uopc.lower.graph.recompute import recompute_products
 from uopc.lower.graph.spread import spread_reductions
 from uopc.lower.kernels import Lowered, c_name, lower_kernel, lower_kernel_once
-from uopc.lower.loops.handwritten import may_fail, scalars_as_buffers
+from uopc.lower.loops.handwritten import may_fail
 from uopc.lower.options import Options
 from uopc.lower.passes import Observer, Passes
 from uopc.lower.search import Candidates, Measure
@@ -162,7 +163,7 @@ def _kernelize(
     if options.opt > 0:
         prepared = passes.done("recompute", recompute_products(prepared, passes.images()))
         prepared = passes.done("spread", spread_reductions(prepared, target, passes.images()))
-        if target.shared_bytes:
+        if target.kind == "gpu":
             prepared = passes.done("casts", defer_casts(prepared, passes.images()))
     writes = cut(prepared, options)
     results = writes.results[: len(graph.src)]
@@ -170,7 +171,7 @@ def _kernelize(
     for index, home in enumerate(results):
         home.region, home.index = Region.OUTPUT, index
     groups = fuse(writes, target, options)
-    reuses = update_in_place(writes, groups, donated)
+    reuses = update_in_place(writes, groups, donated, may_fail)
     needed = set(writes.results)
     for group in groups:
         # A scatter or a loop program also reads what was in the homes that it writes.

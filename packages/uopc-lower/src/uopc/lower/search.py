@@ -12,15 +12,15 @@ from typing import Final, overload
 
 from uopc.ir import Ops
 from uopc.ir.abi import Argument, Layout, Output, Program, Region, Target
-from uopc.lower.fusion.cut import stored_slots
 from uopc.lower.fusion.extract import ShapedKernel
+from uopc.lower.graph.calls import stored_slots
 from uopc.lower.kernels import Lowered, Variant, lower_kernel_once
 from uopc.lower.options import Options
 
 _RUNNERS_UP: Final = 5
 
-# Given the candidates for each kernel, the default first, it returns the position of each winner.
 Measure = Callable[[Sequence[Sequence[Program]]], Sequence[int]]
+"""Given the candidates for each kernel, the default first, it returns each winner's position."""
 
 
 class Candidates(Sequence[Program]):

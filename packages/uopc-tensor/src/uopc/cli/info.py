@@ -52,7 +52,7 @@ def _device(name: str) -> None:
 
 
 def _target(target: Target) -> dict[str, str]:
-    if target.shared_bytes:
+    if target.kind == "gpu":
         shared = f"{target.shared_bytes >> 10} KiB of shared memory a block"
         return {"target": f"{target.isa}: {target.threads} multiprocessors, {shared}"}
     vectors = f"{target.registers} vector registers of {target.vector_bytes * 8} bits"

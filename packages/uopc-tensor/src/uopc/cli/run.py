@@ -87,7 +87,7 @@ def run(arguments: Namespace) -> None:
 def _host_bytes(program: Program) -> int:
     layouts = [*program.inputs, *[x.layout for x in program.outputs if x.reuses is None]]
     scratch = max([kernel.scratch_bytes for kernel in program.kernels], default=0)
-    working = 0 if program.target.shared_bytes else program.arena_bytes + scratch
+    working = 0 if program.target.kind == "gpu" else program.arena_bytes + scratch
     return working + sum([layout.nbytes for layout in layouts if layout])
 
 

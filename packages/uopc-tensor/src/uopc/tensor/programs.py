@@ -16,8 +16,7 @@ import uopc.lower
 from uopc.ir import UOp
 from uopc.ir.abi import Device, Program
 from uopc.ir.abi.storage import digest
-from uopc.lower import Options
-from uopc.lower.search import Measure
+from uopc.lower import Measure, Options
 from uopc.tensor.config import current
 
 

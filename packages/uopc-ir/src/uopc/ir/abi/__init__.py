@@ -19,7 +19,17 @@ memory. Each thread's own arrays take `scratch_bytes`.
 """
 
 from uopc.ir.abi.device import Buffer, CompileError, Device, DeviceOptions, Executable, HostBuffer
-from uopc.ir.abi.program import ALIGNMENT, Argument, Kernel, Layout, Output, Program, Region, Target
+from uopc.ir.abi.program import (
+    ALIGNMENT,
+    Argument,
+    Costs,
+    Kernel,
+    Layout,
+    Output,
+    Program,
+    Region,
+    Target,
+)
 from uopc.ir.dtype import DType, Number, dtypes
 from uopc.ir.ops import CHECK_ERRORS, CheckArg
 
@@ -30,6 +40,7 @@ __all__ = [
     "Buffer",
     "CheckArg",
     "CompileError",
+    "Costs",
     "DType",
     "Device",
     "DeviceOptions",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import ClassVar, Literal
 
 from uopc.ir.dtype import DType
 from uopc.ir.ops import CheckArg
@@ -12,16 +13,41 @@ ALIGNMENT = 64  # A cache line, and the widest vector.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Target:
-    """What lowering needs to know about a machine.
+class Costs:
+    """The constants by which lowering compares schedules. A time is in cycles of one core.
 
-    `isa` selects the compiler builtins that generated code may use: "avx512", "avx2", "sse2" or
-    "neon". "generic" uses none, so it builds anywhere with any `vector_bytes`.
-
-    A GPU is a target with `shared_bytes`, the most shared memory that a block can have. Its `isa`
-    is an architecture such as "sm_90", and its `threads` are its multiprocessors.
+    The defaults suit a core that starts two loads or two arithmetic instructions a cycle.
     """
 
+    load: float = 0.5
+    store: float = 1.0
+    instruction: float = 0.4
+    latency: float = 4.0  # of an addition or a fused multiply-add
+    loop_entry: float = 3.0
+    across_lanes: float = 6.0  # to combine the lanes of a vector
+    shuffled_load: float = 2.5
+    gathered_lane: float = 0.9
+    scattered_lane: float = 1.5
+    from_second_level: float = 0.15  # more, for a vector that comes from that cache
+    from_beyond: float = 1.5  # and for one that comes from further away
+    bytes_per_cycle: float = 24  # from the outer caches
+    chunk: float = 6_000  # the work that repays the microsecond of handing it to another core
+    blocks_per_processor: int = 4  # what a GPU's multiprocessor needs to hide memory's latency
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What lowering needs to know about a machine, whose `kind` is "cpu" or "gpu".
+
+    On a CPU, `isa` selects the compiler builtins that generated code may use: "avx512", "avx2",
+    "sse2" or "neon". "generic" uses none, so it builds anywhere with any `vector_bytes`.
+
+    On a GPU, `isa` is an architecture such as "sm_90", and `threads` are its multiprocessors.
+    `shared_bytes` is the most shared memory that a block can have. Only a GPU has any, so giving
+    it sets the kind. `max_arguments` is how many arrays a GPU's kernel can take.
+    """
+
+    kind: Literal["cpu", "gpu"] = "cpu"
     isa: str = "generic"
     vector_bytes: int = 16
     registers: int = 16
@@ -30,6 +56,18 @@ class Target:
     l2_bytes: int = 512 << 10
     threads: int = 1
     shared_bytes: int = 0
+    max_arguments: int = 32764 // 8  # Parameters have so many bytes, from CUDA 12.1 on.
+    costs: Costs = Costs()
+
+    # These are the same on every GPU.
+    warp_threads: ClassVar[int] = 32
+    access_bytes: ClassVar[int] = 16  # the widest load or store
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("cpu", "gpu"):
+            raise ValueError(f'Target: kind must be "cpu" or "gpu", got {self.kind!r}')
+        if self.shared_bytes:
+            object.__setattr__(self, "kind", "gpu")
 
 
 class Region(Enum):

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from uopc.ir import Ops, UOp, UOpError
 from uopc.ir.analysis import memory_root
-from uopc.lower.cpu.vectorize import broadcast_scalar, prefix_count
 from uopc.lower.emit.expressions import SUM, TIGHT, Code, lanes_of
 from uopc.lower.emit.intrinsics import Intrinsics
+from uopc.lower.emit.vectors import broadcast_scalar, prefix_count
 from uopc.lower.loops.indices import TRUE, gate_of
 
 

@@ -14,14 +14,14 @@ from uopc.lower.cpu.streams import stream_choices
 from uopc.lower.cpu.traits import Setting, Traits
 from uopc.lower.loops.apply import apply
 from uopc.lower.loops.nests import LoopNest, RowKernel, chain
-from uopc.lower.loops.schedule import Choice, Loop, Schedule, blocked, threaded
+from uopc.lower.loops.schedule import Choice, Schedule, plain, threaded
 from uopc.lower.options import Options
 
 # A search tries no schedule that is expected to take this many times as long as the best.
 _HOPELESS: Final = 2
 
 
-def schedule(kernel: RowKernel, options: Options, target: Target, rank: int = 0) -> UOp:
+def schedule_for_cpu(kernel: RowKernel, options: Options, target: Target, rank: int = 0) -> UOp:
     """The kernel as a loop program that may still hold STAGE, REDUCE and VECTOR ranges."""
     ranges = [node for nest in kernel.nests for node in nest.nodes if node.op is Ops.RANGE]
     first_idx = 1 + max([loop.arg.idx for loop in (*ranges, *kernel.rows)], default=-1)
@@ -36,15 +36,6 @@ def schedule(kernel: RowKernel, options: Options, target: Target, rank: int = 0)
         return by_rows(kernel, target, first_idx, pick)
     setting = Setting(target, target.threads if len(kernel.nests) == 1 else 1)
     return chain(apply(nest, pick(nest, setting), first_idx) for nest in kernel.nests)
-
-
-def plain(nest: LoopNest) -> Schedule:
-    """Scalar loops in the graph's own order. Only a long float sum is changed, into blocks."""
-    loops = list(map(Loop, nest.axes))
-    for reduction in nest.reductions:
-        own = list(map(Loop, reduction.src[1:]))
-        loops += blocked(own) if reduction.dtype.is_float and reduction.arg.op is Ops.ADD else own
-    return Schedule(tuple(loops))
 
 
 def choices(nest: LoopNest, setting: Setting) -> list[Choice]:

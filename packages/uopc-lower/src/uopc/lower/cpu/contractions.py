@@ -17,17 +17,7 @@ from typing import Final, NamedTuple
 from uopc.ir import AxisType, Ops, UOp
 from uopc.lower.costs import CACHE_LINE, LATE_SHARE, ceil_div, chunk_count, even_share, lanes_for
 from uopc.lower.cpu.streams import summing_loops
-from uopc.lower.cpu.traits import (
-    FROM_SECOND_LEVEL,
-    INSTRUCTION,
-    LATENCY,
-    LOAD,
-    STORE,
-    Part,
-    Traits,
-    transposing,
-    volume,
-)
+from uopc.lower.cpu.traits import Part, Traits, transposing, volume
 from uopc.lower.loops.indices import extent
 from uopc.lower.loops.schedule import MAX_TERMS, Choice, Loop, Pack, Schedule, blocked, tiled
 
@@ -36,7 +26,6 @@ _MAX_TILE_ROWS: Final = 14
 _TILES_CONSIDERED: Final = 4
 # An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
 _MAX_UNROLLED_EPILOGUE: Final = 64
-_BYTES_PER_CYCLE: Final = 24  # from the outer caches
 # What a step of a tile loses to each row of the narrow operand that has cache lines of its own,
 _ROW_STREAM: Final = 0.06
 _FAR_SCALARS: Final = 1.0  # and to a narrow operand that has new lines for every step
@@ -100,7 +89,11 @@ def _pack_cycles(traits: Traits, wide: Part, tile: _Tile) -> float:
     """What it costs to pack all of the wide operand once."""
     counts = _counts(traits, tile)
     tiles = math.prod(n for axis, n in counts.items() if axis in wide.axes)
-    each = wide.cycles(tile.axis, traits.lanes(tile.axis), walk=traits.summed[-1]) + STORE + 1
+    each = (
+        wide.cycles(tile.axis, traits.lanes(tile.axis), walk=traits.summed[-1])
+        + traits.costs.store
+        + 1
+    )
     return (
         tiles
         * tile.vectors
@@ -120,11 +113,11 @@ def _summing_loops(traits: Traits, narrow: Part, tile: _Tile) -> tuple[list[Loop
     """
     accumulators, axes = tile.rows * tile.vectors * tile.copies, list(traits.summed)
     if 3 * accumulators <= traits.target.registers:
-        return summing_loops(axes, accumulators / 2)
+        return summing_loops(traits, axes, accumulators / 2)
     if narrow.stride(axes[-1]) < narrow.stride(tile.row_axis) * tile.rows:
         is_window = narrow.stride(tile.row_axis) < narrow.stride(axes[-1]) * extent(axes[-1])
         axes[-2:] = axes[-2:][:: -1 if is_window else 1]
-    return summing_loops(axes, math.inf)
+    return summing_loops(traits, axes, math.inf)
 
 
 def _turns(traits: Traits, tile: _Tile) -> bool:
@@ -139,7 +132,7 @@ def _epilogue_cycles(traits: Traits, tile: _Tile) -> float:
     if not _turns(traits, tile):
         return traits.epilogue.cycles(tile.axis, lanes)
     swapped = lanes_for(tile.rows, lanes)
-    each = traits.epilogue.cycles(tile.row_axis, swapped) + transposing(swapped)
+    each = traits.epilogue.cycles(tile.row_axis, swapped) + transposing(swapped, traits.costs)
     return each * lanes * ceil_div(tile.rows, swapped) / tile.rows
 
 
@@ -153,17 +146,17 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float
     """For adding one term to each accumulator of a tile."""
     lanes, vectors = traits.lanes(tile.axis), tile.vectors * tile.copies
     products = tile.rows * vectors / 2
-    vector, extra = LOAD, tile.rows * narrow.instructions * INSTRUCTION
+    vector, extra = traits.costs.load, tile.rows * narrow.instructions * traits.costs.instruction
     if not tile.packed:
         vector = wide.cycles(tile.axis, lanes)
-        extra += vectors * (vector - LOAD * len(wide.accesses))
-        vector += LOAD * bool(extent(tile.axis) % (tile.vectors * lanes))
+        extra += vectors * (vector - traits.costs.load * len(wide.accesses))
+        vector += traits.costs.load * bool(extent(tile.axis) % (tile.vectors * lanes))
         if _jumps(traits, wide):
-            vector, extra = vector + 3 * LOAD, extra + vectors * LOAD
+            vector, extra = vector + 3 * traits.costs.load, extra + vectors * traits.costs.load
     loads = vectors * vector + tile.rows * narrow.cycles()
-    step = max(products + extra, loads, 1.25 * LATENCY) + 0.15 * loads
+    step = max(products + extra, loads, 1.25 * traits.costs.latency) + 0.15 * loads
     if volume(traits.summed) * vectors * traits.target.vector_bytes > traits.target.l1_bytes:
-        step += vectors * FROM_SECOND_LEVEL
+        step += vectors * traits.costs.from_second_level
     if CACHE_LINE <= (apart := narrow.stride(tile.row_axis)) < math.inf:
         sets = Counter(row * apart % _WAY_BYTES // CACHE_LINE for row in range(tile.rows))
         step += tile.rows * _ROW_STREAM + products * (max(sets.values()) >= _WAYS)
@@ -175,7 +168,9 @@ def _tile_cycles(traits: Traits, parts: dict[UOp, Part], tile: _Tile) -> float:
     vectors, terms = tile.vectors * tile.copies, volume(traits.summed)
     step = _step_cycles(traits, wide, narrow, tile)
     overhead = _summing_loops(traits, narrow, tile)[1]
-    epilogue = tile.rows * vectors * (_epilogue_cycles(traits, tile) + 0.25) + 2 * LATENCY
+    epilogue = (
+        tile.rows * vectors * (_epilogue_cycles(traits, tile) + 0.25) + 2 * traits.costs.latency
+    )
     tiles = math.prod(_counts(traits, tile).values())
     return tiles * (terms * step + overhead + epilogue) + _pack_cycles(traits, wide, tile)
 
@@ -222,9 +217,12 @@ def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) 
     fits = max(budget // (depth * width * tile.copies * itemsize), 1)
 
     # More blocks of columns read the narrow operand again, and more blocks of rows pack again.
-    wanted, given = chunk_count(cycles, traits.threads), math.prod(counts[axis] for axis in outer)
+    wanted, given = (
+        chunk_count(cycles, traits.threads, traits.costs),
+        math.prod(counts[axis] for axis in outer),
+    )
     columns, row_counts = counts[tile.axis], [counts[axis] for axis in row_axes]
-    reread = given * volume(row_axes + traits.summed) * itemsize / _BYTES_PER_CYCLE
+    reread = given * volume(row_axes + traits.summed) * itemsize / traits.costs.bytes_per_cycle
     hoisted = traits.reuses(wide) > 1
     repack = 0 if hoisted else _pack_cycles(traits, wide, tile)
     used, options = min(wanted, traits.threads), []

@@ -14,15 +14,7 @@ from uopc.ir import UOp
 from uopc.ir.analysis import memory_root
 from uopc.lower.costs import ceil_div, even_share
 from uopc.lower.cpu.streams import finished
-from uopc.lower.cpu.traits import (
-    ACROSS_LANES,
-    FROM_SECOND_LEVEL,
-    LATENCY,
-    LOAD,
-    Part,
-    Traits,
-    volume,
-)
+from uopc.lower.cpu.traits import Part, Traits, volume
 from uopc.lower.loops.indices import extent
 from uopc.lower.loops.schedule import Choice, Loop, tiled
 
@@ -32,8 +24,6 @@ _MAX_COLUMNS: Final = 4
 # unless they are so close together as to look like one.
 _PAGE: Final = 4096
 _SHORT_ROW: Final = 256
-# The cycles that a vector takes more if it comes from beyond the second-level cache.
-_FROM_BEYOND: Final = 1.5
 
 
 def dot_choices(traits: Traits) -> Iterator[Choice]:
@@ -80,7 +70,7 @@ def _shares_pages(traits: Traits, part: Part, axis: UOp | None) -> bool:
 def _cycles(traits: Traits, axis: UOp, steps: dict[UOp, int], larger: Part) -> float:
     lanes, results = traits.lanes(axis), math.prod(steps.values())
     vectors = ceil_div(extent(axis), lanes)
-    masked = LOAD * bool(extent(axis) % lanes) / vectors
+    masked = traits.costs.load * bool(extent(axis) % lanes) / vectors
     loads = waits = 0.0
     for operand, part in traits.factors.items():
         count = math.prod(n for x, n in steps.items() if x in part.axes)
@@ -88,8 +78,10 @@ def _cycles(traits: Traits, axis: UOp, steps: dict[UOp, int], larger: Part) -> f
         nbytes = volume(traits.own_axes(part, larger) + traits.summed) * operand.dtype.itemsize
         if part is not larger and nbytes > traits.target.l1_bytes:
             is_near = nbytes <= traits.target.l2_bytes // 2
-            waits += count * (FROM_SECOND_LEVEL if is_near else _FROM_BEYOND)
-    step = max(results * (0.5 + masked), loads, LATENCY) + 0.2 * loads + waits
+            waits += count * (
+                traits.costs.from_second_level if is_near else traits.costs.from_beyond
+            )
+    step = max(results * (0.5 + masked), loads, traits.costs.latency) + 0.2 * loads + waits
     tiles = math.prod(ceil_div(extent(x), steps.get(x, 1)) for x in traits.parallel)
     summing = volume(traits.summed) // extent(axis) * (vectors * step + 1)
-    return tiles * (summing + results * (ACROSS_LANES + traits.epilogue.cycles()))
+    return tiles * (summing + results * (traits.costs.across_lanes + traits.epilogue.cycles()))

@@ -5,7 +5,7 @@ What passes between them stays in the cache, in scratch memory that holds one bl
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp
@@ -15,7 +15,7 @@ from uopc.lower.costs import CHUNKS_PER_THREAD, LATE_SHARE, ceil_div, chunk_coun
 from uopc.lower.cpu.traits import Part, Setting, volume
 from uopc.lower.loops.apply import Counters, apply
 from uopc.lower.loops.indices import ZERO, counter, extent, least, rebind
-from uopc.lower.loops.nests import LoopNest, RowKernel, chain
+from uopc.lower.loops.nests import LoopNest, RowKernel, chain, in_place, shares_an_operand
 from uopc.lower.loops.schedule import Loop, Schedule, threaded, trips
 from uopc.lower.loops.trim import trim
 
@@ -35,8 +35,12 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
     """The kernel as a loop program. `pick` schedules each nest for one block."""
     *outer, last = kernel.rows
     count = _block_rows(kernel, target)
-    cycles = volume(kernel.rows) * sum(map(_work, kernel.nests)) * 4 / target.vector_bytes
-    chunks, loops = chunk_count(cycles, target.threads), [*map(Loop, outer), Loop(last, count)]
+    work = sum([_work(nest, target) for nest in kernel.nests])
+    cycles = volume(kernel.rows) * work * 4 / target.vector_bytes
+    chunks, loops = (
+        chunk_count(cycles, target.threads, target.costs),
+        [*map(Loop, outer), Loop(last, count)],
+    )
     if chunks > volume(outer) and any(shares_an_operand(nest, last) for nest in kernel.nests):
         each = _blocks_per_chunk(kernel, count, min(chunks, target.threads))
         loops[:-1] = [Loop(axis, 1, AxisType.THREAD) for axis in outer]
@@ -75,31 +79,10 @@ def _blocks_per_chunk(kernel: RowKernel, block_rows: int, threads: int) -> int:
     return min([ceil_div(blocks, split) for split in splits], key=rows_of_slowest)
 
 
-def in_place(nests: Sequence[LoopNest]) -> list[LoopNest]:
-    """Let a map overwrite the scratch memory that it is the last to read, element by element."""
-    nests = list(nests)
-    for position in range(len(nests)):
-        nest, later = nests[position], nests[position + 1 :]
-        addresses = {x.src[0] for x in nest.accesses if x.src[0].src[0].op is Ops.ALLOC}
-        busy = {x for other in later for x in other.nodes if x.op is Ops.ALLOC}
-        earlier = {x for other in nests[:position] for x in other.nodes if x.op is Ops.ALLOC}
-        for store in () if nest.reductions else nest.body.src:
-            new, index = store.src[0].src
-            for old in sorted(earlier - busy, key=lambda memory: memory.arg.slot):
-                alike = new not in earlier and new.op is Ops.ALLOC and new.arg[1:] == old.arg[1:]
-                if alike and [x.src[1] for x in addresses if x.src[0] is old] == [index]:
-                    busy.add(old)
-                    nests[position:] = [
-                        LoopNest(x.axes, x.body.substitute({new: old})) for x in nests[position:]
-                    ]
-                    break
-    return nests
-
-
-def _work(nest: LoopNest) -> float:
+def _work(nest: LoopNest, target: Target) -> float:
     """Roughly the cycles of a nest for one row, with no vectors."""
     summed = [axis for reduction in nest.reductions for axis in reduction.src[1:]]
-    return volume([*nest.axes, *summed]) * Part(nest.nodes, nest).cycles()
+    return volume([*nest.axes, *summed]) * Part(nest.nodes, nest, target.costs).cycles()
 
 
 def _block_rows(kernel: RowKernel, target: Target) -> int:
@@ -116,14 +99,6 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
         return most  # Whole register tiles are worth more than the few rows that are repeated.
     even = ceil_div(extent(last), ceil_div(extent(last), most))
     return next((n for n in range(most, most * 5 // 8, -1) if extent(last) % n == 0), even)
-
-
-def shares_an_operand(nest: LoopNest, rows: UOp) -> bool:
-    """Whether the nest sums a product, with a matrix that all rows share."""
-    terms = [x.src[0] for x in nest.reductions if x.src[0].op is Ops.MUL]
-    loads = [x for term in terms for x in term.toposort() if x.op is Ops.LOAD]
-    shared = [x for x in loads if x.src[0].src[0].op is Ops.BUFFER and rows not in nest.accesses[x]]
-    return any(set(nest.axes) & nest.accesses[x].keys() for x in shared)
 
 
 def _pitch(memory: UOp) -> int:

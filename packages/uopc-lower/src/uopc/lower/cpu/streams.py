@@ -11,7 +11,7 @@ from typing import Final
 
 from uopc.ir import AxisType, UOp
 from uopc.lower.costs import CACHE_LINE, ceil_div, chunk_count
-from uopc.lower.cpu.traits import ACROSS_LANES, LATENCY, LOOP_ENTRY, Traits, volume
+from uopc.lower.cpu.traits import Traits, volume
 from uopc.lower.loops.indices import extent
 from uopc.lower.loops.schedule import Choice, Loop, Schedule, blocked, threaded, tiled
 
@@ -37,11 +37,11 @@ def stream_choices(traits: Traits) -> Iterator[Choice]:
 def finished(traits: Traits, loops: list[Loop], cycles: float, *, unroll: bool = True) -> Choice:
     """The choice, with its long sums blocked and its outer loops given to threads."""
     loops = blocked(loops) if traits.needs_blocks else loops
-    loops = threaded(loops, chunk_count(cycles, traits.threads))
+    loops = threaded(loops, chunk_count(cycles, traits.threads, traits.costs))
     return Choice(cycles, Schedule(tuple(loops), unroll_epilogue=unroll))
 
 
-def summing_loops(axes: list[UOp], cycles: float) -> tuple[list[Loop], float]:
+def summing_loops(traits: Traits, axes: list[UOp], cycles: float) -> tuple[list[Loop], float]:
     """Loops over summed axes, the last unrolled if few passes of `cycles`, and their overhead."""
     rolled = list(axes)
     while rolled:
@@ -52,13 +52,16 @@ def summing_loops(axes: list[UOp], cycles: float) -> tuple[list[Loop], float]:
     unrolled = axes[len(rolled) :]
     loops = [*map(Loop, rolled), *[Loop(axis, extent(axis)) for axis in unrolled]]
     loops += [Loop(axis, 1, AxisType.UPCAST) for axis in unrolled]
-    return loops, LOOP_ENTRY * volume(rolled[:-1]) if rolled else 0
+    return loops, traits.costs.loop_entry * volume(rolled[:-1]) if rolled else 0
 
 
 def _scalar(traits: Traits) -> Choice:
     step = traits.term.cycles()
-    inner, overhead = summing_loops(traits.summed, step)
-    each = volume(traits.summed) * max(step, LATENCY / 2) * bool(inner) + traits.epilogue.cycles()
+    inner, overhead = summing_loops(traits, traits.summed, step)
+    each = (
+        volume(traits.summed) * max(step, traits.costs.latency / 2) * bool(inner)
+        + traits.epilogue.cycles()
+    )
     loops = [*map(Loop, traits.ordered + traits.parallel), *inner]
     return finished(traits, loops, volume(traits.nest.axes) * (each + overhead + 0.5))
 
@@ -72,7 +75,7 @@ def _map(traits: Traits, axis: UOp) -> Choice:
     cycles = volume(others + traits.ordered) * (vectors * (each + 0.5) + 1)
     inner = [Loop(axis, lanes), *tiled(axis, 1, lanes)]
     if traits.ordered:
-        chunks = chunk_count(cycles, traits.threads)
+        chunks = chunk_count(cycles, traits.threads, traits.costs)
         share = ceil_div(vectors, min(chunks, traits.threads)) * lanes
         share = max(share, CACHE_LINE)
         inner = [Loop(axis, share), *map(Loop, traits.ordered), *inner]
@@ -84,9 +87,9 @@ def _map(traits: Traits, axis: UOp) -> Choice:
     return finished(traits, [*map(Loop, others), *inner], cycles)
 
 
-def _copies(vectors: int, cycles: float) -> int:
+def _copies(traits: Traits, vectors: int, cycles: float) -> int:
     """How many accumulators hide the latency of combining terms that take `cycles` each."""
-    wanted = min(_ACCUMULATORS, vectors, max(round(2 * LATENCY / max(cycles, 0.5)), 1))
+    wanted = min(_ACCUMULATORS, vectors, max(round(2 * traits.costs.latency / max(cycles, 0.5)), 1))
     return min(
         range(wanted, wanted // 2, -1), key=lambda copies: ceil_div(vectors, copies) * copies
     )
@@ -95,10 +98,14 @@ def _copies(vectors: int, cycles: float) -> int:
 def _dot(traits: Traits, axis: UOp) -> Choice:
     lanes = traits.lanes(axis)
     vectors, step = ceil_div(extent(axis), lanes), traits.term.cycles(axis, lanes) + 0.5
-    copies = _copies(vectors, traits.term.along(axis).cycles(axis, lanes) + 0.5)
+    copies = _copies(traits, vectors, traits.term.along(axis).cycles(axis, lanes) + 0.5)
     others = [other for other in traits.summed if other is not axis]
-    each = volume(others) * (ceil_div(vectors, copies) * max(copies * step, LATENCY / 2) + 1)
-    cycles = volume(traits.parallel) * (each + copies + ACROSS_LANES + traits.epilogue.cycles())
+    each = volume(others) * (
+        ceil_div(vectors, copies) * max(copies * step, traits.costs.latency / 2) + 1
+    )
+    cycles = volume(traits.parallel) * (
+        each + copies + traits.costs.across_lanes + traits.epilogue.cycles()
+    )
     loops = [*map(Loop, traits.parallel + others), Loop(axis, copies * lanes)]
     return finished(traits, loops + tiled(axis, copies, lanes), cycles)
 
@@ -106,17 +113,19 @@ def _dot(traits: Traits, axis: UOp) -> Choice:
 def _columns(traits: Traits, axis: UOp) -> Choice:
     lanes, terms = traits.lanes(axis), volume(traits.summed)
     vectors, step = ceil_div(extent(axis), lanes), traits.term.cycles(axis, lanes) + 0.5
-    copies = 1 if terms <= MAX_UNROLLED_TERMS else _copies(vectors, step)
-    inner, overhead = summing_loops(traits.summed, copies * step)
+    copies = 1 if terms <= MAX_UNROLLED_TERMS else _copies(traits, vectors, step)
+    inner, overhead = summing_loops(traits, traits.summed, copies * step)
     others = [other for other in traits.parallel if other is not axis]
     epilogue, tile = traits.epilogue.cycles(axis, lanes), copies * lanes
-    each = terms * max(copies * step, LATENCY / 2) + overhead + copies * epilogue
+    each = terms * max(copies * step, traits.costs.latency / 2) + overhead + copies * epilogue
     cycles = volume(others) * ceil_div(vectors, copies) * each
     outer = [Loop(axis, tile)]
     rows = traits.summed[-1]
     far_apart = traits.term.stride(rows) * extent(rows) > traits.target.l1_bytes
     if far_apart and vectors >= 4 * copies and extent(rows) >= 4 * _ROWS_AT_ONCE:
-        blocks = ceil_div(min(chunk_count(cycles, traits.threads), traits.threads), volume(others))
+        blocks = ceil_div(
+            min(chunk_count(cycles, traits.threads, traits.costs), traits.threads), volume(others)
+        )
         blocks *= ceil_div(extent(axis), blocks * _COLUMNS_AT_ONCE)
         width = ceil_div(extent(axis), blocks * tile) * tile
         outer = [Loop(axis, width), *inner[:-1], Loop(rows, _ROWS_AT_ONCE), *outer]

@@ -5,26 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from uopc.ir import AddrSpace, AxisType, Ops, UOp
-from uopc.ir.abi import Target
-from uopc.lower.costs import instructions, lanes_for
+from uopc.ir.abi import Costs, Target
+from uopc.lower.costs import instructions, is_narrow, lanes_for
 from uopc.lower.cpu.transpose import transposes
-from uopc.lower.loops.indices import extent, is_narrow, is_sum
+from uopc.lower.loops.indices import extent, is_sum
 from uopc.lower.loops.nests import LoopNest
-
-# A core starts about two loads or two arithmetic instructions a cycle, and one store.
-LOAD: Final = 0.5
-STORE: Final = 1.0
-INSTRUCTION: Final = 0.4
-LATENCY: Final = 4.0  # of an addition or a fused multiply-add
-LOOP_ENTRY: Final = 3.0
-ACROSS_LANES: Final = 6.0
-FROM_SECOND_LEVEL: Final = 0.15  # more, for a vector that comes from that cache
-_SHUFFLED_LOAD: Final = 2.5
-_GATHERED_LANE: Final = 0.9
-_SCATTERED_LANE: Final = 1.5
 
 
 def volume(axes: Iterable[UOp]) -> int:
@@ -32,16 +20,16 @@ def volume(axes: Iterable[UOp]) -> int:
     return math.prod(map(extent, axes))
 
 
-def transposing(lanes: int) -> float:
+def transposing(lanes: int, costs: Costs) -> float:
     """The cycles for each vector of a square block that is transposed."""
-    return math.log2(lanes) + STORE + 2 * LOAD
+    return math.log2(lanes) + costs.store + 2 * costs.load
 
 
 class Part:
     """Some nodes of a nest: an operand, the term of its reduction, or its epilogue."""
 
-    def __init__(self, nodes: list[UOp], nest: LoopNest) -> None:
-        self._nodes, self._nest = nodes, nest
+    def __init__(self, nodes: list[UOp], nest: LoopNest, costs: Costs) -> None:
+        self._nodes, self._nest, self._costs = nodes, nest, costs
         self.axes = {node for node in nodes if node.op is Ops.RANGE}
         nodes = [node for node in nodes if not nest.loops.isdisjoint(nest.scopes[node])]
         self.accesses = {node: nest.accesses[node] for node in nodes if node in nest.accesses}
@@ -49,20 +37,27 @@ class Part:
 
     def along(self, axis: UOp) -> Part:
         """What is left in a loop over `axis` once the rest is hoisted."""
-        return Part([x for x in self._nodes if axis in self._nest.scopes[x]], self._nest)
+        return Part(
+            [x for x in self._nodes if axis in self._nest.scopes[x]], self._nest, self._costs
+        )
 
     def cycles(self, axis: UOp | None = None, lanes: int = 1, walk: UOp | None = None) -> float:
         """For one vector along `axis`, or for one scalar. A map's loop over `walk` holds it."""
-        total = self.instructions * INSTRUCTION
+        costs = self._costs
+        total = self.instructions * costs.instruction
         for node, strides in self.accesses.items():
             if axis is None or (stride := strides.get(axis, 0)) in (0, 1):
-                total += LOAD if node.op is Ops.LOAD else STORE
+                total += costs.load if node.op is Ops.LOAD else costs.store
             elif node.op is Ops.STORE:
-                total += lanes * _SCATTERED_LANE
+                total += lanes * costs.scattered_lane
             elif walk is not None and transposes(node, strides, axis, walk, lanes):
-                total += transposing(lanes)
+                total += transposing(lanes, costs)
             else:
-                total += _SHUFFLED_LOAD if stride in (0.5, -1, 2, -2) else lanes * _GATHERED_LANE
+                total += (
+                    costs.shuffled_load
+                    if stride in (0.5, -1, 2, -2)
+                    else lanes * costs.gathered_lane
+                )
         return total
 
     def stride(self, axis: UOp) -> float:
@@ -89,7 +84,11 @@ class Traits:
 
     def __init__(self, nest: LoopNest, setting: Setting) -> None:
         self.nest, self.setting = nest, setting
-        self.target, self.threads = setting.target, setting.threads
+        self.target, self.threads, self.costs = (
+            setting.target,
+            setting.threads,
+            setting.target.costs,
+        )
         self.reduction = nest.reductions[0] if nest.reductions else None
         self.parallel = [axis for axis in nest.axes if axis.arg.kind is not AxisType.REDUCE]
         self.ordered = [axis for axis in nest.axes if axis.arg.kind is AxisType.REDUCE]
@@ -107,7 +106,7 @@ class Traits:
         for node in reversed(self.nest.nodes):
             if node in inside and node is not without and node.op is not Ops.RANGE:
                 inside.update(node.src)
-        return Part([node for node in self.nest.nodes if node in inside], self.nest)
+        return Part([node for node in self.nest.nodes if node in inside], self.nest, self.costs)
 
     @cached_property
     def factors(self) -> dict[UOp, Part]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from uopc.ir import AxisType, Ops, UOp, dtypes, sink
 from uopc.ir.analysis import Linear, open_ranges
 from uopc.lower.costs import lanes_for
-from uopc.lower.cpu.vectorize import shuffle
+from uopc.lower.emit.vectors import shuffle
 from uopc.lower.loops.indices import (
     ZERO,
     by_depth,

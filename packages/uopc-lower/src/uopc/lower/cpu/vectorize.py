@@ -6,11 +6,12 @@ others are gathered or scattered. A mask that keeps the first lanes becomes `ARA
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Final
 
 from uopc.ir import ELEMENTWISE, AddrSpace, AxisType, Ops, UOp, UOpError, convert, dtypes
 from uopc.ir.analysis import Linear, open_ranges
+from uopc.lower.costs import is_narrow
+from uopc.lower.emit.vectors import broadcast_scalar, shuffle
 from uopc.lower.loops.guards import in_all_lanes, is_check
 from uopc.lower.loops.indices import (
     INDEX,
@@ -20,7 +21,6 @@ from uopc.lower.loops.indices import (
     gate_of,
     gated,
     greatest,
-    is_narrow,
     lane_offsets,
     least,
 )
@@ -47,25 +47,6 @@ def vectorize(program: UOp) -> UOp:
             raise UOpError("lower: one VECTOR range cannot lie inside another")
         lanes.new[node] = lanes.scalar(node) if lane is None else lanes.vector(node, lane)
     return lanes.new[program]
-
-
-def shuffle(sources: Sequence[UOp], picks: Sequence[int]) -> UOp:
-    """The chosen lanes of one vector, or of two equal ones laid end to end."""
-    whole = sources[0] if len(sources) == 1 else UOp(Ops.CAT, sources, 0)
-    return whole.index(UOp(Ops.STACK, [UOp.const(pick) for pick in picks]))
-
-
-def broadcast_scalar(node: UOp) -> UOp | None:
-    """The scalar that a vector repeats in every lane, if it is written as such."""
-    while node.op in (Ops.EXPAND, Ops.RESHAPE):
-        node = node.src[0]
-    return None if node.shape else node
-
-
-def prefix_count(mask: UOp) -> UOp | None:
-    """n, for a mask that keeps the lanes below n."""
-    is_prefix = mask.op is Ops.CMPLT and mask.src[0].op is Ops.ARANGE
-    return broadcast_scalar(mask.src[1]) if is_prefix else None
 
 
 def _prefix(count: Linear, lanes: int) -> UOp:

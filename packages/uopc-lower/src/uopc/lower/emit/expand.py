@@ -14,9 +14,9 @@ from typing import Final
 
 from uopc.ir import DTYPES, ELEMENTWISE, HALVES, DType, Ops, Shape, UOp, dtypes, fold
 from uopc.ir.analysis import uniform_value
-from uopc.lower.cpu.vectorize import shuffle
 from uopc.lower.emit import halves
 from uopc.lower.emit.elementary import FUNCTIONS
+from uopc.lower.emit.vectors import shuffle
 
 _STORED_AS: Final = {dtypes.f16: dtypes.u16, dtypes.bf16: dtypes.u16, dtypes.bool: dtypes.u8}
 

@@ -7,8 +7,8 @@ from typing import Final, NamedTuple
 
 from uopc.ir import TRANSCENDENTAL, DType, Number, Ops, UOp, UOpError, convert, dtypes
 from uopc.ir.analysis import uniform_value
-from uopc.lower.cpu.vectorize import broadcast_scalar
 from uopc.lower.emit.intrinsics import Intrinsics, integer
+from uopc.lower.emit.vectors import broadcast_scalar
 
 # How tightly an expression binds. Whatever binds less than a sum is always put in parentheses.
 LOOSE, SUM, PRODUCT, TIGHT = range(4)

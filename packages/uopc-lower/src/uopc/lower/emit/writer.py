@@ -1,32 +1,26 @@
-"""Render an expanded program as one C function, with the declarations that it needs.
+"""Write an expanded program as statements of C or CUDA, with the declarations that they need.
 
-A value used once is written where it is used. Small scratch memory is a local array, which gcc
-keeps in registers once loops are unrolled; the rest lies in the chunk's scratch space. The leading
-THREAD loops are not loops in C: they are decoded from the number of the chunk.
+A value used once is written where it is used. A subclass of `Writer` for each language adds its
+accesses to memory, and the function around the statements.
 """
 
 from __future__ import annotations
 
 import hashlib
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Final, NamedTuple
 
 from uopc.ir import DTYPES, ELEMENTWISE, AxisType, Ops, UOp, dtypes
-from uopc.ir.abi import ALIGNMENT, Target
+from uopc.ir.abi import Target
 from uopc.ir.analysis import memory_root, uniform_value
-from uopc.lower.costs import ceil_div
-from uopc.lower.cpu.accesses import Access
 from uopc.lower.emit.expressions import SUM, Code, expression, lanes_of, operands
 from uopc.lower.emit.intrinsics import Intrinsics
 from uopc.lower.emit.linearize import EFFECTS, Order, linearize
 from uopc.lower.loops.guards import FLAG_SLOT, is_check
 from uopc.lower.loops.indices import extent, is_sum
 
-_MAX_LOCAL_BYTES: Final = 2048  # The widest register file.
-_MAX_STACK_BYTES: Final = 64 << 10  # of local arrays in all, since a stack may be small
 _MAX_INLINED_TEXT: Final = 64
 _MAX_UNROLLED: Final = 256
 # Unrolled loops within each other multiply, so the outer ones stay loops beyond this many nodes.
@@ -49,56 +43,6 @@ class Source(NamedTuple):
     scratch_bytes: int
     block_threads: int = 0
     shared_bytes: int = 0
-
-
-def render(program: UOp, target: Target, name: str, heading: str) -> Source:
-    """The kernel `name`, which must be a C identifier."""
-    writer = Writer(program, target)
-    order = writer.order
-    buffers = writer.buffers()
-    for position, declaration in enumerate(buffers.values()):
-        writer.line(f"{declaration} = arguments[{position}];")
-    scratch_bytes = writer.allocate(node for node in order.top if node.op is Ops.ALLOC)
-    writer.threads = _thread_loops(order)
-    writer.body(order.top)
-    parameters = "void *const *arguments, char *scratch, long long chunk"
-    chunks = math.prod(extent(end.src[1]) for end in writer.threads)
-    source = writer.source(name, heading, "void ", parameters, buffers)
-    return source._replace(chunks=chunks, scratch_bytes=scratch_bytes)
-
-
-def _thread_loops(order: Order) -> list[UOp]:
-    """The ENDs of the loops that become chunks. What lies outside them runs anew in each chunk."""
-    found: list[UOp] = []
-    body = order.top
-    while True:
-        effects = [node for node in body if node.op in (Ops.STORE, Ops.END)]
-        threaded = [x for x in effects if x.op is Ops.END and x.src[1].arg.kind is AxisType.THREAD]
-        if len(threaded) != 1 or threaded[0].src[1].src[0].op is not Ops.CONST:
-            return found
-        (end,) = threaded
-        inside = _stored(end, order)
-        outside = {
-            memory for other in effects if other is not end for memory in _stored(other, order)
-        }
-        reads = {memory_root(node) for node in body if node.op is Ops.LOAD}
-        if extent(end.src[1]) < 1 or any(memory.op is Ops.BUFFER for memory in outside):
-            return found
-        if inside & (reads | outside):
-            return found
-        found.append(end)
-        body = order.bodies[end]
-
-
-def _stored(effect: UOp, order: Order) -> set[UOp]:
-    """The memory that a STORE writes, or a loop and the loops within it."""
-    found, stack = set(), [effect]
-    while stack:
-        node = stack.pop()
-        if node.op is Ops.STORE:
-            found.add(memory_root(node))
-        stack += order.bodies.get(node, ())
-    return found
 
 
 def _unrolled(order: Order) -> set[UOp]:
@@ -142,7 +86,6 @@ class Writer:
 
     def __init__(self, root: UOp, target: Target) -> None:
         self.c = self.intrinsics(target)
-        self.accesses: dict[UOp, Access] = {}
         self.order = linearize(root, self.sources)
         self.nodes = [x for body in (self.order.top, *self.order.bodies.values()) for x in body]
         self.calls = Counter(node.src[0] for node in self.nodes if node.op is Ops.CALL)
@@ -151,15 +94,11 @@ class Writer:
         self.lines: list[str] = []
         self.depth = 1
         self.variables = 0
-        self.threads: list[UOp] = []
-        self.vector_arrays: set[UOp] = set()
+        self.threads: list[UOp] = []  # the ENDs of the loops that are chunks
 
     def sources(self, node: UOp) -> Sequence[UOp]:
-        if node.op not in (Ops.LOAD, Ops.STORE):
-            return operands(node)
-        if node not in self.accesses:
-            self.accesses[node] = Access.of(node, self.c)
-        return self.accesses[node].operands()
+        """The nodes whose code a node's is made from."""
+        return operands(node)
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
@@ -186,38 +125,6 @@ class Writer:
         symbol = f"{name}_{hashlib.blake2b(whole.encode(), digest_size=6).hexdigest()}"
         text = f"// {heading}\n{start}{symbol}{text}"
         return Source(symbol, text, declarations, tuple(slots), 1, 0)
-
-    def allocate(self, allocations: Iterable[UOp]) -> int:
-        """Declare the ALLOCs, and return how much scratch space they take."""
-        taken = on_stack = 0
-        for number, memory in enumerate(allocations):
-            dtype, size = memory.dtype, max(memory.shape[0], 1)
-            mine = [x for x in self.accesses.values() if memory_root(x.memory) is memory]
-            lanes, *others = {access.lanes * access.in_vectors for access in mine} or {0}
-            element, name = self.c.type(dtype), f"local{number}"
-            on_stack += size * dtype.itemsize * (size * dtype.itemsize <= _MAX_LOCAL_BYTES)
-            if size * dtype.itemsize > _MAX_LOCAL_BYTES or on_stack > _MAX_STACK_BYTES:
-                name = f"block{number}"
-                self.line(f"{element} *{name} = ({element} *)(scratch + {taken});")
-                taken += ceil_div(size * dtype.itemsize, ALIGNMENT) * ALIGNMENT
-            elif lanes and not others:
-                self.vector_arrays.add(memory)
-                aligned = self.aligned(lanes * dtype.itemsize, size * dtype.itemsize)
-                self.line(f"{self.c.type(dtype, lanes)} {name}[{size // lanes}]{aligned};")
-            else:
-                self.line(f"{element} {name}[{size}]{self.aligned(0, size * dtype.itemsize)};")
-            self.codes[memory] = Code(name)
-        return taken
-
-    def aligned(self, vector_bytes: int, nbytes: int) -> str:
-        """The attribute that aligns a local array, if it needs one.
-
-        On x86, gcc 12 takes an array of 16 bytes or more to be aligned to 16, and can fail to
-        make it so, unless a greater alignment makes it realign the stack.
-        """
-        is_exposed = nbytes >= 16 and self.c.target.isa != "neon" and not self.c.target.shared_bytes
-        alignment = max(vector_bytes, 32 * is_exposed)
-        return f" __attribute__((aligned({alignment})))" if alignment else ""
 
     def body(self, nodes: list[UOp]) -> None:
         # For each value, how many effects come before each of its uses.
@@ -253,9 +160,6 @@ class Writer:
         return Code(name)
 
     def code(self, node: UOp) -> Code:
-        if node in self.accesses:
-            vector_array = memory_root(node) in self.vector_arrays
-            return self.accesses[node].code(self.codes, self.c, vector_array=vector_array)
         if node.op is Ops.PREFETCH:
             memory, index = self.codes[memory_root(node)], self.codes[node.src[1]]
             return Code(self.c.prefetch(memory.text, index.text))
@@ -278,17 +182,6 @@ class Writer:
         count, kind = self.codes[loop.src[0]].at(SUM), self.c.type(loop.dtype)
         name = f"{_LETTERS.get(loop.arg.kind, 'i')}{self.depth + len(self.threads) - 1}"
         name += "_" * (name in DTYPES)  # The ninth loop must not hide the type i8.
-        if end in self.threads:
-            position = self.threads.index(end)
-            name, inner = (
-                f"t{position}",
-                math.prod(extent(x.src[1]) for x in self.threads[position + 1 :]),
-            )
-            share = f"chunk{f' / {inner}' * (inner > 1)}{f' % {count}' * (position > 0)}"
-            self.line(f"{kind} {name} = {share};")
-            self.codes[loop] = Code(name)
-            self.body(self.order.bodies[end])
-            return
         if end in self.unrolled:
             self.line(f"{self.unroll} {extent(loop)}")
         self.line(f"for ({kind} {name} = 0; {name} < {count}; {name}++) {{")

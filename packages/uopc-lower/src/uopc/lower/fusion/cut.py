@@ -12,11 +12,9 @@ from typing import NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.abi import Layout, Region
-from uopc.ir.analysis import memory_root
-from uopc.lower.costs import size
+from uopc.lower.costs import is_narrow, size
 from uopc.lower.fusion.materialize import ASSEMBLED, RESULT, candidates, why_store
-from uopc.lower.loops.handwritten import scalars_as_buffers
-from uopc.lower.loops.indices import is_narrow
+from uopc.lower.graph.calls import scalars_as_buffers, stored_slots
 from uopc.lower.options import Options
 
 
@@ -145,12 +143,6 @@ def _assemble(result: Cut, node: UOp, src: tuple[UOp, ...]) -> UOp:
         result.writes.append(window.store(part.reshape(window.shape)))
         offset += width
     return result.buffer(home)
-
-
-def stored_slots(program: UOp) -> set[int]:
-    """The slots of the BUFFERs that a loop program writes."""
-    roots = [memory_root(node) for node in program.toposort() if node.op is Ops.STORE]
-    return {root.arg.slot for root in roots if root.op is Ops.BUFFER}
 
 
 def _call(result: Cut, node: UOp, arguments: tuple[UOp, ...]) -> list[UOp]:

@@ -17,7 +17,6 @@ from uopc.ir.analysis import memory_root
 from uopc.lower.costs import size
 from uopc.lower.fusion.cut import Cut, Home, Place
 from uopc.lower.fusion.fuse import Group
-from uopc.lower.gpu.limits import ACCESS_BYTES
 from uopc.lower.passes import rebuilt
 
 
@@ -52,7 +51,7 @@ def extract(
                 stores.append(scratch[address].store(value))
             known[address] = value
         nests.append(sink(*stores))
-    graph = _from_slices(sink(*nests), cut, ACCESS_BYTES if target.shared_bytes else 1)
+    graph = _from_slices(sink(*nests), cut, target.access_bytes if target.kind == "gpu" else 1)
     written = [memory_root(store) for nest in nests for store in nest.src]
     buffers = [node for node in dict.fromkeys(written + graph.toposort()) if node.op is Ops.BUFFER]
     local = {node: UOp.buffer(slot, node.dtype, size(node)) for slot, node in enumerate(buffers)}

@@ -18,10 +18,10 @@ from typing import Final
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import Region, Target
 from uopc.ir.analysis import memory_root
-from uopc.lower.costs import CYCLES_PER_CHUNK, size
-from uopc.lower.fusion.cut import Cut, Home, stored_slots
+from uopc.lower.costs import row_bytes, size
+from uopc.lower.fusion.cut import Cut, Home
 from uopc.lower.fusion.materialize import MAX_BODY_NODES
-from uopc.lower.gpu.limits import block_drawback
+from uopc.lower.graph.calls import stored_slots
 from uopc.lower.graph.recompute import GROWTH
 from uopc.lower.graph.shapes import hides_scores, is_contraction, is_reduction, rows_read
 from uopc.lower.options import Options
@@ -31,6 +31,8 @@ _MAX_NEST_WRITES: Final = 8
 _MAX_NESTS: Final = 16
 # A product joins a row kernel if this many rows share each packed operand.
 _MIN_ROWS_PER_PACK: Final = 32
+# One block of a GPU does this many operations in the time of a few launches.
+_SHORT_ROW: Final = 1 << 16
 
 
 @dataclass(eq=False)
@@ -234,11 +236,16 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> str | None:
         return "the kernel would have too many loop nests"
     if sum([x.nodes for x in nests]) > MAX_BODY_NODES and all(x.reduction is None for x in nests):
         return "the kernel would be longer than compiles quickly"
-    if target.shared_bytes:
-        work, nbytes = sum([x.work for x in nests]), sum([x.layout.nbytes for x in inside])
-        arrays = len({home for nest in nests for home in (*nest.homes, *nest.reads)})
-        if refusal := block_drawback(target, rows, work, nbytes, arrays):
-            return refusal
+    if target.kind == "gpu":
+        if (
+            len({home for nest in nests for home in (*nest.homes, *nest.reads)})
+            > target.max_arguments
+        ):
+            return "the kernel would take more arrays than a GPU allows"
+        if sum([home.layout.nbytes for home in inside]) > rows * row_bytes(target):
+            return "a row would not fit in shared memory"
+        if 4 * rows < target.threads and sum([nest.work for nest in nests]) > rows * _SHORT_ROW:
+            return "they share too few rows"
     elif max(h.layout.nbytes for h in inside) > rows * target.l2_bytes // 2:
         return "a row would not fit in the cache"
     # Only within one kernel can all loops over masked scores stop early, which outweighs the rest.
@@ -253,7 +260,7 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> str | None:
 def _drawback(nests: list[Nest], edges: list[_Edge], rows: int, target: Target) -> str | None:
     """Why sharing rows would leave too few threads, or a product too little reuse."""
     vectors = sum([nest.work for nest in nests]) * 4 // target.vector_bytes
-    if not target.shared_bytes and rows < max(target.threads, 2) and vectors > 2 * CYCLES_PER_CHUNK:
+    if target.kind == "cpu" and rows < max(target.threads, 2) and vectors > 2 * target.costs.chunk:
         return "they share too few rows"
     for writer, reader, home in edges:
         # Two products that fuse must both read their operands from further away.

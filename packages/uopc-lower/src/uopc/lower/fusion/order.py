@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-from uopc.ir import Ops
+from uopc.ir import Ops, UOp
 from uopc.ir.abi import ALIGNMENT, Region
 from uopc.lower.fusion.cut import Cut, Home
 from uopc.lower.fusion.fuse import Group
-from uopc.lower.loops.handwritten import may_fail
 
 
-def update_in_place(cut: Cut, groups: list[Group], donated: Collection[int]) -> dict[Home, Home]:
+def update_in_place(
+    cut: Cut, groups: list[Group], donated: Collection[int], may_fail: Callable[[UOp], bool]
+) -> dict[Home, Home]:
     """Pair results with donated inputs, and make each such update wait until it is safe.
 
     It is safe once every other reader of the input has run, and every check has passed. The update
-    itself may read the input only at the element that it is about to write.
+    itself may read the input only at the element that it is about to write. `may_fail` says
+    whether a loop program has a check.
     """
     readers: dict[Home, list[Group]] = {}
     first_writer: dict[Home, Group] = {}

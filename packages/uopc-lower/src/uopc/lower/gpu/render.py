@@ -61,7 +61,7 @@ class _CUDAWriter(Writer):
         if _calls(node, LDMATRIX):
             node = node.src[1]
         if node.op not in (Ops.LOAD, Ops.STORE):
-            return operands(node)
+            return super().sources(node)
         address, rest = node.src[0], list(node.src[1:])
         if address.op is not Ops.INDEX or address.shape or gate_of(node).shape:
             raise UOpError(f"lower: on a GPU, a {node.op.name} has one index and a scalar gate")

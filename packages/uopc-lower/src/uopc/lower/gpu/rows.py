@@ -12,14 +12,13 @@ from typing import Final
 from uopc.ir import AddrSpace, Ops, UOp
 from uopc.ir.abi import Target
 from uopc.ir.analysis import Linear
-from uopc.lower.costs import ceil_div
-from uopc.lower.cpu.rows import in_place, shares_an_operand
+from uopc.lower.costs import ceil_div, row_bytes
 from uopc.lower.gpu.contractions import product
-from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP, row_bytes
+from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP
 from uopc.lower.gpu.streams import stream
 from uopc.lower.gpu.teams import Span, Team, barrier, ranges
 from uopc.lower.loops.indices import ZERO, least, rebound
-from uopc.lower.loops.nests import LoopNest, RowKernel, chain
+from uopc.lower.loops.nests import LoopNest, RowKernel, chain, in_place, shares_an_operand
 from uopc.lower.loops.trim import trim
 from uopc.lower.options import Options
 

@@ -11,15 +11,14 @@ from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.analysis import Linear
-from uopc.lower.cpu.choose import plain
 from uopc.lower.gpu.launch import ATOMIC_DTYPES, addend_of
-from uopc.lower.gpu.limits import ACCESS_BYTES, BLOCKS_PER_PROCESSOR, THREADS, WARP
+from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP
 from uopc.lower.gpu.teams import Point, Span, Team, barrier, lanes_for, loads_of, ranges, stride_of
 from uopc.lower.graph.prepare import identity
 from uopc.lower.loops.apply import apply
 from uopc.lower.loops.indices import TRUE, extent, rebound
 from uopc.lower.loops.nests import LoopNest
-from uopc.lower.loops.schedule import Loop, Schedule
+from uopc.lower.loops.schedule import Loop, Schedule, plain
 
 # Fewer terms than these are not shared out: one thread takes them, in order.
 _MIN_SHARED_TERMS: Final = 16
@@ -87,7 +86,8 @@ def _in_patches(nest: LoopNest, team: Team) -> LoopNest:
 
 def _capacity(team: Team) -> int:
     """How many threads keep the team busy."""
-    return THREADS * (team.processors * BLOCKS_PER_PROCESSOR if team.block is None else 1)
+    blocks = team.processors * team.target.costs.blocks_per_processor
+    return THREADS * (blocks if team.block is None else 1)
 
 
 def _result_lanes(nest: LoopNest, team: Team, results: Span) -> int:

@@ -11,7 +11,6 @@ from typing import Final
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import Target
 from uopc.lower.costs import chunk_count, size
-from uopc.lower.gpu.limits import reduction_parts
 from uopc.lower.graph.shapes import is_contraction
 from uopc.lower.passes import rebuilt
 
@@ -22,6 +21,11 @@ _MIN_PART_LENGTH: Final = 64
 # Fewer columns than these would leave most lanes empty, so this many rows in turn are summed apart.
 _FEW_COLUMNS: Final = 9
 _INTERLEAVED: Final = 16
+# On a GPU, a part gives its block at least this many terms, or steps of a product.
+_MIN_PART_TERMS: Final = 1 << 14
+_MIN_PART_DEPTH: Final = 128
+_MIN_PRODUCT_PARTS: Final = 4  # Fewer do not repay the second kernel.
+_TILE_RESULTS: Final = 64 * 64
 
 
 def spread_reductions(graph: UOp, target: Target, images: dict[UOp, UOp] | None = None) -> UOp:
@@ -37,22 +41,23 @@ def _spread(node: UOp, target: Target) -> UOp:
     source, results, product = node.src[0], size(node), is_contraction(node)
     down_columns = source.op is Ops.PERMUTE or product
     terms = size(source) // max(results, 1)
-    if target.shared_bytes:
-        most = reduction_parts(target, results, terms, product=product, down_columns=down_columns)
+    on_gpu = target.kind == "gpu"
+    if on_gpu:
+        most = _gpu_parts(target, results, terms, product=product, down_columns=down_columns)
     elif results >= target.threads * (_RESULTS_PER_THREAD if down_columns else 1):
         return node
     else:
         cycles = size(source) * source.dtype.itemsize / target.vector_bytes * (1 if product else 2)
-        most = min(chunk_count(cycles, target.threads), terms // _MIN_PART_LENGTH)
+        most = min(chunk_count(cycles, target.threads, target.costs), terms // _MIN_PART_LENGTH)
     kept, popped = node.shape, [n for n in source.shape[len(node.shape) :] if n > 1]
     is_narrow = down_columns and not product and len(popped) == 1 and results < _FEW_COLUMNS
     is_long = terms >= _INTERLEAVED * _MIN_PART_LENGTH * max(most, 1)
-    turns = _INTERLEAVED if is_narrow and is_long and not target.shared_bytes else 1
+    turns = _INTERLEAVED if is_narrow and is_long and not on_gpu else 1
     if most < 2 and turns == 1:
         return node
     most, length, rest = max(most, 1), popped[0] // turns, popped[1:]
     # An even split of at least half as many parts is better than a remainder.
-    even = range(most, most // 2, -1 if target.shared_bytes else -min(target.threads, most))
+    even = range(most, most // 2, -1 if on_gpu else -min(target.threads, most))
     parts = next((n for n in even if length % n == 0), min(most, length))
     source = source.reshape((*kept, *popped))
     axis, covered = len(kept), (length - length % parts) * turns
@@ -70,3 +75,17 @@ def _spread(node: UOp, target: Target) -> UOp:
     if covered == popped[0]:
         return total
     return total.apply(node.arg.op, span(covered, popped[0]).reduce(node.arg.op, len(popped)))
+
+
+def _gpu_parts(
+    target: Target, results: int, terms: int, *, product: bool, down_columns: bool
+) -> int:
+    """Into how many parts to split the `terms` of each result, to have blocks for the whole GPU."""
+    if product:
+        parts = min(target.threads // max(results // _TILE_RESULTS, 1), terms // _MIN_PART_DEPTH)
+        return parts if parts >= _MIN_PRODUCT_PARTS else 1
+    together = min(results, target.warp_threads) if down_columns else 1
+    if 4 * results >= target.threads * together and not down_columns:
+        return 1
+    wanted = target.costs.blocks_per_processor * target.threads * together // results
+    return min(wanted, terms * together // _MIN_PART_TERMS)

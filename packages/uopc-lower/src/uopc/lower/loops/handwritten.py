@@ -19,17 +19,6 @@ MAX_VECTOR_LANES: Final = 1024  # Their C names each lane. No register has more 
 _TABLES: Final = (Ops.STAGE, Ops.STACK)
 
 
-def scalars_as_buffers(program: UOp, first_slot: int) -> UOp:
-    """The program with each PARAM read from a one-element BUFFER, `first_slot` slots on."""
-    loads = {}
-    for node in program.toposort(enter_calls=False):
-        if node.op is Ops.VAR or (node.op is Ops.PARAM and node.shape):
-            raise UOpError(f"lower: a loop program reads BUFFERs and scalar PARAMs, not {node!r}")
-        if node.op is Ops.PARAM:
-            loads[node] = UOp.buffer(first_slot + node.arg.slot, node.dtype, 1).index(0).load()
-    return program.substitute(loads)
-
-
 def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
     """The program, verified and with flat addresses."""
     verify(program, "ranged")

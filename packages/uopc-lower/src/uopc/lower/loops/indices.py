@@ -141,11 +141,6 @@ def as_index(node: UOp) -> Linear | None:
     return result if result.fits() else None
 
 
-def is_narrow(node: UOp) -> bool:
-    """Whether the node is an i64 whose bounds fit an i32."""
-    return bool(node.dtype is INDEX and dtypes.i32.min <= node.vmin <= node.vmax <= dtypes.i32.max)
-
-
 def is_sum(node: UOp) -> bool:
     """Whether the node is an inner node of a linear form of indices."""
     if node.dtype is not INDEX or node.shape:

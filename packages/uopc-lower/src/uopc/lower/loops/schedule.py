@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
 
-from uopc.ir import AxisType, UOp
+from uopc.ir import AxisType, Ops, UOp
 from uopc.lower.costs import ceil_div
 from uopc.lower.loops.indices import IN_REGISTERS, extent
+from uopc.lower.loops.nests import LoopNest
 
 # One accumulator takes at most this many terms. A longer sum is a sum of such blocks.
 MAX_TERMS: Final = 512
@@ -120,3 +121,12 @@ def threaded(loops: Sequence[Loop], chunks: int) -> list[Loop]:
             result.insert(position, Loop(loop.axis, loop.step * each, AxisType.THREAD))
             break
     return result
+
+
+def plain(nest: LoopNest) -> Schedule:
+    """Scalar loops in the graph's own order. Only a long float sum is changed, into blocks."""
+    loops = list(map(Loop, nest.axes))
+    for reduction in nest.reductions:
+        own = list(map(Loop, reduction.src[1:]))
+        loops += blocked(own) if reduction.dtype.is_float and reduction.arg.op is Ops.ADD else own
+    return Schedule(tuple(loops))

@@ -54,6 +54,7 @@ class Driver:
 
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self.target = Target(
+            kind="gpu",
             isa=f"sm_{major}{minor}",
             fma=True,
             threads=attribute("MULTIPROCESSOR_COUNT"),

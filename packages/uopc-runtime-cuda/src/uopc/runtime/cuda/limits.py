@@ -15,7 +15,7 @@ MAX_ARGUMENTS: Final = 32764 // 8
 
 def require_launchable(program: Program, target: Target) -> None:
     """Refuse a program for another kind of machine, or with a launch that this GPU would refuse."""
-    if not program.target.shared_bytes:
+    if program.target.kind != "gpu":
         raise wrong_target(program, target)
     for kernel in program.kernels:
         for what, value, least, most in (

@@ -13,7 +13,7 @@ from uopc.ir import VIEWS, Ops, Shape, UOp, inline_calls, sink
 from uopc.ir.abi import Layout, Program, Region, Target
 from uopc.ir.analysis import memory_root
 from uopc.lower.costs import size
-from uopc.lower.explain.outline import outline
+from uopc.lower.explain.outlines import outline
 from uopc.lower.fusion.cut import Home
 from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.fusion.fuse import Group
