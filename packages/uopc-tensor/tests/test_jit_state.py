@@ -451,6 +451,18 @@ def test_a_tensor_that_another_thread_derives_from_a_trace_says_so():
         jit(lambda x: pool.submit(Tensor.relu, x * 2).result())(Tensor(1.0)).item()
 
 
+def test_threads_lose_no_update_in_calls_that_are_not_replayed():
+    total, log, interval = Tensor.zeros(1), [], sys.getswitchinterval()
+    add = jit(lambda x: log.append(total.assign(total + x)))
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(add, [Tensor([1.0])] * 200))
+    finally:
+        sys.setswitchinterval(interval)
+    assert total.item() == len(log) == 200
+
+
 def test_each_thread_has_its_own_locals():
     local, results = threading.local(), []
     f = jit(lambda x: x * local.scale)

@@ -30,15 +30,19 @@ def abandon(trace: Trace) -> None:
 
 def finish(trace: Trace) -> None:
     """Compute what the function made, and change the tensors as it did: all of them, or none."""
-    wanted = _connect(trace)
-    cells = list(trace.cells.values())
-    realize_assigned()
-    realize([cell.real for cell in cells])  # Their own expressions would make each plan another.
-    wanted += [Handle._of(value.alias()) for value in trace.kept if value.step is not None]
+    cells, wanted = list(trace.cells.values()), list[Handle]()
+    try:
+        realize_assigned()
+        realize([cell.real for cell in cells])  # Their own expressions would change the plan.
+    except BaseException:
+        abandon(trace)
+        raise
     graded = [cell for cell in cells if cell.sets_gradient]
     earlier: list[tuple[Handle, Callable[[], Value | None]]] = []
     try:
-        with LOCK:
+        with LOCK:  # No other thread's step may come between reading the tensors and writing them.
+            wanted += _connect(trace)
+            wanted += [Handle._of(value.alias()) for value in trace.kept if value.step is not None]
             for cell in graded:
                 cell.real._grad = cell.shadow._grad
             for cell in cells:
