@@ -19,8 +19,7 @@ from typing import Any
 
 from uopc.ir import sink, to_uir
 from uopc.ir.abi import Device, Kernel, Program, Region
-from uopc.lower.explain import Block, KernelAccount
-from uopc.lower.explain import decisions as account
+from uopc.lower.explain import Block, KernelAccount, account
 from uopc.tensor.graph import Entries, input_kinds, plan_nodes
 from uopc.tensor.inspecting.peaks import peaks
 from uopc.tensor.inspecting.runs import Recipe
