@@ -18,7 +18,7 @@ MODULES = (
     *("lower", "lower.explain", "runtime.cpu", "runtime.cuda"),
 )
 # Classes that users get from a function, and never make or import.
-RETURNED = {"tensor": ["plans.Plan"]}
+RETURNED = {"tensor": ["plans.cache.Plan"]}
 WIDTH = 100
 
 
@@ -36,8 +36,13 @@ def page() -> str:
         parts += f"## `uopc.{name}`", _text(module)
         names = sorted(map(str, module.exports), key=lambda each: (each[0].islower(), each.lower()))
         for member in (*names, *RETURNED.get(name, ())):
-            parts += _entry(module[member], is_made=member in names)
+            parts += _entry(_exported(module, member), is_made=member in names)
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _exported(module: Any, name: str) -> Any:
+    """What importing a name gives. Griffe would take the folder `jit` for the function `jit`."""
+    return module.modules_collection[module.imports.get(name, f"{module.path}.{name}")]
 
 
 def _entry(member: Any, *, is_made: bool) -> Iterator[str]:

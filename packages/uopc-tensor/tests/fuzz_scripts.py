@@ -20,7 +20,8 @@ from uopc import nn
 from uopc.ir import Ops
 from uopc.ir.abi import Layout, Output, Program
 from uopc.ir.interpreter import interpret
-from uopc.tensor import Tensor, builds, dtypes, jit, plans, settings
+from uopc.tensor import Tensor, dtypes, jit, settings
+from uopc.tensor.plans import builds, cache
 
 PARAMETERS, STATE, RESULTS, LOCALS = ["p", "q"], ["s", "t"], ["a", "b", "c"], ["u", "v"]
 SETUP = [
@@ -245,7 +246,7 @@ def interpreted():
     with (
         mock.patch.object(builds, "program_for", program_for),
         mock.patch("uopc.runtime.cpu.CPUDevice.load", lambda self, program: program.target),
-        mock.patch.dict(plans._PLANS, clear=True),
+        mock.patch.dict(cache._PLANS, clear=True),
     ):
         yield
 

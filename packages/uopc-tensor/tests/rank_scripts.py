@@ -14,7 +14,7 @@ from uopc import distributed, nn
 from uopc.distributed import averaging
 from uopc.runtime.cpu.compiler import Compiler
 from uopc.tensor import Tensor, dtypes, export, jit, settings
-from uopc.tensor.devices import open_device
+from uopc.tensor.devices.registry import open_device
 
 
 def losses(*, jitted):

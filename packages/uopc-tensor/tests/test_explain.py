@@ -14,8 +14,10 @@ from uopc import nn
 from uopc.ir import UOp, dtypes, parse, range_, sink
 from uopc.lower import Options, lower
 from uopc.lower.explain.decisions import account
-from uopc.tensor import Tensor, custom_kernel, explain, jit, operations, plan, plans, settings
-from uopc.tensor.devices import installed_devices, open_device
+from uopc.tensor import Tensor, custom_kernel, explain, jit, plan, settings
+from uopc.tensor.devices.registry import installed_devices, open_device
+from uopc.tensor.lazy import operations
+from uopc.tensor.plans import cache
 
 
 @pytest.fixture
@@ -156,7 +158,7 @@ def test_a_hand_written_kernel_has_its_line(facts):
 
 
 def test_the_schedule_that_a_search_chose_is_shown(facts, monkeypatch, tmp_path):
-    monkeypatch.setattr("uopc.tensor.builds.choose", lambda lists, **_: [1] * len(lists))
+    monkeypatch.setattr("uopc.tensor.plans.builds.choose", lambda lists, **_: [1] * len(lists))
     x = ones(96, 96)
     (default,) = facts(lambda: x @ x)
     with settings(opt=2, cache=tmp_path):
@@ -200,7 +202,7 @@ def test_the_page_holds_no_weight_and_no_data(facts, wrap):
         return re.sub(r'"seconds": [^,]+,', "", json.dumps(found))
 
     first = page(271.828)
-    plans._PLANS.clear()
+    cache._PLANS.clear()
     assert first == page(314.159)
 
 

@@ -20,7 +20,7 @@ from uopc.cli import main
 from uopc.examples import digits
 from uopc.examples.mnist import CNN, MLP
 from uopc.tensor import Tensor, dtypes, eval_mode, export, jit, settings
-from uopc.tensor.targets import target_named
+from uopc.tensor.devices.targets import target_named
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import pytest
 
 from uopc.ir import UOp, dtypes, range_, sink
 from uopc.tensor import Tensor, custom_kernel, jit, settings
-from uopc.tensor.builds import Build
+from uopc.tensor.plans.builds import Build
 
 SIZE = 1 << 12
 

@@ -13,7 +13,7 @@ import pytest
 from jit_checks import counted
 
 from uopc.tensor import Tensor, jit, settings
-from uopc.tensor.jitting import bytecode, guards
+from uopc.tensor.jit import bytecode, guards
 
 PRELUDE = """
 import abc, argparse, collections, contextlib, copy, dataclasses, enum, functools, itertools, json

@@ -19,7 +19,8 @@ from tiny_models import CONTEXT, END, GPT2, LLAMA, LLAMA3_ROPE, ODD_LLAMA, VOCAB
 from uopc.cli import main  # noqa: E402
 from uopc.models import LanguageModel  # noqa: E402
 from uopc.models.cache import Cache  # noqa: E402
-from uopc.tensor import Tensor, dtypes, jit, plans  # noqa: E402
+from uopc.tensor import Tensor, dtypes, jit  # noqa: E402
+from uopc.tensor.plans import cache  # noqa: E402
 
 TOKENS = np.random.default_rng(1).integers(0, END, CONTEXT).tolist()
 MODELS = {
@@ -68,7 +69,7 @@ def test_logits_are_right_up_to_the_end_of_the_context(made, name):
 def test_prompts_of_every_length_are_continued_by_the_same_few_plans(made, name, monkeypatch):
     model = made[name].model
     list(model.generate(TOKENS[:20], 2, temperature=0))
-    monkeypatch.setattr(plans.Plan, "__init__", lambda *_: pytest.fail("it compiled again"))
+    monkeypatch.setattr(cache.Plan, "__init__", lambda *_: pytest.fail("it compiled again"))
     for length in (1, 2, 9, 10, 64, 65, 66, 74, 129, CONTEXT - 3, CONTEXT):
         new = list(model.generate(TOKENS[:length], 12, temperature=0))
         likeliest = made[name].logits((TOKENS[:length] + new)[:CONTEXT]).argmax(1)[length - 1 :]
@@ -103,14 +104,14 @@ def test_any_end_token_of_the_generation_config_stops_it(made, changed):
 def test_the_cache_is_written_in_place_and_read_only_near_the_tokens_so_far():
     unused = np.zeros((2, 1024, 8), np.float32)
     unused[:, 128:] = np.nan
-    cache = Cache(Tensor(unused), Tensor(unused))
-    attend, x = jit(cache.attend), Tensor.ones(1, 4, 8).realize()
-    buffers = [id(part._value.data) for part in cache]
+    room = Cache(Tensor(unused), Tensor(unused))
+    attend, x = jit(room.attend), Tensor.ones(1, 4, 8).realize()
+    buffers = [id(part._value.data) for part in room]
     for position in range(70):
         result = attend(x, x[:, :2], x[:, :2] * position, Tensor([position]))
     np.testing.assert_allclose(result.numpy(), np.full((1, 32), 69 / 2), rtol=1e-5)
-    assert buffers == [id(part._value.data) for part in cache]
-    step = next(reversed(plans._PLANS.values()))
+    assert buffers == [id(part._value.data) for part in room]
+    step = next(reversed(cache._PLANS.values()))
     assert step.arena_bytes < unused.nbytes // 8
 
 

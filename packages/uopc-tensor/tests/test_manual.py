@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from uopc.cli import main
-from uopc.tensor import plans
+from uopc.tensor.plans import cache
 
 ROOT = Path(__file__).resolve().parents[3]
 FENCED = re.compile(r"^```([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -61,7 +61,7 @@ def test_the_examples_hold(page, tmp_path, monkeypatch, capsys):
     if page in NEEDS:
         pytest.importorskip(NEEDS[page])
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(plans, "_PLANS", type(plans._PLANS)())  # As in a new process.
+    monkeypatch.setattr(cache, "_PLANS", type(cache._PLANS)())  # As in a new process.
     text, names, printed = (ROOT / page).read_text(encoding="utf-8"), {}, ""
     for block in FENCED.finditer(text):
         if block[1] == "python":

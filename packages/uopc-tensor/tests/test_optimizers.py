@@ -9,7 +9,8 @@ import pytest
 
 from uopc import nn
 from uopc.nn.optimizer import Optimizer
-from uopc.tensor import Tensor, dtypes, jit, plans
+from uopc.tensor import Tensor, dtypes, jit
+from uopc.tensor.plans import cache
 
 each_way = pytest.mark.parametrize("wrap", [lambda f: f, jit], ids=["plain", "jit"])
 START = np.array([1.0, -2.0, 0.5])
@@ -215,7 +216,7 @@ def test_counting_steps_costs_one_kernel_and_equal_parameters_share_theirs():
     for param in opt.params:
         param.grad = Tensor(np.ones((40, 40), "f"))
     opt.step()
-    kernels = next(reversed(plans._PLANS.values())).kernels
+    kernels = next(reversed(cache._PLANS.values())).kernels
     assert len(kernels) <= 1 + 8 and len({kernel.src for kernel in kernels}) <= 2
 
 

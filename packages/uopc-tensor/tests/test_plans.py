@@ -10,14 +10,15 @@ import pytest
 import uopc.lower
 from uopc import nn
 from uopc.examples.mnist import MLP
-from uopc.tensor import Tensor, builds, jit, plan, plans, settings
+from uopc.tensor import Tensor, jit, plan, settings
+from uopc.tensor.plans import builds, cache
 
 
 @pytest.fixture
 def compiles(monkeypatch):
     """A list that grows whenever a plan is made, starting from an empty plan cache."""
     made, original = [], builds.program_for
-    monkeypatch.setattr(plans, "_PLANS", type(plans._PLANS)())
+    monkeypatch.setattr(cache, "_PLANS", type(cache._PLANS)())
     monkeypatch.setattr(builds, "program_for", lambda *args: made.append(None) or original(*args))
     return made
 
@@ -94,7 +95,7 @@ def test_training_with_a_changing_rate_compiles_nothing_after_the_first_step(com
 
 
 def test_the_cache_is_bounded_and_holds_no_tensor(compiles, monkeypatch):
-    monkeypatch.setattr(plans, "MAX_PLANS", 3)
+    monkeypatch.setattr(cache, "MAX_PLANS", 3)
     made = []
     for size in range(1, 7):
         x = ones(size)
@@ -102,14 +103,14 @@ def test_the_cache_is_bounded_and_holds_no_tensor(compiles, monkeypatch):
         made.append(weakref.ref(x._value.data))
     del x
     alive = [reference() for reference in made if reference() is not None]
-    assert alive == list(plans._PLANS.values()) and len(alive) == 3
+    assert alive == list(cache._PLANS.values()) and len(alive) == 3
 
 
 def test_a_lowered_program_is_found_on_disk_unless_damaged(compiles, monkeypatch, tmp_path):
     lowered, original = [], uopc.lower.lower
 
     def run(**changes):
-        plans._PLANS.clear()
+        cache._PLANS.clear()
         with settings(cache=tmp_path, **changes):
             assert (ones(2) * 3).tolist() == [3, 3]
         return len(lowered)

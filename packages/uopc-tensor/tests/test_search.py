@@ -10,8 +10,8 @@ import pytest
 
 from uopc.lower.search import Candidates
 from uopc.runtime.cpu.executable import CPUExecutable
-from uopc.tensor import Tensor, jit, plan, plans, settings
-from uopc.tensor.tuning import search
+from uopc.tensor import Tensor, jit, plan, settings
+from uopc.tensor.plans import cache, search
 
 X = np.random.default_rng(0).standard_normal((24, 40)).astype("f")
 
@@ -37,7 +37,7 @@ class Script:
         self.forget_plans()
 
     def forget_plans(self):
-        self.monkeypatch.setattr(plans, "_PLANS", type(plans._PLANS)())
+        self.monkeypatch.setattr(cache, "_PLANS", type(cache._PLANS)())
 
     def offer(self, *edits):
         """Give every kernel these candidates, each a function of the default's source."""
@@ -72,14 +72,14 @@ BUDGETS = itertools.count(100)
 
 
 @pytest.fixture(scope="module")
-def cache(tmp_path_factory):
+def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("cache")
 
 
 @pytest.fixture
-def script(monkeypatch, cache):
+def script(monkeypatch, folder):
     """Choices are remembered for each budget, so tests share compiled kernels but no winners."""
-    with settings(opt=2, cache=cache, threads=1, search_seconds=next(BUDGETS)):
+    with settings(opt=2, cache=folder, threads=1, search_seconds=next(BUDGETS)):
         yield Script(monkeypatch)
 
 

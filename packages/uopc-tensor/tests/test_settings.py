@@ -8,9 +8,10 @@ import cffi
 import pytest
 
 from uopc.lower import Options
-from uopc.tensor import Tensor, devices, settings
-from uopc.tensor.config import Settings, changed, current, from_environment
-from uopc.tensor.programs import context
+from uopc.tensor import Tensor, settings
+from uopc.tensor.context.config import Settings, changed, current, from_environment
+from uopc.tensor.devices import registry
+from uopc.tensor.plans.programs import context
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_programs_folded_in_another_rounding_mode_are_cached_apart():
     upward = {"x86_64": 0x800, "aarch64": 0x400000}.get(platform.machine())
     if upward is None:
         pytest.skip("needs x86-64 or 64-bit Arm")
-    ffi, device = cffi.FFI(), devices.open_device("cpu")
+    ffi, device = cffi.FFI(), registry.open_device("cpu")
     ffi.cdef("int fesetround(int mode);")
     library, usual = ffi.dlopen(None), context(device, Options())
     try:
@@ -84,22 +85,22 @@ def test_programs_folded_in_another_rounding_mode_are_cached_apart():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
 def test_only_flags_that_were_meant_for_uopc_narrow_the_target():
     with settings(cflags=""):
-        native = devices.open_device("cpu").target
+        native = registry.open_device("cpu").target
         with changed(inherited_cflags=("-march=nocona", "-mtune=haswell")):
-            assert devices.open_device("cpu").target == native
+            assert registry.open_device("cpu").target == native
             with settings(cflags="-march=nocona"):
-                assert devices.open_device("cpu").target.isa == "sse2"
+                assert registry.open_device("cpu").target.isa == "sse2"
 
 
 def test_an_entry_point_adds_a_device(monkeypatch):
-    installed, opened = devices._entry_points(), []
+    installed, opened = registry._entry_points(), []
 
     def factory(options):
         opened.append(options.threads)
         return installed["cpu"].load()(options)
 
     other = {"other": SimpleNamespace(load=lambda: factory)}
-    monkeypatch.setattr(devices, "_entry_points", lambda: installed | other)
+    monkeypatch.setattr(registry, "_entry_points", lambda: installed | other)
     with settings(device="other", threads=1):
         x = Tensor([1.0, 2.0]) + Tensor.ones(2)
         here = Tensor([1.0], device="cpu") * 2

@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 from fuzz_scripts import failure_of, interpreted, random_script, run, shrunk
 
-from uopc.tensor import realize, settings
+from uopc.tensor import settings
+from uopc.tensor.plans import realize
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from uopc import nn
-from uopc.tensor import Tensor, dtypes, settings, weights_files
-from uopc.tensor.devices import installed_devices
+from uopc.tensor import Tensor, dtypes, settings
+from uopc.tensor.devices.registry import installed_devices
+from uopc.tensor.weights import file_format
 
 library = pytest.importorskip("safetensors.numpy")
 
@@ -78,7 +79,7 @@ def test_files_of_version_1_open_and_are_checked(path, name):
 
 def test_a_later_format_is_refused(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(weights_files, "VERSION", 3)
+        patch.setattr(file_format, "VERSION", 3)
         nn.save({}, path)
     with pytest.raises(ValueError, match="format version 3; upgrade"):
         nn.load(path)
@@ -124,7 +125,7 @@ def test_what_could_not_be_loaded_is_not_saved(path, monkeypatch):
         nn.storage.write(path, {}, {"info": nested})
     with pytest.raises(ValueError, match="reserves the name"):
         nn.save({"__metadata__": Tensor(1.0)}, path)
-    monkeypatch.setattr(weights_files, "MAX_HEADER_BYTES", 200)
+    monkeypatch.setattr(file_format, "MAX_HEADER_BYTES", 200)
     with pytest.raises(ValueError, match="limit of 200 bytes"):
         nn.save({"w" * 200: Tensor(1.0)}, path)
     assert not path.exists()
@@ -140,10 +141,10 @@ def test_a_file_that_is_replaced_while_it_loads_is_one_or_the_other(path, monkey
     def replace_and_list(*arguments):
         monkeypatch.undo()
         nn.save({"b": Tensor([2.0])}, path)
-        return weights_files._listing(*arguments)
+        return file_format._listing(*arguments)
 
     nn.save({"a": Tensor([1.0])}, path)
-    monkeypatch.setattr(weights_files, "_listing", replace_and_list)
+    monkeypatch.setattr(file_format, "_listing", replace_and_list)
     assert {name: x.item() for name, x in nn.load(path).items()} == {"b": 2}
 
 

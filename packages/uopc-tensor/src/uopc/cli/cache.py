@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Final
 
 from uopc.ir.abi.storage import TEMPORARY_PATTERN
-from uopc.tensor.config import cache_folder
+from uopc.tensor.context.config import cache_folder
 
 SUMMARY = "Show the cache of compiled kernels, or clear it."
 

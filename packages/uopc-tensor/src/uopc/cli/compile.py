@@ -11,10 +11,11 @@ from typing import Final
 from uopc.ir import MAX_CHARACTERS, Ops, ParseError, UOp, parse, sink, to_uir
 from uopc.ir.abi import Program, Target
 from uopc.lower import Options, lower
-from uopc.lower.explain import Stage, outline
-from uopc.tensor.config import current
-from uopc.tensor.reports import duration, source_of
-from uopc.tensor.targets import TARGET_NAMES, target_named
+from uopc.lower.explain import Stage
+from uopc.lower.explain import outlines as outline
+from uopc.tensor.context.config import current
+from uopc.tensor.debug.reports import duration, source_of
+from uopc.tensor.devices.targets import TARGET_NAMES, target_named
 
 SUMMARY = "Print a .uir program after any pass, or as C or CUDA."
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from uopc.cli.terminal import escaped
 from uopc.tensor import Tensor, export
-from uopc.tensor.targets import TARGET_NAMES
+from uopc.tensor.devices.targets import TARGET_NAMES
 
 SUMMARY = "Write an ONNX model as C that needs neither Python nor uopc."
 

@@ -9,8 +9,8 @@ from typing import Final
 
 from uopc.cli import cache
 from uopc.ir.abi import Target
-from uopc.tensor.config import cache_folder, current
-from uopc.tensor.devices import device_name, installed_devices, open_device
+from uopc.tensor.context.config import cache_folder, current
+from uopc.tensor.devices.registry import device_name, installed_devices, open_device
 
 SUMMARY = "Show the versions, the devices with their compilers and targets, and the cache."
 

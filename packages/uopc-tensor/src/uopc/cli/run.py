@@ -18,11 +18,11 @@ from uopc.ir.abi import CHECK_ERRORS, Layout, Number, Program
 from uopc.ir.abi.storage import replacing
 from uopc.ir.analysis import limit, steps
 from uopc.lower import Options
-from uopc.tensor import arrays
-from uopc.tensor.builds import Build
-from uopc.tensor.config import current
-from uopc.tensor.devices import device_name, open_device
-from uopc.tensor.values import Value, kind_of
+from uopc.tensor.context.config import current
+from uopc.tensor.devices.registry import device_name, open_device
+from uopc.tensor.lazy import arrays
+from uopc.tensor.lazy.values import Value, kind_of
+from uopc.tensor.plans.builds import Build
 
 SUMMARY = "Run a .uir program on .npy arrays."
 

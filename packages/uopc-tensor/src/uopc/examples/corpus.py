@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uopc.examples.download import download
-from uopc.tensor import Tensor, arrays, dtypes
-from uopc.tensor.devices import device_name
+from uopc.tensor import Tensor, dtypes
+from uopc.tensor.devices.registry import device_name
+from uopc.tensor.lazy import arrays
 
 URL: Final = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"

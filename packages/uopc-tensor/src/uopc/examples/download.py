@@ -11,7 +11,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from uopc.ir.abi.storage import make_cache_folder, replacing
-from uopc.tensor.config import cache_folder
+from uopc.tensor.context.config import cache_folder
 
 _TIMEOUT_SECONDS = 30
 

@@ -8,7 +8,7 @@ from uopc.nn.optim import SGD, AdamW, clip_grad_norm_
 from uopc.nn.schedules import CosineAnnealingLR, LambdaLR, StepLR
 from uopc.nn.state import load_state_dict, parameters, state_dict
 from uopc.nn.storage import load, save
-from uopc.tensor.walk import named_tensors
+from uopc.tensor.weights.walk import named_tensors
 
 __all__ = [
     "SGD",

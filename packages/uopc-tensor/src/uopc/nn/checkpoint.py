@@ -15,9 +15,9 @@ from uopc.nn import storage
 from uopc.nn.parts import is_flat, outline_of, state_from
 from uopc.nn.state import MODEL, prepare, widened
 from uopc.tensor import Tensor, get_rng_state, ranks, set_rng_state
-from uopc.tensor.modes import scoped
-from uopc.tensor.randomness import COUNTER, STATES
-from uopc.tensor.walk import Survey, survey
+from uopc.tensor.context.modes import scoped
+from uopc.tensor.random.counter import COUNTER, STATES
+from uopc.tensor.weights.walk import Survey, survey
 
 _Path = str | os.PathLike[str]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from uopc.tensor import Tensor, dtypes, is_training
 from uopc.tensor.ops.arguments import Sizes, new_shape, probability
+from uopc.tensor.ops.promotion import promote
 from uopc.tensor.ops.reductions import centre
-from uopc.tensor.promotion import promote
 from uopc.tensor.updates import assign_because
 
 

@@ -18,11 +18,11 @@ from uopc.nn import optimizer_state
 from uopc.nn.groups import OTHER_SPELLINGS, Group, require_known
 from uopc.nn.state import Finish, Parameters, Trainer
 from uopc.tensor import Tensor
-from uopc.tensor.handle import reached_gradient
+from uopc.tensor.lazy.handle import reached_gradient
 from uopc.tensor.ops.alignment import wide_dtype
 from uopc.tensor.ops.base import Function
 from uopc.tensor.updates import Update, compute, compute_each, update
-from uopc.tensor.walk import Survey
+from uopc.tensor.weights.walk import Survey
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 

@@ -19,7 +19,7 @@ from uopc.ir import dtypes
 from uopc.nn.groups import Group
 from uopc.nn.state import Finish
 from uopc.tensor import Tensor
-from uopc.tensor.walk import Survey
+from uopc.tensor.weights.walk import Survey
 
 _OF_GROUPS: Final = ("groups.", "steps.", "initial.")
 _SMALLEST_POWER: Final = 1e-300  # Below this a float has too few digits to give a count.

@@ -12,8 +12,9 @@ from typing import Any, Final
 import numpy as np
 
 from uopc.ir import dtypes
-from uopc.tensor import Tensor, arrays
-from uopc.tensor.walk import joined
+from uopc.tensor import Tensor
+from uopc.tensor.lazy import arrays
+from uopc.tensor.weights.walk import joined
 
 MAX_NESTING: Final = 64  # Each level is three in the file, whose own limit is 256.
 

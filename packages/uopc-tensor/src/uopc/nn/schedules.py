@@ -13,7 +13,7 @@ from uopc.nn.optimizer import Optimizer
 from uopc.nn.state import Finish, Trainer
 from uopc.tensor import Tensor, dtypes
 from uopc.tensor.updates import is_tracing
-from uopc.tensor.walk import Survey
+from uopc.tensor.weights.walk import Survey
 
 
 class Schedule(Trainer):

@@ -7,9 +7,9 @@ from contextvars import ContextVar
 from typing import Final, NamedTuple
 
 from uopc.tensor import Tensor, dtypes
+from uopc.tensor.lazy.values import DERIVED
 from uopc.tensor.updates import is_tracing
-from uopc.tensor.values import DERIVED
-from uopc.tensor.walk import Keeper, Survey, joined, named_tensors, survey
+from uopc.tensor.weights.walk import Keeper, Survey, joined, named_tensors, survey
 
 _PROBLEMS_SHOWN: Final = 4  # Enough to see the pattern when a whole model differs.
 

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from uopc.ir.abi.storage import replacing
-from uopc.tensor import Tensor, get_rng_state, weights_files
-from uopc.tensor.devices import device_name
+from uopc.tensor import Tensor, get_rng_state
+from uopc.tensor.devices.registry import device_name
+from uopc.tensor.weights import file_format
 
 
 def save(tensors: Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
@@ -33,14 +34,14 @@ def write(
                 f"save: expected tensors by name, got {name!r}: {type(tensor).__name__}"
             )
     Tensor.realize_all(*tensors.values())
-    parts = weights_files.encode({name: x._computed() for name, x in tensors.items()}, fields)
+    parts = file_format.encode({name: x._computed() for name, x in tensors.items()}, fields)
     with replacing(path) as file:
         file.writelines(parts)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors of a file and its verified record, which is empty if uopc did not write it."""
-    values, record = weights_files.read(path, device_name(None))
+    values, record = file_format.read(path, device_name(None))
     return {name: Tensor._of(value) for name, value in values.items()}, record
 
 

@@ -20,7 +20,7 @@ from uopc.onnx.graphs import Formal, Graph, Node, Port, expansion
 from uopc.onnx.limits import AXES, ELEMENTS, NODES, PASSES
 from uopc.onnx.values import HALVES, MAX_KNOWN, Constant, Value, Wide, as_tensor, computed, held
 from uopc.tensor import Tensor, dtypes
-from uopc.tensor.inspecting.sites import NODE
+from uopc.tensor.lazy.sites import NODE
 
 _PRODUCTS: Final = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _ERRORS: Final = (ValueError, TypeError, IndexError, ArithmeticError, RuntimeError)

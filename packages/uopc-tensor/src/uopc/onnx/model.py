@@ -17,8 +17,8 @@ from uopc.onnx.graphs import Port, Reader, opset_of
 from uopc.onnx.limits import budget
 from uopc.onnx.values import as_tensor
 from uopc.tensor import Tensor, dtypes, settings
-from uopc.tensor.devices import device_name
-from uopc.tensor.walk import Former
+from uopc.tensor.devices.registry import device_name
+from uopc.tensor.weights.walk import Former
 
 
 class Model:

@@ -1,12 +1,12 @@
 """Lazy tensors, whose expressions and gradients are compiled into generated kernels."""
 
 from uopc.ir import dtypes
-from uopc.tensor.config import settings
-from uopc.tensor.exporting.folder import export
-from uopc.tensor.inspecting.explain import explain
-from uopc.tensor.jitting.decorator import jit
+from uopc.tensor.context.config import settings
+from uopc.tensor.context.modes import eval_mode, is_training, no_grad, train_mode
+from uopc.tensor.debug.explain import explain
+from uopc.tensor.export.folder import export
+from uopc.tensor.jit.decorator import jit
 from uopc.tensor.kernels import custom_kernel, plan
-from uopc.tensor.modes import eval_mode, is_training, no_grad, train_mode
 from uopc.tensor.random_state import get_rng_state, set_rng_state
 from uopc.tensor.tensor import Tensor
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from uopc.ir import Number, Ops, UOp, dtypes
-from uopc.tensor.devices import device_name
-from uopc.tensor.graph import Graph
-from uopc.tensor.handle import local
-from uopc.tensor.modes import GRADIENTS
-from uopc.tensor.operations import apply
+from uopc.tensor.context.modes import GRADIENTS
+from uopc.tensor.devices.registry import device_name
+from uopc.tensor.lazy.graph import Graph
+from uopc.tensor.lazy.handle import local
+from uopc.tensor.lazy.operations import apply
+from uopc.tensor.lazy.values import LOCK
 from uopc.tensor.ops.base import Scalar
-from uopc.tensor.plans import Plan, plan_for
+from uopc.tensor.plans.cache import Plan, plan_for
 from uopc.tensor.tensor import Tensor, operand_values, require_tensors
-from uopc.tensor.values import LOCK
 
 
 def plan(*tensors: Tensor) -> Plan:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from uopc.ir import dtypes
-from uopc.tensor import randomness
-from uopc.tensor.handle import TRACE
+from uopc.tensor.lazy.handle import TRACE
+from uopc.tensor.random import counter
 from uopc.tensor.tensor import Tensor, require_tensors
 
 
@@ -12,7 +12,7 @@ def get_rng_state() -> Tensor:
     """The random state, for `set_rng_state`."""
     if TRACE.get() is not None:
         raise RuntimeError("jit: the random state was read during a trace; read it outside")
-    return Tensor([randomness.COUNTER.state], dtypes.u64)
+    return Tensor([counter.COUNTER.state], dtypes.u64)
 
 
 def set_rng_state(state: Tensor) -> None:
@@ -20,4 +20,4 @@ def set_rng_state(state: Tensor) -> None:
     require_tensors("set_rng_state", [state])
     if state.dtype is not dtypes.u64 or state.shape != (1,):
         raise ValueError(f"set_rng_state: the state must be u64[1], got {state._value.kind}")
-    randomness.set_state(state.item())
+    counter.set_state(state.item())

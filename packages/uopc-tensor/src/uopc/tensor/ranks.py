@@ -27,8 +27,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uopc.tensor import launchers
-from uopc.tensor.devices import default_threads, open_device
-from uopc.tensor.randomness import COUNTER, STATES
+from uopc.tensor.devices.registry import default_threads, open_device
+from uopc.tensor.random.counter import COUNTER, STATES
 
 _ENDED, _FAILED = -1, -2  # What a rank says at a meeting, in place of its purpose's checksum.
 _SPIN_SECONDS: Final = 0.002  # Sleeping would add too much to a shorter wait.

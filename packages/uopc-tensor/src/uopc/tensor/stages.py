@@ -16,10 +16,10 @@ from typing import Final, NamedTuple
 from uopc.ir import Ops, UOp, sink
 from uopc.ir.abi import Buffer, Device, Executable, Kernel, Number, Output
 from uopc.lower import Options
-from uopc.tensor.arrays import STORED_AS
-from uopc.tensor.builds import Build
+from uopc.tensor.lazy.arrays import STORED_AS
+from uopc.tensor.lazy.values import LOCK
+from uopc.tensor.plans.builds import Build
 from uopc.tensor.ranks import world
-from uopc.tensor.values import LOCK
 
 _MARK: Final = "sum_over_ranks_"
 

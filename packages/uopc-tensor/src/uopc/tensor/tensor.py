@@ -14,10 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uopc.ir import DType, Number, Shape, UOp, dtypes
-from uopc.tensor import arrays, gradients, randomness
-from uopc.tensor.devices import device_name
-from uopc.tensor.graph import expression
-from uopc.tensor.handle import (
+from uopc.tensor.autograd import gradients
+from uopc.tensor.autograd.transfers import copied
+from uopc.tensor.context.modes import GRADIENTS
+from uopc.tensor.devices.registry import device_name
+from uopc.tensor.lazy import arrays
+from uopc.tensor.lazy.graph import expression
+from uopc.tensor.lazy.handle import (
     TRACE,
     Handle,
     assign,
@@ -27,15 +30,14 @@ from uopc.tensor.handle import (
     set_gradient,
     viewed,
 )
-from uopc.tensor.interop import Interop
-from uopc.tensor.modes import GRADIENTS
-from uopc.tensor.operations import apply
+from uopc.tensor.lazy.operations import apply
+from uopc.tensor.lazy.values import CONSTANT, DERIVED, LEAF, LOCK, Value, number_value
 from uopc.tensor.ops import Operations
 from uopc.tensor.ops.base import Function, Operand, Scalar
-from uopc.tensor.promotion import number_dtype, promote
-from uopc.tensor.realize import realize
-from uopc.tensor.transfers import copied
-from uopc.tensor.values import CONSTANT, DERIVED, LEAF, LOCK, Value, number_value
+from uopc.tensor.ops.interop import Interop
+from uopc.tensor.ops.promotion import number_dtype, promote
+from uopc.tensor.plans.realize import realize
+from uopc.tensor.random import counter
 
 
 class Tensor(Handle, Interop, Operations):
@@ -196,7 +198,7 @@ class Tensor(Handle, Interop, Operations):
     @staticmethod
     def manual_seed(seed: int) -> None:
         """Restart the random numbers. A process starts as if seeded with 0."""
-        randomness.seed(seed)
+        counter.seed(seed)
 
     # Gradients.
 
@@ -305,7 +307,7 @@ class Tensor(Handle, Interop, Operations):
     ) -> Self:
         beside = [operand.device for operand in operands if isinstance(operand, Tensor)]
         device = beside[0] if beside and device is None else device_name(device)
-        values = [randomness.draw(), *operand_values(operands, device)]
+        values = [counter.draw(), *operand_values(operands, device)]
         value = apply(fn, values, static, tracked=GRADIENTS.get(), device=device)
         return cls._of(_as_leaf(value) if requires_grad else value)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from uopc.ir import DType, Shape, UOp, dtypes
-from uopc.tensor.promotion import promote
+from uopc.tensor.ops.promotion import promote
 
 
 def broadcast_shape(name: str, *shapes: Shape) -> Shape:

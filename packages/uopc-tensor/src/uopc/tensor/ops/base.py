@@ -108,7 +108,7 @@ class TensorBase:
     ) -> Self:
         """The tensor `fn(key, *operands, **static)`, for a key that is new at every call.
 
-        The functions of `uopc.tensor.sampling` turn the key into random elements.
+        The functions of `uopc.tensor.random.sampling` turn the key into random elements.
         """
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, Final, Self
 
 from uopc.ir import Ops, UOp, dtypes
-from uopc.tensor.modes import GRADIENTS
+from uopc.tensor.context.modes import GRADIENTS
 from uopc.tensor.ops.arguments import fitted
 from uopc.tensor.ops.axes import confined, narrowed, position_dtype
 from uopc.tensor.ops.base import Operand, Scalar, TensorBase

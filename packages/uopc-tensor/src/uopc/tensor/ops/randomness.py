@@ -6,8 +6,7 @@ import math
 from typing import Self
 
 from uopc.ir import DType, Ops, Shape, UOp, dtypes
-from uopc.tensor import sampling
-from uopc.tensor.modes import is_training
+from uopc.tensor.context.modes import is_training
 from uopc.tensor.ops.alignment import float_dtype, wide_dtype, working
 from uopc.tensor.ops.arguments import (
     Sizes,
@@ -22,6 +21,7 @@ from uopc.tensor.ops.axes import confined, narrowed
 from uopc.tensor.ops.base import Scalar, TensorBase
 from uopc.tensor.ops.scans import scan
 from uopc.tensor.ops.sorting import first_in_order, leading_count
+from uopc.tensor.random import sampling
 
 
 def _float_type(name: str, dtype: DType) -> DType:

@@ -1,0 +1,1 @@
+"""Gradients of lazy values, on one device or across several."""

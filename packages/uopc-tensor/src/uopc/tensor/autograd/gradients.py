@@ -1,0 +1,327 @@
+"""`backward`: one lazy value that holds all the gradients, computed by one memoized operation.
+
+Each operation is differentiated by itself, and the shares are added up along the edges between
+values. So a gradient belongs to a value, not to a UOp that several equal values might share. The
+result is an ordinary operation on the forward values, and can be differentiated in turn.
+"""
+
+from __future__ import annotations
+
+import functools
+import graphlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, NamedTuple
+
+from uopc.ir import Ops, UOp, dtypes, gradient, sink
+from uopc.tensor.autograd.transfers import copied
+from uopc.tensor.context.config import current
+from uopc.tensor.lazy import sites
+from uopc.tensor.lazy.handle import TRACE, Handle, local, reached_gradient, set_gradient
+from uopc.tensor.lazy.operations import apply
+from uopc.tensor.lazy.values import (
+    CONSTANT,
+    DERIVED,
+    LEAF,
+    LOCK,
+    Kind,
+    Operation,
+    Pick,
+    Same,
+    Step,
+    Value,
+    operation_on_used,
+    pick,
+)
+from uopc.tensor.plans.realize import realize, realize_parameters
+
+_MAX_STRUCTURES: Final = 256
+_EXPIRED: Final = (
+    "backward: the loss depends on a result from before a parameter was assigned; "
+    "compute it again, or detach() it to use it as a constant"
+)
+
+
+class _Node(NamedTuple):
+    """A value in a history, without its identity. One that is not derived has no step."""
+
+    kind: Kind
+    step: Step | None = None
+    sources: tuple[int, ...] = ()
+
+
+class _Part(NamedTuple):
+    """The values on its own device that one was derived from, each after its sources."""
+
+    order: list[Value]
+    structure: tuple[Any, ...]
+    positions: dict[Value, int]
+    copies: dict[Value, Value]  # Those that came from another device, and their origins.
+
+
+_Targets = tuple[
+    tuple[int | None, Kind], ...
+]  # Each one's position, if the loss reads it, and kind.
+
+
+def backward(
+    loss: Handle, params: Sequence[Handle] | None, seed: Handle | None, differentiable: bool
+) -> None:
+    """Add the gradient of `loss` to each of `params`, or to every leaf that it depends on."""
+    root = local(loss)._value
+    if not root.role:
+        raise ValueError(
+            "backward: the loss depends on no tensor that requires a gradient; "
+            "check requires_grad, detach() and no_grad()"
+        )
+    with LOCK:
+        parts = _parts(root)
+    values = [value for part in parts.values() for value in part.order]
+    owners = [value.owner() for value in values if value.role == LEAF and value.owner]
+    found = set(values)
+    alive = {id(leaf): leaf for leaf in owners if leaf is not None and leaf._value in found}
+    targets = list(alive.values()) if params is None else _targets(params)
+    if TRACE.get() is None:
+        # Or a loop of updates that never looks at a value would be unrolled.
+        realize_parameters(alive.values(), root)
+    else:
+        _require_whole_history(values, targets)
+    if not targets:
+        return
+    start = None if seed is None else local(seed)._value
+    wanted = [target._value for target in targets]
+    companions: list[Any] = []
+    if len(parts) == 1:
+        shares = _gradients(parts[root], wanted, start, differentiable, companions)
+    else:
+        shares = _across_devices(parts, wanted, start, differentiable)
+    for target, share in zip(targets, shares, strict=True):
+        if (earlier := reached_gradient(target)) is not None:
+            share = _added(local(earlier)._value, share, differentiable)
+        elif target._value not in found:
+            share = apply(_no_shares, [share], {}, tracked=differentiable)
+        set_gradient(target, total := type(target)._of(share))
+        companions.append(weakref.ref(total))
+    # Computing the gradients and the loss one by one would repeat most of the work each time.
+    if len(parts) == 1 and root.kind.size == 1 and root.data is None:
+        companions.append(weakref.ref(root))
+        root.companions = companions
+
+
+def _gradients(
+    part: _Part,
+    wanted: Sequence[Value],
+    seed: Value | None,
+    differentiable: bool,
+    companions: list[Any],
+) -> list[Value]:
+    """The lazy gradient of each wanted value. Any of them is computed with the `companions`."""
+    order, nodes, positions, _ = part
+    targets = tuple([(positions.get(value), value.kind) for value in wanted])
+    operation, read = _differentiate(nodes, targets, seed is not None)
+    order = order if seed is None else [*order, seed]
+    role = DERIVED if differentiable else CONSTANT
+    whole = Value(operation.kind, role, None, operation, tuple([order[at] for at in read]))
+    whole.companions = companions
+    if current().lines:
+        forward = [known.site for known in sites.notes(order)]
+        sites.note(whole, functools.partial(_blame, nodes, targets, seed is not None, forward))
+    return [Value(kind, role, None, pick(k), (whole,)) for k, kind in enumerate(operation.kinds)]
+
+
+def _across_devices(
+    parts: dict[Value, _Part], wanted: Sequence[Value], seed: Value | None, differentiable: bool
+) -> list[Value]:
+    """The same for a history with copies. A copy's gradient is computed at once, and sent back."""
+    sorter = graphlib.TopologicalSorter({root: parts[root].copies.values() for root in parts})
+    roots, useful = list(sorter.static_order()), set[Value]()
+    for root in roots:
+        positions, origins = parts[root].positions, parts[root].copies.values()
+        if any(value in positions for value in wanted) or not useful.isdisjoint(origins):
+            useful.add(root)
+    seeds: dict[Value, Value] = {}
+    totals: dict[Value, Value] = {}
+    for root in filter(useful.__contains__, reversed(roots)):
+        part = parts[root]
+        own = [value for value in wanted if value in part.positions]
+        copies = [copy for copy, origin in part.copies.items() if origin in useful]
+        shares = _gradients(part, own + copies, seeds.get(root, seed), differentiable, [])
+        if copies:
+            realize([Handle._of(share) for share in shares])
+        for value, share in zip(own, shares):
+            totals[value] = _added(totals.get(value), share, differentiable)
+        for copy, share in zip(copies, shares[len(own) :], strict=True):
+            origin = part.copies[copy]
+            share = copied(share, origin.kind.device, tracked=differentiable)
+            seeds[origin] = _added(seeds.get(origin), share, differentiable)
+    return [totals.get(value) or apply(_zeros, [value], {}, tracked=False) for value in wanted]
+
+
+def _added(earlier: Value | None, later: Value, differentiable: bool) -> Value:
+    return later if earlier is None else apply(_sum, [earlier, later], {}, tracked=differentiable)
+
+
+def _zeros(like: UOp) -> UOp:
+    return like.const_like(0)
+
+
+def _no_shares(like: UOp) -> UOp:
+    return UOp.const(0, like.dtype).expand((0, *like.shape))
+
+
+def _sum(earlier: UOp, later: UOp) -> UOp:
+    return earlier + later
+
+
+def _targets(params: Sequence[Handle]) -> list[Handle]:
+    distinct = {id(handle): handle for handle in map(local, params)}
+    targets = [handle for handle in distinct.values() if handle._value.role]
+    if params and not targets:
+        raise ValueError("backward: none of the given tensors has requires_grad set")
+    return targets
+
+
+def _require_whole_history(order: list[Value], targets: list[Handle]) -> None:
+    wanted = {target._value for target in targets}
+    for value in order:
+        if value.role == DERIVED and value.step is None and value not in wanted:
+            raise RuntimeError(
+                f"jit: backward cannot follow a {value.kind} tensor to the parameters that it was "
+                "computed from outside the function; compute it inside, or detach() it"
+            )
+
+
+def _parts(root: Value) -> dict[Value, _Part]:
+    """The history of `root`, and that of the origin of each copy from another device."""
+    parts, waiting = dict[Value, _Part](), [root]
+    while waiting:
+        if (value := waiting.pop()) not in parts:
+            parts[value] = _history(value)
+            waiting += parts[value].copies.values()
+    return parts
+
+
+def _history(root: Value) -> _Part:
+    order: list[Value] = []
+    nodes: list[Any] = []
+    positions: dict[Value, int] = {}
+    copies: dict[Value, Value] = {}
+    stack: list[tuple[Value | None, Iterator[Value]]] = [(None, iter((root,)))]
+    while stack:
+        value, pending = stack[-1]
+        for source in pending:
+            if source in positions:
+                continue
+            if source.expired:
+                raise RuntimeError(_EXPIRED)
+            if source.origin is not None:
+                if (origin := source.origin()) is not None and not origin.expired:
+                    copies[source] = origin
+                elif source.role == DERIVED:
+                    raise RuntimeError(_EXPIRED)
+            elif source.role == DERIVED and source.step is not None:
+                stack.append((source, iter(source.sources)))
+                break
+            positions[source] = len(order)
+            order.append(source)
+            nodes.append((source.kind,))
+        else:
+            stack.pop()
+            if value is not None:
+                nodes.append((value.kind, value.step, tuple([positions[s] for s in value.sources])))
+                positions[value] = len(order)
+                order.append(value)
+    return _Part(order, tuple(nodes), positions, copies)
+
+
+@functools.lru_cache(maxsize=_MAX_STRUCTURES)
+def _differentiate(
+    structure: tuple[Any, ...], targets: _Targets, seeded: bool
+) -> tuple[Operation, list[int]]:
+    """The operation that gives the targets' gradients, and the positions of its operands.
+
+    The root is the last node. If `seeded`, its own gradient is at the position after it.
+    """
+    body, _ = _sweep(structure, targets, seeded)
+    return operation_on_used("backward", body, structure[-1][0].device)
+
+
+def _blame(
+    structure: tuple[Any, ...], targets: _Targets, seeded: bool, forward: Sequence[sites.Site]
+) -> list[tuple[UOp, sites.Site]]:
+    """Each share of the gradients in that operation, with the site of the value that gave it."""
+    body, shares = _sweep(structure, targets, seeded)
+    used = set(body.toposort(enter_calls=False))
+    shares = [(share, at) for share, at in shares if share in used]
+    # The body comes first, so that its PARAMs get the numbers that they have in the operation.
+    both, _ = operation_on_used("backward", sink(*body.src, *[share for share, _ in shares]), "")
+    renamed = both.body.src[len(body.src) :]
+    return [(new, forward[at]._replace(gradient=True)) for new, (_, at) in zip(renamed, shares)]
+
+
+def _sweep(
+    structure: tuple[Any, ...], targets: _Targets, seeded: bool
+) -> tuple[UOp, list[tuple[UOp, int]]]:
+    """A SINK of the targets' gradients, and each share of them with the node that gave it."""
+    nodes = [_Node(*node) for node in structure]
+    moving = {at for at, _ in targets if at is not None}
+    for at, node in enumerate(nodes):
+        if not moving.isdisjoint(node.sources):
+            moving.add(at)
+
+    def operand(at: int) -> UOp:
+        kind = nodes[min(at, len(nodes) - 1)].kind
+        return UOp.param(at, kind.dtype, kind.shape)
+
+    # For each node, the gradient of each of its results.
+    found: dict[int, dict[int, UOp]] = {}
+    given: list[tuple[UOp, int]] = []
+
+    def add(at: int, result: int, share: UOp) -> None:
+        shares = found.setdefault(at, {})
+        shares[result] = shares[result] + share if result in shares else share
+
+    last = len(nodes) - 1
+    add(last, 0, operand(last + 1) if seeded else operand(last).const_like(1))
+    for at in reversed(range(len(nodes))):
+        _, step, sources = nodes[at]
+        slots = tuple([slot for slot, source in enumerate(sources) if source in moving])
+        if at not in found or not slots or step is None:
+            continue
+        if isinstance(step, Pick | Same):
+            add(sources[0], step.index if isinstance(step, Pick) else 0, found[at][0])
+            continue
+        results = tuple(sorted(found[at]))
+        operands = [operand(source) for source in sources]
+        derivative = _derivative(step, operands, slots, results)
+        shares = derivative.apply([*operands, *[found[at][result] for result in results]])
+        for slot, share in zip(slots, shares.src, strict=True):
+            if share is not share.const_like(0):
+                add(sources[slot], 0, share)
+                given += (share, at), (found[sources[slot]][0], at)
+
+    zeros = [UOp.const(0, kind.dtype).expand(kind.shape) for _, kind in targets]
+    body = sink(*[found[at][0] if at in found else zero for (at, _), zero in zip(targets, zeros)])
+    return body, given
+
+
+def _derivative(
+    operation: Operation, operands: list[UOp], slots: tuple[int, ...], results: tuple[int, ...]
+) -> Operation:
+    """From the operands and the gradients of `results`, to those of the operands in `slots`."""
+    key = (slots, results, *[(operand.dtype, operand.shape) for operand in operands])
+    if (known := operation.derivatives.get(key)) is not None:
+        return known
+    body = operation.body
+    outputs = [body.src[result] for result in results] if operation.kinds else [body]
+    seeds = [UOp.param(len(operands) + k, out.dtype, out.shape) for k, out in enumerate(outputs)]
+    params = [UOp.param(slot, operands[slot].dtype, operands[slot].shape) for slot in slots]
+    if len(outputs) == 1:
+        shares = gradient(outputs[0], params, seeds[0])
+    else:
+        # One sweep serves all the results. This sum is never computed, only differentiated.
+        terms = [(out * seed).reduce(Ops.ADD, len(out.shape)) for out, seed in zip(outputs, seeds)]
+        total = functools.reduce(_sum, [term.cast(dtypes.f64) for term in terms])
+        shares = gradient(total, params)
+    operation.derivatives[key] = Operation(operation.name, sink(*shares), operation.kind.device)
+    return operation.derivatives[key]

@@ -1,0 +1,1 @@
+"""What holds within a block: the settings, and the modes of training and of gradients."""

@@ -1,0 +1,134 @@
+"""The page that `explain` writes: the facts about each plan, and the script that draws them.
+
+The facts travel as compressed JSON in base64, and the script only ever puts them in text nodes, so
+nothing in a user's code or names can become markup. The page's policy allows no other script.
+"""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import hashlib
+import html
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from uopc.ir import sink, to_uir
+from uopc.ir.abi import Device, Kernel, Program, Region
+from uopc.lower.explain import Block, KernelAccount, account
+from uopc.tensor.debug.peaks import peaks
+from uopc.tensor.debug.reports import source_of
+from uopc.tensor.lazy.graph import Entries, input_kinds, plan_nodes
+from uopc.tensor.lazy.sites import Note, Site, attribute
+from uopc.tensor.lazy.values import Kind
+from uopc.tensor.plans.runs import Recipe
+
+_ASSETS = Path(__file__).with_name("assets")
+_Facts = dict[str, Any]
+
+
+@dataclass
+class Observation:
+    """A plan that ran, with each kernel's best time. It holds no tensor."""
+
+    entries: Entries
+    notes: list[Note]
+    recipe: Recipe
+    device: Device
+    program: Program
+    seconds: list[float]
+    runs: int = 0
+
+
+def render(title: str, observations: Sequence[Observation]) -> str:
+    """The whole page."""
+    facts = json.dumps([_plan(observation) for observation in observations], separators=(",", ":"))
+    script = "\n".join(_asset(name) for name in ("text.js", "plots.js", "page.js"))
+    return Template(_asset("page.html")).substitute(
+        title=html.escape(title.encode(errors="replace").decode()),
+        style=_asset("page.css"),
+        facts=base64.b64encode(gzip.compress(facts.encode(), 6, mtime=0)).decode(),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _asset(name: str) -> str:
+    return (_ASSETS / name).read_text(encoding="utf-8")
+
+
+def _plan(seen: Observation) -> _Facts:
+    recipe, program = seen.recipe, seen.program
+    nodes = plan_nodes(seen.entries, recipe.constants)
+    made_by = attribute(seen.entries, seen.notes, nodes).sites
+    graph = sink(*[nodes[at] for at in recipe.outputs])
+    told = account(graph, recipe.options, recipe.donated, program)
+    site_numbers: dict[Site, int] = {}
+    code_numbers: dict[str, int] = {}
+    codes: list[_Facts] = []
+    kernels = []
+    for kernel, own, origins, seconds in zip(
+        program.kernels, told.kernels, told.origins, seen.seconds, strict=True
+    ):
+        if kernel.symbol not in code_numbers:
+            code_numbers[kernel.symbol] = len(codes)
+            codes.append(_code(kernel, own))
+        sites = dict.fromkeys(made_by[node] for node in origins if node in made_by)
+        kernels.append(
+            {
+                "code": code_numbers[kernel.symbol],
+                "seconds": seconds,
+                "sites": [site_numbers.setdefault(site, len(site_numbers)) for site in sites],
+                "check": kernel.check.message if kernel.check else None,
+            }
+        )
+    inputs = input_kinds(seen.entries)
+    flops, bandwidth = peaks(seen.device)
+    return {
+        "target": program.target.isa,
+        "opt": recipe.options.opt,
+        "runs": seen.runs,
+        "arena": program.arena_bytes,
+        "roof": {"flops": flops, "bandwidth": bandwidth},
+        "sites": [{**x._asdict(), "what": x.what, "text": x.code} for x in site_numbers],
+        "codes": codes,
+        "kernels": kernels,
+        "blocks": [_block(block, inputs, program) for block in told.blocks],
+    }
+
+
+def _code(kernel: Kernel, told: KernelAccount) -> _Facts:
+    """All that equal kernels share."""
+    return {
+        "name": kernel.name,
+        "flops": kernel.flops,
+        "bytes": kernel.bytes_moved,
+        "loops": told.loops,
+        "source": kernel.src,
+        "declarations": source_of([kernel]).removesuffix(kernel.src),
+        "passes": [
+            {"name": stage.name, "seconds": stage.seconds, "text": to_uir(stage.result)}
+            for stage in told.stages
+            if stage.name != "render"  # Its result is the source.
+        ],
+    }
+
+
+def _block(block: Block, inputs: Sequence[Kind], program: Program) -> _Facts:
+    shape = inputs[block.place].shape if block.region is Region.INPUT else block.shape
+    is_output = block.region is Region.OUTPUT
+    return {
+        "type": f"{block.layout.dtype}{list(shape)}",
+        "bytes": block.layout.nbytes,
+        "region": block.region.value,
+        "place": block.place,
+        "overwrites": program.outputs[block.place].reuses if is_output else None,
+        "reason": block.reason if block.writers else None,
+        "writers": block.writers,
+        "readers": block.readers,
+        "apart": block.apart,
+    }

@@ -1,0 +1,76 @@
+"""Why nothing in a cache fits: what changed since the most similar plan, or trace."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from uopc.tensor.lazy.values import Kind
+
+
+def plan_difference(key: tuple[Any, ...], earlier: Iterable[tuple[Any, ...]]) -> str:
+    """How `key` differs from the latest one for the same operations, or else from the nearest."""
+    entries, outline = key[0], _outline(key[0])
+    nearest, shared = outline, len(outline) // 2
+    for other in earlier:
+        if other[0][:1] != entries[:1] and len(other[0]) != len(entries):
+            continue
+        if (theirs := _outline(other[0])) == outline:
+            return _alike_difference(other, key)
+        at = next((at for at, (a, b) in enumerate(zip(outline, theirs)) if a != b), 0)
+        if at > shared:
+            nearest, shared = theirs, at
+    if nearest is outline:
+        return "a new graph"
+    old, new = (x[shared][0] if x[shared] else "an input" for x in (nearest, outline))
+    change = f"{new} in place of {old}" if new != old else f"other operands for {new}"
+    return f"a new graph, with {change} at step {shared + 1} of {len(outline)}"
+
+
+def _outline(entries: Sequence[Any]) -> list[Any]:
+    return [None if isinstance(entry, Kind) else (entry[0].name, entry[1:]) for entry in entries]
+
+
+def _alike_difference(before: tuple[Any, ...], after: tuple[Any, ...]) -> str:
+    changed = [(old, new) for old, new in zip(before[0], after[0]) if old != new]
+    for old, new in changed:
+        if isinstance(new, Kind):
+            return f"an input {_kind_change(old, new)}"
+    if changed:
+        old, new = changed[0][0][0], changed[0][1][0]
+        result = f": its result {_kind_change(old.kind, new.kind)}" * (old.kind is not new.kind)
+        return f"an argument of {new.name} changed{result}"
+    if before[-1] != after[-1]:
+        return _setting_change(before[-1], after[-1])
+    return "other results are wanted" if before[1] != after[1] else "other tensors are assigned"
+
+
+def _kind_change(old: Kind, new: Kind) -> str:
+    if old.device == new.device:
+        return f"was {old} and is now {new}"
+    return f"was {old} on {old.device or 'the host'} and is now {new} on {new.device or 'the host'}"
+
+
+def _setting_change(before: str, after: str) -> str:
+    old, new = next((a, b) for a, b in zip(before.split("\n"), after.split("\n")) if a != b)
+    return f"the setting {old.replace('=', ' was ', 1)} and is now {new.partition('=')[2]}"
+
+
+def mode_difference(key: tuple[Any, ...], earlier: Iterable[tuple[Any, ...]]) -> str:
+    """How the modes and settings of a jitted call differ from the most similar `earlier` ones."""
+
+    def flat(each: tuple[Any, ...]) -> list[Any]:
+        return [*each[0], *each[1:]]
+
+    training, gradients, settings, device, lines = now = flat(key)
+    before = min(map(flat, earlier), key=lambda other: sum(map(operator.ne, other, now)))
+    changes = (
+        f"it is now in {'train' if training else 'eval'} mode",
+        f"gradients are now {'on' if gradients else 'off'}",
+        settings != before[2] and _setting_change(before[2], settings),
+        f"the setting device was {before[3]!r} and is now {device!r}",
+        f"Python lines are {'now' if lines else 'no longer'} recorded",
+    )
+    differing = [str(text) for text, old, new in zip(changes, before, now) if old != new]
+    return differing[0] if differing else "another thread changed its state"

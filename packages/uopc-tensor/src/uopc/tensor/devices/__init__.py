@@ -1,0 +1,1 @@
+"""Where a plan runs: the installed devices, and other machines' CPUs by name."""

@@ -1,0 +1,114 @@
+"""`export`, and writing its files without destroying any that are the user's."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Final
+
+from uopc.ir import Ops
+from uopc.ir.abi.storage import replacing
+from uopc.lower import Options, lower
+from uopc.tensor.context.config import current
+from uopc.tensor.devices.targets import target_named
+from uopc.tensor.export.capture import capture
+from uopc.tensor.export.names import find_names
+from uopc.tensor.export.sources import MARK, sources
+from uopc.tensor.export.weights import is_exported, weights_file
+from uopc.tensor.stages import sums_over_ranks
+from uopc.tensor.tensor import Tensor, require_tensors
+from uopc.tensor.weights import file_format
+
+_EXAMPLE: Final = "main.c"
+_DIGEST_DIGITS: Final = 8
+
+
+def export(
+    fn: Callable[..., Any],
+    example_args: Sequence[Any] | Tensor,
+    folder: str | os.PathLike[str],
+    name: str = "model",
+    *,
+    target: str = "host",
+    tensors: Mapping[str, Tensor] | None = None,
+) -> None:
+    """Write `fn` as C: NAME.c, NAME.h, NAME.safetensors with its weights, and an example main.c.
+
+    `fn` is traced as by `jit`, for the shapes and dtypes of `example_args`, and is not run. What it
+    assigns to is state, which the C code keeps from call to call. `target` is "host", "sse2" (any
+    x86-64), "avx2", "avx512", "neon" or "generic". Weights have the names that they have in the
+    model which `fn` runs. `tensors`, such as `nn.named_tensors(model)`, says which model that is.
+    """
+    if not callable(fn):
+        raise TypeError(f"export: expected a function, got a {type(fn).__name__}")
+    examples = [example_args] if isinstance(example_args, Tensor) else example_args
+    if not isinstance(examples, tuple | list):
+        raise TypeError(
+            f"export: expected a tuple of example arguments, got a {type(examples).__name__}"
+        )
+    if not isinstance(name, str) or not re.fullmatch("(?!(?i:main)$)[A-Za-z][A-Za-z0-9_]*", name):
+        raise ValueError(f"export: the name must be a C identifier other than main, got {name!r}")
+    model = _checked_names({} if tensors is None else tensors)
+    machine, folder = target_named(target), Path(folder)
+    if folder.is_file():
+        raise NotADirectoryError(f"export: {folder} is a file; name a folder to write into")
+    for path in (folder / f"{name}.{suffix}" for suffix in ("c", "h", "safetensors")):
+        if path.exists() and not _is_ours(path):
+            raise FileExistsError(f"export: {path} exists, and is not from an export; move it")
+
+    captured, chosen = capture(fn, examples), current()
+    nodes = captured.graph.toposort(enter_calls=False)
+    if sums_over_ranks(nodes):
+        raise ValueError("export: the function averages over the ranks; export it without mpiexec")
+    read = {node.arg.slot for node in nodes if node.op is Ops.BUFFER}
+    options = Options(opt=min(chosen.opt, 1), fuse_reduce=chosen.fuse_reduce)
+    program = lower(captured.graph, machine, options, donated=read.intersection(captured.writes))
+    used = {id(holder) for holder in captured.holders if holder is not None}
+    weights = weights_file(captured, find_names(fn, examples, used, model))
+    texts = sources(name, captured._replace(weights=[*weights.values.values()]), program, weights)
+    files: dict[str, Iterable[bytes | memoryview]] = {
+        file: [text.encode()] for file, text in texts.items() if file != _EXAMPLE
+    }
+    files[f"{name}.safetensors"] = file_format.encode(weights.values, weights.fields(saved=False))
+    if not (folder / _EXAMPLE).exists() or _is_unedited((folder / _EXAMPLE).read_bytes()):
+        files[_EXAMPLE] = [_sealed(texts[_EXAMPLE].encode())]
+    _write(folder, files)
+
+
+def _checked_names(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
+        raise TypeError("export: tensors must be a dictionary, such as nn.named_tensors(model)")
+    if "__metadata__" in tensors:
+        raise ValueError("export: safetensors reserves the name __metadata__")
+    require_tensors("export", tensors.values())
+    return tensors
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(256)
+    return start.startswith(f"/* {MARK}".encode()) or is_exported(start)
+
+
+def _sealed(text: bytes) -> bytes:
+    """The text, with a digest of its other lines at the end of its first."""
+    rest = text.partition(b"\n")[2]
+    return f"/* {MARK} {hashlib.sha256(rest).hexdigest()[:_DIGEST_DIGITS]}\n".encode() + rest
+
+
+def _is_unedited(text: bytes) -> bool:
+    return _sealed(text) == text
+
+
+def _write(folder: Path, files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
+    """No file is replaced until all are written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        for name, parts in files.items():
+            file = stack.enter_context(replacing(folder / name))
+            file.writelines(parts)
+            file.flush()

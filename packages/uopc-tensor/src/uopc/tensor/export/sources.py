@@ -1,0 +1,245 @@
+"""The text of an export's C files: the templates beside this module, filled in from a program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from string import Template
+from typing import Final, NamedTuple
+
+from uopc.ir import DType, dtypes
+from uopc.ir.abi import ALIGNMENT, Program
+from uopc.ir.abi.runtime import ieee_source
+from uopc.tensor.debug.reports import source_of
+from uopc.tensor.export.capture import Captured
+from uopc.tensor.export.layout import Address, Copy, MemoryLayout, padded
+from uopc.tensor.export.names import OPTIMIZER
+from uopc.tensor.export.weights import OTHER, RANDOM_STATE, Need, WeightsFile
+from uopc.tensor.lazy.values import Kind
+from uopc.tensor.weights import file_format
+
+MARK: Final = "Written by uopc export."
+_MAX_THREADS: Final = 256
+_SCRATCH_GAP: Final = 4096  # It keeps one thread's prefetcher out of the next thread's scratch.
+_LITERAL_BYTES: Final = 72  # On one line of a string.
+# A question mark could begin a trigraph.
+_SPELLINGS: Final = [
+    "\\" * (chr(byte) in '"?\\') + chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
+    for byte in range(256)
+]
+
+_ARCHITECTURES: Final = dict.fromkeys(("sse2", "avx2", "avx512"), "defined(__x86_64__)") | {
+    "neon": "defined(__aarch64__) && !defined(__AARCH64EB__)",
+    "generic": "__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__",
+}
+# What the kernels need beyond their architecture. F16C comes with these, but cannot be asked about.
+_EXTENSIONS: Final = {
+    "avx2": ("avx2", "fma"),
+    "avx512": ("avx2", "fma", "avx512f", "avx512vl", "avx512bw", "avx512dq"),
+}
+_ENABLE: Final = """\
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("{0}"))), apply_to = function)
+#else
+#pragma GCC push_options
+#pragma GCC target("{0}")
+#endif
+"""
+_DISABLE: Final = """\
+#ifdef __clang__
+#pragma clang attribute pop
+#else
+#pragma GCC pop_options
+#endif"""
+
+
+class _Array(NamedTuple):
+    """A parameter of the function that runs the model."""
+
+    name: str
+    kind: Kind
+    written: bool
+
+    @property
+    def element(self) -> str:
+        return _element(self.kind.dtype)
+
+
+def _element(dtype: DType) -> str:
+    """C has no portable 16-bit floats, so they travel as their bits."""
+    named = {dtypes.bool: "bool", dtypes.f32: "float", dtypes.f64: "double"}
+    return named.get(dtype) or f"{'u' * (dtype.name[0] != 'i')}int{8 * dtype.itemsize}_t"
+
+
+def sources(
+    name: str, captured: Captured, program: Program, weights: WeightsFile
+) -> dict[str, str]:
+    """The text of the header, of the source and of the example, by file name."""
+    inputs = [
+        _Array(f"input{slot}", kind, slot in captured.writes)
+        for slot, kind in enumerate(captured.arguments)
+    ]
+    outputs = [_Array(f"output{at}", kind, True) for at, kind in enumerate(captured.results)]
+    arrays, isa = inputs + outputs, program.target.isa
+    declared = [f"{'const ' * (not x.written)}{x.element} *{x.name}" for x in arrays]
+    extensions = _EXTENSIONS.get(isa, ())
+    fields = {
+        "mark": MARK,
+        "name": name,
+        "NAME": name.upper(),
+        "isa": isa,
+        "threads": str(program.target.threads),
+        "alignment": str(ALIGNMENT),
+        "architecture": _ARCHITECTURES[isa],
+        "enable": _ENABLE.format(",".join([*extensions, "f16c"])) if extensions else "",
+        "disable": _DISABLE if extensions else "",
+        "able": "\n    && ".join(f'__builtin_cpu_supports("{x}")' for x in extensions) or "true",
+        "sizes": "\n".join(
+            f"#define {_size(name, x)} {x.kind.size} /* {x.kind} */" for x in arrays
+        ),
+        "parameters": ",".join(f"\n    {x}" for x in [f"{name}_instance *instance", *declared]),
+        "missing": " || ".join(["!instance", *[f"!{x.name}" for x in arrays if x.kind.size]]),
+        "bases": ", ".join(
+            ["instance->weights", "instance->workspace", *[f"(char *){x.name}" for x in arrays]]
+        ),
+        "sharing": (
+            f"A call updates the state, so another at the same time gets {name.upper()}_BUSY."
+            if captured.changes_state
+            else "Threads may call this on one instance at the same time."
+        ),
+        "kernels": _kernels(program),
+        "ieee": ieee_source(),
+        "tables": _tables(name, captured, program, weights),
+    }
+    return {
+        f"{name}.h": _filled(fields, "header.h"),
+        f"{name}.c": _filled(
+            fields, "kernels.c", "threads.c", "reading.c", "writing.c", "instance.c"
+        ),
+        "main.c": _filled(fields | _example(name, captured, inputs, outputs), "main.c"),
+    }
+
+
+def _filled(fields: Mapping[str, str], *templates: str) -> str:
+    folder = Path(__file__).with_name("templates")
+    text = "".join((folder / template).read_text(encoding="utf-8") for template in templates)
+    return Template(text).substitute(fields)
+
+
+def _size(name: str, array: _Array) -> str:
+    return f"{name}_{array.name}_size".upper()
+
+
+def _kernels(program: Program) -> str:
+    """Kernels are static, so that several exports can be linked into one program."""
+    symbols = dict.fromkeys(kernel.symbol for kernel in program.kernels)
+    return "\n".join([*[f"static Kernel {x};" for x in symbols], "", source_of(program.kernels)])
+
+
+def _table(kind: str, name: str, rows: Sequence[Iterable[object]]) -> str:
+    lines = [
+        f"    {{{', '.join(map(str, row))}}},\n" for row in rows or [[0]]
+    ]  # None is empty in C.
+    counted = f"enum {{ {name.upper()} = {len(rows)} }};\n"
+    return f"{counted}static const {kind} {name}[] = {{\n{''.join(lines)}}};\n"
+
+
+def _tables(name: str, captured: Captured, program: Program, weights: WeightsFile) -> str:
+    layout, kernels = MemoryLayout(captured, program), program.kernels
+
+    def copies(listed: list[Copy]) -> list[tuple[object, ...]]:
+        return [(*copy.to, *copy.source, copy.nbytes) for copy in listed if copy.nbytes]
+
+    launches: list[tuple[object, ...]] = []
+    addresses: list[tuple[str, int]] = []
+    for kernel in kernels:
+        error = f"{name}_{kernel.check.kind}_error".upper() if kernel.check else 0
+        launches.append(
+            (kernel.symbol, kernel.chunks, len(addresses), len(kernel.arguments), error)
+        )
+        addresses += map(layout.address, kernel.arguments)
+    counts = {
+        "CHANGES_STATE": int(captured.changes_state),
+        "MAX_THREADS": min(max([1, *[kernel.chunks for kernel in kernels]]), _MAX_THREADS),
+        "MAX_ARGUMENTS": max([1, *[len(kernel.arguments) for kernel in kernels]]),
+        "MAX_AXES": file_format.MAX_AXES,
+    }
+    sizes = {f"{base.lower()}_bytes": nbytes for base, nbytes in layout.sizes.items()}
+    sizes["scratch_bytes"] = padded(max([0, *[x.scratch_bytes for x in kernels]])) + _SCRATCH_GAP
+    sizes["max_header_bytes"] = file_format.MAX_HEADER_BYTES
+    return "\n".join(
+        [
+            *[f"enum {{ {label} = {count} }};" for label, count in counts.items()],
+            *[f"static const size_t {label} = {nbytes};" for label, nbytes in sizes.items()],
+            *_weights_tables(weights, layout.inputs[len(captured.arguments) :]),
+            _table("Copy", "copies_before", copies(layout.before)),
+            _table("Launch", "launches", launches),
+            _table("Address", "addresses", addresses),
+            _table("Copy", "copies_after", copies(layout.after)).rstrip(),
+        ]
+    )
+
+
+def _weights_tables(weights: WeightsFile, addresses: Sequence[Address]) -> list[str]:
+    """The tensors in the order of a saved file, and all names in the order of C's `strcmp`."""
+    offsets = {
+        name: address.offset for name, address in zip(weights.values, addresses, strict=True)
+    }
+    stored, places = [], dict.fromkeys(weights.unused, -1)
+    for at, name in enumerate(file_format.in_file_order(weights.values)):
+        value, need = weights.values[name], weights.needs[name]
+        kind, shape = value.kind, "".join(f"{size}," for size in value.kind.shape)
+        preset = "NULL" if need is Need.REQUIRED else _literal(bytes(file_format.elements(value)))
+        dtype = kind.dtype.name.upper()
+        stored.append((f'"{dtype}"', f'"{shape}"', offsets[name], kind.nbytes, need.name, preset))
+        places[name] = at
+    # A zero would end a C string, so `reading.c` spells it in two bytes.
+    names = sorted((name.encode().replace(b"\0", b"\xc0\x80"), at) for name, at in places.items())
+    texts = {
+        "opening": file_format.OPENING.encode(),
+        "signature": file_format.SIGNATURE.encode(),
+        "optimizer": OPTIMIZER.encode(),
+        "other": OTHER.encode(),
+        "random_state": RANDOM_STATE.encode(),
+        "saved_header": file_format.header_for(weights.values, weights.fields(saved=True)),
+    }
+    return [
+        f"enum {{ OPTIMIZERS = {len(weights.parts)} }};",
+        *[f"static const char {label}[] = {_literal(text)};" for label, text in texts.items()],
+        "",
+        _table("Stored", "stored", stored),
+        _table("Name", "names", [(_literal(name), at) for name, at in names]),
+    ]
+
+
+def _literal(data: bytes) -> str:
+    """A C string with these bytes, whatever they are."""
+    lines = [data[at : at + _LITERAL_BYTES] for at in range(0, len(data) or 1, _LITERAL_BYTES)]
+    return "\n    ".join(f'"{"".join([_SPELLINGS[byte] for byte in line])}"' for line in lines)
+
+
+def _example(
+    name: str, captured: Captured, inputs: list[_Array], outputs: list[_Array]
+) -> dict[str, str]:
+    arrays, printing = inputs + outputs, []
+    for array in outputs:
+        formats = {"float": '"%.9g ", ', "double": '"%.17g ", '}
+        unsigned = array.kind.dtype is dtypes.u64
+        whole = '"%llu ", (unsigned long long)' if unsigned else '"%lld ", (long long)'
+        printing += [
+            f"        for (long long at = 0; at < {_size(name, array)}; at++)",
+            f"            printf({formats.get(array.element, whole)}{array.name}[at]);",
+            '        printf("\\n");',
+        ]
+    saving = f'    check({name}_save(instance, "{name}.after.safetensors"));\n'
+    return {
+        "inputs": str(len(inputs)),
+        "usage": f"[{' '.join(f'{array.name}.bin' for array in inputs)}]" if inputs else "",
+        "arrays": "\n".join(
+            f"static {x.element} {x.name}[{_size(name, x) if x.kind.size else 1}];" for x in arrays
+        ),
+        "listed": "".join(f"    {{{x.name}, {x.kind.nbytes}, NULL}},\n" for x in inputs),
+        "arguments": ", ".join(["instance", *[array.name for array in arrays]]),
+        "printing": "\n".join(printing),
+        "saving": saving if captured.changes_state else "",
+    }

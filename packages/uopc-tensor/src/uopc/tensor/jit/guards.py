@@ -1,0 +1,240 @@
+"""A check, written as a Python function, that the state a trace read is still as it was.
+
+Each line of the function reads one *place*, such as an attribute of the object in an earlier place,
+and tests what it finds. A number must be equal and a class the same one. Most objects need only
+have the same type, since whatever was read from them has a line of its own. So a tensor counts by
+its shape and dtype, the check hands today's tensors to the replay, and it keeps no model alive.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+from uopc.tensor.jit import trust
+from uopc.tensor.jit.trust import MISSING, UnprovenError, is_plain
+from uopc.tensor.lazy.handle import Handle
+
+# A line costs some tens of nanoseconds. At this many, a check takes seconds to compile.
+MAX_PLACES: Final = 100_000
+_PATH_WIDTH: Final = 120
+# These cannot change, and are made anew by some ways of reading them.
+WRAPPERS: Final = (tuple, slice, MethodType)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether `a` is the plain value `b` in every way: 1 is not 1.0, and 0.0 not -0.0."""
+    if (kind := type(b)) is not type(a):
+        return False
+    if kind is tuple:
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
+    return a == b if kind in (int, str, bytes) else repr(a) == repr(b) and (a == b or a != a)
+
+
+_SCOPE: Final = {"same": same, "MISSING": MISSING}
+
+
+@functools.lru_cache(maxsize=4096)
+def _reader(template: str) -> Callable[[Any, Any], Any]:
+    reader: Callable[[Any, Any], Any] = eval(f"lambda a, b: {template.format('a', 'b')}", _SCOPE)
+    return reader
+
+
+class _Place(NamedTuple):
+    value: object  # It is held so that no other object takes its id.
+    variable: str
+    path: str
+
+
+class Miss(NamedTuple):
+    """The line at which a check failed, and what it found there."""
+
+    line: int
+    found: object
+
+
+class Check:
+    """`run(function, args, kwargs)` gives the list of wanted objects, or else a `Miss`."""
+
+    def __init__(self, run: Callable[..., list[Any] | Miss], notes: list[tuple[str, str]]) -> None:
+        self.run, self._notes = run, notes
+
+    def explain(self, miss: Miss) -> str:
+        path, before = self._notes[miss.line]
+        if not before:
+            return path
+        now = _shown(miss.found)
+        return (
+            f"{path} is another object"
+            if now == before
+            else f"{path} was {before} and is now {now}"
+        )
+
+
+class Guards:
+    """The lines of a check, as they are collected.
+
+    A template is an expression in which `{0}` is an object that has a place, and `{1}` a constant.
+    No text of the user's goes into a template, except the name of an attribute.
+    """
+
+    def __init__(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._scope: dict[str, Any] = {**_SCOPE, "Miss": Miss, "READ_ERRORS": trust.READ_ERRORS}
+        self._constants: dict[int, str] = {}
+        self._lines: list[str] = []
+        self._notes: list[tuple[str, str]] = []
+        self._done: set[tuple[Any, ...]] = set()
+        self._distinct: defaultdict[type, list[str]] = defaultdict(list)
+        self._places = {id(function): _Place(function, "function", trust.name_of(function))}
+        self._test("len(args)", len(args), "the number of positional arguments")
+        self._test("tuple(kwargs)", tuple(kwargs), "the list of keyword arguments")
+        for position, argument in enumerate(args):
+            self._add(argument, f"args[{position}]", f"argument {position + 1}")
+        for name, argument in kwargs.items():
+            self._add(argument, f"kwargs[{self._constant(name)}]", f"argument {name}")
+        self._distinct[type(function)].append("function")
+
+    def knows(self, value: object) -> bool:
+        """Whether an object has a place. What has none was made by the call, or cannot change."""
+        return id(value) in self._places
+
+    def path(self, value: object) -> str:
+        return self._places[id(value)].path
+
+    def pin(self, value: object, path: str) -> None:
+        """Give an object a place without saying how to get there. It is kept alive."""
+        if not (self.knows(value) or is_plain(value)):
+            self._places[id(value)] = _Place(value, self._constant(value), path)
+
+    def pin_weakly(self, value: object, path: str) -> None:
+        self._add(value, f"{self._constant(weakref.ref(value))}()", path)
+
+    def read(self, owner: object, template: str, step: str, key: object = None) -> Any:
+        """What a place holds now. The first time, that is what the check will expect there.
+
+        In messages the place is named by its owner and `step`, or by a variable's name alone.
+        """
+        value = _reader(template)(owner, key)
+        if expression := self._first_use(owner, template, key):
+            path = step if step.isidentifier() else self.path(owner) + step
+            self._add(value, expression, path[-_PATH_WIDTH:])
+        return value
+
+    def keep(self, owner: object, template: str, what: str, key: object = None) -> None:
+        """Require that an expression stays equal. `what` names it, with `{}` for the owner."""
+        if expression := self._first_use(owner, template, key):
+            self._test(expression, _reader(template)(owner, key), what.format(self.path(owner)))
+
+    def require(self, owner: object, template: str, failure: str, key: object = None) -> None:
+        """Require that an expression is true."""
+        expression = self._first_use(owner, template, key)
+        if expression:
+            self._line(expression, failure.format(self.path(owner)))
+
+    def require_of_all(
+        self, owners: Sequence[object], template: str, failure: str, key: object
+    ) -> None:
+        """The same of a tuple of objects. One loop over them is quicker than a line for each."""
+        if owners:
+            names = "".join(f"{self._places[id(owner)].variable}, " for owner in owners)
+            self._line(template.format(f"({names})", self._constant(key)), failure)
+
+    def compiled(self, wanted: Sequence[object], *call: Any) -> Check:
+        """The check, once the call has ended. Each place must still hold the very same object."""
+        for variables in self._distinct.values():
+            if len(variables) > 1:
+                test = f"len({{*map(id, ({', '.join(variables)}))}}) == {len(variables)}"
+                self._line(test, "two objects that it uses are now one")
+        found = ", ".join(self._places[id(value)].variable for value in wanted)
+        source = ["def check(function, args, kwargs, everything=None):", " try:", *self._lines]
+        source += [
+            f"  return locals() if everything else [{found}]",
+            " except READ_ERRORS as error:",
+        ]
+        source += ["  return Miss(error.__traceback__.tb_lineno - 3, MISSING)"]
+        exec(compile("\n".join(source), "<jit check>", "exec"), self._scope)
+        run = self._scope.pop("check")
+        check, now = Check(run, self._notes), run(*call, True)
+        if isinstance(now, Miss):
+            raise UnprovenError(f"it changes Python state: {check.explain(now)}")
+        for value, variable, path in self._places.values():
+            if now.get(variable, value) is not value and type(value) not in WRAPPERS:
+                raise UnprovenError(f"it changes Python state: {path} is another object")
+        return check
+
+    def _first_use(self, owner: object, template: str, key: object) -> str:
+        mark = (id(owner), template, type(key), key)
+        if mark in self._done:
+            return ""
+        self._done.add(mark)
+        constant = self._constant(key, literal=True) if "{1}" in template else ""
+        return template.format(self._places[id(owner)].variable, constant)
+
+    def _add(self, value: Any, expression: str, path: str) -> None:
+        variable, kind = f"v{len(self._lines)}", type(value)
+        got = f"({variable} := {expression})"
+        if is_plain(value):
+            expected = self._constant(value)
+            test = f"{got} is {expected} or same({variable}, {expected})"
+        elif self.knows(value):
+            test = f"{got} is {self._places[id(value)].variable}"
+        else:
+            self._places[id(value)] = _Place(value, variable, path)
+            if not trust.counts_by_identity(value):
+                test = f"type{got} is {self._constant(kind)}{self._layout(value, variable)}"
+                self._distinct[kind].append(variable)
+            elif kind.__weakrefoffset__ and not trust.is_permanent(value):
+                test = f"{got} is {self._constant(weakref.ref(value))}() is not None"
+            else:
+                test = f"{got} is {self._constant(value)}"
+        self._line(test, path, _shown(value), variable)
+
+    def _layout(self, value: Any, variable: str) -> str:
+        if issubclass(type(value), Handle):
+            return f" and {variable}._value.kind is {self._constant(value._value.kind)}"
+        if type(value) is np.ndarray:
+            layout = self._constant((value.shape, value.dtype))
+            return f" and ({variable}.shape, {variable}.dtype) == {layout}"
+        return ""
+
+    def _test(self, expression: str, value: object, path: str) -> None:
+        if type(value) is bytes or (type(value) is tuple and len(value) > 8):
+            self._line(f"({expression}) == {self._constant(value)}", f"{path} changed")
+        else:
+            self._line(f"(v := {expression}) == {self._constant(value)}", path, _shown(value), "v")
+
+    def _line(self, test: str, path: str, before: str = "", found: str = "None") -> None:
+        if len(self._lines) == MAX_PLACES:
+            raise UnprovenError(f"it can read more than {MAX_PLACES:,} Python values")
+        self._lines.append(f"  if not ({test}): return Miss({len(self._lines)}, {found})")
+        self._notes.append((path, before))
+
+    def _constant(self, value: object, *, literal: bool = False) -> str:
+        if literal and type(value) is int and value.bit_length() < 32:
+            return repr(value)
+        name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
+        self._scope[name] = value
+        return name
+
+
+def _shown(value: Any) -> str:
+    kind = type(value)
+    if issubclass(kind, Handle):
+        where = value._value.kind.device
+        return f"{value._value.kind}{f' on {where}' * (where != 'cpu')}"
+    if kind is np.ndarray:
+        return f"an array of {value.dtype}{list(value.shape)}"
+    if value is MISSING:
+        return "missing"
+    if kind in (tuple, str, bytes) and len(value) > 40:
+        return f"a {kind.__name__} of {len(value):,}"
+    if not is_plain(value) or (kind is int and value.bit_length() > 256):
+        return f"a {kind.__name__}"
+    return str(value) if issubclass(kind, np.generic) else repr(value)[:80]

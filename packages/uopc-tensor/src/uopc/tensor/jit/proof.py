@@ -1,0 +1,137 @@
+"""Deciding whether a trace can be replayed, and under which check.
+
+Python code does the same whenever it reads the same. So a trace can be repeated if all that it read
+is guarded, if it changed nothing but tensors, and if what it returned can be made again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from uopc.tensor.context.config import current
+from uopc.tensor.context.modes import modes
+from uopc.tensor.jit import trees, trust
+from uopc.tensor.jit.bytecode import Watch
+from uopc.tensor.jit.guards import Check, Guards
+from uopc.tensor.jit.reach import Reach
+from uopc.tensor.jit.replay import Bound, Replay
+from uopc.tensor.jit.tracing import Cell, Found, Result, Trace
+from uopc.tensor.jit.trust import UnprovenError
+from uopc.tensor.lazy.handle import Handle, viewed
+from uopc.tensor.lazy.values import DERIVED, LEAF
+
+
+class Proof:
+    """Watches one call while `trace` traces it."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._trace, self._call = trace, (function, args, kwargs)
+        self._guards = Guards(function, args, kwargs)
+        self._reach = Reach(self._guards, [function, *args, *kwargs.values()])
+        self._watch = Watch(self._reach, trace.uploads)
+        self._scopes = modes(), current()
+        self._wanted: list[object] = []
+        self._containers: set[int] = set()
+
+    def run(self) -> Any:
+        return self._watch.run(*self._call)
+
+    def conclude(self, returned: Any) -> tuple[Check, Replay, list[Any]]:
+        """The check, the replay, and what the check finds for this call. Or `UnprovenError`."""
+        trace, reach = self._trace, self._reach
+        for upload in trace.uploads:
+            if id(upload.value.data) in trace.looked_at or reach.may_have_changed(upload.array):
+                self._watch.attempt(reach.escape, upload.array)
+        if self._watch.failure is not None:
+            raise UnprovenError(self._watch.failure)
+        if self._scopes != (modes(), current()):
+            raise UnprovenError("it leaves a mode or a setting changed")
+        for cell in trace.cells.values():
+            self._guard(cell)
+        self._guard_roles(list(trace.cells.values()))
+        try:
+            template = self._template(returned)
+        except RecursionError:
+            raise UnprovenError("what it returns is nested too deeply") from None
+        arrays = [upload for upload in trace.uploads if reach.is_intact(upload.array)]
+        places = [self._found(upload.array).index for upload in arrays]
+        check = self._guards.compiled(self._wanted, *self._call)
+
+        recording = trace.recording(template)
+        graph = recording.graph
+        constants = [graph.order[at] for at in graph.inputs[recording.variables :]]
+        if any(constant.role == DERIVED for constant in constants):
+            raise UnprovenError("it copies a parameter that it has made or filled itself")
+        if len(devices := sorted({graph.order[at].kind.device for at in graph.roots})) > 1:
+            raise UnprovenError(f"its results are on {' and '.join(devices)}")
+        bound = []
+        for (_, dtype, value), place in zip(arrays, places):
+            slots = [slot for slot, each in enumerate(constants) if each.data is value.data]
+            bound.append(Bound(place, dtype, value.kind.device, slots))
+        return check, Replay(recording, bound), self._wanted
+
+    def _guard(self, cell: Cell) -> None:
+        guards, tensor = self._guards, cell.real
+        if not guards.knows(tensor):
+            # An ONNX model keeps its constants to itself. No other trusted code holds tensors.
+            if not any(name.startswith("uopc.onnx.") for name in self._reach.used):
+                raise UnprovenError(f"it finds a tensor of {tensor._value.kind} by an unseen way")
+            guards.pin_weakly(tensor, f"of {tensor._value.kind} that it uses")
+        self._wanted.append(tensor)
+        if cell.gradient_read and tensor._grad is None:
+            guards.require(tensor, "{0}._grad is None", "the tensor {} now has a gradient")
+        elif cell.gradient_read:
+            guards.read(tensor, "{0}._grad", ".grad")
+        if cell.sets_gradient and (gradient := cell.shadow._grad) is not None:
+            self._require_simple(gradient, "gives a parameter a gradient")
+
+    def _guard_roles(self, cells: list[Cell]) -> None:
+        self._guards.require_of_all(
+            [cell.real for cell in cells],
+            "[tensor._value.role for tensor in {0}] == {1}",
+            "a tensor that it uses has changed in requires_grad or is_leaf",
+            [cell.entry.role for cell in cells],
+        )
+        self._guards.require_of_all(
+            [cell.real for cell in cells if cell.is_written and not viewed(cell.real)],
+            "not [tensor for tensor in {0} if tensor._bases and {1}(tensor)]",
+            "a tensor that it changes is now a view",
+            viewed,
+        )
+
+    def _require_simple(self, tensor: Handle, what: str) -> None:
+        """A replay makes its tensors from their elements and their histories alone."""
+        slots = [vars(cls).get("__slots__") for cls in type(tensor).__mro__ if cls is not Handle]
+        has_attributes = getattr(tensor, "__dict__", None) or any(slots)
+        is_simple = not has_attributes and tensor._value.role != LEAF and tensor._grad is None
+        if not (is_simple and self._trace.is_born(tensor)):
+            raise UnprovenError(f"it {what} that is more than a new result")
+
+    def _found(self, value: object) -> Found:
+        self._wanted.append(value)
+        return Found(len(self._wanted) - 1)
+
+    def _template(self, tree: Any) -> Any:
+        kind = type(tree)
+        if trust.is_plain(tree):
+            return tree
+        if self._guards.knows(tree):
+            return self._found(tree)
+        if issubclass(kind, Handle):
+            self._require_simple(tree, "returns a tensor")
+            bases = [self._template(base) for base in viewed(tree)[:1]]
+            return Result(self._trace.root(tree), *bases)
+        is_open = kind is dict and all(map(trust.is_plain, tree))
+        if not (is_open or trees.is_sequence(tree)) or getattr(tree, "__dict__", None):
+            raise UnprovenError(f"it returns a new {kind.__name__}")
+        if kind in (list, dict) and id(tree) in self._containers:
+            raise UnprovenError(f"it returns one {kind.__name__} twice")
+        self._containers.add(id(tree))
+        return trees.mapped(tree, self._template)

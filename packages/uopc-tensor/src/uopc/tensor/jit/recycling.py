@@ -1,0 +1,101 @@
+"""The quick way for a replay to change state: keep the old values, and replace their elements.
+
+While nothing else refers to a value or a gradient, nobody can tell it from a new one.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, Final
+
+from uopc.tensor.jit.tracing import Recording
+from uopc.tensor.plans.cache import Plan
+from uopc.tensor.plans.realize import ALONE, references
+
+# State that a plan cannot update in place alternates between two buffers, if it is this small.
+# Beyond it, allocating costs little beside the kernel, and a spare would hold much memory.
+_SPARE_BYTES: Final = 16 << 10
+
+
+class Recycler:
+    """Runs a recording in which each written tensor keeps its role, and no result a history.
+
+    A run picks its buffers from a row: the inputs, the old gradients', the spares, and new ones.
+    """
+
+    def __init__(self, recording: Recording, plan: Plan, expired: list[bool]) -> None:
+        graph, places = recording.graph, plan._places
+        self._plan, self._graph = plan, graph
+        self._written = [write.slot for write in recording.writes]
+        self._cleared = [slot for slot, root in recording.gradients_set if root is None]
+        graded = {slot: root for slot, root in recording.gradients_set if root is not None}
+        self._graded = list(graded)
+        self._states = [(graph.order[graph.roots[k]].role, expired[k]) for k in graded.values()]
+
+        inputs, outputs = len(graph.inputs), len(plan._outputs)
+        columns = {place: slot for place, (_, slot) in enumerate(plan._outputs) if slot is not None}
+        columns |= {outputs + slot: slot for slot in range(inputs)}
+        in_use = {*plan._overwritten, *[place - outputs for place in places]}
+        homes = [(slot, places[root]) for slot, root, _ in recording.writes]
+        homes += [(inputs + k, places[root]) for k, root in enumerate(graded.values())]
+        users = Counter(place for _, place in homes)
+        for column, place in homes[len(self._written) :]:
+            if users[place] == 1:  # Equal gradients share a buffer, so it is never their own.
+                columns.setdefault(place, column)
+        # Each value whose new elements land in another buffer than its own, and their place.
+        self._moved = [
+            (k, place) for k, (own, place) in enumerate(homes) if columns.get(place) != own
+        ]
+        self._alternating: list[int] = []
+        for slot, place in homes[: len(self._written)]:
+            free = place not in columns and slot not in in_use
+            if free and plan._outputs[place][0] <= _SPARE_BYTES:
+                columns[place] = inputs + len(graded) + len(self._alternating)
+                self._alternating.append(slot)
+        kinds = [graph.order[graph.inputs[slot]].kind for slot in self._alternating]
+        self._spares = [plan._device.allocate(kind.nbytes) for kind in kinds]
+        fresh = [place for place in range(outputs) if place not in columns]
+        self._sizes = [plan._outputs[place][0] for place in fresh]
+        columns |= {place: inputs + len(graded) + len(kinds) + k for k, place in enumerate(fresh)}
+        self._columns = [columns[place] for place in range(len(columns))]
+
+        # The buffers that this run or the next overwrites.
+        taken = {*self._columns[:outputs], *self._alternating}
+        self._reused = [k for k, (own, _) in enumerate(homes) if own in taken]
+        # The values, the gradients and the buffers each have an owner. `inputs` holds some too.
+        self._unshared = [ALONE + 1] * (len(homes) + len(graded))
+        self._unshared += [ALONE + 1 + (k < len(self._written)) for k in self._reused]
+
+    def run(self, handles: list[Any], inputs: list[Any], numbers: list[Any]) -> list[Any] | None:
+        """Run and return the buffers, or do nothing if an old value can still be seen."""
+        gradients = [handles[slot]._grad for slot in self._graded]
+        try:
+            values = [gradient._value for gradient in gradients]
+        except AttributeError:
+            return None
+        if [(value.role, value.expired) for value in values] != self._states:
+            return None
+        held = [handles[slot]._value for slot in self._written] + values
+        held += gradients + [held[position].data for position in self._reused]
+        del gradients, values
+        if references(held) != self._unshared:
+            return None
+        start = len(self._written)
+        row = inputs + [value.data for value in held[start : start + len(self._graded)]]
+        row += self._spares
+        row += map(self._plan._device.allocate, self._sizes)
+        outputs = [row[column] for column in self._columns]
+        changes: list[tuple[object, str, object]] = []
+        if self._moved:
+            changes = [(held[position], "data", outputs[place]) for position, place in self._moved]
+            changes.append((self, "_spares", [inputs[slot] for slot in self._alternating]))
+        for slot in self._cleared:
+            changes.append((handles[slot], "_grad", None))
+        try:
+            self._plan._run(self._graph, inputs, outputs, numbers, changes)
+        except BaseException:
+            # They may be half written. The plain function would have dropped them by now too.
+            for slot in self._graded:
+                handles[slot]._grad = None
+            raise
+        return outputs

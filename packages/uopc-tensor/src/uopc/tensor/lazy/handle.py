@@ -1,0 +1,152 @@
+"""The mutable part of a tensor: which value it has now, and which gradient.
+
+While `jit` traces, every read and write of a tensor goes to its stand-in, which `local` returns.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from contextvars import ContextVar
+from typing import Any, Final, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+
+from uopc.ir import DType
+from uopc.tensor.lazy.history import expire
+from uopc.tensor.lazy.values import ASSIGN, CONSTANT, LEAF, LOCK, Value
+
+_Handle = TypeVar("_Handle", bound="Handle")
+# The tensors that one would share its memory with in PyTorch: the nearest, and that one's bases.
+Bases: TypeAlias = "tuple[weakref.ref[Handle], Bases] | None"
+
+
+class Upload(NamedTuple):
+    """A NumPy array that became a value, and the dtype that was asked for."""
+
+    array: Any
+    dtype: DType | None
+    value: Value
+
+
+class Tracer(Protocol):
+    """What tensors ask of the trace that is in progress."""
+
+    kept: list[Value]
+    uploads: list[Upload]
+
+    def adopt(self, handle: Handle) -> None: ...
+
+    def local(self, handle: _Handle) -> _Handle: ...
+
+    def load_gradient(self, handle: Handle, *, needed: bool) -> None: ...
+
+    def look_at(self, handle: Handle) -> None: ...
+
+    def draw(self) -> Value: ...
+
+    def seed(self, state: int) -> None: ...
+
+
+TRACE: Final[ContextVar[Tracer | None]] = ContextVar("uopc.trace", default=None)
+
+
+class _Assigned(threading.local):
+    """The tensors that this thread has assigned lazily. Its next plan computes them as well."""
+
+    def __init__(self) -> None:
+        self.handles: list[weakref.ref[Handle]] = []
+
+
+ASSIGNED: Final = _Assigned()
+
+
+class Handle:
+    """A name for a value."""
+
+    __slots__ = ("__weakref__", "_bases", "_grad", "_value")
+    _value: Value
+    _bases: Bases
+    _grad: Self | None
+
+    @classmethod
+    def _of(cls, value: Value) -> Self:
+        handle = object.__new__(cls)
+        handle._start(value)
+        return handle
+
+    def _start(self, value: Value) -> None:
+        self._value, self._grad, self._bases = value, None, None
+        if value.role == LEAF:
+            value.owner = weakref.ref(self)
+        if (trace := TRACE.get()) is not None:
+            trace.adopt(self)
+
+
+def local(handle: _Handle) -> _Handle:
+    """The tensor to read or write in place of `handle`: itself, except in a trace."""
+    trace = TRACE.get()
+    return handle if trace is None else trace.local(handle)
+
+
+def mark_view(view: _Handle, base: Handle) -> _Handle:
+    """Note that PyTorch would make `view` share the memory of `base`, and return it."""
+    further = base._bases
+    while further is not None and further[0]() is None:
+        further = further[1]
+    view._bases = weakref.ref(base), further
+    return view
+
+
+def viewed(handle: Handle) -> list[Handle]:
+    """The living tensors that this is a view of. In PyTorch, a write to it would change them."""
+    found, bases = [], handle._bases
+    while bases is not None:
+        reference, bases = bases
+        if (base := reference()) is not None:
+            found.append(base)
+    return found
+
+
+def gradient_of(handle: _Handle) -> _Handle | None:
+    if (trace := TRACE.get()) is not None:
+        trace.load_gradient(handle := trace.local(handle), needed=True)
+    return handle._grad
+
+
+def reached_gradient(handle: _Handle) -> _Handle | None:
+    """The gradient, unless every loss ignored this tensor. Then it holds a stack of no shares."""
+    gradient = gradient_of(handle)
+    return gradient if gradient is None or gradient._value.kind is handle._value.kind else None
+
+
+def set_gradient(handle: _Handle, gradient: _Handle | None) -> None:
+    if (trace := TRACE.get()) is not None:
+        trace.load_gradient(handle := trace.local(handle), needed=False)
+    handle._grad = gradient
+
+
+def assign(handle: Handle, source: Value, *, urgent: bool = True) -> None:
+    """Give a local tensor the elements of `source`, without their history. A leaf stays one.
+
+    If `urgent`, the next plan computes it, so that state that nobody reads grows no chain.
+    """
+    with LOCK:
+        old, data = handle._value, source.data
+        role = LEAF if old.role == LEAF else CONSTANT
+        if data is not None:
+            new = Value(old.kind, role, data)
+        else:
+            new = Value(old.kind, role, None, ASSIGN, (source, old))
+            if urgent and TRACE.get() is None:
+                ASSIGNED.handles.append(weakref.ref(handle))
+        new.owner = old.owner
+        handle._value = new
+        if role == LEAF:
+            expire(old)
+
+
+def undo_assign(handle: Handle) -> None:
+    """Take back a tensor's last assignment, unless that has been computed."""
+    with LOCK:
+        if handle._value.step is ASSIGN and handle._value.data is None:
+            handle._value = old = handle._value.sources[1]
+            old.expired = old.expired and old.role != LEAF

@@ -1,0 +1,79 @@
+"""Lowering with a memory: a `Program` is kept in the device's disk cache, for later processes.
+
+Its name there is a hash of all that lowering depends on, including the compiler's own source files.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pickle
+import sys
+from functools import cache
+
+import uopc.ir
+import uopc.lower
+from uopc.ir import UOp
+from uopc.ir.abi import Device, Program
+from uopc.ir.abi.storage import digest
+from uopc.lower import Measure, Options
+from uopc.tensor.context.config import current
+
+
+def program_for(
+    graph: UOp,
+    device: Device,
+    options: Options,
+    donated: frozenset[int],
+    measure: Measure | None = None,
+) -> tuple[Program, bool]:
+    """The lowered graph, and whether the disk cache held it.
+
+    With `opt=2` and no `measure` to choose, a new program has the default kernels and is not kept.
+    """
+    name = _name(graph, f"{context(device, options)} {sorted(donated)}")
+    if (data := device.recall(name)) is not None:
+        stored: Program = pickle.loads(data)
+        return stored, True
+    program = uopc.lower.lower(graph, device.target, options, donated=donated, measure=measure)
+    if options.opt < 2 or measure is not None:
+        device.remember(name, pickle.dumps(program))
+    return program, False
+
+
+def context(device: Device, options: Options) -> str:
+    """All that decides a program besides its graph. A search's outcome depends on more settings."""
+    chosen = current()
+    compiler = (chosen.cc, chosen.cflags, chosen.inherited_cflags)
+    timed = (*compiler, chosen.search_seconds) if options.opt == 2 else ()
+    return repr((_compiler_version(), _float_mode(), device.target, options, *timed))
+
+
+def _float_mode() -> tuple[bool, ...]:
+    """Constants are folded by Python, which another library may have told to round differently."""
+    tiny = sys.float_info.min
+    return tiny / 2 == 0, 1 + tiny > 1, 1 - tiny < 1
+
+
+def _name(graph: UOp, heading: str) -> str:
+    numbers: dict[UOp, int] = {}
+    lines = [heading]
+    for node in graph.toposort():
+        numbers[node] = len(numbers)
+        sources = [numbers[source] for source in node.src]
+        lines.append(f"{node.op.name} {node.dtype} {node.arg!r} {sources}")
+    return digest("\n".join(lines))
+
+
+@cache
+def _compiler_version() -> str:
+    """A version number would miss edits to the passes, which users are invited to make."""
+    sources = hashlib.sha256(sys.version.encode())
+    for root in (*uopc.ir.__path__, *uopc.lower.__path__):
+        for folder, subfolders, names in os.walk(root):
+            subfolders.sort()
+            for name in sorted(names):
+                if name.endswith(".py"):
+                    with open(os.path.join(folder, name), "rb") as file:
+                        sources.update(file.read())
+    return sources.hexdigest()

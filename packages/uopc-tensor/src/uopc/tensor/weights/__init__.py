@@ -1,0 +1,1 @@
+"""The tensors of a model: finding them, naming them, and keeping them in files."""
