@@ -6,18 +6,14 @@ The folder may be shared with other things, so only files named as cache entries
 from __future__ import annotations
 
 import contextlib
-import re
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Final
 
-from uopc.ir.abi.storage import TEMPORARY_PATTERN
+from uopc.ir.abi.storage import cache_entries
 from uopc.tensor.context.config import cache_folder
 
 SUMMARY = "Show the cache of compiled kernels, or clear it."
-
-_SECTION: Final = re.compile(r"[a-z][a-z0-9-]*-v[0-9]+")
-_ENTRY: Final = re.compile(rf"[0-9a-f]{{32,128}}(\.\w+)?|{TEMPORARY_PATTERN}")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -39,7 +35,7 @@ def run(arguments: Namespace) -> None:
         return
     print(cache_folder())
     parts = {f"{name} (compiled)": files for name, files in sections().items()}
-    parts["data (downloads)"] = _sizes(Path(cache_folder(), "data"), re.compile(".*"))
+    parts["data (downloads)"] = _sizes(Path(cache_folder(), "data").glob("*"))
     lines = [f"  {name:<24}{amount(files)}" for name, files in parts.items() if files]
     print("\n".join(lines) or "  empty")
 
@@ -47,18 +43,18 @@ def run(arguments: Namespace) -> None:
 def sections() -> dict[str, dict[Path, int]]:
     """The entries of each device's part of the cache, with their sizes."""
     folder = Path(cache_folder())
-    parts = sorted(folder.iterdir()) if folder.exists() else []
-    return {part.name: _sizes(part, _ENTRY) for part in parts if _SECTION.fullmatch(part.name)}
+    entries = cache_entries(folder) if folder.exists() else {}
+    return {name: _sizes(paths) for name, paths in entries.items()}
 
 
 def amount(files: dict[Path, int]) -> str:
     return f"{len(files):,} file{'s' * (len(files) != 1)}, {sum(files.values()) / 2**20:.1f} MiB"
 
 
-def _sizes(folder: Path, names: re.Pattern[str]) -> dict[Path, int]:
+def _sizes(paths: Iterable[Path]) -> dict[Path, int]:
     sizes = {}
-    for path in folder.iterdir() if folder.is_dir() else ():
+    for path in paths:
         with contextlib.suppress(FileNotFoundError):  # Another process may be sweeping.
-            if names.fullmatch(path.name) and path.is_file():
+            if path.is_file():
                 sizes[path] = path.stat().st_size
     return sizes

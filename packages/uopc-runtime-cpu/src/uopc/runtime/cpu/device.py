@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 
-from uopc.ir.abi import Buffer, DeviceOptions, Executable, Number, Program, Target
-from uopc.ir.abi.runtime import require_consistent, run_on_arrays, wrong_target
-from uopc.ir.abi.storage import DiskCache, entry_for
+from uopc.ir.abi import Buffer, DeviceOptions, Executable, Program, Target
+from uopc.ir.abi.runtime import BaseDevice, require_loadable
+from uopc.ir.abi.storage import DiskCache
 from uopc.runtime.cpu import machine
 from uopc.runtime.cpu.compiler import INSTRUCTION_SETS, Compiler
 from uopc.runtime.cpu.executable import CPUExecutable
@@ -15,7 +14,7 @@ from uopc.runtime.cpu.loader import Loader
 from uopc.runtime.cpu.memory import CPUBuffer
 
 
-class CPUDevice:
+class CPUDevice(BaseDevice):
     """Builds programs with a C compiler and runs them on this machine's cores.
 
     The compiler is first needed by `target` or `load`, which raise `CompileError` without one.
@@ -26,6 +25,7 @@ class CPUDevice:
             raise ValueError(f"CPUDevice: threads must be at least 1, not {options.threads}")
         self._options = options
         self._disk = DiskCache(options.cache, "cpu-v1")
+        super().__init__(self._disk)
         self._ready: tuple[Target, Loader] | None = None
 
     @property
@@ -44,30 +44,8 @@ class CPUDevice:
     def load(self, program: Program) -> Executable:
         """Build a program, or find its kernels in a cache. Raises `CompileError`."""
         target, loader = self._ready or self._start()
-        if not loader.compiler.supports(program.target.isa):
-            raise wrong_target(program, target)
-        require_consistent(program)
+        require_loadable(program, target, is_supported=loader.compiler.supports(program.target.isa))
         return CPUExecutable(program, loader, target.threads)
-
-    def recall(self, name: str) -> bytes | None:
-        """What any process gave to `remember` under this name, if the cache still has it."""
-        return self._disk.get(entry_for(name))
-
-    def remember(self, name: str, data: bytes) -> None:
-        """Keep bytes in the disk cache, if it can be written, under a hexadecimal digest."""
-        self._disk.put(entry_for(name), data)
-
-    def run(
-        self, program: Program, *arrays: object, scalars: Sequence[Number] = ()
-    ) -> list[memoryview]:
-        """Run a program on arrays, and return each output as a flat, typed memoryview.
-
-        `arrays` has a C-contiguous array (NumPy's, or anything with the buffer protocol) of the
-        right dtype and size for each input slot; what is in an unused slot is ignored. An output
-        that reuses an input is also written back into that array, unless the run fails.
-        bf16 arrays are given as u16 bits, and both 16-bit floats are returned as u16 bits.
-        """
-        return run_on_arrays(self, program, arrays, scalars)
 
     def _start(self) -> tuple[Target, Loader]:
         compiler = Compiler(self._options, self._disk)

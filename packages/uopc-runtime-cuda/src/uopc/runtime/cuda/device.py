@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Sequence
 
-from uopc.ir.abi import Buffer, DeviceOptions, Executable, Number, Program, Target
-from uopc.ir.abi.runtime import run_on_arrays
-from uopc.ir.abi.storage import DiskCache, entry_for
+from uopc.ir.abi import Buffer, DeviceOptions, Executable, Program, Target
+from uopc.ir.abi.runtime import BaseDevice
+from uopc.ir.abi.storage import DiskCache
 from uopc.runtime.cuda.compiler import Compiler
 from uopc.runtime.cuda.driver import Driver
 from uopc.runtime.cuda.executable import CUDAExecutable
@@ -20,7 +19,7 @@ from uopc.runtime.cuda.replay import Function
 _opened: dict[str, Pool] = {}
 
 
-class CUDADevice:
+class CUDADevice(BaseDevice):
     """Builds programs with NVRTC and runs them on the first GPU that the driver shows.
 
     Raises `RuntimeError` if there is none. Of the options, only the cache applies.
@@ -29,6 +28,7 @@ class CUDADevice:
     def __init__(self, options: DeviceOptions = DeviceOptions()) -> None:
         self._pool = _opened.get("pool") or _opened.setdefault("pool", Pool(Driver()))
         self._disk = DiskCache(options.cache, "cuda-v1")
+        super().__init__(self._disk)
         self._functions = weakref.WeakValueDictionary[tuple[str, int], Function]()
 
     @property
@@ -53,17 +53,3 @@ class CUDADevice:
             for (key, kernel), cubin in zip(missing.items(), cubins, strict=True):
                 found[key] = self._functions[key] = Function(driver, kernel, cubin)
         return CUDAExecutable(program, [found[key] for key in keys], self._pool, compiled)
-
-    def recall(self, name: str) -> bytes | None:
-        """What any process gave to `remember` under this name, if the cache still has it."""
-        return self._disk.get(entry_for(name))
-
-    def remember(self, name: str, data: bytes) -> None:
-        """Keep bytes in the disk cache, if it can be written, under a hexadecimal digest."""
-        self._disk.put(entry_for(name), data)
-
-    def run(
-        self, program: Program, *arrays: object, scalars: Sequence[Number] = ()
-    ) -> list[memoryview]:
-        """Run a program on arrays, as `CPUDevice.run` does. They are copied there and back."""
-        return run_on_arrays(self, program, arrays, scalars)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from uopc.ir.abi import CHECK_ERRORS, Argument, Buffer, Number, Program, Region
-from uopc.ir.abi.runtime import SCALAR_BYTES, ScalarPacker, buffer_sizes, checked_buffers
+from uopc.ir.abi.runtime import ScalarPacker, buffer_sizes, checked_buffers
 from uopc.runtime.cuda.driver import STREAM
 from uopc.runtime.cuda.memory import CUDABuffer, Pool
 from uopc.runtime.cuda.replay import Function, Launch, Replay
@@ -24,7 +24,7 @@ class CUDAExecutable:
         self._program, self._pool, self._driver = program, pool, pool.driver
         self.compiled = compiled
         self._scalars = ScalarPacker(program.scalars)
-        self._cells = CUDABuffer(pool, SCALAR_BYTES * len(self._scalars.offsets))
+        self._cells = CUDABuffer(pool, self._scalars.nbytes)
         self._words: dict[int, int] = {}  # What the cells will hold once the queued work is done.
         self._overwrites = any(output.reuses is not None for output in program.outputs)
         # The bases of a run are these buffers, the arena, and the cells.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Final
 
 from uopc.ir.abi import CompileError, Program, Target
-from uopc.ir.abi.runtime import require_consistent, wrong_target
+from uopc.ir.abi.runtime import require_loadable
 
 MAX_BLOCKS: Final = (1 << 31) - 1
 MAX_BLOCK_THREADS: Final = 1024
@@ -15,8 +15,7 @@ MAX_ARGUMENTS: Final = 32764 // 8
 
 def require_launchable(program: Program, target: Target) -> None:
     """Refuse a program for another kind of machine, or with a launch that this GPU would refuse."""
-    if program.target.kind != "gpu":
-        raise wrong_target(program, target)
+    require_loadable(program, target, is_supported=program.target.kind == "gpu")
     for kernel in program.kernels:
         for what, value, least, most in (
             ("blocks", kernel.chunks, 1, MAX_BLOCKS),
@@ -30,4 +29,3 @@ def require_launchable(program: Program, target: Target) -> None:
                     f"kernel {kernel.name} asks for {value:,} {what}, "
                     f"but this GPU allows {least} to {most:,}"
                 )
-    require_consistent(program)

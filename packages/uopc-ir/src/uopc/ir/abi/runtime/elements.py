@@ -9,8 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from uopc.ir.abi.device import Device
-from uopc.ir.abi.program import Layout, Program
+from uopc.ir.abi.program import Layout
 from uopc.ir.dtype import DType, Number, convert, dtypes
 from uopc.ir.folding import fold
 from uopc.ir.ops import Ops
@@ -37,11 +36,12 @@ NATIVE_ORDER = "@=<" if sys.byteorder == "little" else "@=>!"
 
 
 class ScalarPacker:
-    """Packs the scalars that a program uses into consecutive cells."""
+    """Packs the scalars that a program uses into `nbytes` bytes, each at its slot's offset."""
 
     def __init__(self, scalars: Sequence[DType | None]) -> None:
         self._dtypes = {slot: dtype for slot, dtype in enumerate(scalars) if dtype is not None}
         self.offsets = {slot: cell * SCALAR_BYTES for cell, slot in enumerate(self._dtypes)}
+        self.nbytes = SCALAR_BYTES * len(self.offsets)
         used = self._dtypes.values()
         cells = (f"{CODES[dtype.name]}{SCALAR_BYTES - dtype.itemsize}x" for dtype in used)
         self._pack = struct.Struct("=" + "".join(cells)).pack
@@ -87,37 +87,7 @@ def check_transfer(action: str, view: memoryview, nbytes: int) -> None:
         raise ValueError("read: the destination is read-only")
 
 
-def run_on_arrays(
-    device: Device, program: Program, arrays: Sequence[object], scalars: Sequence[Number]
-) -> list[memoryview]:
-    """Copy arrays to a device, run a program there, and copy back all that it wrote."""
-    layouts = {slot: layout for slot, layout in enumerate(program.inputs) if layout}
-    if len(arrays) <= max(layouts, default=-1):
-        raise TypeError(f"run: needs {max(layouts) + 1} arrays, got {len(arrays)}")
-    written = {output.reuses for output in program.outputs if output.reuses is not None}
-    views = {
-        slot: _checked_view(arrays[slot], layout, slot, written=slot in written)
-        for slot, layout in layouts.items()
-    }
-    executable = device.load(program)
-    inputs: list[Any] = [None] * len(program.inputs)
-    for slot, view in views.items():
-        inputs[slot] = device.allocate(view.nbytes)
-        inputs[slot].write(view)
-    outputs = [
-        device.allocate(output.layout.nbytes) if output.reuses is None else inputs[output.reuses]
-        for output in program.outputs
-    ]
-    executable.run(inputs, outputs, scalars)
-    results = [_empty_view(output.layout) for output in program.outputs]
-    for buffer, result in zip(outputs, results):
-        buffer.read(result)
-    for slot in written:
-        inputs[slot].read(views[slot])
-    return results
-
-
-def _checked_view(array: Any, layout: Layout, slot: int, *, written: bool) -> memoryview:
+def checked_view(array: Any, layout: Layout, slot: int, *, written: bool) -> memoryview:
     """The memory of an array, once it is known to be what input `slot` needs."""
     try:
         view = memoryview(array)
@@ -139,7 +109,7 @@ def _checked_view(array: Any, layout: Layout, slot: int, *, written: bool) -> me
     return view
 
 
-def _empty_view(layout: Layout) -> memoryview:
+def empty_view(layout: Layout) -> memoryview:
     """New typed memory. A memoryview cannot hold 16-bit floats, so it holds their bits."""
     code: Any = CODES[layout.dtype.name].replace("e", "H")
     view: memoryview = memoryview(bytearray(layout.nbytes)).cast(code)

@@ -34,16 +34,13 @@ def nbytes_behind(program: Program, argument: Argument) -> int:
     return layout.nbytes if layout else -1
 
 
-def wrong_target(program: Program, target: Target) -> CompileError:
-    """The error for a program that was lowered for another kind of machine."""
-    return CompileError(
-        f"a program for {program.target.isa} cannot run on this {target.isa} device; "
-        "lower it for the device's target"
-    )
-
-
-def require_consistent(program: Program) -> None:
-    """Refuse a program whose outputs or kernels name memory that it does not have."""
+def require_loadable(program: Program, target: Target, *, is_supported: bool) -> None:
+    """Refuse a program for a target that is not supported, or that names memory which it lacks."""
+    if not is_supported:
+        raise CompileError(
+            f"a program for {program.target.isa} cannot run on this {target.isa} device; "
+            "lower it for the device's target"
+        )
     for slot in (output.reuses for output in program.outputs):
         if slot is not None and nbytes_behind(program, Argument(Region.INPUT, slot)) < 0:
             raise ValueError(f"load: an output reuses input {slot}, which is unused")

@@ -20,12 +20,15 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from uopc.ir.abi.storage.files import replacing
+from uopc.ir.abi.storage.files import TEMPORARY_PATTERN, replacing
 
 LIMIT_BYTES = 512 << 20
 FILE_OVERHEAD = 4096  # A small file still takes a block.
 SWEEPS_PER_LIMIT = 32  # A sweep lists every file, so it happens once per this share of the limit.
 CHECKSUM_BYTES = 32
+NAME_PATTERN = "[0-9a-f]{32,128}"
+_SECTION = re.compile(r"[a-z][a-z0-9-]*-v[0-9]+")
+_ENTRY = re.compile(rf"{NAME_PATTERN}(\.\w+)?|{TEMPORARY_PATTERN}")
 
 
 def cache_root(folder: str | None) -> str:
@@ -41,16 +44,18 @@ def make_cache_folder(folder: Path) -> None:
         each.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
+def cache_entries(root: Path) -> dict[str, list[Path]]:
+    """The files of each section. The folder may be shared, so only their names tell them."""
+    sections = [path for path in sorted(root.iterdir()) if _SECTION.fullmatch(path.name)]
+    return {
+        section.name: [path for path in section.glob("*") if _ENTRY.fullmatch(path.name)]
+        for section in sections
+    }
+
+
 def digest(*parts: str) -> str:
     """A name that stands for these strings."""
     return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]
-
-
-def entry_for(name: str) -> str:
-    """The name under which a device keeps what it is asked to `remember`."""
-    if not re.fullmatch("[0-9a-f]{32,128}", name):
-        raise ValueError(f"a cache entry's name must be 32 to 128 hexadecimal digits, not {name!r}")
-    return f"{name}.data"
 
 
 def _checksum(name: str, data: bytes) -> bytes:
@@ -80,7 +85,7 @@ def _refuse(folder: Path) -> NoReturn:
 class DiskCache:
     """Bytes by name, where a name starts with a `digest`. The least recently used go first.
 
-    Nothing outside the subfolder `section` is ever read or removed.
+    Nothing outside the subfolder `section`, named like `cpu-v1`, is ever read or removed.
     """
 
     def __init__(self, folder: str | None, section: str, limit: int = LIMIT_BYTES) -> None:

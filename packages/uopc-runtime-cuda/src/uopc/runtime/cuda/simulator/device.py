@@ -26,7 +26,8 @@ from uopc.ir.abi import (
     Target,
     dtypes,
 )
-from uopc.ir.abi.runtime import nbytes_behind, run_on_arrays
+from uopc.ir.abi.runtime import BaseDevice, nbytes_behind
+from uopc.ir.abi.storage import DiskCache
 from uopc.runtime.cuda.limits import require_launchable
 from uopc.runtime.cuda.simulator.dialect import c_files, in_c
 
@@ -77,7 +78,7 @@ class _Engine:
 _ENGINE: Final = _Engine()
 
 
-class CUDASimulator:
+class CUDASimulator(BaseDevice):
     """Runs CUDA kernels on the CPU, as a GPU like an H100 would.
 
     A race, an address out of range or misaligned, and a barrier or a shuffle that some threads miss
@@ -89,6 +90,7 @@ class CUDASimulator:
             cpu = importlib.import_module("uopc.runtime.cpu").CPUDevice
         except ImportError:
             raise CompileError("cuda-sim needs uopc-runtime-cpu; install it") from None
+        super().__init__(DiskCache(options.cache, "cuda-sim-v1"))
         self._cpu: Device = cpu(replace(options, threads=1))
         self._checking: Device = cpu(replace(options, threads=1, flags=(*_FLAGS, *options.flags)))
 
@@ -114,20 +116,6 @@ class CUDASimulator:
         inputs = (*program.inputs, Layout(dtypes.u8, len(table)))
         on_cpu = replace(program, target=self._cpu.target, kernels=tuple(kernels), inputs=inputs)
         return _Simulation(program, self._checking.load(on_cpu), table, self.allocate(len(table)))
-
-    def recall(self, name: str) -> bytes | None:
-        """What any process gave to `remember` under this name, if the cache still has it."""
-        return self._cpu.recall(name)
-
-    def remember(self, name: str, data: bytes) -> None:
-        """Keep bytes in the disk cache, if it can be written, under a hexadecimal digest."""
-        self._cpu.remember(name, data)
-
-    def run(
-        self, program: Program, *arrays: object, scalars: Sequence[Number] = ()
-    ) -> list[memoryview]:
-        """Run a program on arrays, as `CPUDevice.run` does."""
-        return run_on_arrays(self, program, arrays, scalars)
 
 
 def _grid(program: Program, kernel: Kernel, number: int) -> bytes:

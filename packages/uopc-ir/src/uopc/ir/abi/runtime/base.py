@@ -1,0 +1,69 @@
+"""The part of a `Device` that is the same on every machine."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from uopc.ir.abi.device import Device
+from uopc.ir.abi.program import Program
+from uopc.ir.abi.runtime.elements import checked_view, empty_view
+from uopc.ir.abi.storage.disk import NAME_PATTERN, DiskCache
+from uopc.ir.dtype import Number
+
+
+class BaseDevice(Device):
+    """A device that remembers in `cache`. A subclass adds `target`, `allocate` and `load`."""
+
+    def __init__(self, cache: DiskCache) -> None:
+        self._remembered = cache
+
+    def recall(self, name: str) -> bytes | None:
+        """What any process gave to `remember` under this name, if the cache still has it."""
+        return self._remembered.get(_entry(name))
+
+    def remember(self, name: str, data: bytes) -> None:
+        """Keep bytes in the disk cache, if it can be written, under a hexadecimal digest."""
+        self._remembered.put(_entry(name), data)
+
+    def run(
+        self, program: Program, *arrays: object, scalars: Sequence[Number] = ()
+    ) -> list[memoryview]:
+        """Run a program on copies of arrays, and return each output as a flat, typed memoryview.
+
+        `arrays` has a C-contiguous array (NumPy's, or anything with the buffer protocol) of the
+        right dtype and size for each input slot; what is in an unused slot is ignored. An output
+        that reuses an input is also written back into that array, unless the run fails.
+        bf16 arrays are given as u16 bits, and both 16-bit floats are returned as u16 bits.
+        """
+        layouts = {slot: layout for slot, layout in enumerate(program.inputs) if layout}
+        if len(arrays) <= max(layouts, default=-1):
+            raise TypeError(f"run: needs {max(layouts) + 1} arrays, got {len(arrays)}")
+        written = {output.reuses for output in program.outputs if output.reuses is not None}
+        views = {
+            slot: checked_view(arrays[slot], layout, slot, written=slot in written)
+            for slot, layout in layouts.items()
+        }
+        executable = self.load(program)
+        inputs: list[Any] = [None] * len(program.inputs)
+        for slot, view in views.items():
+            inputs[slot] = self.allocate(view.nbytes)
+            inputs[slot].write(view)
+        outputs = [
+            self.allocate(output.layout.nbytes) if output.reuses is None else inputs[output.reuses]
+            for output in program.outputs
+        ]
+        executable.run(inputs, outputs, scalars)
+        results = [empty_view(output.layout) for output in program.outputs]
+        for buffer, result in zip(outputs, results):
+            buffer.read(result)
+        for slot in written:
+            inputs[slot].read(views[slot])
+        return results
+
+
+def _entry(name: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise ValueError(f"a cache entry's name must be 32 to 128 hexadecimal digits, not {name!r}")
+    return f"{name}.data"
