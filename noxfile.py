@@ -20,9 +20,7 @@ import nox
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv|virtualenv"  # uv makes an environment in a second.
 os.environ["UV_NO_SOURCES"] = "1"  # Test built packages, and not the workspace's editable ones.
-os.environ.pop(
-    "PYTHONDONTWRITEBYTECODE", None
-)  # Many tests start Python, which would compile anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Many tests start Python, which would recompile.
 
 ROOT = Path(__file__).parent.resolve()
 PACKAGES = {
@@ -73,12 +71,13 @@ def install_small_torch(session: nox.Session) -> bool:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check style, formatting, and which package imports which."""
+    """Check style, formatting, which package imports which, and what it takes from it."""
     session.install(*group("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     sources = os.pathsep.join(str(ROOT / "packages" / name / "src") for name in PACKAGES)
     session.run("lint-imports", env={"PYTHONPATH": sources})
+    session.run("python", ".ci/interfaces.py")
 
 
 def libraries() -> list[str]:
@@ -128,11 +127,13 @@ def lowest(session: nox.Session) -> None:
         run_tests(session, f"packages/{name}", *session.posargs)
 
 
+def own_cache(session: nox.Session) -> dict[str, str]:
+    return {"UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve())}
+
+
 def run_tests(session: nox.Session, *arguments: str) -> None:
-    environment = {
-        "UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve()),
-        "OMP_NUM_THREADS": "1",  # PyTorch's threads crawl when every core has a test on it.
-    }
+    # PyTorch's threads crawl when every core has a test on it.
+    environment = own_cache(session) | {"OMP_NUM_THREADS": "1"}
     parallel = ("-n", "auto", "--maxprocesses", "8", "--dist", "worksteal")
     session.run("pytest", "-q", *parallel, *arguments, env=environment)
 
@@ -156,31 +157,47 @@ for package in PACKAGES:
     add_test_session(package)
 
 
-def build_all(session: nox.Session, folder: Path) -> list[Path]:
-    """Build each sdist, and from it a wheel. Returns the wheels."""
+def build_wheels(session: nox.Session, folder: Path, names: Iterable[str]) -> list[Path]:
+    """Build each sdist into an empty folder, and from it a wheel. Returns the wheels, checked."""
     session.install("build", "hatchling")
-    for source in (ROOT, *(ROOT / "packages" / name for name in PACKAGES)):
+    shutil.rmtree(folder, ignore_errors=True)
+    for name in names:
+        source = ROOT if name == "uopc" else ROOT / "packages" / name
         session.run("python", "-m", "build", "--no-isolation", "-o", folder, source, silent=True)
-    return sorted(folder.glob("*.whl"))
+    wheels = sorted(folder.glob("*.whl"))
+    for wheel in wheels:
+        require_publishable(session, wheel)
+    return wheels
+
+
+def require_publishable(session: nox.Session, wheel: Path) -> None:
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+        metadata = archive.read(next(name for name in names if name.endswith("/METADATA")))
+    if re.search(rb"^Requires-Dist: .*@", metadata, re.MULTILINE):
+        session.error(f"{wheel.name} depends on a path or a URL")
+    if "uopc/__init__.py" in names or "uopc/runtime/__init__.py" in names:
+        session.error(f"{wheel.name} closes a namespace that other packages share")
+    for marker in ("__init__.py", "py.typed"):
+        for name in names:
+            top = re.match(r"uopc/(runtime/)?\w+/", name)
+            if top and top[0] + marker not in names:
+                session.error(f"{wheel.name} lacks {top[0]}{marker}")
 
 
 @nox.session
 def build(session: nox.Session) -> None:
     """Build every sdist and wheel into dist/, and check that they can be published."""
-    shutil.rmtree(ROOT / "dist", ignore_errors=True)
-    for wheel in build_all(session, ROOT / "dist"):
-        with zipfile.ZipFile(wheel) as archive:
-            names = archive.namelist()
-            metadata = archive.read(next(name for name in names if name.endswith("/METADATA")))
-        if re.search(rb"^Requires-Dist: .*@", metadata, re.MULTILINE):
-            session.error(f"{wheel.name} depends on a path or a URL")
-        if "uopc/__init__.py" in names or "uopc/runtime/__init__.py" in names:
-            session.error(f"{wheel.name} closes a namespace that other packages share")
-        for marker in ("__init__.py", "py.typed"):
-            for name in names:
-                top = re.match(r"uopc/(runtime/)?\w+/", name)
-                if top and top[0] + marker not in names:
-                    session.error(f"{wheel.name} lacks {top[0]}{marker}")
+    build_wheels(session, ROOT / "dist", ["uopc", *PACKAGES])
+
+
+@nox.session(default=False)
+def release(session: nox.Session) -> None:
+    """Build one package into dist/, as in `nox -s release -- uopc-ir`. It uploads nothing."""
+    if len(session.posargs) != 1 or session.posargs[0] not in ("uopc", *PACKAGES):
+        session.error(f"after `--`, name one of uopc, {', '.join(PACKAGES)}")
+    (wheel,) = build_wheels(session, ROOT / "dist", session.posargs)
+    session.log(f"built {wheel.relative_to(ROOT)} and its sdist")
 
 
 @nox.session(venv_backend="venv")  # With the pip that comes with Python, as most users have.
@@ -190,7 +207,7 @@ def install(session: nox.Session) -> None:
         folder = Path(temporary).resolve()
         clone = folder / "clone"
         url = f"git+{clone.as_uri()}@{snapshot(session, clone)}"
-        wheels = [str(wheel) for wheel in build_all(session, folder / "dist")]
+        wheels = list(map(str, build_wheels(session, folder / "dist", ["uopc", *PACKAGES])))
         for label, arguments in {"path": [str(clone)], "git": [url], "wheels": wheels}.items():
             programs = fresh_install(session, folder / label, arguments, {"uopc", *PACKAGES})
             output = session.run(
@@ -256,7 +273,7 @@ def fresh_install(
 def onnx(session: nox.Session) -> None:
     """Run all node tests of the onnx package, or those whose names have one of the arguments."""
     session.install(*from_checkout(["uopc-tensor"]), "onnx>=1.24")
-    environment = {"UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve())}
+    environment = own_cache(session)
     script = "packages/uopc-tensor/tests/onnx_cases.py"
     session.run("python", script, *session.posargs, env=environment)
 
@@ -268,7 +285,7 @@ def onnx_models(session: nox.Session) -> None:
     session.install(*from_checkout(["uopc-tensor"]), *needs)
     if not install_small_torch(session):
         session.install(TORCH)
-    environment = {"UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve())}
+    environment = own_cache(session)
     tests = "benchmarks/tests/test_published_onnx.py"
     session.run("pytest", "-q", "-m", "download", tests, *session.posargs, env=environment)
 
@@ -277,8 +294,7 @@ def onnx_models(session: nox.Session) -> None:
 def neon(session: nox.Session) -> None:
     """Test exports for 64-bit Arm. On x86-64 this needs aarch64-linux-gnu-gcc and qemu-aarch64."""
     session.install(*from_checkout(["uopc-tensor"]), "pytest", "safetensors>=0.8", "onnx")
-    cache = str(Path(session.create_tmp(), "cache").resolve())
-    environment = {"UOPC_CACHE": cache, "EXPORT_TARGET": "neon"}
+    environment = own_cache(session) | {"EXPORT_TARGET": "neon"}
     tests = [f"packages/uopc-tensor/tests/test_export{end}.py" for end in ("", "_weights")]
     session.run("pytest", "-q", *tests, *session.posargs, env=environment)
 
@@ -290,7 +306,7 @@ def models(session: nox.Session) -> None:
     session.install(*from_checkout(["uopc-tensor"]), *extra, "pytest", "transformers~=5.27")
     if not install_small_torch(session):
         session.install(TORCH)
-    environment = {"UOPC_CACHE": str(Path(session.create_tmp(), "cache").resolve())}
+    environment = own_cache(session)
     tests = "packages/uopc-tensor/tests/test_language_models_follow_transformers.py"
     session.run("pytest", "-q", "-m", "", tests, *session.posargs, env=environment)
     # The pins have the tokenizers that transformers needs. An install without it gets a later one.

@@ -1,7 +1,8 @@
 """Gives the root distribution its dependencies and its extras: the packages in this repository.
 
-In a wheel or an sdist they are version pins. When pip installs from a checkout they are direct
-references to it, so that pip never asks an index for a uopc name. uv uses the workspace instead.
+In a wheel or an sdist they are today's versions or later patches. When pip installs from a checkout
+they are direct references to it, so that pip never asks an index for a uopc name. uv uses the
+workspace instead.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def _source(root: Path, name: str) -> str:
     """What follows a package's name in its requirement."""
     if "PIP_BUILD_TRACKER" not in os.environ or (root / "PKG-INFO").exists():
         text = (root / "packages" / name / "pyproject.toml").read_text(encoding="utf-8")
-        return f"=={tomllib.loads(text)['project']['version']}"
+        return f"~={tomllib.loads(text)['project']['version']}"
     cloned = root.name.startswith("pip-req-build-") or root.parent.name.startswith("pip-")
     if cloned and (root / ".git").exists():
         # pip may cache this wheel, and it deletes its clone, so name where the clone came from.

@@ -42,7 +42,9 @@ class Optimizer(Trainer):
         if isinstance(params, Tensor):
             raise TypeError("optimizer: expected a list of tensors, such as nn.parameters(model)")
         self.param_groups: list[Group] = []
+        """A mapping for each group, of its `"params"` and its settings, which can be set."""
         self.params: list[Tensor] = []
+        """The parameters of all groups."""
         self._names: list[str | None] = []  # As `nn.parameters` found them.
         self._defaults = defaults
         given: Any = params if isinstance(params, list | set) else list(params)

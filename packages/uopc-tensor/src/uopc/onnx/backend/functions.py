@@ -1,4 +1,4 @@
-"""ONNX's standard backend interface, on NumPy arrays. This module itself is the backend."""
+"""The functions that ONNX asks of a backend."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ from uopc.onnx.limits import budget
 from uopc.onnx.model import Model
 from uopc.onnx.values import NUMPY_TYPES, as_tensor, dtype_of
 from uopc.tensor import Tensor, settings
-
-__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 _DEVICES: Final = {"CPU": "cpu", "CUDA": "cuda", "CUDA:0": "cuda"}
 
