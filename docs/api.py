@@ -57,7 +57,7 @@ def read() -> Api:
     api: Api = {}
     for module in sorted(_public_modules(top), key=_place):
         names = sorted(map(str, module.exports), key=lambda each: (each[0].islower(), each.lower()))
-        api[module] = {name: _defined(module[name]) for name in names}
+        api[module] = {name: _exported(module, name) for name in names}
     known = {each.path for objects in api.values() for each in objects.values()}
     for objects in api.values():
         pending = list(objects.values())
@@ -81,6 +81,11 @@ def _public_modules(module: Any) -> Iterator[Any]:
 def _place(module: Any) -> tuple[int, str]:
     top = module.path.split(".")[1]
     return (*FIRST, top).index(top), module.path
+
+
+def _exported(module: Any, name: str) -> Any:
+    """What importing a name gives. Griffe would take the folder `jit` for the function `jit`."""
+    return _defined(module.modules_collection[module.imports.get(name, f"{module.path}.{name}")])
 
 
 def _defined(member: Any) -> Any:

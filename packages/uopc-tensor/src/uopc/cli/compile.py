@@ -11,8 +11,7 @@ from typing import Final
 from uopc.ir import MAX_CHARACTERS, Ops, ParseError, UOp, parse, sink, to_uir
 from uopc.ir.abi import Program, Target
 from uopc.lower import Options, lower
-from uopc.lower.explain import Stage
-from uopc.lower.explain import outlines as outline
+from uopc.lower.explain import Stage, outline
 from uopc.tensor.context.config import current
 from uopc.tensor.debug.reports import duration, source_of
 from uopc.tensor.devices.targets import TARGET_NAMES, target_named
