@@ -1,22 +1,38 @@
-"""What passes do alike: rebuild nodes, number new scratch memory, and report what they made."""
+"""What passes do alike: rebuild a graph, number new scratch memory, and report what they made."""
 
 from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 from uopc.ir import Ops, UOp
 
 Observer = Callable[[str, UOp, float], object]
+Sources = tuple[UOp, ...]
+Rule = Callable[[UOp, Sources], UOp | None]
 
 
-def rebuilt(node: UOp, new: Mapping[UOp, UOp]) -> UOp:
-    """The node on what its sources have become. A CALL's body is its own scope, and stays."""
-    src = tuple([new.get(source, source) for source in node.src])
-    if node.op is Ops.CALL:
-        src = (node.src[0], *src[1:])
-    return node if src == node.src else node.replace(src=src)
+def rebuild(
+    nodes: Iterable[UOp], rule: Rule, images: dict[UOp, UOp] | None = None
+) -> dict[UOp, UOp]:
+    """The image of each node, which is what it becomes. `nodes` are in topological order.
+
+    `rule(node, src)` gives it from the images of the node's sources, or None for the same node on
+    those. `images` is filled in place, and keeps what it already has. A CALL's body is its own
+    scope, and stays.
+    """
+    images = {} if images is None else images
+    for node in nodes:
+        if node in images:
+            continue
+        src = tuple([images.get(source, source) for source in node.src])
+        if node.op is Ops.CALL:
+            src = (node.src[0], *src[1:])
+        if (image := rule(node, src)) is None:
+            image = node if src == node.src else node.replace(src=src)
+        images[node] = image
+    return images
 
 
 def free_slots(nodes: Iterable[UOp]) -> Iterator[int]:

@@ -20,7 +20,7 @@ from uopc.lower.loops.indices import (
     least,
     rebind,
 )
-from uopc.lower.passes import rebuilt
+from uopc.lower.passes import Sources, rebuild
 
 # A larger body is not copied: its masks cost little beside its work, and gcc's time would double.
 _MAX_COPIED_NODES: Final = 400
@@ -29,15 +29,16 @@ _SEQUENTIAL: Final = frozenset({AxisType.LOOP, AxisType.REDUCE})
 
 def partition(program: UOp) -> UOp:
     """The program with those loops split. Each END must close one RANGE."""
-    new: dict[UOp, UOp] = {}
     masked: set[UOp] = set()
-    for node in program.toposort():
-        new[node] = rebuilt(node, new)
+
+    def split(node: UOp, src: Sources) -> UOp | None:
         if _is_mask(node):
-            masked |= counters_in(node)
+            masked.update(counters_in(node))
         elif node.op is Ops.END and node.src[1] in masked and node.src[1].arg.kind in _SEQUENTIAL:
-            new[node] = _split(new[node])
-    return new[program]
+            return _split(node.replace(src=src))
+        return None
+
+    return rebuild(program.toposort(), split)[program]
 
 
 def _is_mask(node: UOp) -> bool:

@@ -28,6 +28,7 @@ from uopc.lower.loops.indices import (
     nested,
     rebound,
 )
+from uopc.lower.passes import Sources, rebuild
 
 # A hardware prefetcher follows shorter jumps than this, in bytes.
 _MIN_JUMP: Final = 1024
@@ -71,13 +72,11 @@ def prefetch(program: UOp, target: Target) -> UOp:
         if end.src[1].arg.kind not in IN_REGISTERS:
             loops.ask_ahead(end)
             loops.ask_for_neighbours(end, most_bytes=target.l2_bytes // 4)
-    new: dict[UOp, UOp] = {}
-    for node in nodes:
-        src = [new[source] for source in node.src]
-        if node in loops.requests:
-            src[0] = sink(*loops.requests[node], src[0])
-        new[node] = node if tuple(src) == node.src else node.replace(src=src)
-    return new[program]
+
+    def with_requests(node: UOp, src: Sources) -> UOp | None:
+        return sink(*loops.requests[node], src[0]).end(src[1]) if node in loops.requests else None
+
+    return rebuild(nodes, with_requests)[program]
 
 
 class _Loops:

@@ -18,6 +18,7 @@ from uopc.lower.loops.indices import ZERO, counter, extent, least, rebind
 from uopc.lower.loops.nests import LoopNest, RowKernel, chain, in_place, shares_an_operand
 from uopc.lower.loops.schedule import Loop, Schedule, threaded, trips
 from uopc.lower.loops.trim import trim
+from uopc.lower.passes import Sources
 
 # A block has enough rows to fill vectors of their statistics, or a few register tiles of a product.
 _BLOCK_ROWS: Final = 16
@@ -112,12 +113,13 @@ def _pitch(memory: UOp) -> int:
 
 def _in_block(nest: LoopNest, positions: dict[UOp, UOp], within: UOp) -> LoopNest:
     """The nest for a block of rows, whose loop `within` is its new first axis."""
-    new, done = dict(positions), 0
-    for at, node in enumerate(nest.nodes):
-        if node.op is Ops.INDEX and node.src[0].op is Ops.ALLOC:
-            new, done = rebind(nest.nodes[done:at], new), at
-            memory, index = node.src[0], Linear.of(new.get(node.src[1], node.src[1]))
-            block = UOp.alloc(memory.arg.slot, memory.dtype, _pitch(memory) * extent(within))
-            new[node] = block.index((Linear.of(within) * _pitch(memory) + index).node())
-    body = rebind(nest.nodes[done:], new).get(nest.body, nest.body)
+
+    def in_block(node: UOp, src: Sources) -> UOp | None:
+        if node.op is not Ops.INDEX or src[0].op is not Ops.ALLOC:
+            return None
+        memory, index = src
+        block = UOp.alloc(memory.arg.slot, memory.dtype, _pitch(memory) * extent(within))
+        return block.index((Linear.of(within) * _pitch(memory) + Linear.of(index)).node())
+
+    body = rebind(nest.nodes, positions, rule=in_block)[nest.body]
     return LoopNest((within, *nest.axes) if extent(within) > 1 else nest.axes, body)

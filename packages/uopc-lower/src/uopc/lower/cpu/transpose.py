@@ -23,7 +23,7 @@ from uopc.lower.loops.indices import (
     rebind,
     strides,
 )
-from uopc.lower.passes import free_slots, rebuilt
+from uopc.lower.passes import Sources, free_slots, rebuild
 
 
 def transposes(
@@ -38,15 +38,15 @@ def transpose(program: UOp) -> UOp:
     """A generated program, in which each END closes one RANGE, with such accesses replaced."""
     nodes = program.toposort()
     slots = free_slots(nodes)
-    new: dict[UOp, UOp] = {}
-    for node in nodes:
-        new[node] = rebuilt(node, new)
+
+    def transposed(node: UOp, src: Sources) -> UOp | None:
         is_loop = node.op is Ops.END and node.src[1].arg.kind is AxisType.LOOP
-        if is_loop and (loops := _Map.of(new[node])):
-            changed = _with_lanes_swapped(loops, slots)
-            changed = _in_blocks(loops, slots) if changed is None else changed
-            new[node] = new[node] if changed is None else changed
-    return new[program]
+        if not is_loop or (loops := _Map.of(node.replace(src=src))) is None:
+            return None
+        swapped = _with_lanes_swapped(loops, slots)
+        return _in_blocks(loops, slots) if swapped is None else swapped
+
+    return rebuild(nodes, transposed)[program]
 
 
 class _Map(NamedTuple):

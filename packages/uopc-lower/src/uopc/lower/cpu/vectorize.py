@@ -24,7 +24,7 @@ from uopc.lower.loops.indices import (
     lane_offsets,
     least,
 )
-from uopc.lower.passes import rebuilt
+from uopc.lower.passes import Sources, rebuild
 
 MAX_LANES: Final = 64
 _NARROW: Final = dtypes.i32
@@ -41,12 +41,16 @@ def vectorize(program: UOp) -> UOp:
     if not vectors:
         return program
     lanes = _Lanes(scopes)
-    for node, ranges in scopes.items():
-        lane, *others = ranges & vectors or (None,)
+
+    def vectorized(node: UOp, src: Sources) -> UOp | None:
+        lane, *others = scopes[node] & vectors or (None,)
         if others:
             raise UOpError("lower: one VECTOR range cannot lie inside another")
-        lanes.new[node] = lanes.scalar(node) if lane is None else lanes.vector(node, lane)
-    return lanes.new[program]
+        if lane is None or node.op in (Ops.END, Ops.SINK):
+            return lanes.scalar(node)
+        return lanes.vector(node, lane)
+
+    return rebuild(scopes, vectorized, lanes.new)[program]
 
 
 def _prefix(count: Linear, lanes: int) -> UOp:
@@ -78,14 +82,14 @@ class _Lanes:
             return (value.cast(_NARROW) if value.shape else _narrowed(value)).expand((lanes,))
         return value.cast(node.dtype).expand((lanes,))
 
-    def scalar(self, node: UOp) -> UOp:
+    def scalar(self, node: UOp) -> UOp | None:
         if node.op in (Ops.END, Ops.REDUCE) and node.src[1:]:
             value, loop = node.src
             if loop.arg.kind is AxisType.VECTOR and node.op is Ops.END:
                 return self.new[value]
             if loop.arg.kind is AxisType.VECTOR:
                 return self.operand(value, extent(loop)).reduce(node.arg.op, 1)
-        return rebuilt(node, self.new)
+        return None
 
     def vector(self, node: UOp, lane: UOp) -> UOp:
         op, lanes = node.op, extent(lane)
@@ -102,8 +106,6 @@ class _Lanes:
             return self.new[node.src[0]].after(
                 *[self.new[x] for x in node.src[1:] if x is not lane]
             )
-        if op in (Ops.END, Ops.SINK):
-            return self.scalar(node)
         if op is Ops.INDEX and node.addrspace is not None:
             return node  # Its LOAD or STORE takes it apart.
         if op in (Ops.LOAD, Ops.STORE) and node.src[0].op is Ops.INDEX:

@@ -14,7 +14,7 @@ from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.analysis import Linear, open_ranges
 from uopc.lower.graph.prepare import identity
 from uopc.lower.loops.indices import INDEX, ZERO, by_depth, extent, nested
-from uopc.lower.passes import free_slots, rebuilt
+from uopc.lower.passes import Sources, free_slots, rebuild
 
 
 def accumulate(program: UOp, *, fma: bool) -> UOp:
@@ -40,20 +40,17 @@ def accumulate(program: UOp, *, fma: bool) -> UOp:
         total = _combined(value.arg.op, cell.load(), new[value.src[0]], fma)
         return memory.after(_closed(cell.store(total), (*tile, *summed)))
 
-    for node in scopes:
+    def accumulated(node: UOp, src: Sources) -> UOp | None:
         if node.op is Ops.STAGE:
-            new[node] = scratch(node)
-        elif _accumulates(node):
-            if node in used or node not in staged:
-                new[node] = scratch(node).index(ZERO.node()).load()
-        elif node.op is Ops.INDEX and node.src[0].op is Ops.STAGE:
-            at = _flat([new[index] for index in node.src[1:]], node.src[0].shape)
-            new[node] = new[node.src[0]].index(at).load()
-        elif node.op is Ops.END:
-            new[node] = _closed(new[node.src[0]], [new[loop] for loop in node.src[1:]])
-        else:
-            new[node] = rebuilt(node, new)
-    return new[program]
+            return scratch(node)
+        if _accumulates(node):
+            only_staged = node in staged and node not in used
+            return node if only_staged else scratch(node).index(ZERO.node()).load()
+        if node.op is Ops.INDEX and node.src[0].op is Ops.STAGE:
+            return src[0].index(_flat(src[1:], node.src[0].shape)).load()
+        return _closed(src[0], src[1:]) if node.op is Ops.END else None
+
+    return rebuild(scopes, accumulated, new)[program]
 
 
 def _accumulates(node: UOp) -> bool:

@@ -17,19 +17,17 @@ from uopc.ir.analysis import uniform_value
 from uopc.lower.emit import halves
 from uopc.lower.emit.elementary import FUNCTIONS
 from uopc.lower.emit.vectors import shuffle
+from uopc.lower.passes import Sources, rebuild
 
 _STORED_AS: Final = {dtypes.f16: dtypes.u16, dtypes.bf16: dtypes.u16, dtypes.bool: dtypes.u8}
 
 
 def expand(program: UOp, *, fma: bool) -> UOp:
     """The program in the operations that `render` knows. `fma` is whether the target has one."""
-    new: dict[UOp, UOp] = {}
-    for node in program.toposort():
-        new[node] = _expanded(node, tuple([new[source] for source in node.src]), fma)
-    return new[program]
+    return rebuild(program.toposort(), lambda node, src: _expanded(node, src, fma))[program]
 
 
-def _expanded(node: UOp, src: tuple[UOp, ...], fma: bool) -> UOp:
+def _expanded(node: UOp, src: Sources, fma: bool) -> UOp:
     op, dtype = node.op, node.dtype
     if op in (Ops.BUFFER, Ops.ALLOC):
         return node.replace(arg=node.arg._replace(dtype=_STORED_AS.get(dtype, dtype)))

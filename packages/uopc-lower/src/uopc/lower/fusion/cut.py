@@ -16,6 +16,7 @@ from uopc.lower.costs import is_narrow, size
 from uopc.lower.fusion.materialize import ASSEMBLED, RESULT, candidates, why_store
 from uopc.lower.graph.calls import scalars_as_buffers, stored_slots
 from uopc.lower.options import Options
+from uopc.lower.passes import Sources, rebuild
 
 
 @dataclass(eq=False)
@@ -79,9 +80,8 @@ def cut(graph: UOp, options: Options) -> Cut:
     wanted = {_unreshaped(value) for value in graph.src}
     stored = candidates(graph, {node for node in wanted if node.op is not Ops.BUFFER}, options)
     calls: dict[tuple[UOp, ...], list[UOp]] = {}
-    new: dict[UOp, UOp] = {}
-    for node in order:
-        src = tuple([new.get(source, source) for source in node.src])
+
+    def from_memory(node: UOp, src: Sources) -> UOp:
         written = len(result.writes)
         if node.op is Ops.BUFFER:
             layout = Layout(node.dtype, size(node))
@@ -106,7 +106,9 @@ def cut(graph: UOp, options: Options) -> Cut:
                 value = result.store(narrowed, reason).cast(node.dtype)
         for write in result.writes[written:]:
             result.origins[write] = node
-        new[node] = value.reshape(node.shape)
+        return value.reshape(node.shape)
+
+    new = rebuild(order, from_memory)
     claimed: set[Home] = set()
     for value in graph.src:
         buffer = _unreshaped(new[_unreshaped(value)])

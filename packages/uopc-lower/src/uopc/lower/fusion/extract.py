@@ -17,7 +17,6 @@ from uopc.ir.analysis import memory_root
 from uopc.lower.costs import size
 from uopc.lower.fusion.cut import Cut, Home, Place
 from uopc.lower.fusion.fuse import Group
-from uopc.lower.passes import rebuilt
 
 
 class ShapedKernel(NamedTuple):
@@ -71,8 +70,6 @@ def _from_slices(graph: UOp, cut: Cut, alignment: int) -> UOp:
             readers.setdefault(source, []).append(node)
     new: dict[UOp, UOp] = {}
     for node in nodes:
-        if node not in new:
-            new[node] = rebuilt(node, new)
         if node.op is not Ops.BUFFER:
             continue
         array, *others = readers[node]
@@ -97,4 +94,4 @@ def _from_slices(graph: UOp, cut: Cut, alignment: int) -> UOp:
             box = box.window(axis, span, strides[axis])
         for reader in readers[array]:
             new[reader] = box.shrink([(a - at, b - at) for (a, b), at in zip(reader.arg, starts)])
-    return new[graph]
+    return graph.substitute(new)

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Final
 
 from uopc.ir import DType, Ops, UOp, convert, dtypes
+from uopc.lower.passes import Sources, rebuild
 
 _NARROW: Final = dtypes.i32
 _COMPARISONS: Final = frozenset({Ops.CMPLT, Ops.CMPNE})
@@ -21,26 +22,25 @@ _NARROWABLE: Final = _COMPARISONS | {
 
 def fit_integers(program: UOp) -> UOp:
     """An expanded program, or the body of a CALL in one, with the same values."""
-    new: dict[UOp, UOp] = {}
-    for node in program.toposort(enter_calls=False):
-        op, narrow = node.op, node.dtype is dtypes.i64 and _fits(node)
-        if op is Ops.CALL:
-            arguments = [_as(new[source], source.dtype) for source in node.src[1:]]
-            new[node] = node.replace(src=(_body(node.src[0]), *arguments))
-        elif op is Ops.VAR:
-            new[node] = node.replace(arg=node.arg._replace(dtype=_NARROW))
-        elif op is Ops.CONST or (op is Ops.CAST and node.dtype.is_int):
-            value = new[node.src[0]] if node.src else node
-            new[node] = _as(value, _NARROW if narrow else node.dtype)
-        elif op in (Ops.END, Ops.AFTER, Ops.INDEX, Ops.CAST):
-            new[node] = node.replace(src=[new[source] for source in node.src])
-        elif _computes_narrow(node):
-            src = [_as(new[x], _NARROW if x.dtype is dtypes.i64 else x.dtype) for x in node.src]
-            new[node] = node.replace(src=src)
-        else:
-            src = [_as(new[source], source.dtype) for source in node.src]
-            new[node] = _wrapping(node, src) if _may_overflow(node) else node.replace(src=src)
-    return _as(new[program], program.dtype)
+    return _as(rebuild(program.toposort(enter_calls=False), _fitted)[program], program.dtype)
+
+
+def _fitted(node: UOp, src: Sources) -> UOp | None:
+    op = node.op
+    if op is Ops.VAR:
+        return node.replace(arg=node.arg._replace(dtype=_NARROW))
+    if op is Ops.CONST or (op is Ops.CAST and node.dtype.is_int):
+        narrow = node.dtype is dtypes.i64 and _fits(node)
+        return _as(src[0] if src else node, _NARROW if narrow else node.dtype)
+    if op in (Ops.END, Ops.AFTER, Ops.INDEX, Ops.CAST):
+        return None
+    wide = _NARROW if _computes_narrow(node) else dtypes.i64
+    operands = [
+        _as(x, wide if old.dtype is dtypes.i64 else old.dtype) for old, x in zip(node.src, src)
+    ]
+    if op is Ops.CALL:
+        operands[0] = _body(node.src[0])
+    return _wrapping(node, operands) if _may_overflow(node) else node.replace(src=operands)
 
 
 _body = lru_cache(maxsize=256)(fit_integers)

@@ -18,7 +18,7 @@ from uopc.ir.analysis import Linear, memory_root, open_ranges
 from uopc.lower.gpu.limits import MAX_BLOCK_THREADS, MAX_BLOCKS, WARP
 from uopc.lower.loops.guards import unchecked
 from uopc.lower.loops.indices import INDEX, TRUE, both, by_depth, extent, gate_of, gated
-from uopc.lower.passes import rebuilt
+from uopc.lower.passes import Sources, rebuild
 
 BLOCK, THREAD = "blockIdx.x", "threadIdx.x"
 SHUFFLE, ATOMIC_ADD, MMA, LDMATRIX = "gpu.shuffle", "gpu.atomic_add", "gpu.mma", "gpu.ldmatrix"
@@ -72,26 +72,25 @@ def launch(program: UOp, *, handwritten: bool) -> Launch:
     lane = local[-1] if local and extent(local[-1]) % WARP == 0 else None
     program = _without_parallel_sums(_joined(program, digits), digits, lane)
     scopes = open_ranges(program)
-    new: dict[UOp, UOp] = {}
-    for node in scopes:
-        src = [new.get(source, source) for source in node.src]
-        if node in digits:
-            new[node] = digits[node]
-        elif node.op in (Ops.END, Ops.AFTER):
+
+    def of_one_thread(node: UOp, src: Sources) -> UOp | None:
+        if node.op in (Ops.END, Ops.AFTER):
             rest = [x for x, old in zip(src[1:], node.src[1:]) if old not in digits]
-            new[node] = src[0].end(*rest) if node.op is Ops.END else src[0].after(*rest)
-        elif node.op is Ops.RANGE and node.arg.kind is AxisType.VECTOR:
-            new[node] = node.replace(src=src, arg=node.arg._replace(kind=AxisType.UPCAST))
-        elif node.op is Ops.WMMA:
-            new[node] = _mma(src, threads)
-        elif node.op is Ops.STORE and node.src[0].addrspace is not AddrSpace.LOCAL:
-            new[node] = _store(node, node.replace(src=src), digits)
-            # What lies outside a LOCAL range is done by its first thread.
-            for loop in [loop for loop in local if loop not in scopes[node] and extent(loop) > 1]:
-                new[node] = gated(new[node], both(gate_of(new[node]), digits[loop] < 1))
-        else:
-            new[node] = node.replace(src=src)
-    return Launch(new[program], blocks, threads)
+            return src[0].end(*rest) if node.op is Ops.END else src[0].after(*rest)
+        if node.op is Ops.RANGE and node.arg.kind is AxisType.VECTOR:
+            return node.replace(src=src, arg=node.arg._replace(kind=AxisType.UPCAST))
+        if node.op is Ops.WMMA:
+            return _mma(src, threads)
+        if node.op is not Ops.STORE or node.src[0].addrspace is AddrSpace.LOCAL:
+            return None
+        store = _store(node, node.replace(src=src), digits)
+        # What lies outside a LOCAL range is done by its first thread.
+        for loop in local:
+            if loop not in scopes[node] and extent(loop) > 1:
+                store = gated(store, both(gate_of(store), digits[loop] < 1))
+        return store
+
+    return Launch(rebuild(scopes, of_one_thread, dict(digits))[program], blocks, threads)
 
 
 def _independent(loops: list[UOp], ended: list[UOp], scopes: _Scopes) -> list[UOp]:
@@ -124,18 +123,19 @@ def _joined(program: UOp, parallel: dict[UOp, UOp]) -> UOp:
     for node in reversed(nodes):
         groups = node.op is Ops.SINK or (node.op is Ops.END and set(node.src[1:]) <= set(parallel))
         awaited.update(() if groups and node not in awaited else node.src)
-    new: dict[UOp, UOp] = {}
-    for node in nodes:
-        new[node] = rebuilt(node, new)
-        if node.op is Ops.END and any(x.arg.kind is AxisType.LOCAL for x in node.src[1:]):
-            effect, loops = new[node].src[0], by_depth(node.src[1:])
-            for depth, loop in reversed(list(enumerate(loops))):
-                repeats = not set(loops[:depth]) <= set(parallel)
-                joins = loop.arg.kind is AxisType.LOCAL and (repeats or node in awaited)
-                effect = UOp(Ops.BARRIER, (effect,)) if joins else effect
-                effect = effect.end(new[loop])
-            new[node] = effect
-    return new[program]
+
+    def with_barriers(node: UOp, src: Sources) -> UOp | None:
+        if node.op is not Ops.END or all(x.arg.kind is not AxisType.LOCAL for x in node.src[1:]):
+            return None
+        effect, loops = src[0], by_depth(node.src[1:])
+        for depth, loop in reversed(list(enumerate(loops))):
+            repeats = not set(loops[:depth]) <= set(parallel)
+            joins = loop.arg.kind is AxisType.LOCAL and (repeats or node in awaited)
+            effect = UOp(Ops.BARRIER, (effect,)) if joins else effect
+            effect = effect.end(src[node.src.index(loop)])
+        return effect
+
+    return rebuild(nodes, with_barriers)[program]
 
 
 def _digits(name: str, loops: list[UOp], most: int, what: str) -> tuple[int, dict[UOp, UOp]]:
@@ -152,15 +152,17 @@ def _digits(name: str, loops: list[UOp], most: int, what: str) -> tuple[int, dic
 def _without_parallel_sums(program: UOp, parallel: dict[UOp, UOp], lane: UOp | None) -> UOp:
     """The program with its shuffles. Any other REDUCE or STAGE runs within one thread."""
     new: dict[UOp, UOp] = {}
-    for node in program.toposort(enter_calls=False):
-        new[node] = rebuilt(node, new)
+
+    def within_a_thread(node: UOp, src: Sources) -> UOp | None:
         if lane is not None and (distance := _shuffle_distance(node, lane)):
-            new[node] = _primitive(SHUFFLE, 0, new[node.src[0].src[0]], UOp.const(distance))
-        elif node.op in (Ops.REDUCE, Ops.STAGE):
-            loops = [new[x] for x in node.src[1:] if x in parallel or x.arg.kind is AxisType.VECTOR]
-            serial = {x: x.replace(arg=x.arg._replace(kind=AxisType.LOOP)) for x in loops}
-            new[node] = new[node].substitute(serial) if serial else new[node]
-    return new[program]
+            return _primitive(SHUFFLE, 0, new[node.src[0].src[0]], UOp.const(distance))
+        if node.op not in (Ops.REDUCE, Ops.STAGE):
+            return None
+        loops = [new[x] for x in node.src[1:] if x in parallel or x.arg.kind is AxisType.VECTOR]
+        serial = {x: x.replace(arg=x.arg._replace(kind=AxisType.LOOP)) for x in loops}
+        return node.replace(src=src).substitute(serial) if serial else None
+
+    return rebuild(program.toposort(enter_calls=False), within_a_thread, new)[program]
 
 
 def _shuffle_distance(node: UOp, lane: UOp) -> int:
@@ -180,7 +182,7 @@ def _primitive(name: str, result: int, *operands: UOp) -> UOp:
     return UOp.param(result, like.dtype, like.shape).call(*operands, name=name)
 
 
-def _mma(src: list[UOp], threads: int) -> UOp:
+def _mma(src: Sources, threads: int) -> UOp:
     a, b, c = src
     if a.shape != (8,) or threads % WARP:
         raise UOpError("lower: a WMMA in a loop program takes fragments, and needs whole warps")

@@ -21,6 +21,7 @@ from uopc.lower.loops.indices import ZERO, least, rebound
 from uopc.lower.loops.nests import LoopNest, RowKernel, chain, in_place, shares_an_operand
 from uopc.lower.loops.trim import trim
 from uopc.lower.options import Options
+from uopc.lower.passes import Sources, rebuild
 
 # With this much shared memory each, enough blocks fit a multiprocessor to keep its loads flowing.
 _STREAMING_BYTES: Final = 24 << 10
@@ -96,16 +97,17 @@ def _in_blocks(kernel: RowKernel, team: Team, count: int) -> list[LoopNest]:
     nominal = block % each * count
     row = (least(nominal, ZERO + (last.size - count)) if last.size % count else nominal) + within
     positions = outer.at(block // each).positions | dict.fromkeys(last.axes, row.node())
+
+    def in_block(node: UOp, src: Sources) -> UOp | None:
+        if node.op is not Ops.INDEX or src[0].op is not Ops.ALLOC:
+            return None
+        slot, dtype, size, _ = src[0].arg
+        memory = UOp.alloc(slot, dtype, count * size, AddrSpace.SHARED)
+        return memory.index((within * size + Linear.of(src[1])).node())
+
     nests = []
     for nest in kernel.nests:
-        new: dict[UOp, UOp] = {}
-        for node in nest.nodes:
-            src = [new.get(source, source) for source in node.src]
-            if node.op is Ops.INDEX and src[0].op is Ops.ALLOC:
-                slot, dtype, size, _ = src[0].arg
-                memory = UOp.alloc(slot, dtype, count * size, AddrSpace.SHARED)
-                src = [memory, (within * size + Linear.of(src[1])).node()]
-            new[node] = node.replace(src=src)
-        moved = LoopNest((*ranges(within), *nest.axes), rebound(new[nest.body], positions))
+        body = rebound(rebuild(nest.nodes, in_block)[nest.body], positions)
+        moved = LoopNest((*ranges(within), *nest.axes), body)
         nests.append(moved.guarded((nominal - row).below(1)))
     return nests

@@ -25,6 +25,7 @@ from uopc.lower.loops.indices import (
     gate_of,
     gated,
     rebind,
+    rebound,
 )
 from uopc.lower.loops.nests import LoopNest, RowKernel
 from uopc.lower.passes import free_slots
@@ -116,12 +117,12 @@ class Point(NamedTuple):
 
     def value(self, node: UOp) -> UOp:
         """A value at this point. Beyond the end it is arbitrary, but nothing is read."""
-        return rebind(node.toposort(), self.positions, self.gates).get(node, node)
+        return rebound(node, self.positions, self.gates)
 
     def stores(self, nest: LoopNest, known: dict[UOp, UOp], gate: UOp = TRUE) -> UOp:
         """A nest's body at this point, given some of its values. It stores only inside."""
         new = rebind(nest.nodes, self.positions | known, self.gates)
-        stores = [new.get(store, store) for store in nest.body.src]
+        stores = [new[store] for store in nest.body.src]
         wanted = [dict.fromkeys([*_parts(gate_of(x)), *_parts(self.inside), gate]) for x in stores]
         return sink(*[gated(x, reduce(both, parts)) for x, parts in zip(stores, wanted)])
 

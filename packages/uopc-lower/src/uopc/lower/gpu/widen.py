@@ -12,7 +12,7 @@ from uopc.ir import AddrSpace, AxisType, Ops, UOp, sink
 from uopc.ir.analysis import Linear, memory_root, open_ranges
 from uopc.lower.gpu.limits import ACCESS_BYTES
 from uopc.lower.loops.indices import ZERO, extent, gate_of, gated
-from uopc.lower.passes import free_slots, rebuilt
+from uopc.lower.passes import Sources, free_slots, rebuild
 
 
 def widen(program: UOp, unaligned: Container[int]) -> UOp:
@@ -20,12 +20,12 @@ def widen(program: UOp, unaligned: Container[int]) -> UOp:
     nodes = program.toposort(enter_calls=False)
     slots = free_slots(nodes)
     runs = {loop for node in nodes if (loop := _run_of(node, unaligned)) is not None}
-    new: dict[UOp, UOp] = {}
-    for node in nodes:
-        new[node] = rebuilt(node, new)
-        if node.op is Ops.END and node.src[1] in runs:
-            new[node] = _widened(new[node], unaligned, slots)
-    return new[program]
+
+    def widened(node: UOp, src: Sources) -> UOp | None:
+        has_runs = node.op is Ops.END and node.src[1] in runs
+        return _widened(node.replace(src=src), unaligned, slots) if has_runs else None
+
+    return rebuild(nodes, widened)[program]
 
 
 def _run_of(node: UOp, unaligned: Container[int]) -> UOp | None:
@@ -60,14 +60,14 @@ def _widened(end: UOp, unaligned: Container[int], slots: Iterator[int]) -> UOp:
         known = all(scopes.get(node, frozenset()) <= scopes[end] for node in outside)
         return memory.index(base.node()) if known else None
 
-    new: dict[UOp, UOp] = {}
-    for node in [node for node in scopes if loop in scopes[node]]:
-        if node.op is Ops.LOAD and (start := start_of(node)) is not None:
-            held = UOp.alloc(next(slots), node.dtype, lanes)
-            run = gated(UOp(Ops.LOAD, (start,), lanes), gate_of(node))
-            new[node] = held.after(held.index(first).store(run)).index(loop).load()
-        else:
-            new[node] = rebuilt(node, new)
+    def from_registers(node: UOp, src: Sources) -> UOp | None:
+        if node.op is not Ops.LOAD or (start := start_of(node)) is None:
+            return None
+        held = UOp.alloc(next(slots), node.dtype, lanes)
+        run = gated(UOp(Ops.LOAD, (start,), lanes), gate_of(node))
+        return held.after(held.index(first).store(run)).index(loop).load()
+
+    new = rebuild([node for node in scopes if loop in scopes[node]], from_registers)
     effects, waiting = [], []
     for effect in body.src if body.op is Ops.SINK else (body,):
         if effect.op is Ops.STORE and (start := start_of(effect)) is not None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Final
 
 from uopc.ir import HALVES, VIEWS, Ops, UOp, dtypes
-from uopc.lower.passes import rebuilt
+from uopc.lower.passes import Sources, rebuild
 
 _MOVES: Final = VIEWS | {Ops.PAD}
 
@@ -21,9 +21,11 @@ def is_widening(node: UOp) -> bool:
 
 def defer_casts(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
     """The graph with those casts moved. `images` is filled with what each node became."""
-    new = {} if images is None else images
-    for node in graph.toposort(enter_calls=False):
-        new[node] = current = rebuilt(node, new)
-        if node.op in _MOVES and is_widening(current.src[0]):
-            new[node] = node.replace(src=current.src[0].src).cast(node.dtype)
-    return new[graph]
+    return rebuild(graph.toposort(enter_calls=False), _deferred, images)[graph]
+
+
+def _deferred(node: UOp, src: Sources) -> UOp | None:
+    if node.op not in _MOVES or src[0].op is not Ops.CAST or node.dtype is not dtypes.f32:
+        return None
+    (narrow,) = src[0].src
+    return node.replace(src=(narrow,)).cast(node.dtype) if narrow.dtype in HALVES else None

@@ -13,7 +13,6 @@ from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, Ops, Shape, UOp
 from uopc.lower.costs import size
-from uopc.lower.passes import rebuilt
 
 # Parts that lie far apart, such as the corners, are computed apart if they are no more than these.
 _MAX_BOXES: Final = 4
@@ -106,9 +105,9 @@ def _recipe(node: UOp, box: _Box) -> _Recipe:
         moved = tuple([(a + at, b + at) for (a, b), (at, _) in zip(box, arg)])
         return _Recipe([(node.src[0], moved)], lambda x: x)
     if shape == node.shape:
-        sources = node.src[op is Ops.CALL :]
-        parts = [(source, _whole(source.shape)) for source in sources]
-        return _Recipe(parts, lambda *new: rebuilt(node, dict(zip(sources, new))))
+        body = node.src[: op is Ops.CALL]
+        parts = [(source, _whole(source.shape)) for source in node.src[len(body) :]]
+        return _Recipe(parts, lambda *new: node.replace(src=body + new))
     x, old = node.src[0], node.src[0].shape
     if op is Ops.RESHAPE:
         return _reshaped(node, box)

@@ -28,7 +28,7 @@ from uopc.ir.abi import CheckArg
 from uopc.ir.analysis import require_shaped
 from uopc.lower.costs import size
 from uopc.lower.graph.shapes import varies
-from uopc.lower.passes import rebuilt
+from uopc.lower.passes import Sources, rebuild
 
 # Up to this many parts, a CAT is a choice between them that fuses into its reader.
 _FUSED_CAT_PARTS: Final = 2
@@ -55,10 +55,11 @@ def prepare(graph: UOp, images: dict[UOp, UOp] | None = None) -> tuple[UOp, list
         if not ok.vmin and size(ok):
             conditions.setdefault(ok, CheckArg(message, kind))
 
-    new: dict[UOp, UOp] = {}
-    for node in graph.toposort(enter_calls=False):
+    def guarded(node: UOp, src: Sources) -> UOp:
         _refuse_unshaped(node)
-        new[node] = _guarded(rebuilt(node, new), require)
+        return _guarded(node.replace(src=src), require)
+
+    new = rebuild(graph.toposort(enter_calls=False), guarded)
     flags = [(~ok).reshape((size(ok),)).reduce(Ops.MAX, 1) for ok in conditions]
     results = new.pop(graph).src
     if images is not None:

@@ -18,7 +18,7 @@ from typing import Final, NamedTuple
 from uopc.ir import ELEMENTWISE, VIEWS, Ops, UOp, dtypes
 from uopc.lower.costs import size
 from uopc.lower.graph.shapes import is_contraction, varies
-from uopc.lower.passes import rebuilt
+from uopc.lower.passes import Sources, rebuild
 
 # Storing a product is faster than recomputing it, unless it outgrows the cache and has few terms.
 _MIN_BYTES: Final = 4 << 20
@@ -61,29 +61,31 @@ def recompute_products(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
             if (inner := _source_order(node, order)) is not None:
                 for source in filter(copied.__contains__, node.src):
                     wanted.setdefault(source, {})[inner, group] = None
-    new = {} if images is None else images
     copies: dict[tuple[UOp, _Order, _Roots], UOp] = {}
-    for node in nodes:
-        new[node] = rebuilt(node, new)
+
+    def recomputed(node: UOp, src: Sources) -> UOp:
+        image = node.replace(src=src)
         if node.op is Ops.PERMUTE:
-            new[node] = _straightened(new[node])
+            image = _straightened(image)
         for order, group in wanted.get(node, ()):
             if node.op is Ops.REDUCE:
-                copy = _product(new[node], order, earlier[group])
+                copy = _product(image, order, earlier[group])
             elif (inner := _source_order(node, order)) is None:
-                copy = _ordered(new[node], order)
+                copy = _ordered(image, order)
             else:
                 marks = 0 if node in roots else earlier[group]
                 given = [
-                    copies[x, inner, group] if x in copied else _own(_ordered(new[x], inner), marks)
-                    for x in node.src
+                    copies[x, inner, group] if x in copied else _own(_ordered(new, inner), marks)
+                    for x, new in zip(node.src, src)
                 ]
                 copy = _over(node, given, order)
             copies[node, order, group] = copy
         if node.op is Ops.REDUCE and node.src[0] in roots:
             order = _term_order(node, roots)
-            new[node] = _total(node, copies[node.src[0], order, roots[node.src[0]]], order)
-    return new[graph]
+            return _total(node, copies[node.src[0], order, roots[node.src[0]]], order)
+        return image
+
+    return rebuild(nodes, recomputed, images)[graph]
 
 
 def _huge_values(nodes: list[UOp]) -> dict[UOp, _Roots]:

@@ -12,7 +12,7 @@ from uopc.ir import Ops, UOp
 from uopc.ir.abi import Target
 from uopc.lower.costs import chunk_count, size
 from uopc.lower.graph.shapes import is_contraction
-from uopc.lower.passes import rebuilt
+from uopc.lower.passes import Sources, rebuild
 
 # A thread wants this many results of a sum down columns, or of a product, to fill its registers.
 _RESULTS_PER_THREAD: Final = 256
@@ -30,11 +30,11 @@ _TILE_RESULTS: Final = 64 * 64
 
 def spread_reductions(graph: UOp, target: Target, images: dict[UOp, UOp] | None = None) -> UOp:
     """The graph with those reductions split. `images` is filled with what each node became."""
-    new = {} if images is None else images
-    for node in graph.toposort(enter_calls=False):
-        current = rebuilt(node, new)
-        new[node] = _spread(current, target) if node.op is Ops.REDUCE else current
-    return new[graph]
+
+    def spread(node: UOp, src: Sources) -> UOp | None:
+        return _spread(node.replace(src=src), target) if node.op is Ops.REDUCE else None
+
+    return rebuild(graph.toposort(enter_calls=False), spread, images)[graph]
 
 
 def _spread(node: UOp, target: Target) -> UOp:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from uopc.ir import AxisType, Ops, RangeArg, UOp
+from uopc.ir import AxisType, Ops, RangeArg, UOp, sink
 from uopc.ir.analysis import Linear
 from uopc.lower.costs import ceil_div
 from uopc.lower.graph.prepare import identity
@@ -26,6 +26,7 @@ from uopc.lower.loops.indices import (
 )
 from uopc.lower.loops.nests import LoopNest
 from uopc.lower.loops.schedule import Loop, Pack, Schedule
+from uopc.lower.passes import Sources
 
 
 class Counters:
@@ -80,15 +81,16 @@ def apply(nest: LoopNest, schedule: Schedule, first_idx: int) -> UOp:
     """The nest as an effect, in RANGEs from `first_idx` up."""
     loops = schedule.loops
     inner = Counters(loops, first_idx)
-    new, done = dict(inner.positions), 0
+    new = dict(inner.positions)
     for pack in schedule.packs:
         # A pack ahead of all loops is made in full, so that it can leave the loops around them too.
         filling = inner if pack.level else Counters(loops, first_idx, in_full=True)
         new[pack.value] = _packed(pack, filling, inner)
-    for position, node in enumerate(nest.nodes):
-        if node.op is Ops.REDUCE:
-            new, done = rebind(nest.nodes[done:position], new, inner.masks), position
-            new[node] = _reduced(node, new.get(node.src[0], node.src[0]), inner)
+
+    def reduced(node: UOp, src: Sources) -> UOp | None:
+        return _reduced(node, src[0], inner) if node.op is Ops.REDUCE else None
+
+    new = rebind(sink(*nest.reductions).toposort()[:-1], new, inner.masks, reduced)
     outer, parallel = inner, [loop.axis in nest.axes for loop in loops]
     results = {node: new[node] for node in nest.reductions}
     if not schedule.unroll_epilogue:
@@ -97,7 +99,7 @@ def apply(nest: LoopNest, schedule: Schedule, first_idx: int) -> UOp:
         tile = [wanted and loop.kind in IN_REGISTERS for wanted, loop in zip(parallel, loops)]
         for node, value in results.items():
             results[node] = _staged(value, inner.where(tile), outer.where(tile))
-    body = rebind(nest.nodes, outer.positions | results, outer.masks).get(nest.body, nest.body)
+    body = rebind(nest.nodes, outer.positions | results, outer.masks)[nest.body]
     return LoopNest((), body).guarded(outer.is_new).body.end(*outer.where(parallel))
 
 

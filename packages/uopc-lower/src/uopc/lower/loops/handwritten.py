@@ -13,6 +13,7 @@ from uopc.ir import AxisType, Ops, UOp, UOpError, inline_calls, simplify, sink, 
 from uopc.ir.analysis import Linear, limit, memory_root, open_ranges
 from uopc.lower.loops.guards import Span, Uses, guarded, is_check
 from uopc.lower.loops.indices import INDEX, TRUE, ZERO, as_index, gate_of, gated, tidy
+from uopc.lower.passes import Sources, rebuild
 
 MAX_VECTOR_LANES: Final = 1024  # Their C names each lane. No register has more than 64.
 
@@ -32,33 +33,34 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
     counts = [node.src[0] for node in program.toposort() if node.op is Ops.RANGE]
     new: dict[UOp, UOp] = {}
     whole: dict[UOp, UOp] = {}
-    for node in sink(*counts, program).toposort()[:-1]:
-        src = [new[source] for source in node.src]
+
+    def normalized(node: UOp, src: Sources) -> UOp:
         is_local = node.op is Ops.RANGE and node.arg.kind is AxisType.LOCAL
         if not on_gpu and (is_local or node.op is Ops.BARRIER):
             raise UOpError("lower: LOCAL ranges and BARRIER need a GPU; a CPU has THREAD ranges")
         if node.op is Ops.RANGE and node.dtype is not INDEX:
-            new[node] = node.replace(src=(_index(src[0]).node(), *src[1:])).cast(node.dtype)
-            continue
+            return node.replace(src=(_index(src[0]).node(), *src[1:])).cast(node.dtype)
         if node.op in (Ops.END, Ops.REDUCE, Ops.STAGE, Ops.AFTER):
-            src[1:] = [
+            loops = [
                 x.src[0] if old.op is Ops.RANGE and x.op is Ops.CAST else x
                 for old, x in zip(node.src[1:], src[1:])
             ]
-        new[node] = node.replace(src=src)
+            src = (src[0], *loops)
+        image = node.replace(src=src)
         if node.op in (Ops.LOAD, Ops.STORE):
-            new[node] = _access(new[node], uses.condition(node, new))
-        elif node.op is Ops.INDEX and node.addrspace is None:
-            new[node] = _lookup(new[node], uses.condition(node, new))
-        elif node.op is Ops.REDUCE and node.src[1:]:
-            whole |= {} if any(map(_is_vector, src[1:])) else {node: new[node]}
-            new[node] = _by_lane(new[node])
-        elif node.op is Ops.STAGE and node.src[0] in whole and any(map(_is_vector, src[1:])):
+            return _access(image, uses.condition(node, new))
+        if node.op is Ops.INDEX and node.addrspace is None:
+            return _lookup(image, uses.condition(node, new))
+        if node.op is Ops.REDUCE and node.src[1:]:
+            if not any(map(_is_vector, src[1:])):
+                whole[node] = image
+            return _by_lane(image)
+        if node.op is Ops.STAGE and node.src[0] in whole and any(map(_is_vector, src[1:])):
             # This already gives each lane its accumulator, in a tile that should stay whole.
-            new[node] = node.replace(src=(whole[node.src[0]], *src[1:]))
-        elif node.op is Ops.CMPLT and not node.shape:
-            new[node] = tidy(new[node])
-    return new[program]
+            return node.replace(src=(whole[node.src[0]], *src[1:]))
+        return tidy(image) if node.op is Ops.CMPLT and not node.shape else image
+
+    return rebuild(sink(*counts, program).toposort()[:-1], normalized, new)[program]
 
 
 @lru_cache(maxsize=256)

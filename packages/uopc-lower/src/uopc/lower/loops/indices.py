@@ -10,6 +10,7 @@ from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp, dtypes, fold, range_
 from uopc.ir.analysis import CLOSERS, Linear, open_ranges
+from uopc.lower.passes import Rule, Sources, rebuild
 
 INDEX: Final = dtypes.i64
 TRUE: Final = UOp.const(True)
@@ -173,44 +174,44 @@ def tidy(node: UOp) -> UOp:
 
 
 def rebind(
-    nodes: Iterable[UOp], replacements: Mapping[UOp, UOp], gates: Mapping[UOp, UOp] | None = None
+    nodes: Iterable[UOp],
+    replacements: Mapping[UOp, UOp],
+    gates: Mapping[UOp, UOp] | None = None,
+    rule: Rule | None = None,
 ) -> dict[UOp, UOp]:
     """What each of `nodes`, in topological order, becomes once the replacements are made.
 
     Index arithmetic is simplified on the way. A LOAD or STORE whose address depends on a key of
-    `gates` gains that gate.
+    `gates` gains that gate. A `rule`, as for `rebuild`, is offered each node first.
     """
-    new = dict(replacements)
-    for node in nodes:
-        if node in new:
-            continue
-        src = tuple([new.get(source, source) for source in node.src])
-        if src == node.src:
-            continue
+
+    def tidied(node: UOp, src: Sources) -> UOp | None:
+        if rule is not None and (image := rule(node, src)) is not None:
+            return image
+        if src == node.src or is_sum(node):
+            return None
         if node.op is Ops.AFTER:
             # What counted for AFTER was the loop, which simplifying its index might lose.
             kept = [[x] if x.dtype is dtypes.void else by_depth(counters_in(x)) for x in src[1:]]
-            new[node] = src[0].after(*dict.fromkeys(x for some in kept for x in some))
-        elif is_sum(node):
-            new[node] = node.replace(src=src)
-        else:
-            if node.op not in CLOSERS:
-                src = tuple([Linear.of(x).joined().node() if is_sum(x) else x for x in src])
-            current = node.replace(src=src)
-            if gates and node.op in (Ops.LOAD, Ops.STORE):
-                gate = gate_of(current)
-                for loop in by_depth(counters_in(node.src[0]) & gates.keys()):
-                    gate = both(gate, gates[loop])
-                current = gated(current, gate)
-            new[node] = tidy(current)
-    return new
+            return src[0].after(*dict.fromkeys(x for some in kept for x in some))
+        if node.op not in CLOSERS:
+            src = tuple([Linear.of(x).joined().node() if is_sum(x) else x for x in src])
+        image = node.replace(src=src)
+        if gates and node.op in (Ops.LOAD, Ops.STORE):
+            gate = gate_of(image)
+            for loop in by_depth(counters_in(node.src[0]) & gates.keys()):
+                gate = both(gate, gates[loop])
+            image = gated(image, gate)
+        return tidy(image)
+
+    return rebuild(nodes, tidied, dict(replacements))
 
 
 def rebound(
     root: UOp, replacements: Mapping[UOp, UOp], gates: Mapping[UOp, UOp] | None = None
 ) -> UOp:
     """`rebind`, for one whole graph."""
-    return rebind(root.toposort(), replacements, gates).get(root, root)
+    return rebind(root.toposort(), replacements, gates)[root]
 
 
 def by_depth(loops: Iterable[UOp]) -> list[UOp]:

@@ -9,6 +9,7 @@ from uopc.ir import Ops, UOp, sink
 from uopc.ir.analysis import CLOSERS, Linear
 from uopc.lower.loops.indices import INDEX, counter, extent, index_const, is_sum, rebind
 from uopc.lower.loops.nests import LoopNest, RowKernel
+from uopc.lower.passes import Sources
 
 
 def merge_loops(kernel: RowKernel) -> RowKernel:
@@ -47,11 +48,9 @@ def merge_loops(kernel: RowKernel) -> RowKernel:
     summed = {node: merged(node.src[1:]) for node in nodes if node.op is Ops.REDUCE}
     if not replacements:
         return kernel
-    new, start = replacements, 0
-    for position, node in enumerate(nodes):
-        if node in summed:
-            new, start = rebind(nodes[start:position], new), position
-            new[node] = node.replace(src=(new.get(node.src[0], node.src[0]), *summed[node]))
-    new = rebind(nodes[start:], new)
-    bodies = [new.get(nest.body, nest.body) for nest in kernel.nests]
-    return RowKernel(rows, tuple(map(LoopNest, axes, bodies)))
+
+    def with_merged_loops(node: UOp, src: Sources) -> UOp | None:
+        return node.replace(src=(src[0], *summed[node])) if node in summed else None
+
+    new = rebind(nodes, replacements, rule=with_merged_loops)
+    return RowKernel(rows, tuple(map(LoopNest, axes, [new[nest.body] for nest in kernel.nests])))

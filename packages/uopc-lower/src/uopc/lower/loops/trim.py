@@ -29,6 +29,7 @@ from uopc.lower.loops.indices import (
     rebind,
 )
 from uopc.lower.loops.nests import LoopNest
+from uopc.lower.passes import Sources
 
 # Shorter rows lose more to the extra loops than they gain.
 _MIN_COLUMNS: Final = 128
@@ -186,15 +187,14 @@ def _plan(
         if memory_root(x) in scratch and _column_of(x, nest.axes) is axis
     }
     rest = rebind(nest.nodes, constants | _known(nest, axis, visible))
-    stores = [rest.get(store, store) for store in nest.body.src]
+    stores = [rest[store] for store in nest.body.src]
     # A mask that hides scores also zeroes their gradients.
-    zeros = [rest[x] for x in nest.nodes if x.op is Ops.WHERE and _is(rest.get(x, x), 0)]
+    zeros = [rest[x] for x in nest.nodes if x.op is Ops.WHERE and _is(rest[x], 0)]
     hidden = _hidden_values(sink(*stores).toposort(), [*constants.values(), *zeros])
     if axis not in nest.axes:
         (reduction,) = nest.reductions
         neutral = {Ops.MAX: _HIDDEN, Ops.ADD: 0.0}.get(reduction.arg.op, math.nan)
-        term = rest.get(reduction.src[0], reduction.src[0])
-        return axis if hidden.get(term) == neutral else None, []
+        return axis if hidden.get(rest[reduction.src[0]]) == neutral else None, []
     for store in stores:
         if store.src[1] in hidden and _column_of(store, nest.axes) is axis:
             scratch[memory_root(store)] = hidden[store.src[1]]
@@ -294,11 +294,11 @@ def _resized(nest: LoopNest, axis: UOp, start: Linear, stop: Linear) -> LoopNest
 
 def _moved(nest: LoopNest, axis: UOp, loop: UOp, at: Linear, kept: dict[UOp, UOp]) -> LoopNest:
     """The nest with `loop` in place of an axis, and `at` wherever that was used as an index."""
-    new, done = {**kept, axis: at.node()}, 0
-    for position, node in enumerate(nest.nodes):
-        if node.op is Ops.REDUCE and axis in node.src[1:]:
-            new, done = rebind(nest.nodes[done:position], new), position
-            summed = [loop if x is axis else x for x in node.src[1:]]
-            new[node] = node.replace(src=(new.get(node.src[0], node.src[0]), *summed))
-    body = rebind(nest.nodes[done:], new).get(nest.body, nest.body)
+
+    def with_loop(node: UOp, src: Sources) -> UOp | None:
+        if node.op is not Ops.REDUCE or axis not in node.src[1:]:
+            return None
+        return node.replace(src=(src[0], *[loop if x is axis else x for x in node.src[1:]]))
+
+    body = rebind(nest.nodes, {**kept, axis: at.node()}, rule=with_loop)[nest.body]
     return LoopNest(tuple([loop if x is axis else x for x in nest.axes]), body)
