@@ -50,18 +50,15 @@ class _Tile(NamedTuple):
 
 def product_choices(traits: Traits) -> Iterator[Choice]:
     """The most promising schedules, if the nest is a contraction."""
-    parts = traits.factors
-    tiles = [(_tile_cycles(traits, parts, tile), tile) for tile in _tiles(traits, parts)]
+    tiles = [(_tile_cycles(traits, tile), tile) for tile in _tiles(traits)]
     for cycles, tile in sorted(tiles, key=lambda pair: pair[0])[:_TILES_CONSIDERED]:
-        yield _blocks(traits, parts, tile, cycles)
+        yield _blocks(traits, tile, cycles)
 
 
-def _tiles(traits: Traits, parts: dict[UOp, Part]) -> Iterator[_Tile]:
-    for wide, narrow in itertools.permutations(parts, 2):
-        columns = traits.own_axes(parts[wide], parts[narrow])
-        for axis, row_axis in itertools.product(
-            columns, traits.own_axes(parts[narrow], parts[wide])
-        ):
+def _tiles(traits: Traits) -> Iterator[_Tile]:
+    for wide, narrow in itertools.permutations(traits.factors, 2):
+        columns = traits.free[wide]
+        for axis, row_axis in itertools.product(columns, traits.free[narrow]):
             length = ceil_div(extent(axis), traits.lanes(axis))
             shapes: list[tuple[int, UOp | None, int]] = []
             for vectors in range(1, min(length, _MAX_TILE_VECTORS) + 1):
@@ -163,8 +160,8 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float
     return step + _FAR_SCALARS * _jumps(traits, narrow)
 
 
-def _tile_cycles(traits: Traits, parts: dict[UOp, Part], tile: _Tile) -> float:
-    wide, narrow = parts[tile.wide], parts[tile.narrow]
+def _tile_cycles(traits: Traits, tile: _Tile) -> float:
+    wide, narrow = traits.factors[tile.wide], traits.factors[tile.narrow]
     vectors, terms = tile.vectors * tile.copies, volume(traits.summed)
     step = _step_cycles(traits, wide, narrow, tile)
     overhead = _summing_loops(traits, narrow, tile)[1]
@@ -197,11 +194,11 @@ def _row_blocks(counts: list[int], tallest: int, threads: int) -> set[tuple[int,
     return found
 
 
-def _blocks(traits: Traits, parts: dict[UOp, Part], tile: _Tile, cycles: float) -> Choice:
+def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     """The loops around a tile: blocks that fit the cache, shared out among threads."""
-    wide, narrow, lanes = parts[tile.wide], parts[tile.narrow], traits.lanes(tile.axis)
+    wide, narrow = traits.factors[tile.wide], traits.factors[tile.narrow]
+    lanes, row_axes = traits.lanes(tile.axis), traits.free[tile.narrow]
     counts, width = _counts(traits, tile), tile.vectors * lanes
-    row_axes = traits.own_axes(narrow, wide)
     outer = [axis for axis in traits.parallel if axis is not tile.axis and axis not in row_axes]
     outer.sort(key=lambda axis: axis is tile.copy_axis)
     inner, _ = _summing_loops(traits, narrow, tile)

@@ -47,8 +47,7 @@ def dot_choices(traits: Traits) -> Iterator[Choice]:
 def _tiles(traits: Traits) -> Iterator[dict[UOp, int]]:
     """The steps of a tile, along at most one axis of each operand."""
     first, second = traits.factors.values()
-    lefts: list[UOp | None] = [*traits.own_axes(first, second)] or [None]
-    rights: list[UOp | None] = [*traits.own_axes(second, first)] or [None]
+    lefts, rights = (list[UOp | None](axes) or [None] for axes in traits.free.values())
     for a, b, most in itertools.product(lefts, rights, range(1, _MAX_COLUMNS + 1)):
         n = 1 if b is None else even_share(extent(b), most)
         fitting = min((traits.target.registers - 2) // n - 1, _MAX_ROWS)
@@ -75,7 +74,7 @@ def _cycles(traits: Traits, axis: UOp, steps: dict[UOp, int], larger: Part) -> f
     for operand, part in traits.factors.items():
         count = math.prod(n for x, n in steps.items() if x in part.axes)
         loads += count * (part.cycles(axis, lanes) + masked)
-        nbytes = volume(traits.own_axes(part, larger) + traits.summed) * operand.dtype.itemsize
+        nbytes = volume(traits.free[operand] + traits.summed) * operand.dtype.itemsize
         if part is not larger and nbytes > traits.target.l1_bytes:
             is_near = nbytes <= traits.target.l2_bytes // 2
             waits += count * (

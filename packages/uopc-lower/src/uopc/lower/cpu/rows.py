@@ -15,7 +15,7 @@ from uopc.lower.costs import CHUNKS_PER_THREAD, LATE_SHARE, ceil_div, chunk_coun
 from uopc.lower.cpu.traits import Part, Setting, volume
 from uopc.lower.loops.apply import Counters, apply
 from uopc.lower.loops.indices import ZERO, counter, extent, least, rebind
-from uopc.lower.loops.nests import LoopNest, RowKernel, chain, in_place, shares_an_operand
+from uopc.lower.loops.nests import LoopNest, RowKernel, chain, in_place
 from uopc.lower.loops.schedule import Loop, Schedule, threaded, trips
 from uopc.lower.loops.trim import trim
 from uopc.lower.passes import Sources
@@ -42,7 +42,7 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
         chunk_count(cycles, target.threads, target.costs),
         [*map(Loop, outer), Loop(last, count)],
     )
-    if chunks > volume(outer) and any(shares_an_operand(nest, last) for nest in kernel.nests):
+    if chunks > volume(outer) and any(nest.shares_an_operand(last) for nest in kernel.nests):
         each = _blocks_per_chunk(kernel, count, min(chunks, target.threads))
         loops[:-1] = [Loop(axis, 1, AxisType.THREAD) for axis in outer]
         loops.insert(-1, Loop(last, each * count, AxisType.THREAD))
@@ -91,7 +91,7 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
     allocations = {x for nest in in_place(kernel.nests) for x in nest.nodes if x.op is Ops.ALLOC}
     row_bytes = sum([_pitch(memory) * memory.dtype.itemsize for memory in allocations])
     most = min(_BLOCK_ROWS, target.l1_bytes // 2 // row_bytes)
-    contracts = any(shares_an_operand(nest, last) for nest in kernel.nests)
+    contracts = any(nest.shares_an_operand(last) for nest in kernel.nests)
     if contracts:
         fitting = target.l2_bytes // 2 // row_bytes // _MIN_PRODUCT_BLOCK_ROWS
         most = min(_PRODUCT_BLOCK_ROWS, max(fitting, 1) * _MIN_PRODUCT_BLOCK_ROWS)

@@ -109,17 +109,17 @@ class Traits:
         return Part([node for node in self.nest.nodes if node in inside], self.nest, self.costs)
 
     @cached_property
-    def factors(self) -> dict[UOp, Part]:
-        """The two operands, if the nest sums a product of two different ones. Otherwise none."""
-        total = self.reduction
-        if total is None or total.arg.op is not Ops.ADD or total.src[0].op is not Ops.MUL:
-            return {}
-        first, second = total.src[0].src
-        return {} if first is second else {x: self.part(x) for x in (first, second)}
+    def free(self) -> dict[UOp, list[UOp]]:
+        """The free axes of each factor, if the nest is a contraction of two different ones."""
+        for found in self.nest.contractions:
+            if found.is_sum and found.factors[0] is not found.factors[1]:
+                return dict(zip(found.factors, found.free))
+        return {}
 
-    def own_axes(self, part: Part, other: Part) -> list[UOp]:
-        """The parallel axes that only the first of two operands varies along."""
-        return [axis for axis in self.parallel if axis in part.axes and axis not in other.axes]
+    @cached_property
+    def factors(self) -> dict[UOp, Part]:
+        """The part that computes each of those factors."""
+        return {factor: self.part(factor) for factor in self.free}
 
     def reuses(self, part: Part) -> int:
         """For how many blocks of rows a part stays the same, so that it is packed only once."""

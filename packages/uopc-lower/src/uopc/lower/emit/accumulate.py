@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.analysis import Linear, open_ranges
+from uopc.lower.graph.contraction import loop_contraction
 from uopc.lower.graph.prepare import identity
 from uopc.lower.loops.indices import INDEX, ZERO, by_depth, extent, nested
 from uopc.lower.passes import Sources, free_slots, rebuild
@@ -37,8 +38,15 @@ def accumulate(program: UOp, *, fma: bool) -> UOp:
         summed = [new[loop] for loop in value.src[1:]]
         start = _closed(anew.index(at).store(identity(value.arg.op, node.dtype)), tile)
         cell = memory.after(start, *summed).index(at)
-        total = _combined(value.arg.op, cell.load(), new[value.src[0]], fma)
-        return memory.after(_closed(cell.store(total), (*tile, *summed)))
+        return memory.after(_closed(cell.store(combined(value, cell.load())), (*tile, *summed)))
+
+    def combined(reduction: UOp, total: UOp) -> UOp:
+        """The total with one more term."""
+        found = loop_contraction(reduction, scopes) if fma and reduction.dtype.is_float else None
+        if found is None or not found.is_sum:
+            return total.apply(reduction.arg.op, new[reduction.src[0]])
+        fused = UOp(Ops.FMA, (*[new[factor] for factor in found.factors], total))
+        return fused if found.mask is None else new[found.mask].where(fused, total)
 
     def accumulated(node: UOp, src: Sources) -> UOp | None:
         if node.op is Ops.STAGE:
@@ -68,11 +76,3 @@ def _flat(indices: Sequence[UOp], shape: Sequence[int]) -> UOp:
 
 def _closed(effect: UOp, loops: Iterable[UOp]) -> UOp:
     return nested(effect, by_depth(loops))
-
-
-def _combined(op: Ops, total: UOp, term: UOp, fma: bool) -> UOp:
-    if not (fma and op is Ops.ADD and term.dtype.is_float):
-        return total.apply(op, term)
-    if term.op is Ops.WHERE and term.src[2] is term.const_like(0) and term.src[1].op is Ops.MUL:
-        return term.src[0].where(_combined(op, total, term.src[1], fma), total)
-    return UOp(Ops.FMA, (*term.src, total)) if term.op is Ops.MUL else total + term

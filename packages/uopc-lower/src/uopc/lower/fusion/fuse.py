@@ -22,8 +22,9 @@ from uopc.lower.costs import row_bytes, size
 from uopc.lower.fusion.cut import Cut, Home
 from uopc.lower.fusion.materialize import MAX_BODY_NODES
 from uopc.lower.graph.calls import stored_slots
+from uopc.lower.graph.contraction import is_matmul_like
 from uopc.lower.graph.recompute import GROWTH
-from uopc.lower.graph.shapes import hides_scores, is_contraction, is_reduction, rows_read
+from uopc.lower.graph.shapes import hides_scores, is_reduction, rows_read
 from uopc.lower.options import Options
 
 # More streams than these defeat the hardware prefetcher, or make kernels too unlike to be shared.
@@ -49,7 +50,7 @@ class Nest:
 
     @property
     def contracts(self) -> bool:
-        return self.reduction is not None and is_contraction(self.reduction)
+        return self.reduction is not None and is_matmul_like(self.reduction)
 
     @property
     def hides_scores(self) -> bool:

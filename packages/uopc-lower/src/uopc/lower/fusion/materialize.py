@@ -13,13 +13,8 @@ from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, REARRANGEMENTS, Ops, UOp
 from uopc.lower.costs import instructions, size
-from uopc.lower.graph.shapes import (
-    is_batched,
-    is_contraction,
-    is_length_mask,
-    is_reduction,
-    leading_rows,
-)
+from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
+from uopc.lower.graph.shapes import is_length_mask, is_reduction, leading_rows
 from uopc.lower.options import Options
 
 # One loop body holds at most this many nodes, which keeps gcc's time linear in a long chain.
@@ -138,7 +133,7 @@ def _why_cut(
             return "it is a reduction, and the loop that reads it already has one"
         if not uses[0].once and not _is_sampled(uses):
             return "it is a reduction that is read through a broadcast, a window or an index"
-        if uses[0].moved and is_contraction(node) and is_batched(node):
+        if uses[0].moved and is_matmul_like(node) and _is_batched(node):
             return "it is a batched product, which keeps its rows in order to fuse with its inputs"
     if node.op in ELEMENTWISE and any(body_nodes[use.home] > MAX_BODY_NODES for use in uses):
         return "the loop that reads it is already as long as compiles quickly"
@@ -152,12 +147,19 @@ def _might_cut(node: UOp, uses: list[Use]) -> bool:
     return node.op in REARRANGEMENTS and len(uses) > 1 and all(use.whole for use in uses)
 
 
-def _is_vector_of_product(value: UOp, use: Use) -> bool:
-    """Whether the whole value is read once for each of many sums of products."""
-    term = None if use.within is None else use.within.src[0]
-    if term is None or term.op is not Ops.MUL or use.repeats < _PACKED_REPEATS:
+def _is_batched(node: UOp) -> bool:
+    """Whether the first long axis of a contraction is a batch axis."""
+    found = shaped_contraction(node)
+    first = next((axis for axis, length in enumerate(node.shape) if length > 1), None)
+    return found is not None and not found.is_viewed and first in found.batch
+
+
+def _is_vector_operand(value: UOp, use: Use) -> bool:
+    """Whether the whole value is read once for each of a contraction's many sums."""
+    found = None if use.within is None else shaped_contraction(use.within)
+    if found is None or found.is_viewed or use.repeats < _PACKED_REPEATS:
         return False
-    return size(value) == value.shape[-1] == term.shape[-1]
+    return size(value) == value.shape[-1] == found.term.shape[-1]
 
 
 def _unfolds_far(nodes: list[UOp]) -> bool:
@@ -191,19 +193,19 @@ def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
     if work <= _MAX_REPEATED_MASK and is_length_mask(value):
         return None  # It can shorten only the loops that compute it.
     repeated = [use for use in uses if use.repeats > 1]
-    if any(use.within is not None and is_contraction(use.within) for use in repeated):
+    if any(use.within is not None and is_matmul_like(use.within) for use in repeated):
         padded = any(node.op in (Ops.PAD, Ops.INDEX) for node in nodes)
         if len(uses) > 1 or padded or work > _MAX_REPEATED or uses[0].repeats < _PACKED_REPEATS:
             return "it is an operand of a product, which would compute it many times"
         return None
-    if any(_is_vector_of_product(value, use) for use in repeated):
+    if any(_is_vector_operand(value, use) for use in repeated):
         return "it is the vector of a product, which would compute it for each row of the matrix"
     if repeated and work > (_MAX_REPEATED if loads else _MAX_REPEATED_MASK):
         return "it is read through a broadcast, and would be computed for every copy"
     if options.opt == 0 or not loads:
         return None
     along_rows = any(
-        use.within is not None and not use.moved and not is_contraction(use.within) for use in uses
+        use.within is not None and not use.moved and not is_matmul_like(use.within) for use in uses
     )
     byte = _CACHED if along_rows else 1
     read = sum([min(size(load) / size(value), 1) * load.dtype.itemsize for load in loads])

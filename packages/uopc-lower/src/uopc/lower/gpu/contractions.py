@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import Final, NamedTuple
 
-from uopc.ir import HALVES, AxisType, DType, Ops, UOp, dtypes, sink
+from uopc.ir import HALVES, AxisType, DType, UOp, dtypes, sink
 from uopc.ir.analysis import Linear
 from uopc.lower.costs import ceil_div
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, has_tensor_cores
@@ -27,7 +27,6 @@ from uopc.lower.gpu.teams import (
     zero_unless,
 )
 from uopc.lower.gpu.tiles import Panel, Tile, tiles
-from uopc.lower.graph.casts import is_widening
 from uopc.lower.loops.indices import ZERO, gated
 from uopc.lower.loops.nests import LoopNest
 
@@ -45,21 +44,18 @@ class _Operand(NamedTuple):
 
 def product(nest: LoopNest, team: Team, rank: int) -> UOp | None:
     """The nest as an effect, if it is a contraction whose panels there is room for."""
-    if len(nest.reductions) != 1:
+    if len(nest.reductions) != 1 or not any(found.is_sum for found in nest.contractions):
         return None
-    (reduction,), term = nest.reductions, nest.reductions[0].src[0]
-    if reduction.arg.op is not Ops.ADD or term.op is not Ops.MUL or term.dtype.itemsize < 4:
+    (reduction,), (found,) = nest.reductions, nest.contractions
+    sides, terms = list(map(Span, found.free)), Span(found.summed)
+    batch = Span(x for x in nest.axes if x not in found.free[0] + found.free[1])
+    if reduction.dtype.itemsize < 4 or min(sides[0].size, sides[1].size, terms.size) < _MIN_SIDE:
         return None
-    used = [nest.scopes[value] for value in term.src]
-    sides = [Span(x for x in nest.axes if x in a and x not in b) for a, b in (used, used[::-1])]
-    batch = Span(x for x in nest.axes if (x in used[0]) == (x in used[1]))
-    terms = Span(reduction.src[1:])
-    if min(sides[0].size, sides[1].size, terms.size) < _MIN_SIDE:
-        return None
-    values = [_unwidened(value) for value in term.src]
-    tensor_cores = values[0].dtype is values[1].dtype in HALVES and term.dtype is dtypes.f32
-    tensor_cores &= has_tensor_cores(team.target)
-    operands = list(map(_Operand, values if tensor_cores else term.src, sides))
+    # A tensor core takes two 16-bit floats of one type, and widens them itself.
+    halves = [x.source for x in found.operands if x.scale is None and x.source.dtype in HALVES]
+    tensor_cores = len(halves) == 2 and halves[0].dtype is halves[1].dtype
+    tensor_cores &= reduction.dtype is dtypes.f32 and has_tensor_cores(team.target)
+    operands = list(map(_Operand, halves if tensor_cores else found.factors, sides))
     # Neighbouring threads have neighbouring columns, so those are what the results run along.
     left, right = sorted(operands, key=lambda x: nest.axes.index(x.side.axes[-1]))
 
@@ -79,19 +75,11 @@ def product(nest: LoopNest, team: Team, rank: int) -> UOp | None:
         _Feed(nest, team, tile, operand, terms, matrix, first, length, shares)
         for operand, first, length in ((left, top, tile.rows), (right, start, tile.columns))
     ]
-    totals = _summed(team, tile, feeds, term.dtype, shares)
+    totals = _summed(team, tile, feeds, reduction.dtype, shares)
     own = tile.results(team)
     point = matrix | left.side.at(top + own.row) | right.side.at(start + own.column)
     stores = point.stores(nest, {reduction: totals.index(own.accumulator.node()).load()})
     return team.finished(stores.end(*own.loops), shares, uses_shared=terms.size <= tile.depth)
-
-
-def _unwidened(value: UOp) -> UOp:
-    """The 16-bit float that a value is a cast of, perhaps under a mask. Or else the value."""
-    if value.op is Ops.WHERE and value.src[2] is value.const_like(0):
-        inner = _unwidened(value.src[1])
-        return value if inner is value.src[1] else value.src[0].where(inner, 0)
-    return value.src[0] if is_widening(value) else value
 
 
 def _shared_bytes(tile: Tile) -> int:

@@ -18,7 +18,7 @@ from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP
 from uopc.lower.gpu.streams import stream
 from uopc.lower.gpu.teams import Span, Team, barrier, ranges
 from uopc.lower.loops.indices import ZERO, least, rebound
-from uopc.lower.loops.nests import LoopNest, RowKernel, chain, in_place, shares_an_operand
+from uopc.lower.loops.nests import LoopNest, RowKernel, chain, in_place
 from uopc.lower.loops.trim import trim
 from uopc.lower.options import Options
 from uopc.lower.passes import Sources, rebuild
@@ -67,7 +67,7 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
     nests = in_place(kernel.nests)
     nbytes, total = max(_nbytes(nests), 1), Span(kernel.rows).size
     widest = max([Span(nest.loops).size for nest in nests])
-    if products := [nest for nest in nests if shares_an_operand(nest, kernel.rows[-1])]:
+    if products := [nest for nest in nests if nest.shares_an_operand(kernel.rows[-1])]:
         wanted = _PRODUCT_ROWS if total >= _PRODUCT_ROWS * target.threads else _MIN_PRODUCT_ROWS
         # A row of the kernel, such as an image, may itself be many rows of its product.
         wanted = ceil_div(wanted, min([_uses_in_a_row(nest, kernel.rows[-1]) for nest in products]))
@@ -82,7 +82,7 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
 
 def _uses_in_a_row(nest: LoopNest, rows: UOp) -> int:
     """For how many results of one row the operand that all rows share stays the same."""
-    operands = [nest.scopes[x] for reduction in nest.reductions for x in reduction.src[0].src]
+    operands = [nest.scopes[x] for found in nest.contractions for x in found.factors]
     shared = frozenset().union(*[axes for axes in operands if rows not in axes])
     return Span(axis for axis in nest.axes if axis not in shared).size
 

@@ -13,12 +13,6 @@ from uopc.lower.passes import Sources, rebuild
 _MOVES: Final = VIEWS | {Ops.PAD}
 
 
-def is_widening(node: UOp) -> bool:
-    """Whether the node is a 16-bit float as an f32."""
-    is_cast = node.op is Ops.CAST and node.dtype is dtypes.f32
-    return is_cast and node.src[0].dtype in HALVES
-
-
 def defer_casts(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
     """The graph with those casts moved. `images` is filled with what each node became."""
     return rebuild(graph.toposort(enter_calls=False), _deferred, images)[graph]

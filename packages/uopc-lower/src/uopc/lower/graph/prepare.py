@@ -11,7 +11,6 @@ from typing import Final
 
 from uopc.ir import (
     HALVES,
-    VIEWS,
     DType,
     Number,
     Ops,
@@ -27,7 +26,6 @@ from uopc.ir import (
 from uopc.ir.abi import CheckArg
 from uopc.ir.analysis import require_shaped
 from uopc.lower.costs import size
-from uopc.lower.graph.shapes import varies
 from uopc.lower.passes import Sources, rebuild
 
 # Up to this many parts, a CAT is a choice between them that fuses into its reader.
@@ -68,8 +66,7 @@ def prepare(graph: UOp, images: dict[UOp, UOp] | None = None) -> tuple[UOp, list
 
 
 def _simplified(graph: UOp) -> UOp:
-    simple = simplify(graph_rewrite(graph, _DESUGAR, enter_calls=False), exact=True)
-    return graph_rewrite(simple, _PRODUCTS, enter_calls=False)
+    return simplify(graph_rewrite(graph, _DESUGAR, enter_calls=False), exact=True)
 
 
 def _refuse_unshaped(node: UOp) -> None:
@@ -171,15 +168,6 @@ def drop_single_reduction(x: UOp) -> UOp | None:
     return x.src[0].reshape(x.shape) if size(x) == size(x.src[0]) else None
 
 
-def keep_product_with_ones(x: UOp) -> UOp | None:
-    """The gradient of a sum multiplies by ones. It stays a product, so that it fuses like one."""
-    terms = x.src[0]
-    repeats = any(n > 1 and not varies(terms, axis) for axis, n in enumerate(x.shape))
-    if x.arg.op is not Ops.ADD or not x.dtype.is_float or terms.op not in VIEWS or not repeats:
-        return None
-    return x.replace(src=(UOp(Ops.MUL, (terms, terms.const_like(1))),))
-
-
 def drop_load(x: UOp) -> UOp:
     """Among values, memory is read wherever it is used."""
     return x.src[0]
@@ -197,4 +185,3 @@ _DESUGAR: Final = PatternMatcher(
         (UPat(Ops.LOAD, name="x"), drop_load),
     ]
 )
-_PRODUCTS: Final = PatternMatcher([(UPat(Ops.REDUCE, name="x"), keep_product_with_ones)])

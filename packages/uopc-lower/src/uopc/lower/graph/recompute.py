@@ -17,7 +17,8 @@ from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, VIEWS, Ops, UOp, dtypes
 from uopc.lower.costs import size
-from uopc.lower.graph.shapes import is_contraction, varies
+from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
+from uopc.lower.graph.shapes import varies
 from uopc.lower.passes import Sources, rebuild
 
 # Storing a product is faster than recomputing it, unless it outgrows the cache and has few terms.
@@ -69,7 +70,7 @@ def recompute_products(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
             image = _straightened(image)
         for order, group in wanted.get(node, ()):
             if node.op is Ops.REDUCE:
-                copy = _product(image, order, earlier[group])
+                copy = _contraction(image, order, earlier[group])
             elif (inner := _source_order(node, order)) is None:
                 copy = _ordered(image, order)
             else:
@@ -121,18 +122,20 @@ def _compared_with_own_sums(nodes: list[UOp], roots: dict[UOp, _Roots]) -> set[U
 
 
 def _is_huge(node: UOp) -> bool:
-    if size(node) * node.dtype.itemsize < _MIN_BYTES or not is_contraction(node):
+    if size(node) * node.dtype.itemsize < _MIN_BYTES or not is_matmul_like(node):
         return False
-    if size(node.src[0]) > _MAX_TERMS * size(node):
+    found = shaped_contraction(node)
+    if found is None or found.is_viewed or size(found.term) > _MAX_TERMS * size(node):
         return False
-    operands = []
-    for operand in node.src[0].src:
-        sizes = [size(operand)]
-        while operand.op in VIEWS:
-            operand = operand.src[0]
-            sizes.append(size(operand))
-        operands.append(min(sizes))
-    return node.src[0].op is Ops.MUL and size(node) >= GROWTH * sum(operands)
+    return size(node) >= GROWTH * sum(map(_elements_read, found.factors))
+
+
+def _elements_read(factor: UOp) -> int:
+    fewest = size(factor)
+    while factor.op in VIEWS:
+        factor = factor.src[0]
+        fewest = min(fewest, size(factor))
+    return fewest
 
 
 def _huge_masks(nodes: list[UOp]) -> set[UOp]:
@@ -170,8 +173,8 @@ def _lengths(order: Sequence[_Axis]) -> list[int]:
 
 def _term_order(total: UOp, roots: dict[UOp, _Roots]) -> _Order:
     """The kept axes along which the huge value varies, other kept ones, then the summed ones."""
-    term = total.src[0]
-    huge = [x for x in term.src if x in roots] if term.op is Ops.MUL else [term]
+    term, found = total.src[0], shaped_contraction(total)
+    huge = [term] if found is None or found.is_viewed else [x for x in found.factors if x in roots]
 
     def rank(at: int) -> int:
         return 2 if at >= len(total.shape) else not any(varies(x, at) for x in huge)
@@ -223,7 +226,7 @@ def _total(node: UOp, term: UOp, order: _Order) -> UOp:
     kept = [axis for axis in order if axis.step >= terms]
     summed = len(order) - len(kept)
     # A sum of whole matrices has no rows to pass through the cache, until it is taken row by row.
-    if summed > 1 and terms * term.dtype.itemsize >= _MIN_BYTES and not is_contraction(node):
+    if summed > 1 and terms * term.dtype.itemsize >= _MIN_BYTES and not is_matmul_like(node):
         term, summed = term.reduce(node.arg.op, 1), summed - 1
     total = term.reduce(node.arg.op, summed)
     return total.permute([kept.index(x) for x in sorted(kept, reverse=True)]).reshape(node.shape)
@@ -250,10 +253,13 @@ def _own(node: UOp, marks: int) -> UOp:
     return node
 
 
-def _product(product: UOp, order: _Order, marks: int) -> UOp:
-    term = product.src[0]
-    terms = size(term) // size(product)
-    summed = [axis for axis in _axes(term) if axis.step < terms]
+def _contraction(node: UOp, order: _Order, marks: int) -> UOp:
+    """A copy of a huge contraction, with its results in a new order."""
+    found = shaped_contraction(node)
+    assert found is not None
+    terms = size(found.term) // size(node)
+    summed = [axis for axis in _axes(found.term) if axis.step < terms]
     whole = (*[_Axis(step * terms, length) for step, length in order], *summed)
-    a, b = (_ordered(operand, whole) for operand in term.src)
-    return (_own(a, marks) * b).reduce(Ops.ADD, len(summed))
+    left, right = (_ordered(factor, whole) for factor in found.factors)
+    left = _own(left, marks)
+    return (left * right if found.multiplies else left).reduce(Ops.ADD, len(summed))

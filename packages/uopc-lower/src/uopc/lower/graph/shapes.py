@@ -1,4 +1,4 @@
-"""What the views in a shaped graph reveal: which reductions are products, and what rows survive."""
+"""What the views in a shaped graph reveal: what is broadcast or masked, and what rows survive."""
 
 from __future__ import annotations
 
@@ -13,30 +13,6 @@ def is_reduction(node: UOp) -> bool:
     if node.op is Ops.UNWINDOW:
         return bool(node.src[0].shape[-1] > node.arg.step or node.arg.dilation > 1)
     return node.op is Ops.REDUCE
-
-
-def is_contraction(node: UOp) -> bool:
-    """Whether the node sums a product of two operands, both of which are read repeatedly."""
-    if node.op is not Ops.REDUCE or node.arg.op is not Ops.ADD:
-        return False
-    product = _under_views(node.src[0])
-    return product.op is Ops.MUL and all(_is_broadcast(operand) for operand in product.src)
-
-
-def _is_broadcast(operand: UOp) -> bool:
-    source = operand
-    while source.op in VIEWS or source.op is Ops.CAST:
-        source = source.src[0]
-        if size(source) < size(operand):
-            return True
-    return False
-
-
-def is_batched(product: UOp) -> bool:
-    """Whether both operands of a contraction vary along the first axis of its result."""
-    first = next((axis for axis, length in enumerate(product.shape) if length > 1), None)
-    term = product.src[0]
-    return first is not None and term.op is Ops.MUL and all(varies(x, first) for x in term.src)
 
 
 def varies(node: UOp, axis: int) -> bool:
@@ -71,14 +47,15 @@ def is_length_mask(value: UOp) -> bool:
 
 def hides_scores(value: UOp) -> bool:
     """Whether the value is -inf beyond a run-time length, so that a softmax can stop there."""
-    value = _under_views(value)
+    value = under_views(value)
     if value.op is not Ops.WHERE:
         return False
-    fills = [node.arg for node in map(_under_views, value.src[1:]) if node.op is Ops.CONST]
+    fills = [node.arg for node in map(under_views, value.src[1:]) if node.op is Ops.CONST]
     return -math.inf in fills and is_length_mask(value.src[0])
 
 
-def _under_views(node: UOp) -> UOp:
+def under_views(node: UOp) -> UOp:
+    """The node that some views show."""
     while node.op in VIEWS:
         node = node.src[0]
     return node

@@ -11,7 +11,7 @@ from typing import Final
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import Target
 from uopc.lower.costs import chunk_count, size
-from uopc.lower.graph.shapes import is_contraction
+from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
 from uopc.lower.passes import Sources, rebuild
 
 # A thread wants this many results of a sum down columns, or of a product, to fill its registers.
@@ -38,7 +38,7 @@ def spread_reductions(graph: UOp, target: Target, images: dict[UOp, UOp] | None 
 
 
 def _spread(node: UOp, target: Target) -> UOp:
-    source, results, product = node.src[0], size(node), is_contraction(node)
+    source, results, product = node.src[0], size(node), is_matmul_like(node)
     down_columns = source.op is Ops.PERMUTE or product
     terms = size(source) // max(results, 1)
     on_gpu = target.kind == "gpu"
@@ -59,6 +59,8 @@ def _spread(node: UOp, target: Target) -> UOp:
     # An even split of at least half as many parts is better than a remainder.
     even = range(most, most // 2, -1 if on_gpu else -min(target.threads, most))
     parts = next((n for n in even if length % n == 0), min(most, length))
+    if (found := shaped_contraction(node)) is not None and not found.multiplies:
+        source = UOp(Ops.MUL, found.factors)  # A slice shows no broadcast.
     source = source.reshape((*kept, *popped))
     axis, covered = len(kept), (length - length % parts) * turns
 

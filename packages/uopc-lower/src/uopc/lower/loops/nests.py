@@ -8,6 +8,7 @@ from functools import cached_property
 
 from uopc.ir import AddrSpace, Ops, UOp, sink
 from uopc.ir.analysis import open_ranges
+from uopc.lower.graph.contraction import Contraction, loop_contraction
 from uopc.lower.loops.indices import both, gate_of, gated, strides
 
 
@@ -41,6 +42,19 @@ class LoopNest:
         """Each LOAD and STORE, with the strides of its address."""
         found = [node for node in self.nodes if node.op in (Ops.LOAD, Ops.STORE)]
         return {node: strides(node.src[0].src[1]) for node in found}
+
+    @cached_property
+    def contractions(self) -> list[Contraction[UOp]]:
+        """The reductions that are contractions with no mask."""
+        found = [loop_contraction(node, self.scopes, self.axes) for node in self.reductions]
+        return [x for x in found if x is not None and x.mask is None]
+
+    def shares_an_operand(self, rows: UOp) -> bool:
+        """Whether it has a contraction with a matrix that is the same for all rows."""
+        nodes = [x for found in self.contractions for x in found.term.toposort()]
+        loads = [x for x in nodes if x.op is Ops.LOAD and x.src[0].src[0].op is Ops.BUFFER]
+        loops = [self.accesses[load].keys() for load in loads]
+        return any(rows not in used and not used.isdisjoint(self.axes) for used in loops)
 
     def guarded(self, gate: UOp) -> LoopNest:
         """The nest, storing to BUFFERs only where `gate` holds."""
@@ -82,14 +96,6 @@ def in_place(nests: Sequence[LoopNest]) -> list[LoopNest]:
                     ]
                     break
     return nests
-
-
-def shares_an_operand(nest: LoopNest, rows: UOp) -> bool:
-    """Whether the nest sums a product, with a matrix that all rows share."""
-    terms = [x.src[0] for x in nest.reductions if x.src[0].op is Ops.MUL]
-    loads = [x for term in terms for x in term.toposort() if x.op is Ops.LOAD]
-    shared = [x for x in loads if x.src[0].src[0].op is Ops.BUFFER and rows not in nest.accesses[x]]
-    return any(set(nest.axes) & nest.accesses[x].keys() for x in shared)
 
 
 def chain(effects: Iterable[UOp], first: Mapping[UOp, UOp] | None = None) -> UOp:

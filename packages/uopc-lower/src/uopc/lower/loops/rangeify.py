@@ -13,6 +13,7 @@ from uopc.ir import ELEMENTWISE, AxisType, Ops, ReduceArg, Shape, UOp, WindowArg
 from uopc.ir.analysis import Linear
 from uopc.lower.costs import ceil_div, size
 from uopc.lower.fusion.extract import ShapedKernel
+from uopc.lower.graph.contraction import shaped_contraction
 from uopc.lower.loops.indices import (
     FALSE,
     INDEX,
@@ -244,6 +245,8 @@ class _Pusher:
             value = inside.where(value, 0)
         if not ranges:
             return value
+        if (found := shaped_contraction(node)) is not None and not found.multiplies:
+            value = UOp(Ops.MUL, (value, value.const_like(1)))  # Loops show no broadcast.
         combine = node.arg.op if node.op is Ops.REDUCE else Ops.ADD
         return UOp(Ops.REDUCE, (value, *ranges), ReduceArg(combine, 0))
 
