@@ -65,11 +65,12 @@ class Reference:
         self.arrays, self.scalars, self.known = arrays, scalars, {}
 
     def __call__(self, root):
-        nodes = inline_calls(root).toposort()
+        nodes = inline_calls(root).toposort(enter_calls=False)
         with np.errstate(all="ignore"):
             for node in nodes:
                 if node not in self.known:
-                    self.known[node] = self.work_out(node, [self.known[x] for x in node.src])
+                    operands = node.src[1:] if node.op is Ops.CALL else node.src
+                    self.known[node] = self.work_out(node, [self.known[x] for x in operands])
         return self.known[nodes[-1]]
 
     def work_out(self, node, given):
@@ -83,6 +84,8 @@ class Reference:
         combine = node.arg.op if op is Ops.REDUCE else node.arg if op is Ops.SCATTER else Ops.ADD
         if op is Ops.WMMA:
             result = self(as_product(node))
+        elif op is Ops.CALL:
+            result = called(node, given)
         elif op in ELEMENTWISE and op is not Ops.WHERE:
             result = elementwise(node, given)
         elif op in SUMS and node.dtype.is_float and combine is not None:
@@ -98,6 +101,14 @@ def as_product(node):
     rows = a.cast(c.dtype).reshape((shape[0], 1, shape[2])).expand(shape)
     terms = rows * b.cast(c.dtype).permute((1, 0)).expand(shape)
     return UOp(Ops.CAT, (terms, c.reshape((*c.shape, 1))), 2).reduce(Ops.ADD, 1)
+
+
+def called(node, given):
+    """A loop program's result. Nothing is known of it unless its arguments are exact."""
+    params = [UOp.param(at, x.dtype, x.shape) for at, x in enumerate(node.src[1:])]
+    value = interpret(node.replace(src=(node.src[0], *params)), params=[x.low for x in given])
+    free = any(np.any(x.free | x.spread) for x in given)
+    return Allowed(value, value, np.full(node.shape, free))
 
 
 def rank(x):

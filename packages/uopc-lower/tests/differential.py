@@ -9,6 +9,7 @@ CFLAGS adds flags for the compiler, such as those of the sanitizers.
 import argparse
 import ast
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import multiprocessing
@@ -18,17 +19,31 @@ import tempfile
 import traceback
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from allowed import RUN_ERRORS, Reference, UndecidedError
 from lowering import target
-from random_graphs import Builder
+from random_graphs import OPENINGS, Builder
 from random_inputs import data, numpy_type, size_of
 from toolchains import HOST, TOOLCHAINS
 
 from uopc.ir import Ops, UOp, dtypes, parse, sink, to_uir
-from uopc.ir.abi import Target
+from uopc.ir.abi import Costs, Target
 from uopc.lower import Options, lower
+
+SETTINGS = ("donated", "target", "options", "low_thresholds")
+# These decide only what pays, and most graphs that pass them are too large to interpret quickly.
+LOW_THRESHOLDS = {
+    "graph.prepare._MAX_SCATTERED_IN_F32": 32,
+    "graph.recompute._MIN_BYTES": 1024,
+    "graph.spread._MIN_PART_LENGTH": 4,
+    "graph.spread._MIN_PART_TERMS": 64,
+    "graph.spread._MIN_PART_DEPTH": 8,
+    "loops.trim._MIN_COLUMNS": 16,
+    "gpu.contractions._MAX_TERMS": 64,
+    "gpu.contractions._PART_TERMS": 64,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +57,12 @@ class Case:
     donated: tuple = ()
     target: dict = dataclasses.field(default_factory=dict)
     options: dict = dataclasses.field(default_factory=dict)
+    low_thresholds: bool = False
 
     @functools.cached_property
     def arrays(self):
-        buffers = {x.arg.slot: x.arg for x in self.graph.toposort() if x.op is Ops.BUFFER}
+        nodes = self.graph.toposort(enter_calls=False)
+        buffers = {x.arg.slot: x.arg for x in nodes if x.op is Ops.BUFFER}
         return [
             data(self.seed, *buffers[slot], self.styles.get(slot, "small"))
             if slot in buffers
@@ -57,9 +74,24 @@ class Case:
     def reference(self):
         return Reference(self.arrays, self.scalars)
 
-    def program(self):
-        machine = (Target if "shared_bytes" in self.target else target)(**self.target)
-        return lower(self.graph, machine, Options(**self.options), donated=self.donated)
+    @property
+    def machine(self):
+        """The host with the fields in `target` changed, unless those say what kind it is."""
+        fields = self.target | {"costs": Costs(**self.target.get("costs", {}))}
+        return (Target if fields.keys() & {"kind", "shared_bytes"} else target)(**fields)
+
+    def program(self, observe=None):
+        how = {"donated": self.donated, "observe": observe, "measure": self.any_candidates}
+        with contextlib.ExitStack() as patches:
+            for name, value in LOW_THRESHOLDS.items() if self.low_thresholds else ():
+                patches.enter_context(mock.patch(f"uopc.lower.{name}", value))
+                how["observe"] = observe or (lambda *_: None)  # Then no kernel is remembered.
+            return lower(self.graph, self.machine, Options(**self.options), **how)
+
+    def any_candidates(self, kernels):
+        """In place of the timed search, since any of its candidates may win."""
+        rng = random.Random(self.seed)
+        return [rng.randrange(len(candidates)) for candidates in kernels]
 
     def text(self):
         used = [slot for slot, array in enumerate(self.arrays) if array is not None]
@@ -67,7 +99,7 @@ class Case:
             "seed": self.seed,
             "styles": {x: self.styles[x] for x in used if self.styles.get(x, "small") != "small"},
             "scalars": tuple(x if np.isfinite(float(x)) else str(x) for x in self.scalars),
-            **{name: getattr(self, name) for name in ("donated", "target", "options")},
+            **{name: getattr(self, name) for name in SETTINGS},
         }
         return f"# { {name: x for name, x in fields.items() if x} }\n{to_uir(self.graph)}"
 
@@ -95,12 +127,16 @@ def random_case(seed, toolchain=HOST):
         machine |= toolchain.target
     if toolchain.gpu and rng.random() < 0.2:
         machine["shared_bytes"] = rng.choice([2048, 8192])
-    options = rng.choice([{}] * 8 + [{"opt": 0}])
+    if rng.random() < 0.3:  # Where threads cost so little, small kernels are shared out too.
+        machine["costs"] = {"chunk": rng.choice([20, 300])}
+    options = rng.choice([{}] * 8 + [{"opt": 0}, {"opt": 2}])
+    low_thresholds = options == {} and rng.random() < (0.8 if builder.theme in OPENINGS else 0.3)
     if rng.random() < 0.12 and nested_work(graph) < 2e7:
         options = options | {"fuse_reduce": True}
     donated = tuple(slot for slot in range(len(builder.arrays)) if rng.random() < 0.6)
     styles = dict(enumerate(builder.styles))
-    case = Case(graph, seed, styles, tuple(builder.scalars), donated, machine, options)
+    scalars = tuple(builder.scalars)
+    case = Case(graph, seed, styles, scalars, donated, machine, options, low_thresholds)
     case.reference.known = builder.reference.known
     return case
 
@@ -206,7 +242,7 @@ def simpler(case):
         alike = [x for x in node.src if (x.shape, x.dtype) == (node.shape, node.dtype)]
         for other in [fresh, *alike] if node.op is not Ops.CALL else [fresh]:
             yield change(graph=graph.substitute({node: other}))
-    for name in ("donated", "styles", "options", "target"):
+    for name in ("styles", *SETTINGS):
         if value := getattr(case, name):
             yield change(**{name: type(value)()})
     for key in case.target:

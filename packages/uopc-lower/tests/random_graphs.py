@@ -9,8 +9,10 @@ import math
 from allowed import RUN_ERRORS, Reference, UndecidedError
 from lowering import layer_norm, over, softmax, swapped
 from random_inputs import FLOATS, KINDS, ON_BITS, Leaves, size_of
+from random_loops import SIZE, LoopWriter
 
 from uopc.ir import TRANSCENDENTAL, Ops, UOp, WindowArg, dtypes, gradient, sink
+from uopc.ir.analysis import memory_root
 
 ON_ANY = [Ops.ADD, Ops.MUL, Ops.MAX]
 ON_INTEGERS = [Ops.FLOORDIV, Ops.FLOORMOD, Ops.SHL, Ops.SHR]
@@ -32,12 +34,14 @@ class Builder(Leaves):
         # Leaving out some kinds of step makes long runs of the others likely.
         self.steps = {name: weight for name, weight in STEPS.items() if self.chance(0.5)}
         self.steps = self.steps or STEPS
-        self.theme = self.choice([None, None, None, None, *THEMES])
+        self.theme = self.choice([None] * 7 + [*THEMES, "long_attention"])
         if self.theme:
             self.steps = {name: weight / 8 for name, weight in self.steps.items()} | THEMES[
                 self.theme
             ]
             self.budget, self.dtype = self.choice([4000, 30_000, 30_000]), self.choice(FLOATS)
+        if self.theme in OPENINGS:  # A long sum of wild numbers tells nothing.
+            self.budget, self.style = 30_000, self.choice(["small", "small", "real"])
 
     # Elementwise steps.
 
@@ -74,15 +78,33 @@ class Builder(Leaves):
             return x.bitcast(self.choice([d for d in KINDS[1:] if d.itemsize == x.dtype.itemsize]))
         return x.cast(dtype).cast(x.dtype) if self.chance(0.3) else x.cast(dtype)
 
+    def call(self, x):
+        body = UOp.param(0, x.dtype, x.shape).maximum(UOp.param(1, x.dtype, x.shape))
+        return body.call(x, self.operand(x.shape, x.dtype))
+
     def identity(self, x):
-        kind = self.randrange(4)
+        kind = self.randrange(3)
         if kind == 0:
-            body = UOp.param(0, x.dtype, x.shape).maximum(UOp.param(1, x.dtype, x.shape))
-            return body.call(x, self.operand(x.shape, x.dtype))
-        if kind == 1:
             y = self.choice(self.values)
             return x.check(~(y < self.operand(y.shape, y.dtype).minimum(y)), "holds")
-        return UOp(Ops.STAGE if kind == 2 else Ops.DETACH, (x,))
+        return UOp(Ops.STAGE if kind == 1 else Ops.DETACH, (x,))
+
+    def by_hand(self, x):
+        """A call of a random loop program, on some elements of `x`."""
+        writer = LoopWriter(self.getrandbits(32))
+        body, scalar = sink(writer.program()), UOp.param(0, writer.index_type)
+        body = body.substitute({scalar: scalar.const_like(writer.scalars[0])})
+        nodes = body.toposort()
+        written = [memory_root(node) for node in nodes if node.op is Ops.STORE]
+        slots = [memory.arg.slot for memory in written if memory.op is Ops.BUFFER]
+        if not slots or not size_of(x):
+            return None
+        first = x.reshape((size_of(x),)).pad([(0, SIZE)]).shrink([(0, SIZE)])
+        arguments = [
+            first.cast(y.dtype) if self.chance(0.5) else self.operand((SIZE,), y.dtype)
+            for y in (*writer.memories[:2], writer.table)
+        ]
+        return body.call(*arguments, name="by_hand", result=self.choice(slots))
 
     # Index maps.
 
@@ -123,6 +145,12 @@ class Builder(Leaves):
             copies = self.length(max(self.budget // max(size_of(x), 1), 3))
             return x.reshape((*before, 1, *after)).expand((*before, copies, *after))
         return self.window(x, axis)
+
+    def corner(self, x):
+        """So small a slice that it pays to compute nothing else."""
+        starts = [self.randrange(max(n, 1)) for n in x.shape]
+        cuts = [(at, min(at + self.randint(1, 3), n)) for at, n in zip(starts, x.shape)]
+        return x.shrink([cut if self.chance(0.7) else (0, n) for cut, n in zip(cuts, x.shape)])
 
     def window(self, x, axis):
         if not x.shape[axis]:
@@ -275,12 +303,39 @@ class Builder(Leaves):
             return None
         k, v = (self.array((*batch, keys, depth), x.dtype) for _ in range(2))
         scores, kind = self.matmul(x, swapped(k)) * (0.25 / depth), self.random()
-        if kind < 0.5:
+        if kind < 0.6:
             row, column = (self.position(scores.shape, len(batch) + axis) for axis in (0, 1))
-            scores = (row < column).where(-math.inf, scores)
+            length = self.scalar(self.randrange(keys), dtypes.i32).expand(scores.shape)
+            last = self.choice([row, row, row + self.randint(1, 40), length, row + length])
+            scores = (last < column).where(-math.inf, scores)
         elif kind < 0.8:
             scores = self.condition(scores.shape).where(scores, self.choice([-math.inf, -1e4]))
         return self.matmul(softmax(scores), v)
+
+    # First values, of kinds that few runs of steps would give.
+
+    def long_attention(self):
+        shape = [*self.choice([[], [], [2]]), self.choice([50, 64, 97, 128, 130, 160])]
+        return self.attend(self.array([*shape, self.randint(1, 4)], self.dtype))
+
+    def half_product(self):
+        m, k, n = (self.choice([5, 16, 17, 32, 48, 64, 70, 128]) for _ in range(3))
+        dtype = self.choice([dtypes.f16, dtypes.bf16])
+        a, b = (self.array(shape, dtype).cast(dtypes.f32) for shape in ((m, k), (k, n)))
+        return self.matmul(a, b)
+
+    def strided_product(self):
+        """The terms of one operand lie a power of two apart, and so evict each other."""
+        k, n = self.choice([17, 20, 24]), self.choice([97, 128, 200, 240])
+        rows = swapped(self.buffer((k, 512), dtypes.f32))
+        return self.matmul(rows, self.array((k, n), dtypes.f32))
+
+    def long_sum(self):
+        terms, few = self.choice([600, 1031, 4100, 9000]), self.choice([1, 2, 5, 8, 12])
+        x = self.array((few, terms), self.dtype)
+        if self.chance(0.5):
+            return x.reduce(self.choice([Ops.ADD, Ops.ADD, Ops.MAX]), self.randint(1, 2))
+        return self.matmul(x, self.array((terms, self.choice([1, 4, 9, 16])), self.dtype))
 
     # Whole programs.
 
@@ -308,8 +363,12 @@ class Builder(Leaves):
             shape = self.lengths(min(rank, 2), self.budget)
         elif self.theme:
             shape = self.lengths(self.choice([2, 2, 3, 4]), self.budget)
-        self.values.append(self.array(shape, self.dtype))
         wanted = self.choice([2, 3, 4, 5, 6, 8, 11])
+        if self.theme in OPENINGS and self.keeps(first := getattr(self, self.theme)()):
+            self.values.append(first)
+            wanted = self.randint(1, 3)
+        else:
+            self.values.append(self.array(shape, self.dtype))
         for _ in range(3 * wanted):
             x = self.values[-1] if self.chance(0.8) else self.choice(self.values)
             (name,) = self.choices(list(self.steps), list(self.steps.values()))
@@ -347,7 +406,7 @@ class Builder(Leaves):
     def graph(self):
         self.grow()
         extra = self.choices(self.values, k=self.choice([0, 0, 0, 1, 1, 3]))
-        if self.chance(0.5 if self.theme else 0.3):
+        if self.chance(0.9 if self.theme == "long_attention" else 0.5 if self.theme else 0.3):
             extra += self.gradients(self.values[-1])
         extra += [self.update() for _ in range(self.choice([0, 0, 0, 1, 2]))]
         extra += self.values[1:] if self.theme == "updates" else []
@@ -363,6 +422,9 @@ STEPS = {
     "select": 4,
     "convert": 3,
     "identity": 1,
+    "call": 2,
+    "by_hand": 2,
+    "corner": 1,
     "view": 8,
     "join": 2,
     "gather": 2,
@@ -383,3 +445,6 @@ THEMES = {
     "updates": {"binary": 8, "select": 2, "convert": 2, "scatter": 1, "row_statistic": 1},
     "rows": {"attend": 3, "normalize": 4, "row_statistic": 3, "layer": 2, "binary": 2, "select": 1},
 }
+# These themes are named for the method that makes their first value.
+OPENINGS = ("long_attention", "half_product", "strided_product", "long_sum")
+THEMES |= {name: {"binary": 2, "convert": 1, "view": 1} for name in OPENINGS}

@@ -8,12 +8,14 @@ import pytest
 from differential import Case, MismatchError, check, failure_of, random_case, shrunk
 from lowering import matmul, softmax
 from random_graphs import Builder
+from reach import reached, wanted
 from toolchains import HOST, TOOLCHAINS
 
 from uopc.ir import Ops, UOp, dtypes, sink
 from uopc.ir.interpreter import interpret
 
 REGRESSIONS = sorted(Path(__file__).with_name("regressions").glob("*.uir"))
+MOST_SEEDS = 600  # Enough for what one seed in a hundred reaches, whatever the host.
 
 
 def buffer(slot, *shape, dtype=dtypes.f32):
@@ -23,6 +25,21 @@ def buffer(slot, *shape, dtype=dtypes.f32):
 @pytest.mark.parametrize("first", range(0, 36, 4))
 def test_random_graphs_agree_with_the_interpreter(first):
     assert sum(check(random_case(seed)) for seed in range(first, first + 4)) > 0
+
+
+@pytest.mark.parametrize("name", ["host", "cuda-sim"])
+def test_random_graphs_reach_every_pass_and_schedule_and_are_right_there(name):
+    """Of many seeds, only those run that reach something new. `reach.py` counts them all."""
+    toolchain = TOOLCHAINS[name]
+    missing = wanted(toolchain)
+    for seed in range(MOST_SEEDS):
+        case = random_case(seed, toolchain)
+        # A count of 1 is that of a run which ends in an error, and so shows no values.
+        if (new := reached(case) & missing) and check(case, toolchain.run) > 1:
+            missing -= new
+        if not missing:
+            break
+    assert not missing, "widen random_graphs.py until it reaches these"
 
 
 @pytest.mark.parametrize("path", REGRESSIONS, ids=lambda path: path.stem)
