@@ -41,6 +41,13 @@ def joined_and_split(inputs, parts):
     return [whole, *[whole.shrink([(at, at + 1), (0, 8)]) + 1 for at in range(parts)]]
 
 
+def appended(inputs, steps):
+    x = inputs.normal(4)
+    for _ in range(steps):
+        x = UOp(Ops.CAT, [x, inputs.normal(4)], 0)
+    return [x]
+
+
 def doubling_offsets(inputs, steps):
     x = UOp.arange(1 << steps).cast(dtypes.f32)
     for k in reversed(range(steps)):
@@ -53,7 +60,9 @@ def sources(results, **options):
     return {text for kernel in kernels for text in (kernel.src, *kernel.declarations)}
 
 
-@pytest.mark.parametrize("build", [chain, differentiated_ode, recurrence, joined_and_split])
+@pytest.mark.parametrize(
+    "build", [chain, differentiated_ode, recurrence, joined_and_split, appended]
+)
 def test_a_long_graph_gives_what_the_interpreter_does(build):
     inputs = Inputs()
     inputs.check(*build(inputs, 40))
@@ -74,6 +83,11 @@ def test_the_steps_of_a_loop_over_slices_share_their_kernels():
 def test_a_longer_chain_has_no_longer_kernels():
     short, long = (max(map(len, sources(chain(Inputs(), steps)))) for steps in (300, 1200))
     assert long < 1.2 * short
+
+
+def test_the_conditions_of_nested_joins_do_not_pile_up():
+    short, long = ("".join(sources(appended(Inputs(), steps))).count("&") for steps in (30, 120))
+    assert long < 5 * short
 
 
 @pytest.mark.parametrize("opt", [0, 1])

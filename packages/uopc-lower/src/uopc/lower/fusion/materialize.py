@@ -19,6 +19,8 @@ from uopc.lower.options import Options
 
 # One loop body holds at most this many nodes, which keeps gcc's time linear in a long chain.
 MAX_BODY_NODES: Final = 600
+# Each PAD adds a condition to every load below it, so the code grows as the square of their depth.
+_MAX_PADS: Final = 16
 # A value that costs more instructions than this is never computed twice.
 _MAX_RECOMPUTED: Final = 64
 # What may be recomputed for every copy of a broadcast: as little as a load costs, or a mask.
@@ -55,6 +57,7 @@ class Use(NamedTuple):
     moved: bool = False  # with its leading axis no longer first
     within: UOp | None = None  # inside this reduction
     share: float = 1  # how many elements are read for each that there is
+    pads: int = 0  # through so many PADs
 
 
 def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list[Use] | str]:
@@ -110,7 +113,8 @@ def _through(node: UOp, source: UOp, use: Use) -> Use:
     whole = use.whole and node.op in REARRANGEMENTS
     once = use.once and (node.op in REARRANGEMENTS or node.op in (Ops.SHRINK, Ops.FLIP))
     share = use.share * size(node) / size(source)
-    return Use(use.home, use.repeats * copies, whole, once, moved, use.within, share)
+    pads = use.pads + (node.op is Ops.PAD)
+    return Use(use.home, use.repeats * copies, whole, once, moved, use.within, share, pads)
 
 
 def _is_sampled(uses: list[Use]) -> bool:
@@ -135,7 +139,9 @@ def _why_cut(
             return "it is a reduction that is read through a broadcast, a window or an index"
         if uses[0].moved and is_matmul_like(node) and _is_batched(node):
             return "it is a batched product, which keeps its rows in order to fuse with its inputs"
-    if node.op in ELEMENTWISE and any(body_nodes[use.home] > MAX_BODY_NODES for use in uses):
+    if node.op in ELEMENTWISE and any(
+        body_nodes[use.home] > MAX_BODY_NODES or use.pads > _MAX_PADS for use in uses
+    ):
         return "the loop that reads it is already as long as compiles quickly"
     return None
 
