@@ -45,7 +45,7 @@ def weight_bytes(files: Files) -> int:
 
 def measure(report: Report, name: str, rounds: int) -> None:
     files = Files(name)
-    prompt, weights = files.tokenizer().encode(PROMPT).ids, weight_bytes(files)
+    prompt, weights = files.tokenizer().encode(PROMPT), weight_bytes(files)
     long_prompt = (prompt * LONG_PROMPT)[:LONG_PROMPT]
     read = roofline.reading(weights, int(os.environ.get("UOPC_THREADS") or 0) or None)
     with RemoteDecoder("uopc") as ours, RemoteDecoder("transformers") as theirs:

@@ -231,6 +231,25 @@ def test_settings_that_nest_too_deeply_are_refused(changed, depth):
         LanguageModel(path.parent)
 
 
+TENFOLD = {"type": "Replace", "pattern": {"String": "i"}, "content": "i" * 10}
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ({"normalizer": {"type": "Sequence", "normalizers": [TENFOLD] * 6}}, "100,000 times"),
+        ({"decoder": {"type": "Sequence", "decoders": [TENFOLD] * 6}}, "100,000 times"),
+        ({"decoder": json.loads("[" * 64 + "]" * 64)}, "64 levels"),
+        ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AA=="}}, "is damaged"),
+    ],
+)
+def test_a_tokenizer_that_asks_too_much_or_panics_is_refused(changed, steps, message):
+    path = changed("gpt2") / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | steps))
+    with pytest.raises(ValueError, match=f"tokenizer.json .*{message}"):
+        LanguageModel(path.parent)
+
+
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
 def test_a_damaged_or_missing_file_is_named(changed, refusal, file):
     path = changed("gpt2") / file

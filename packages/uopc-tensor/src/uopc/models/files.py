@@ -14,6 +14,7 @@ from typing import Any, Final
 import numpy as np
 
 from uopc.models.config import Config
+from uopc.models.tokenizer import Tokenizer
 from uopc.tensor import Tensor
 
 _HUB_NAME: Final = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -31,11 +32,23 @@ def _library(name: str) -> Any:
         raise ImportError(f"language models need {name}: install uopc's `models` extra") from None
 
 
-def _depth(value: object) -> int:
-    items = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    )
-    return 0 if items is None else 1 + max(map(_depth, items), default=0)
+def _read_object(path: Path, source: str) -> dict[str, Any]:
+    too_deep = ValueError(f"{source} exceeds the limit of {_MAX_DEPTH} levels of nesting")
+    try:
+        settings = json.loads(path.read_bytes())
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ValueError(f"{source} is not JSON ({error})") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{source} does not hold an object")
+    level: list[Any] = [settings]
+    for _ in range(_MAX_DEPTH):
+        inner = (x for each in level for x in (each.values() if type(each) is dict else each))
+        level = [x for x in inner if type(x) in (dict, list)]
+    if level:
+        raise too_deep
+    return settings
 
 
 def _file_name(name: object, source: str) -> str:
@@ -93,29 +106,11 @@ class Files:
 
     def config(self, file: str, *, optional: bool = False) -> Config:
         source, path = f"{self.name}: {file}", self.find(file) if optional else self.path(file)
-        try:
-            settings = {} if path is None else json.loads(path.read_bytes())
-            is_too_deep = _depth(settings) > _MAX_DEPTH
-        except RecursionError:
-            is_too_deep = True
-        except ValueError as error:
-            raise ValueError(f"{source} is not JSON ({error})") from None
-        if is_too_deep:
-            raise ValueError(f"{source} exceeds the limit of {_MAX_DEPTH} levels of nesting")
-        if not isinstance(settings, dict):
-            raise ValueError(f"{source} does not hold an object")
-        return Config(source, settings)
+        return Config(source, {} if path is None else _read_object(path, source))
 
-    def tokenizer(self) -> Any:
-        path, reader = self.path("tokenizer.json"), _library("tokenizers").Tokenizer
-        try:
-            # A file's own truncation would cut a long prompt short, and say nothing.
-            settings = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
-            tokenizer = reader.from_str(json.dumps(settings))
-            # Version 1 compiles it first. transformers, which users install too, requires 0.x.
-            return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        except Exception as error:  # Before 1.0 the library raises nothing more specific.
-            raise ValueError(f"{self.name}: tokenizer.json is damaged ({error})") from None
+    def tokenizer(self) -> Tokenizer:
+        source, path = f"{self.name}: tokenizer.json", self.path("tokenizer.json")
+        return Tokenizer(_library("tokenizers"), source, _read_object(path, source))
 
 
 class Weights:

@@ -79,7 +79,7 @@ class LanguageModel:
             raise TypeError(f"encode: expected a str, got a {type(text).__name__}")
         if re.search("[\ud800-\udfff]", text):
             raise ValueError("the prompt is not valid Unicode; check the terminal's encoding")
-        return list(self._tokenizer.encode(text).ids or self._beginning)
+        return self._tokenizer.encode(text) or list(self._beginning)
 
     def decode(self, tokens: Iterable[int], after: Iterable[int] = ()) -> Iterator[str]:
         """The text of the tokens, in pieces as they arrive, when they follow the tokens `after`."""
