@@ -133,3 +133,18 @@ def test_an_index_from_an_input_is_checked(refusal):
         "%y = buffer 4\n%k = param : dtype=i32\n%at = index %y, %k\n%put = store %at, 1"
     )
     assert "an index is out of range" in refusal("run", "p.uir", "zeros", "--param=4")
+
+
+@pytest.mark.parametrize("is_param", [True, False])
+def test_a_count_from_an_input_is_counted(uopc, refusal, is_param):
+    loaded = "%c = buffer 1 : dtype=i64 slot=1\n%from = index %c, 0\n%n = load %from"
+    program = nest(1, "%n").replace("buffer 4", "buffer 4 : slot=0")
+    Path("p.uir").write_text(f"{'%n = param : dtype=i64' if is_param else loaded}\n{program}")
+
+    def command(count):
+        np.save("n.npy", [count])
+        return "run", "p.uir", "zeros", f"--param={count}" if is_param else "n.npy"
+
+    assert uopc(*command(3)).startswith("[1.")
+    assert uopc(*command(-1)).startswith("[0.")
+    assert "1,000,000,000,000 steps" in refusal(*command(2**62))

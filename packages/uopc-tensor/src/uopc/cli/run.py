@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uopc.cli.compile import read_program
-from uopc.ir import DType, dtypes
+from uopc.ir import DType, Ops, UOp, dtypes
 from uopc.ir.abi import CHECK_ERRORS, Layout, Number, Program
 from uopc.ir.abi.storage import replacing
-from uopc.ir.analysis import limit, steps
+from uopc.ir.analysis import limit, memory_root, steps
 from uopc.lower import Options
 from uopc.tensor.context.config import current
 from uopc.tensor.devices.registry import device_name, open_device
@@ -27,6 +27,7 @@ from uopc.tensor.plans.builds import Build
 SUMMARY = "Run a .uir program on .npy arrays."
 
 _MAX_STEPS: Final = 10**12  # A product of two 8192 × 8192 matrices takes about half as many.
+_STEPS: Final = "steps, which are terms of sums and passes of loops"
 _BOOLS: Final = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -43,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     graph, name = read_program(arguments.file), device_name(None)
-    limit(steps(graph), _MAX_STEPS, "steps, which are terms of sums and passes of loops")
+    limit(steps(graph), _MAX_STEPS, _STEPS)
     device = open_device(name)
     build = Build(graph, device, Options(opt=current().opt), frozenset())
     program = build.program
@@ -64,6 +65,7 @@ def run(arguments: Namespace) -> None:
     numbers: list[Number] = [0] * len(program.scalars)
     for slot, text in zip(params, arguments.param):
         numbers[slot] = _number(text, params[slot])
+    limit(steps(_with_inputs(graph, given, numbers)), _MAX_STEPS, _STEPS)
     results = []
     for position, output in enumerate(program.outputs):
         if output.reuses is None:
@@ -82,6 +84,23 @@ def run(arguments: Namespace) -> None:
                 file.write(stream.getbuffer())
         else:
             print(result)
+
+
+def _with_inputs(graph: UOp, given: dict[int, Value], numbers: list[Number]) -> UOp:
+    """The program with its params, and the bounds of its integer inputs, for counting loops."""
+    nodes = graph.toposort(enter_calls=False)
+    written = {memory_root(node) for node in nodes if node.op is Ops.STORE}
+    known, bounds = {}, {}
+    for node in (x for x in nodes if x.dtype.is_int and x not in written):
+        if node.op is Ops.PARAM and node.arg.slot < len(numbers):
+            known[node] = node.const_like(numbers[node.arg.slot])
+        elif node.op is Ops.BUFFER and node.arg.slot in given and all(node.shape):
+            array = arrays.download(given[node.arg.slot])
+            bounds[node] = int(array.min()), int(array.max())
+        elif node.op is Ops.LOAD and len(node.src) == 1 and memory_root(node) in bounds:
+            low, high = bounds[memory_root(node)]
+            known[node] = node.maximum(low).minimum(high)
+    return graph.substitute(known)
 
 
 def _host_bytes(program: Program) -> int:
