@@ -46,6 +46,8 @@ ONES = "ones = ConstantOfShape<value = int64[1] {1}>(n)"
         (loop(HUGE), limits.PASSES),
         (sized(f"s = Expand(x, n) y = Scan<num_scan_inputs=1, body={SCAN}>(x, s)"), limits.PASSES),
         (loop(60, "d = Identity(c) u = Concat<axis=0>(v, v)"), limits.ELEMENTS),
+        (sized("e = Expand(x, n) s = Sin(e) y = ReduceSum(s)", 10**13), limits.ELEMENTS),
+        (parsed(f'y = Einsum<equation="{"a," * 64}a">({"x," * 64}x)'), limits.OPERANDS),
         (calls(40, "t = #(a) b = #(t)"), limits.NODES),
         (calls(600, "b = #(a)"), limits.DEPTH),
         (sized('y = Resize<mode="linear">(x, , , n)'), limits.TABLES),
@@ -71,6 +73,26 @@ def test_a_loop_that_ends_early_may_have_any_count_and_each_call_a_budget(monkey
     assert [model([1])["y"].item() for _ in range(3)] == [5, 5, 5]
     with pytest.raises(ValueError, match="limit of 5 passes"):
         load(loop(2**63 - 1, body.format(HUGE)))([1])
+
+
+def test_inputs_and_weights_account_for_large_tensors():
+    outer = parsed('y = Einsum<equation="i,j">(x, x)')
+    outer.graph.input[0].type.tensor_type.ClearField("shape")
+    assert load(outer)(np.ones(10**5))["y"].shape == (10**5, 10**5)
+    outer = parsed('y = Einsum<equation="i,j">(w, w)')
+    outer.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(10**5, "f"), "w"))
+    assert load(outer)([1])["y"].shape == (10**5, 10**5)
+
+
+def test_a_loop_that_branches_on_its_state_computes_each_pass_once():
+    def result(passes):
+        up, down = "t () => (a) { a = Add(v, x) }", "e () => (b) { b = Sub(v, x) }"
+        branch = f"k = Less(v, x) u = If(k) <then_branch = {up}, else_branch = {down}>"
+        return load(loop(passes, f"d = Identity(c) {branch}"))([1])["y"]
+
+    short, long = result(3), result(41)
+    assert len(long.uop.toposort()) == len(short.uop.toposort())
+    assert long.item() == 0
 
 
 def test_a_large_function_is_not_copied_without_end(monkeypatch):

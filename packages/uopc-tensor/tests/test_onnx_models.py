@@ -10,6 +10,7 @@ import pytest
 from uopc import nn
 from uopc.ir import Ops
 from uopc.tensor import Tensor, dtypes, jit, plan, settings
+from uopc.tensor.devices.registry import installed_devices
 
 onnx = pytest.importorskip("onnx")
 
@@ -211,6 +212,25 @@ def test_a_written_out_norm_of_halves_neither_overflows_nor_underflows(square, s
 def test_casts_and_comparisons_see_halves_rounded(nodes, expected):
     model = load(parsed(f"(float[2] x) => (float[2] y) {{ {nodes} }}"))
     assert model([2048.5, 1e5])["y"].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "step", ["y = Floor(p)", "y = Ceil(p)", "i = Cast<to=7>(p) y = CastLike(i, p)"]
+)
+def test_halves_are_rounded_before_they_are_made_whole(step):
+    text = f"(float16[4] x) => (float16[4] y) {{ p = Mul(x, ten) {step} }}"
+    model = load(parsed(text, ten=np.array(10, "f2")))
+    assert model([0.1, 0.3, 0.7, 0.9])["y"].tolist() == [1, 3, 7, 9]
+
+
+@pytest.mark.parametrize(("device", "expected"), [("cpu", 1), ("cuda-sim", 0)])
+def test_only_a_gpu_rounds_the_operands_of_a_product(device, expected):
+    if device not in installed_devices():
+        pytest.skip("needs uopc-runtime-cuda")
+    text = "(float16[1, 2] x) => (float16[1, 1] y) { s = Add(x, b) y = MatMul(s, w) }"
+    with settings(device=device):
+        model = load(parsed(text, b=np.float16([1, 0]), w=np.float16([[1], [-1]])))
+    assert model([[2048, 2048]])["y"].item() == expected
 
 
 def test_changing_an_output_changes_no_weight_or_input():

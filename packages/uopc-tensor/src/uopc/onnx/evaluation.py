@@ -18,11 +18,22 @@ from typing import Final
 from uopc.ir import DType
 from uopc.onnx.graphs import Formal, Graph, Node, Port, expansion
 from uopc.onnx.limits import AXES, ELEMENTS, NODES, PASSES
-from uopc.onnx.values import HALVES, MAX_KNOWN, Constant, Value, Wide, as_tensor, computed, held
+from uopc.onnx.values import (
+    HALVES,
+    MAX_KNOWN,
+    Constant,
+    Value,
+    Wide,
+    as_tensor,
+    computed,
+    held,
+    realize,
+)
 from uopc.tensor import Tensor, dtypes
 from uopc.tensor.lazy.sites import NODE
 
 _PRODUCTS: Final = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+_STEPS: Final = ("Ceil", "Floor", "Mod", "Round")  # A last bit can change their result by a whole.
 _ERRORS: Final = (ValueError, TypeError, IndexError, ArithmeticError, RuntimeError)
 # What a node remembers, in sets of inputs: one for each shape that the model is called with.
 _MAX_REMEMBERED: Final = 64
@@ -54,6 +65,9 @@ class _Body:
         NODES.expect(passes * self.graph.size)
 
     def __call__(self, *inputs: Value) -> list[Value]:
+        named = zip(self.graph.inputs, map(held, inputs))
+        if any(isinstance(x, Tensor) and name in self.graph.consulted for name, x in named):
+            realize(inputs)  # Or each pass would compute all those before it again.
         return evaluate(self.graph, self.outer, *inputs)
 
 
@@ -99,7 +113,7 @@ def _results(
         results = {}
         for name, value, formal in zip(node.outputs, values, _repeated(node.signature.outputs)):
             AXES.check(len(value.shape))
-            ELEMENTS.check(math.prod(filter(None, value.shape)))
+            ELEMENTS.expect(math.prod(filter(None, value.shape)))
             is_wide = value.dtype is dtypes.f32 and bound.get(formal.variable) in HALVES
             results[name] = Wide(bound[formal.variable], held(value)) if is_wide else value
         results.pop("", None)
@@ -114,6 +128,7 @@ def _operand(node: Node, value: Value | None) -> Value | None:
     if not isinstance(value, Wide):
         return value
     decides = not any(dtype.is_float for dtype in node.signature.outputs[0].dtypes)
+    decides |= node.kind in _STEPS
     is_on_gpu = isinstance(value.held, Tensor) and value.held.device != "cpu"
     return as_tensor(value) if decides or (is_on_gpu and node.kind in _PRODUCTS) else value
 

@@ -29,6 +29,7 @@ from uopc.tensor import Tensor
 # An operator is supported in each form that it has had between these opsets.
 FIRST_OPSET: Final = 11
 LAST_OPSET: Final = 29
+MEASURES: Final = ("Shape", "Size")  # They read no element.
 _DOMAINS: Final = ("", "ai.onnx")
 _TYPE_NAME: Final = TensorProto.DataType.Name
 # Tied weights may share their bytes in an external file, so it may be read this often for free.
@@ -101,6 +102,20 @@ class Graph:
             needed |= node.needs()
         return needed.difference(self.inputs, self.constants)
 
+    @functools.cached_property
+    def consulted(self) -> set[str]:
+        """The names whose elements decide a shape or a branch, and so are computed on the spot."""
+        names = set[str]()
+        for node in reversed(self.nodes):
+            if node.kind not in MEASURES and not names.isdisjoint(node.outputs):
+                names |= node.needs()
+            elif node.kind in ("Compress", "NonZero"):
+                names.add(node.inputs[-1])
+            elif node.operator is not None:
+                names.update(x for at, x in enumerate(node.inputs) if node.operator.reads(at))
+                names.update(*(body.consulted for body in node.bodies.values()))
+        return names
+
 
 def opset_of(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
     """The version of the standard operators, or 0 if they are not imported."""
@@ -120,6 +135,7 @@ class Reader:
         self._around: list[object] = []  # The functions and graphs that are being read.
         self._files: set[int] = set()
         self._missing: set[str] = set()
+        self.elements = 0  # In the tensors that it has read.
 
     def __enter__(self) -> Reader:
         return self
@@ -208,6 +224,7 @@ class Reader:
             file = os.stat(os.path.join(self._folder or "", location))
             COPIES.spend(array.nbytes - _SHARERS * file.st_size * (file.st_ino not in self._files))
             self._files.add(file.st_ino)
+        self.elements += array.size
         if array.size > MAX_KNOWN:
             return Tensor(array, dtype)
         return Constant.of(array, dtype, is_initializer)

@@ -48,7 +48,8 @@ FOLDING: Final = Limit(10**8, "elements computed ahead of the run")
 
 DEPTH: Final = Limit(64, "functions and graphs within each other")  # Each takes stack frames.
 AXES: Final = Limit(64, "axes")  # As in NumPy.
-ELEMENTS: Final = Limit(2**48, "elements in a tensor")
+ELEMENTS: Final = Limit(10**9, "elements in a tensor, beyond what weights and inputs account for")
+OPERANDS: Final = Limit(64, "operands of an Einsum")  # Ordering them takes cubic time.
 SETTINGS: Final = Limit(4096, "numbers in a shape or a list of sizes")
 
 
@@ -60,6 +61,11 @@ def budget() -> Iterator[None]:
         yield
     finally:
         _SPENT.reset(outer)
+
+
+def account_for(elements: int) -> None:
+    """Allow what so many elements of weights and inputs give if each is multiplied with each."""
+    ELEMENTS.spend(-(elements**2))
 
 
 def affordable(tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from google.protobuf.message import DecodeError
 from uopc.onnx import passes
 from uopc.onnx.evaluation import evaluate
 from uopc.onnx.graphs import Port, Reader, opset_of
-from uopc.onnx.limits import budget
+from uopc.onnx.limits import account_for, budget
 from uopc.onnx.values import as_tensor
 from uopc.tensor import Tensor, dtypes, settings
 from uopc.tensor.devices.registry import device_name
@@ -40,6 +41,8 @@ class Model:
             fed = set(graph.inputs)
             self.inputs = reader.ports(x for x in proto.graph.input if x.name in fed)
             self.outputs = reader.ports(proto.graph.output)
+        self._elements = reader.elements
+        account_for(self._elements)
         graph.outputs = list(self.outputs)  # A name may be listed twice.
         if undefined := graph.needs():
             raise ValueError(f"the graph reads {min(undefined)!r} before anything defines it")
@@ -65,6 +68,7 @@ class Model:
             raise TypeError(f"the model takes {_listed(list(self.inputs))}; got {_listed(got)}")
         with settings(device=self._device), budget():
             inputs = [_checked(name, port, given[name]) for name, port in self.inputs.items()]
+            account_for(self._elements + sum(math.prod(filter(None, x.shape)) for x in inputs))
             results = list(map(as_tensor, self._evaluate(self.parameters, *inputs)))
         # A clone, since an output may be an input or a weight, and its user may assign to it.
         outputs = {name: result.clone() for name, result in zip(self.outputs, results)}

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
 from uopc.onnx.evaluation import apply
-from uopc.onnx.graphs import Formal, Graph, Node, Signature
+from uopc.onnx.graphs import MEASURES, Formal, Graph, Node, Signature
 from uopc.onnx.limits import affordable
 from uopc.onnx.registry import OPERATORS, Operator
 from uopc.onnx.values import MAX_KNOWN, Constant, Value, Wide, as_tensor
@@ -18,7 +18,6 @@ from uopc.tensor import Tensor
 
 # Outputs of a product in one panel of its weight: the widest register tile, which others divide.
 _PANEL: Final = 64
-_MEASURES: Final = ("Shape", "Size")
 _SINGULAR_AT_ZERO: Final = ("Log", "Pow", "Reciprocal", "Sqrt")
 # The scalars of these operators are bounds, fills or the steps of a quantization.
 _WITHOUT_SCALAR_WEIGHTS: Final = "Clip|Equal|Greater|Less|Max$|Min$|Pad|Range|Where|Linear$|QLinear"
@@ -67,12 +66,12 @@ def _settings(graphs: Iterable[Graph], nodes: Sequence[Node]) -> set[str]:
     """What operators take as settings, and the constants and shapes that those are made from."""
     known = {name for graph in graphs for name in graph.constants}
     for node in nodes:
-        if node.kind in _MEASURES or node.needs() <= known:
+        if node.kind in MEASURES or node.needs() <= known:
             known.update(node.outputs)
     settings = {x for node in nodes for at, x in enumerate(node.inputs) if _is_setting(node, at)}
     for node in reversed(nodes):
         is_read = any(name in settings and name in known for name in node.outputs)
-        if is_read and node.kind not in _MEASURES:
+        if is_read and node.kind not in MEASURES:
             settings |= node.needs()
     return settings
 

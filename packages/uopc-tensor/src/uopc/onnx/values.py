@@ -5,6 +5,7 @@ either of them as the `Wide` form of a 16-bit float.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Final, TypeAlias
 
@@ -116,6 +117,11 @@ def widened(value: Value) -> Tensor:
     """The value as an operand of arithmetic: a 16-bit float is f32."""
     tensor = as_tensor(held(value))
     return tensor.float() if tensor.dtype in HALVES else tensor
+
+
+def realize(values: Iterable[Value]) -> None:
+    """Compute the values together."""
+    Tensor.realize_all(*[affordable(x) for x in map(held, values) if isinstance(x, Tensor)])
 
 
 def computed(value: Tensor | Constant) -> NDArray[Any]:

@@ -9,10 +9,10 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from uopc.onnx.limits import NODES, PASSES, affordable
+from uopc.onnx.limits import NODES, PASSES
 from uopc.onnx.operators.shapes import counted
 from uopc.onnx.registry import Body, operator
-from uopc.onnx.values import Constant, Value, as_tensor, held, only_element
+from uopc.onnx.values import Constant, Value, as_tensor, only_element, realize
 from uopc.tensor import Tensor, dtypes
 
 
@@ -31,8 +31,7 @@ def _columns(rows: Sequence[Sequence[Value]], count: int) -> list[list[Tensor]]:
 def _holds(condition: Value, state: Sequence[Value]) -> bool:
     """The state is computed along with a condition, or each pass would repeat all before it."""
     if isinstance(condition, Tensor):
-        tensors = [x for x in (condition, *map(held, state)) if isinstance(x, Tensor)]
-        Tensor.realize_all(*map(affordable, tensors))
+        realize([condition, *state])
     return bool(only_element(condition))
 
 

@@ -159,7 +159,7 @@ def _cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> 
         rounded = exact.cast(to).float()
         is_normal = (rounded.abs() < math.inf) & (rounded.abs() >= _LEAST_NORMAL)
         return Wide(to, is_normal.where(rounded, exact), is_cast=True)
-    return as_tensor(held(x) if is_unrounded(x) else x).cast(to)
+    return as_tensor(held(x) if is_unrounded(x) and to.is_float else x).cast(to)
 
 
 @operator("CastLike")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from uopc.onnx.limits import OPERANDS
 from uopc.onnx.registry import operator
 from uopc.tensor import Tensor
 
@@ -39,4 +40,5 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 
 @operator("Einsum")
 def _einsum(*operands: Tensor, equation: str) -> Tensor:
+    OPERANDS.check(len(operands))
     return Tensor.einsum(equation, *operands).cast(operands[0].dtype)
