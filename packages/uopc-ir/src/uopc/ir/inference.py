@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from uopc.ir.constant import DTYPE_OF_CLASS
-from uopc.ir.dtype import DType, dtypes
+from uopc.ir.dtype import HALVES, DType, dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.ops import (
     CHECK_ERRORS,
@@ -61,14 +61,23 @@ def _types(src: Sources) -> str:
     return ", ".join(f"{node.dtype}{list(node.shape)}" for node in src[:8])
 
 
-def _values(op: Ops, src: Sources, least: int, most: float) -> None:
-    """There are `least` to `most` sources, and each has a value."""
+def _values(op: Ops, src: Sources, least: int, most: float, unwanted: object = None) -> None:
+    """There are `least` to `most` sources, each with a value, and no `unwanted` argument."""
     if not least <= len(src) <= most:
         count = least if least == most else f"{least} or {'more' if most == math.inf else most}"
         raise _error(op, f"takes {count} sources, got {len(src)}")
     for node in src:
         if node.dtype is _VOID:
             raise _error(op, f"needs values, got {_types(src)}")
+    if unwanted is not None:
+        _no_arg(op, unwanted)
+
+
+def _alike(op: Ops, src: Sources) -> None:
+    dtype, shape = src[0].dtype, src[0].shape
+    for node in src:
+        if node.dtype is not dtype or node.shape != shape:
+            raise _error(op, f"dtypes and shapes must be equal, got {_types(src)}")
 
 
 def _no_arg(op: Ops, arg: object) -> None:
@@ -184,12 +193,10 @@ def _elementwise(arity: int, kinds: str, result: DType | None = None) -> Rule:
 
     def rule(op: Ops, src: Sources, arg: Any) -> Inferred:
         if len(src) != arity or arg is not None:
-            _values(op, src, arity, arity)
-            _no_arg(op, arg)
-        dtype, shape = src[0].dtype, src[0].shape
-        for node in src:
-            if node.dtype is not dtype or node.shape != shape:
-                raise _error(op, f"dtypes and shapes must be equal, got {_types(src)}")
+            _values(op, src, arity, arity, unwanted=arg)
+        dtype, shape, last = src[0].dtype, src[0].shape, src[-1]
+        if arity > 2 or last.dtype is not dtype or last.shape != shape:
+            _alike(op, src)
         if dtype not in allowed:
             raise _error(op, f"takes {kinds} operands, got {dtype}")
         return result or dtype, shape, None, None
@@ -209,8 +216,7 @@ _rule(Ops.FMA)(_elementwise(3, "float"))
 
 @_rule(Ops.WHERE)
 def _where(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 3, 3)
-    _no_arg(op, arg)
+    _values(op, src, 3, 3, unwanted=arg)
     condition, yes, no = src
     if condition.dtype is not dtypes.bool or yes.dtype is not no.dtype:
         raise _error(op, f"needs a bool and two values of one dtype, got {_types(src)}")
@@ -282,10 +288,8 @@ def _window(op: Ops, src: Sources, arg: Any) -> Inferred:
 
 @_rule(Ops.STACK)
 def _stack(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 1, math.inf)
-    _no_arg(op, arg)
-    if any(node.dtype is not src[0].dtype or node.shape != src[0].shape for node in src):
-        raise _error(op, f"dtypes and shapes must be equal, got {_types(src)}")
+    _values(op, src, 1, math.inf, unwanted=arg)
+    _alike(op, src)
     return src[0].dtype, (len(src), *src[0].shape), None, None
 
 
@@ -311,8 +315,7 @@ def _indexed_shape(op: Ops, base: UOp, indices: Sources) -> Shape:
 
 @_rule(Ops.INDEX)
 def _index(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 2, math.inf)
-    _no_arg(op, arg)
+    _values(op, src, 2, math.inf, unwanted=arg)
     return src[0].dtype, _indexed_shape(op, src[0], src[1:]), src[0].addrspace, None
 
 
@@ -345,11 +348,10 @@ def _reduce(op: Ops, src: Sources, arg: Any) -> Inferred:
 
 @_rule(Ops.WMMA)
 def _wmma(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 3, 3)
-    _no_arg(op, arg)
+    _values(op, src, 3, 3, unwanted=arg)
     a, b, c = src
     if (a.shape, b.shape, c.shape) == ((8,), (4,), (4,)):
-        if a.dtype is b.dtype in (dtypes.f16, dtypes.bf16) and c.dtype is dtypes.f32:
+        if a.dtype is b.dtype in HALVES and c.dtype is dtypes.f32:
             return c.dtype, c.shape, None, None
         raise _error(op, f"fragments are two of f16 or bf16 and one of f32, got {_types(src)}")
     matrices = all(len(x.shape) == 2 and x.dtype.is_float for x in src) and a.dtype is b.dtype
@@ -360,17 +362,14 @@ def _wmma(op: Ops, src: Sources, arg: Any) -> Inferred:
 
 @_rule(Ops.DETACH)
 def _detach(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 1, 3)
-    _no_arg(op, arg)
-    if any(x.dtype is not src[0].dtype or x.shape != src[0].shape for x in src):
-        raise _error(op, f"dtypes and shapes must be equal, got {_types(src)}")
+    _values(op, src, 1, 3, unwanted=arg)
+    _alike(op, src)
     return src[0].dtype, src[0].shape, None, None
 
 
 @_rule(Ops.STAGE)
 def _stage(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 1, math.inf)
-    _no_arg(op, arg)
+    _values(op, src, 1, math.inf, unwanted=arg)
     _ranges(op, src[1:])
     extents = [max(0, int(loop.src[0].vmax)) for loop in src[1:]]
     return src[0].dtype, (*extents, *src[0].shape), None, None
@@ -426,8 +425,7 @@ def _load(op: Ops, src: Sources, arg: Any) -> Inferred:
 
 @_rule(Ops.STORE)
 def _store(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 2, 3)
-    _no_arg(op, arg)
+    _values(op, src, 2, 3, unwanted=arg)
     _access(op, src[0], src[1].shape, src[2:])
     if src[0].dtype is not src[1].dtype:
         raise _error(op, f"cannot store {src[1].dtype} in memory of {src[0].dtype}")
@@ -436,14 +434,9 @@ def _store(op: Ops, src: Sources, arg: Any) -> Inferred:
 
 @_rule(Ops.PREFETCH)
 def _prefetch(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 2, 2)
-    _no_arg(op, arg)
-    if (
-        src[0].addrspace is None
-        or len(src[0].shape) != 1
-        or not src[1].dtype.is_int
-        or src[1].shape
-    ):
+    _values(op, src, 2, 2, unwanted=arg)
+    memory, index = src
+    if memory.addrspace is None or len(memory.shape) != 1 or not index.dtype.is_int or index.shape:
         raise _error(op, f"needs flat memory and an integer scalar, got {_types(src)}")
     return _VOID, (), None, None
 

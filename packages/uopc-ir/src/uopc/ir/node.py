@@ -18,6 +18,7 @@ from uopc.ir.constant import DTYPE_OF_CLASS, constant
 from uopc.ir.dtype import DType, Number, convert, dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.inference import RULES
+from uopc.ir.operators import Operators
 from uopc.ir.ops import (
     AddrSpace,
     AllocArg,
@@ -60,7 +61,7 @@ def _forget(
     remove(table, entry.key)
 
 
-class _Fields:
+class _Fields(Operators):
     """A node while it is being filled in. It then changes class to `UOp`, which freezes it."""
 
     __slots__ = ("op", "src", "arg", "dtype", "shape", "addrspace", "__weakref__", *_NOTES)
@@ -200,7 +201,7 @@ class UOp(_Fields):
 
     def apply(self, op: Ops, *others: UOp | Number) -> UOp:
         """Any elementwise operation, with this node as its first operand: `x.apply(Ops.EXP)`."""
-        return build(op, (self, *[self._like(other) for other in others]))
+        return build(op, (self, *map(self._like, others)))
 
     def _like(self, other: UOp | Number) -> UOp:
         return other if isinstance(other, UOp) else self.const_like(other)
@@ -221,30 +222,6 @@ class UOp(_Fields):
             return self + -self._like(other)
         return self + convert(-constant(other, self.dtype), self.dtype)
 
-    def __truediv__(self, other: UOp | Number) -> UOp:
-        return build(Ops.DIV, (self, self._like(other)))
-
-    def __floordiv__(self, other: UOp | Number) -> UOp:
-        return build(Ops.FLOORDIV, (self, self._like(other)))
-
-    def __mod__(self, other: UOp | Number) -> UOp:
-        return build(Ops.FLOORMOD, (self, self._like(other)))
-
-    def __and__(self, other: UOp | Number) -> UOp:
-        return self.apply(Ops.AND, other)
-
-    def __or__(self, other: UOp | Number) -> UOp:
-        return self.apply(Ops.OR, other)
-
-    def __xor__(self, other: UOp | Number) -> UOp:
-        return self.apply(Ops.XOR, other)
-
-    def __lshift__(self, other: UOp | Number) -> UOp:
-        return self.apply(Ops.SHL, other)
-
-    def __rshift__(self, other: UOp | Number) -> UOp:
-        return self.apply(Ops.SHR, other)
-
     def __invert__(self) -> UOp:
         return self.ne(True) if self.dtype is dtypes.bool else self ^ convert(-1, self.dtype)
 
@@ -257,38 +234,11 @@ class UOp(_Fields):
     def __rmul__(self, other: Number) -> UOp:
         return self._like(other) * self
 
-    def __rtruediv__(self, other: Number) -> UOp:
-        return self._like(other) / self
-
-    def __rfloordiv__(self, other: Number) -> UOp:
-        return self._like(other) // self
-
-    def __rmod__(self, other: Number) -> UOp:
-        return self._like(other) % self
-
-    def __rlshift__(self, other: Number) -> UOp:
-        return self._like(other) << self
-
-    def __rrshift__(self, other: Number) -> UOp:
-        return self._like(other) >> self
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-
-    def __lt__(self, other: UOp | Number) -> UOp:
-        return build(Ops.CMPLT, (self, self._like(other)))
-
-    def __gt__(self, other: UOp | Number) -> UOp:
-        return build(Ops.CMPLT, (self._like(other), self))
-
     def __le__(self, other: UOp | Number) -> UOp:
         return (self < other) | self.eq(other) if self.dtype.is_float else ~(self > other)
 
     def __ge__(self, other: UOp | Number) -> UOp:
         return self._like(other) <= self
-
-    def ne(self, other: UOp | Number) -> UOp:
-        """Whether the elements differ."""
-        return self.apply(Ops.CMPNE, other)
 
     def eq(self, other: UOp | Number) -> UOp:
         """Whether the elements are equal."""

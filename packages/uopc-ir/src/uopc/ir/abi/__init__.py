@@ -3,7 +3,7 @@
 Lowering turns a graph into a `Program` for a `Target`. A `Device` allocates `Buffer`s and loads a
 `Program` into an `Executable`. Nothing here refers to a UOp.
 
-On a CPU each kernel is a C function that does one of `chunks` independent shares of the work:
+On a CPU each kernel is a C function that does one of `chunks` independent parts of the work:
 
     void SYMBOL(void *const *arguments, char *scratch, long long chunk);
 

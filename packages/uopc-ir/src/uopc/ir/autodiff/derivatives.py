@@ -1,7 +1,7 @@
 """The derivative of each operation.
 
 A rule takes a node `y` and its gradient `g`, and returns a function from a source's position to
-that source's share of the gradient, or to None where that is zero. Rules reuse `y` where they can.
+that source's term of the gradient, or to None where that is zero. Rules reuse `y` where they can.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from uopc.ir.dtype import dtypes
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
 
-Shares = Callable[[int], UOp | None]
-Derivative = Callable[[UOp, UOp], Shares]
+Terms = Callable[[int], UOp | None]
+Derivative = Callable[[UOp, UOp], Terms]
 
 DERIVATIVES: Final[dict[Ops, Derivative]] = {}
 
@@ -87,7 +87,7 @@ _OF_ONE_SOURCE: Final[dict[Ops, Callable[[UOp, UOp, UOp], UOp]]] = {
 }
 
 
-def _of_one_source(y: UOp, g: UOp) -> Shares:
+def _of_one_source(y: UOp, g: UOp) -> Terms:
     return lambda _: _OF_ONE_SOURCE[y.op](y, g, y.src[0])
 
 
@@ -95,38 +95,38 @@ DERIVATIVES.update(dict.fromkeys(_OF_ONE_SOURCE, _of_one_source))
 
 
 @_derivative(Ops.ADD)
-def _add(y: UOp, g: UOp) -> Shares:
+def _add(y: UOp, g: UOp) -> Terms:
     return lambda _: g
 
 
 @_derivative(Ops.DETACH)
-def _detach(y: UOp, g: UOp) -> Shares:
+def _detach(y: UOp, g: UOp) -> Terms:
     return lambda k: None if k != 1 else _times(g, y.src[2]) if y.src[2:] else g
 
 
 @_derivative(Ops.MUL)
 @_derivative(Ops.FMA)
-def _product(y: UOp, g: UOp) -> Shares:
+def _multiply(y: UOp, g: UOp) -> Terms:
     return lambda k: g if k == 2 else _times(g, y.src[1 - k])
 
 
 @_derivative(Ops.DIV)
-def _divide(y: UOp, g: UOp) -> Shares:
+def _divide(y: UOp, g: UOp) -> Terms:
     return lambda k: -_times(g, y / y.src[1]) if k else g / y.src[1]
 
 
 @_derivative(Ops.FMOD)
-def _remainder(y: UOp, g: UOp) -> Shares:
+def _remainder(y: UOp, g: UOp) -> Terms:
     # The quotient that fmod used. a / b would give the next one where it rounds up to an integer.
     a, b = y.src
     return lambda k: -_times(g, ((a - y) / b + 0.5).apply(Ops.FLOOR)) if k else g
 
 
 @_derivative(Ops.POW)
-def _power(y: UOp, g: UOp) -> Shares:
+def _power(y: UOp, g: UOp) -> Terms:
     base, exponent = y.src
 
-    def share(k: int) -> UOp | None:
+    def term(k: int) -> UOp | None:
         # Where the formula gives 0 * inf the slope is 0. Guarding operands, rather than results,
         # keeps higher derivatives finite there too.
         if k:
@@ -140,32 +140,32 @@ def _power(y: UOp, g: UOp) -> Shares:
             return g if n else None
         return _times(g, (base if n == 2 else base.apply(Ops.POW, n - 1)) * exponent)
 
-    return share
+    return term
 
 
 @_derivative(Ops.MAX)
-def _maximum(y: UOp, g: UOp) -> Shares:
+def _maximum(y: UOp, g: UOp) -> Terms:
     return lambda k: (y.src[k] < y.src[1 - k]).where(0, y.src[0].ne(y.src[1]).where(g, g * 0.5))
 
 
 @_derivative(Ops.WHERE)
-def _where(y: UOp, g: UOp) -> Shares:
+def _where(y: UOp, g: UOp) -> Terms:
     return lambda k: y.src[0].where(g, 0) if k == 1 else y.src[0].where(0, g)
 
 
 @_derivative(Ops.STACK)
-def _stack(y: UOp, g: UOp) -> Shares:
+def _stack(y: UOp, g: UOp) -> Terms:
     return lambda k: _slice(g, 0, k, k + 1).reshape(y.shape[1:])
 
 
 @_derivative(Ops.CAT)
-def _cat(y: UOp, g: UOp) -> Shares:
+def _cat(y: UOp, g: UOp) -> Terms:
     edges = [0, *itertools.accumulate(part.shape[y.arg] for part in y.src)]
     return lambda k: _slice(g, y.arg, edges[k], edges[k + 1])
 
 
 @_derivative(Ops.INDEX)
-def _index(y: UOp, g: UOp) -> Shares:
+def _index(y: UOp, g: UOp) -> Terms:
     x, *indices = y.src
     axes = list(zip(indices, x.shape, strict=False))
     if not all(index.op is Ops.CONST and 0 <= index.arg < n for index, n in axes):
@@ -175,12 +175,12 @@ def _index(y: UOp, g: UOp) -> Shares:
 
 
 @_derivative(Ops.SCATTER)
-def _scatter(y: UOp, g: UOp) -> Shares:
+def _scatter(y: UOp, g: UOp) -> Terms:
     base, values, *indices = y.src
     if y.arg is Ops.ADD:
         return lambda k: g.index(*indices) if k else g
 
-    def share(k: int) -> UOp:
+    def term(k: int) -> UOp:
         if not k:
             return UOp(Ops.SCATTER, (g, values.const_like(0), *indices))
         # Of several values written to one place only the last counts, so replay the writes.
@@ -191,11 +191,11 @@ def _scatter(y: UOp, g: UOp) -> Shares:
         last = UOp(Ops.SCATTER, (places, turn, *indices)).index(*indices)
         return _spread(last.ne(turn), values).where(0, g.index(*indices))
 
-    return share
+    return term
 
 
 @_derivative(Ops.REDUCE)
-def _reduce(y: UOp, g: UOp) -> Shares:
+def _reduce(y: UOp, g: UOp) -> Terms:
     x = y.src[0]
     if y.arg.op is Ops.ADD:
         return lambda _: _spread(g, x)
@@ -230,14 +230,14 @@ def _product_of_others(x: UOp, kept: int) -> UOp:
 
 
 @_derivative(Ops.WMMA)
-def _matrix_product(y: UOp, g: UOp) -> Shares:
+def _matrix_product(y: UOp, g: UOp) -> Terms:
     require_matrices(y, "gradient")
     a, b = (operand.cast(y.dtype).permute((1, 0)) for operand in y.src[:2])
 
-    def share(k: int) -> UOp:
+    def term(k: int) -> UOp:
         if k == 2:
             return g
         zeros = UOp.const(0, y.dtype).expand(y.src[k].shape)
         return UOp(Ops.WMMA, (a, g, zeros) if k else (g, b, zeros)).cast(y.src[k].dtype)
 
-    return share
+    return term

@@ -22,10 +22,10 @@ from uopc.ir.rewrite.calls import inline_calls
 _STOPS: Final = frozenset({Ops.FLOOR, Ops.BITCAST})
 
 
-class _Product(NamedTuple):
-    """A share of a broadcast's gradient: `a * b`, summed over its last `pop` axes.
+class _Contraction(NamedTuple):
+    """A term of a broadcast's gradient: `a * b`, summed over its last `pop` axes.
 
-    It goes back through the broadcast's views as two factors, apart from all other shares. So the
+    It goes back through the broadcast's views as two factors, apart from all other terms. So the
     gradient of a contraction is a contraction: one REDUCE, directly over a MUL of views.
     """
 
@@ -33,8 +33,8 @@ class _Product(NamedTuple):
     b: UOp
     pop: int = 0
 
-    def before(self, view: UOp) -> _Product:
-        """The share of the source of a RESHAPE, a PERMUTE or an EXPAND."""
+    def before(self, view: UOp) -> _Contraction:
+        """The term of the source of a RESHAPE, a PERMUTE or an EXPAND."""
         old, rank = view.src[0].shape, len(view.shape)
         order, lost = list(range(rank)), []
         if view.op is Ops.PERMUTE:
@@ -45,7 +45,7 @@ class _Product(NamedTuple):
         order += range(rank, rank + self.pop)
         shape = (*old, *[view.shape[axis] for axis in lost], *self.a.shape[rank:])
         a, b = (factor.permute(order).reshape(shape) for factor in (self.a, self.b))
-        return _Product(a, b, self.pop + len(lost))
+        return _Contraction(a, b, self.pop + len(lost))
 
     def node(self) -> UOp:
         return (self.a * self.b).reduce(Ops.ADD, self.pop) if self.pop else self.a * self.b
@@ -75,33 +75,33 @@ def _propagate(root: UOp, targets: set[UOp], seed: UOp) -> dict[UOp, UOp]:
     """The gradient of each target, leaving out those that are zero."""
     moving, broadcasts = _moving(root, targets)
     gradients: dict[UOp, UOp] = {root: seed}
-    products: dict[UOp, list[_Product]] = {}
+    contractions: dict[UOp, list[_Contraction]] = {}
     found: dict[UOp, UOp] = {}
 
-    def give(source: UOp, share: UOp | _Product) -> None:
-        if isinstance(share, _Product):
+    def give(source: UOp, term: UOp | _Contraction) -> None:
+        if isinstance(term, _Contraction):
             if source in broadcasts:
-                products.setdefault(source, []).append(share)
+                contractions.setdefault(source, []).append(term)
                 return
-            share = share.node()
-        gradients[source] = gradients[source] + share if source in gradients else share
+            term = term.node()
+        gradients[source] = gradients[source] + term if source in gradients else term
 
     for node, passes in reversed(moving.items()):
-        incoming, own = gradients.pop(node, None), products.pop(node, ())
+        incoming, own = gradients.pop(node, None), contractions.pop(node, ())
         if node in targets and (incoming is not None or own):
-            parts = [product.node() for product in own] + ([] if incoming is None else [incoming])
+            parts = [each.node() for each in own] + ([] if incoming is None else [incoming])
             found[node] = functools.reduce(UOp.__add__, parts)
-        for product in own:
-            give(node.src[0], product.before(node))
+        for contraction in own:
+            give(node.src[0], contraction.before(node))
         if incoming is None or not passes:
             continue
         wanted = [k for k, source in enumerate(node.src) if source in moving]
         if node.op is Ops.CALL and node.arg.result is None:
-            shares = _call_shares(node, incoming, [k - 1 for k in wanted if k], targets)
+            terms = _call_terms(node, incoming, [k - 1 for k in wanted if k], targets)
         else:
-            shares = _shares(node, incoming, wanted, broadcasts)
-        for source, share in shares:
-            give(source, share)
+            terms = _terms(node, incoming, wanted, broadcasts)
+        for source, term in terms:
+            give(source, term)
     return found
 
 
@@ -128,26 +128,26 @@ def _moving(root: UOp, targets: set[UOp]) -> tuple[dict[UOp, bool], set[UOp]]:
     return moving, broadcasts
 
 
-def _shares(
+def _terms(
     node: UOp, incoming: UOp, wanted: Sequence[int], broadcasts: set[UOp]
-) -> Sequence[tuple[UOp, UOp | _Product]]:
+) -> Sequence[tuple[UOp, UOp | _Contraction]]:
     """What the gradient of `node` adds to that of each source at a `wanted` position."""
     op, src = node.op, node.src
     if op not in DERIVATIVES or (op in CLOSERS and len(src) > 1):
         raise UOpError(f"gradient: {node!r} belongs to a loop program, which has no derivative")
-    share_of = DERIVATIVES[op](node, incoming)
-    shares: list[tuple[UOp, UOp | _Product]] = []
+    term_of = DERIVATIVES[op](node, incoming)
+    terms: list[tuple[UOp, UOp | _Contraction]] = []
     for k in wanted:
         if src[k] in broadcasts and op is Ops.MUL and uniform_value(src[1 - k]) is None:
-            shares.append((src[k], _Product(incoming, src[1 - k])))
-        elif (share := share_of(k)) is not None:
-            shares.append((src[k], share))
-    return shares
+            terms.append((src[k], _Contraction(incoming, src[1 - k])))
+        elif (term := term_of(k)) is not None:
+            terms.append((src[k], term))
+    return terms
 
 
-def _call_shares(
+def _call_terms(
     call: UOp, incoming: UOp, slots: Sequence[int], targets: set[UOp]
-) -> Sequence[tuple[UOp, UOp | _Product]]:
+) -> Sequence[tuple[UOp, UOp | _Contraction]]:
     """The body is differentiated in its own scope, and each result called on the same arguments.
 
     A target that the body uses directly, such as a BUFFER, first becomes one more argument.

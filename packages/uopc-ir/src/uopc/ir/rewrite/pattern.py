@@ -15,6 +15,7 @@ from typing import Any, Final, TypeVar
 from uopc.ir.constant import uniform_value
 from uopc.ir.dtype import DType, Number, convert, dtypes
 from uopc.ir.node import UOp
+from uopc.ir.operators import Operators
 from uopc.ir.ops import Ops
 
 _Choice = TypeVar("_Choice")
@@ -24,7 +25,7 @@ _COMMUTATIVE: Final = frozenset({Ops.ADD, Ops.MUL, Ops.CMPNE, Ops.AND, Ops.OR, O
 _MAX_REORDERED: Final = 20  # Each is a loop, and Python nests no more.
 
 
-class UPat:
+class UPat(Operators):
     """Matches the nodes that agree with every field that is not None.
 
     `op` and `dtype` are one choice or several. `src` is a tuple of patterns, matched in order, or
@@ -84,8 +85,15 @@ class UPat:
 
     def apply(self, op: Ops, *others: UPat | Number) -> UPat:
         """The pattern of `op` with this as its first source."""
-        parts = [self, *map(_pattern, others)]
+        parts = [self, *map(self._like, others)]
         return UPat(op, src=parts if op in _COMMUTATIVE else tuple(parts))
+
+    def _like(self, other: UPat | Number) -> UPat:
+        if isinstance(other, UPat):
+            return other
+        if not isinstance(other, int | float):
+            raise TypeError(f"UPat: an operand must be a UPat or a number, got {other!r}")
+        return _where(lambda node: _holds(node, other))
 
     def __add__(self, other: UPat | Number) -> UPat:
         return self.apply(Ops.ADD, other)
@@ -101,61 +109,18 @@ class UPat:
             return self + -other
         return self + _where(lambda node: _is_negative_of(node, other))
 
-    def __truediv__(self, other: UPat | Number) -> UPat:
-        return self.apply(Ops.DIV, other)
-
-    def __floordiv__(self, other: UPat | Number) -> UPat:
-        return self.apply(Ops.FLOORDIV, other)
-
-    def __mod__(self, other: UPat | Number) -> UPat:
-        return self.apply(Ops.FLOORMOD, other)
-
-    def __and__(self, other: UPat | Number) -> UPat:
-        return self.apply(Ops.AND, other)
-
-    def __or__(self, other: UPat | Number) -> UPat:
-        return self.apply(Ops.OR, other)
-
-    def __xor__(self, other: UPat | Number) -> UPat:
-        return self.apply(Ops.XOR, other)
-
-    def __lshift__(self, other: UPat | Number) -> UPat:
-        return self.apply(Ops.SHL, other)
-
-    def __rshift__(self, other: UPat | Number) -> UPat:
-        return self.apply(Ops.SHR, other)
-
     def __invert__(self) -> UPat:
         """The negation of a bool."""
         return self.ne(_where(lambda node: uniform_value(node) is True))
 
-    def __lt__(self, other: UPat | Number) -> UPat:
-        return self.apply(Ops.CMPLT, other)
-
-    def __gt__(self, other: UPat | Number) -> UPat:
-        return _pattern(other) < self
-
     def __rsub__(self, other: Number) -> UPat:
-        return _pattern(other) - self
+        return self._like(other) - self
 
-    def __rtruediv__(self, other: Number) -> UPat:
-        return _pattern(other) / self
-
-    def __rfloordiv__(self, other: Number) -> UPat:
-        return _pattern(other) // self
-
-    def __rmod__(self, other: Number) -> UPat:
-        return _pattern(other) % self
-
-    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
-
-    def ne(self, other: UPat | Number) -> UPat:
-        """A CMPNE, in either order."""
-        return self.apply(Ops.CMPNE, other)
+    __radd__, __rmul__ = __add__, __mul__
 
     def maximum(self, other: UPat | Number) -> UPat:
         """A MAX, in either order."""
-        return UPat(Ops.MAX, src=[self, _pattern(other)])
+        return UPat(Ops.MAX, src=[self, self._like(other)])
 
     def where(self, yes: UPat | Number, no: UPat | Number) -> UPat:
         """A WHERE with this condition."""
@@ -180,14 +145,6 @@ def _where(test: Callable[[UOp], bool]) -> UPat:
     pattern = UPat((Ops.CONST, Ops.RESHAPE, Ops.EXPAND))
     pattern._test = test
     return pattern
-
-
-def _pattern(operand: UPat | Number) -> UPat:
-    if isinstance(operand, UPat):
-        return operand
-    if not isinstance(operand, int | float):
-        raise TypeError(f"UPat: an operand must be a UPat or a number, got {operand!r}")
-    return _where(lambda node: _holds(node, operand))
 
 
 def _holds(node: UOp, number: Number) -> bool:

@@ -24,7 +24,7 @@ from uopc.ir.abi.storage.files import TEMPORARY_PATTERN, replacing
 
 LIMIT_BYTES = 512 << 20
 FILE_OVERHEAD = 4096  # A small file still takes a block.
-SWEEPS_PER_LIMIT = 32  # A sweep lists every file, so it happens once per this share of the limit.
+SWEEPS_PER_LIMIT = 32  # A sweep lists every file, so it happens once per this part of the limit.
 CHECKSUM_BYTES = 32
 NAME_PATTERN = "[0-9a-f]{32,128}"
 _SECTION = re.compile(r"[a-z][a-z0-9-]*-v[0-9]+")
