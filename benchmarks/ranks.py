@@ -22,9 +22,9 @@ from benchmarks import workloads
 from benchmarks.report import Report, number
 from benchmarks.workloads import CNN, LARGE_GPT, MLP, SMALL_GPT, Workload
 from uopc import distributed, nn
+from uopc.distributed.ranks import world
 from uopc.examples import gpt, mnist
 from uopc.tensor import Tensor, jit
-from uopc.tensor.ranks import world
 
 # Each workload, and how many steps to time.
 STEPS = {MLP.name: 2000, CNN.name: 100, SMALL_GPT.name: 100, LARGE_GPT.name: 6}

@@ -18,8 +18,9 @@ import rank_scripts
 
 from uopc import distributed, nn
 from uopc.cli import main
+from uopc.distributed import launchers, ranks
 from uopc.runtime.cpu import machine
-from uopc.tensor import Tensor, jit, launchers, ranks
+from uopc.tensor import Tensor, jit
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 needs_mpi = pytest.mark.skipif(

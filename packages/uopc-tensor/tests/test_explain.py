@@ -15,8 +15,8 @@ from uopc.ir import UOp, dtypes, parse, range_, sink
 from uopc.lower import Options, lower
 from uopc.lower.explain.decisions import account
 from uopc.tensor import Tensor, custom_kernel, explain, jit, plan, settings
+from uopc.tensor.context import hooks
 from uopc.tensor.devices.registry import installed_devices, open_device
-from uopc.tensor.lazy import operations
 from uopc.tensor.plans import cache
 
 
@@ -236,5 +236,5 @@ def test_lines_are_noted_only_when_asked_for_and_keep_nothing_alive(facts, monke
     value = weakref.ref(x._value)
     del x
     assert value() is None
-    monkeypatch.setattr(operations, "note", pytest.fail)
+    monkeypatch.setattr(hooks, "debugger", None)
     assert (ones(2) + 1).tolist() == [2, 2]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from uopc.cli import cache, compile, export, generate, gpt, info, mnist, run
 from uopc.cli.arguments import Parser
 from uopc.cli.terminal import escaped
-from uopc.tensor.ranks import report_failure
+from uopc.distributed.ranks import report_failure
 
 # Each module is the command of its name.
 _COMMANDS = (mnist, gpt, generate, export, compile, run, info, cache)

@@ -13,8 +13,9 @@ from uopc.ir.abi import Program, Target
 from uopc.lower import Options, lower
 from uopc.lower.explain import Stage, outline
 from uopc.tensor.context.config import current
-from uopc.tensor.debug.reports import duration, source_of
+from uopc.tensor.debug.reports import duration
 from uopc.tensor.devices.targets import TARGET_NAMES, target_named
+from uopc.tensor.plans.programs import source_of
 
 SUMMARY = "Print a .uir program after any pass, or as C or CUDA."
 

@@ -10,11 +10,11 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Final
 
+from uopc.distributed.ranks import world
+from uopc.distributed.stages import sum_over_ranks
 from uopc.ir import UOp, sink
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.ops.alignment import wide_dtype
-from uopc.tensor.ranks import world
-from uopc.tensor.stages import sum_over_ranks
 from uopc.tensor.tensor import require_tensors
 from uopc.tensor.updates import compute
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+from uopc.distributed.ranks import place, world
 from uopc.nn import named_tensors
 from uopc.tensor import Tensor
 from uopc.tensor.lazy import arrays
-from uopc.tensor.ranks import place, world
 from uopc.tensor.updates import is_tracing
 
 _Batch = TypeVar("_Batch")

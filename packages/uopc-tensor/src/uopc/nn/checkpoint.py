@@ -9,14 +9,15 @@ import math
 import os
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Protocol
 
 from uopc.nn import storage
 from uopc.nn.parts import is_flat, outline_of, state_from
 from uopc.nn.state import MODEL, prepare, widened
-from uopc.tensor import Tensor, get_rng_state, ranks, set_rng_state
-from uopc.tensor.context.modes import scoped
-from uopc.tensor.random.counter import COUNTER, STATES
+from uopc.tensor import Tensor, get_rng_state, set_rng_state
+from uopc.tensor.context import hooks
+from uopc.tensor.context.scopes import Scope
 from uopc.tensor.weights.walk import Survey, survey
 
 _Path = str | os.PathLike[str]
@@ -42,13 +43,13 @@ def save_checkpoint(
     found = _surveyed(model)
     tensors = {f"model.{name}": tensor.detach() for name, tensor in found.named().items()}
     record: dict[str, Any] = {"parts": sorted(parts), "info": info}
-    with scoped(MODEL, found):
+    with Scope(MODEL, found):
         for name in record["parts"]:
             outline = outline_of(state := parts[name].state_dict(), name, tensors)
             if not is_flat(state):
                 record.setdefault("outlines", {})[name] = outline
-    if (job := ranks.joined()) is not None:
-        record["ranks"] = {"writer": job.rank, "ahead": COUNTER.ahead}
+    if (ranks := hooks.ranks.random_record()) is not None:
+        record["ranks"] = ranks
     if os.path.isfile(path) and os.path.getsize(path):
         _require_sound(found, path)
     storage.write(path, tensors | {"random_state": get_rng_state()}, {"checkpoint": record})
@@ -67,7 +68,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: object, **parts: Statef
             saved = ", ".join(["model", *record["parts"]])
             raise ValueError(f"{path} has no {name}; it has {saved}")
     found = _surveyed(model)
-    with scoped(MODEL, found):
+    with Scope(MODEL, found):
         # A part can only judge a state by loading it, so keep what is needed to undo that.
         before: dict[str, Tensor] = {}
         undo = {name: outline_of(part.state_dict(), name, before) for name, part in parts.items()}
@@ -86,7 +87,8 @@ def load_checkpoint(path: str | os.PathLike[str], model: object, **parts: Statef
             if lost := [name for name in unmatched.missing_keys if not found.is_constant(name)]:
                 problem = f"an earlier uopc did not save {', '.join(lost)}; they keep their values"
                 warnings.warn(f"{path}: {problem}", stacklevel=2)
-            _restore_random_state(tensors["random_state"], record.get("ranks"))
+            restore = partial(set_rng_state, tensors["random_state"])
+            hooks.ranks.restore_random(restore, record.get("ranks"))
         except BaseException as error:
             for name in touched:
                 parts[name].load_state_dict(state_from(undo[name], before))
@@ -135,23 +137,6 @@ def _require_sound(model: Survey, path: _Path) -> None:
                 f"training diverged: {name} holds NaN or inf, so {path} is kept as it was; "
                 "to save this too, name a new file"
             )
-
-
-def _restore_random_state(saved: Tensor, job_record: Mapping[str, Any] | None) -> None:
-    """Usually one rank writes for all, and each goes on as far from that rank as it was."""
-    ahead = (job_record or {}).get("ahead") or COUNTER.ahead
-    job = ranks.world() if ahead and any(ahead) else ranks.joined()
-    own = COUNTER.state
-    set_rng_state(saved)
-    if job is None:
-        return
-    if ahead is not None and job.rank < len(ahead):
-        writer = 0 if job_record is None else job_record["writer"]
-        COUNTER.state = (COUNTER.state + ahead[job.rank] - ahead[writer]) % STATES
-        if len(ahead) == job.size:
-            COUNTER.ahead = [(each - ahead[job.rank]) % STATES for each in ahead]
-    elif job_record is not None and job.rank != job_record["writer"] and any(ahead or [True]):
-        COUNTER.state = own  # The writer had not met this rank since it was seeded.
 
 
 def _read(path: _Path) -> tuple[dict[str, Tensor], dict[str, Any], int]:

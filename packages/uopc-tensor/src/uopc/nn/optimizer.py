@@ -19,8 +19,8 @@ from uopc.nn.groups import OTHER_SPELLINGS, Group, require_known
 from uopc.nn.state import Finish, Parameters, Trainer
 from uopc.tensor import Tensor
 from uopc.tensor.lazy.handle import reached_gradient
+from uopc.tensor.lazy.operations import Function
 from uopc.tensor.ops.alignment import wide_dtype
-from uopc.tensor.ops.base import Function
 from uopc.tensor.updates import Update, compute, compute_each, update
 from uopc.tensor.weights.walk import Survey
 

@@ -30,7 +30,7 @@ from uopc.onnx.values import (
     realize,
 )
 from uopc.tensor import Tensor, dtypes
-from uopc.tensor.lazy.sites import NODE
+from uopc.tensor.debug.sites import NODE
 
 _PRODUCTS: Final = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _STEPS: Final = ("Ceil", "Floor", "Mod", "Round")  # A last bit can change their result by a whole.

@@ -6,9 +6,8 @@ Its operations are in `uopc.tensor.ops`, one file for each family.
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, Final, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,10 +29,11 @@ from uopc.tensor.lazy.handle import (
     set_gradient,
     viewed,
 )
-from uopc.tensor.lazy.operations import apply
+from uopc.tensor.lazy.operations import Function, apply
+from uopc.tensor.lazy.ownership import is_temporary
 from uopc.tensor.lazy.values import CONSTANT, DERIVED, LEAF, LOCK, Value, number_value
 from uopc.tensor.ops import Operations
-from uopc.tensor.ops.base import Function, Operand, Scalar
+from uopc.tensor.ops.base import Operand, Scalar
 from uopc.tensor.ops.interop import Interop
 from uopc.tensor.ops.promotion import number_dtype, promote
 from uopc.tensor.plans.realize import realize
@@ -146,7 +146,7 @@ class Tensor(Handle, Interop, Operations):
 
         Expressions that were built from this tensor keep its old elements.
         """
-        if self._bases is not None and sys.getrefcount(self) < _NAMED:
+        if self._bases is not None and is_temporary(self):
             self._require_own("assign")  # As in `x[0].assign(v)`, nobody could see the change.
         if not isinstance(value, Tensor):
             value = self._elements("assign", value)
@@ -366,20 +366,6 @@ class Tensor(Handle, Interop, Operations):
         array, dtype, requires_grad, device = state
         value = arrays.store(np.asarray(array, arrays.STORED_AS[dtype]), dtype, device_name(device))
         self._start(_as_leaf(value) if requires_grad else value)
-
-
-class _Probe:
-    def references(self) -> int:
-        return sys.getrefcount(self)
-
-
-def _references_if_named() -> int:
-    probe = _Probe()
-    return probe.references()
-
-
-# The reference count of `self` in a method, if the caller has a name for it. Fewer mean none.
-_NAMED: Final = _references_if_named()
 
 
 def _as_leaf(value: Value) -> Value:

@@ -6,9 +6,8 @@ import weakref
 from collections.abc import Hashable, Mapping, Sequence
 
 from uopc.tensor.lazy.handle import TRACE, assign, local
-from uopc.tensor.lazy.operations import apply, results
+from uopc.tensor.lazy.operations import Function, apply, results
 from uopc.tensor.lazy.values import ASSIGN, CONSTANT, KEY, Value
-from uopc.tensor.ops.base import Function
 from uopc.tensor.plans.realize import realize
 from uopc.tensor.tensor import Tensor, operand_values, require_tensors
 

@@ -15,8 +15,8 @@ from typing import Any, Final, NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes, gradient, sink
 from uopc.tensor.autograd.transfers import copied
+from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
-from uopc.tensor.lazy import sites
 from uopc.tensor.lazy.handle import TRACE, Handle, local, reached_gradient, set_gradient
 from uopc.tensor.lazy.operations import apply
 from uopc.tensor.lazy.values import (
@@ -124,8 +124,9 @@ def _gradients(
     whole = Value(operation.kind, role, None, operation, tuple([order[at] for at in read]))
     whole.companions = companions
     if current().lines:
-        forward = [known.site for known in sites.notes(order)]
-        sites.note(whole, functools.partial(_blame, nodes, targets, seed is not None, forward))
+        hooks.debugger.note(
+            whole, order, functools.partial(_blame, nodes, targets, seed is not None)
+        )
     return [Value(kind, role, None, pick(k), (whole,)) for k, kind in enumerate(operation.kinds)]
 
 
@@ -246,17 +247,15 @@ def _differentiate(
     return operation_on_used("backward", body, structure[-1][0].device)
 
 
-def _blame(
-    structure: tuple[Any, ...], targets: _Targets, seeded: bool, forward: Sequence[sites.Site]
-) -> list[tuple[UOp, sites.Site]]:
-    """Each share of the gradients in that operation, with the site of the value that gave it."""
+def _blame(structure: tuple[Any, ...], targets: _Targets, seeded: bool) -> list[tuple[UOp, int]]:
+    """Each share of the gradients in that operation, with the node that gave it."""
     body, shares = _sweep(structure, targets, seeded)
     used = set(body.toposort(enter_calls=False))
     shares = [(share, at) for share, at in shares if share in used]
     # The body comes first, so that its PARAMs get the numbers that they have in the operation.
     both, _ = operation_on_used("backward", sink(*body.src, *[share for share, _ in shares]), "")
     renamed = both.body.src[len(body.src) :]
-    return [(new, forward[at]._replace(gradient=True)) for new, (_, at) in zip(renamed, shares)]
+    return [(new, at) for new, (_, at) in zip(renamed, shares)]
 
 
 def _sweep(

@@ -1,1 +1,1 @@
-"""What holds within a block: the settings, and the modes of training and of gradients."""
+"""What is in force: the settings, the modes of training and of gradients, and the hooks."""

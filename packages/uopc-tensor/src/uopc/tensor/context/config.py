@@ -6,6 +6,7 @@ import dataclasses
 import os
 import re
 import shlex
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cache
@@ -127,6 +128,17 @@ def settings(
 def changed(**fields: Any) -> Scope:
     """A block within which these fields of the settings have other values."""
     return _Changes(fields)
+
+
+def say(text: str) -> None:
+    """Print a line that the `debug` setting asks for."""
+    print(f"uopc: {text}", file=sys.stderr)
+
+
+def setting_change(before: str, after: str) -> str:
+    """How two settings with these different keys differ."""
+    old, new = next((a, b) for a, b in zip(before.split("\n"), after.split("\n")) if a != b)
+    return f"the setting {old.replace('=', ' was ', 1)} and is now {new.partition('=')[2]}"
 
 
 def cache_folder() -> str:

@@ -9,11 +9,9 @@ from __future__ import annotations
 import threading
 import weakref
 from contextvars import ContextVar
-from typing import Final, TypeVar
+from typing import Final
 
 from uopc.tensor.context.scopes import Scope
-
-_Value = TypeVar("_Value")
 
 GRADIENTS: Final = ContextVar("uopc.gradients", default=True)
 _TRAINING: Final[ContextVar[bool | None]] = ContextVar("uopc.training", default=None)
@@ -40,11 +38,6 @@ class _Evaluation(Scope):
             blocks.pop()
             if not blocks:
                 del _EVALUATING[thread]
-
-
-def scoped(variable: ContextVar[_Value], value: _Value) -> Scope:
-    """Give `variable` a value within a block, or within a decorated function."""
-    return Scope(variable, value)
 
 
 def no_grad() -> Scope:

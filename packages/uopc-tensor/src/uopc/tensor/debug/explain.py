@@ -9,19 +9,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
 
-from uopc.ir import sink
 from uopc.ir.abi import Program
 from uopc.ir.abi.storage import replacing
-from uopc.tensor.context import config
-from uopc.tensor.debug import page
+from uopc.tensor.context import config, hooks
+from uopc.tensor.debug import page, sites
+from uopc.tensor.debug.trials import Trial
 from uopc.tensor.jit import trees
-from uopc.tensor.lazy import sites
-from uopc.tensor.lazy.graph import plan_nodes
 from uopc.tensor.lazy.handle import TRACE, Handle
 from uopc.tensor.plans.builds import Build
 from uopc.tensor.plans.realize import realize
-from uopc.tensor.plans.runs import Run, Trial
-from uopc.tensor.stages import Stages
+from uopc.tensor.plans.runs import Run
 
 # Small whole numbers and halves shape kernels, as divisors and powers do, and give nothing away.
 _LARGEST_SHOWN: Final = 16
@@ -47,15 +44,13 @@ def explain(
     programs: list[Program] = []  # Holding each keeps its id, the key in `seen`, from being reused.
 
     def watch(run: Run) -> None:
-        if isinstance(run.executable, Stages):
-            raise RuntimeError("explain: this plan sums over ranks; run it without mpiexec")
         if (key := id(run.program)) not in seen:
+            if hooks.ranks.are_summed(run.recipe.graph().toposort(enter_calls=False)):
+                raise RuntimeError("explain: this plan sums over ranks; run it without mpiexec")
             programs.append(run.program)
             run = _without_data(run)
-            graph, seconds = run.graph, Trial(run).best_seconds()
-            notes = sites.notes(graph.order)
-            observed = (tuple(graph.entries), notes, run.recipe, run.device, run.program, seconds)
-            seen[key] = page.Observation(*observed)
+            notes, seconds = sites.notes(run.graph.order), Trial(run).best_seconds()
+            seen[key] = page.Observation(notes, run.recipe, run.device, run.program, seconds)
         seen[key].runs += 1
 
     _compute(args)
@@ -80,9 +75,7 @@ def _without_data(run: Run) -> Run:
     if len(constants) == len(run.recipe.constants):
         return run
     recipe = run.recipe._replace(constants=constants)
-    nodes = plan_nodes(tuple(run.graph.entries), constants)
-    graph = sink(*[nodes[at] for at in recipe.outputs])
-    built = Build(graph, run.device, recipe.options, recipe.donated)
+    built = Build(recipe.graph(), run.device, recipe.options, recipe.donated)
     executable = built.executable(run.inputs, run.numbers)
     return run._replace(recipe=recipe, executable=executable, program=built.program)
 

@@ -13,12 +13,13 @@ import numpy as np
 
 from uopc.ir import Ops, UOp, dtypes, sink
 from uopc.ir.abi import Buffer, Layout
-from uopc.tensor.lazy import arrays, sites
-from uopc.tensor.lazy.graph import plan_nodes
+from uopc.tensor.context import hooks
+from uopc.tensor.debug import sites
+from uopc.tensor.debug.trials import Trial
+from uopc.tensor.lazy import arrays
 from uopc.tensor.lazy.values import Kind, Value
 from uopc.tensor.plans.programs import program_for
-from uopc.tensor.plans.runs import Run, Trial
-from uopc.tensor.stages import sums_over_ranks
+from uopc.tensor.plans.runs import Run
 
 _NAN: Final = 2  # The flag for a NaN. That for an infinity is 1.
 
@@ -38,8 +39,7 @@ def _holds_nan(buffer: Buffer, layout: Layout) -> bool:
 
 
 def _blame(run: Run, spoiled: list[int]) -> str:
-    entries = tuple(run.graph.entries)
-    nodes = plan_nodes(entries, run.recipe.constants)
+    entries, nodes = run.recipe.entries, run.recipe.nodes()
     made_by, results = sites.attribute(entries, sites.notes(run.graph.order), nodes)
     given = {node: entry for entry, node in zip(entries, nodes) if isinstance(entry, Kind)}
     roots = [nodes[at] for at in spoiled]
@@ -49,7 +49,7 @@ def _blame(run: Run, spoiled: list[int]) -> str:
     floats = [node for node in tested if node.dtype.is_float and 0 not in node.shape]
     nans, infinities = _not_finite(run, floats)
     if not (roots := [root for root in roots if root in nans]):
-        if sums_over_ranks(order):  # The second program exchanges nothing.
+        if hooks.ranks.are_summed(order):  # The second program exchanges nothing.
             return "the NaN came of a sum over the ranks; another rank may name its maker"
         return "a result holds a NaN, but only with its sums taken in this order: one overflows"
 

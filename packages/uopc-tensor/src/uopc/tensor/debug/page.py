@@ -17,14 +17,14 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from uopc.ir import sink, to_uir
+from uopc.ir import to_uir
 from uopc.ir.abi import Device, Kernel, Program, Region
 from uopc.lower.explain import Block, KernelAccount, account
 from uopc.tensor.debug.peaks import peaks
-from uopc.tensor.debug.reports import source_of
-from uopc.tensor.lazy.graph import Entries, input_kinds, plan_nodes
-from uopc.tensor.lazy.sites import Note, Site, attribute
+from uopc.tensor.debug.sites import Note, Site, attribute
+from uopc.tensor.lazy.graph import input_kinds
 from uopc.tensor.lazy.values import Kind
+from uopc.tensor.plans.programs import source_of
 from uopc.tensor.plans.runs import Recipe
 
 _ASSETS = Path(__file__).with_name("assets")
@@ -35,7 +35,6 @@ _Facts = dict[str, Any]
 class Observation:
     """A plan that ran, with each kernel's best time. It holds no tensor."""
 
-    entries: Entries
     notes: list[Note]
     recipe: Recipe
     device: Device
@@ -63,10 +62,8 @@ def _asset(name: str) -> str:
 
 def _plan(seen: Observation) -> _Facts:
     recipe, program = seen.recipe, seen.program
-    nodes = plan_nodes(seen.entries, recipe.constants)
-    made_by = attribute(seen.entries, seen.notes, nodes).sites
-    graph = sink(*[nodes[at] for at in recipe.outputs])
-    told = account(graph, recipe.options, recipe.donated, program)
+    made_by = attribute(recipe.entries, seen.notes, recipe.nodes()).sites
+    told = account(recipe.graph(), recipe.options, recipe.donated, program)
     site_numbers: dict[Site, int] = {}
     code_numbers: dict[str, int] = {}
     codes: list[_Facts] = []
@@ -86,7 +83,7 @@ def _plan(seen: Observation) -> _Facts:
                 "check": kernel.check.message if kernel.check else None,
             }
         )
-    inputs = input_kinds(seen.entries)
+    inputs = input_kinds(recipe.entries)
     flops, bandwidth = peaks(seen.device)
     return {
         "target": program.target.isa,

@@ -1,11 +1,11 @@
-"""Why nothing in a cache fits: what changed since the most similar plan, or trace."""
+"""Why no plan in the cache fits: what changed since the most similar one."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from uopc.tensor.context.config import setting_change
 from uopc.tensor.lazy.values import Kind
 
 
@@ -42,7 +42,7 @@ def _alike_difference(before: tuple[Any, ...], after: tuple[Any, ...]) -> str:
         result = f": its result {_kind_change(old.kind, new.kind)}" * (old.kind is not new.kind)
         return f"an argument of {new.name} changed{result}"
     if before[-1] != after[-1]:
-        return _setting_change(before[-1], after[-1])
+        return setting_change(before[-1], after[-1])
     return "other results are wanted" if before[1] != after[1] else "other tensors are assigned"
 
 
@@ -50,27 +50,3 @@ def _kind_change(old: Kind, new: Kind) -> str:
     if old.device == new.device:
         return f"was {old} and is now {new}"
     return f"was {old} on {old.device or 'the host'} and is now {new} on {new.device or 'the host'}"
-
-
-def _setting_change(before: str, after: str) -> str:
-    old, new = next((a, b) for a, b in zip(before.split("\n"), after.split("\n")) if a != b)
-    return f"the setting {old.replace('=', ' was ', 1)} and is now {new.partition('=')[2]}"
-
-
-def mode_difference(key: tuple[Any, ...], earlier: Iterable[tuple[Any, ...]]) -> str:
-    """How the modes and settings of a jitted call differ from the most similar `earlier` ones."""
-
-    def flat(each: tuple[Any, ...]) -> list[Any]:
-        return [*each[0], *each[1:]]
-
-    training, gradients, settings, device, lines = now = flat(key)
-    before = min(map(flat, earlier), key=lambda other: sum(map(operator.ne, other, now)))
-    changes = (
-        f"it is now in {'train' if training else 'eval'} mode",
-        f"gradients are now {'on' if gradients else 'off'}",
-        settings != before[2] and _setting_change(before[2], settings),
-        f"the setting device was {before[3]!r} and is now {device!r}",
-        f"Python lines are {'now' if lines else 'no longer'} recorded",
-    )
-    differing = [str(text) for text, old, new in zip(changes, before, now) if old != new]
-    return differing[0] if differing else "another thread changed its state"

@@ -6,18 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from uopc.ir.abi import Kernel, Program
+from uopc.tensor.context.config import say
+from uopc.tensor.plans.programs import source_of
 from uopc.tensor.plans.runs import Run
-
-
-def say(text: str) -> None:
-    print(f"uopc: {text}", file=sys.stderr)
-
-
-def source_of(kernels: Sequence[Kernel]) -> str:
-    """One file that defines each distinct kernel."""
-    shared = {part: None for kernel in kernels for part in kernel.declarations}
-    sources = {kernel.symbol: kernel.src for kernel in kernels}
-    return "\n".join([*shared, *sources.values()])
 
 
 def say_source(program: Program) -> None:

@@ -7,7 +7,8 @@ import time
 
 from uopc.tensor.context.config import Settings
 from uopc.tensor.debug import nans, reports, traces
-from uopc.tensor.plans.runs import Run, Trial
+from uopc.tensor.debug.trials import Trial
+from uopc.tensor.plans.runs import Run
 
 
 def run_watched(run: Run, chosen: Settings, finished: bytearray) -> None:

@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
-from uopc.ir import Ops
 from uopc.ir.abi.storage import replacing
 from uopc.lower import Options, lower
+from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
 from uopc.tensor.devices.targets import target_named
 from uopc.tensor.export.capture import capture
 from uopc.tensor.export.names import find_names
 from uopc.tensor.export.sources import MARK, sources
 from uopc.tensor.export.weights import is_exported, weights_file
-from uopc.tensor.stages import sums_over_ranks
+from uopc.tensor.lazy.graph import slots_read
 from uopc.tensor.tensor import Tensor, require_tensors
 from uopc.tensor.weights import file_format
 
@@ -62,11 +62,12 @@ def export(
 
     captured, chosen = capture(fn, examples), current()
     nodes = captured.graph.toposort(enter_calls=False)
-    if sums_over_ranks(nodes):
+    if hooks.ranks.are_summed(nodes):
         raise ValueError("export: the function averages over the ranks; export it without mpiexec")
-    read = {node.arg.slot for node in nodes if node.op is Ops.BUFFER}
     options = Options(opt=min(chosen.opt, 1), fuse_reduce=chosen.fuse_reduce)
-    program = lower(captured.graph, machine, options, donated=read.intersection(captured.writes))
+    program = lower(
+        captured.graph, machine, options, donated=slots_read(nodes).intersection(captured.writes)
+    )
     used = {id(holder) for holder in captured.holders if holder is not None}
     weights = weights_file(captured, find_names(fn, examples, used, model))
     texts = sources(name, captured._replace(weights=[*weights.values.values()]), program, weights)

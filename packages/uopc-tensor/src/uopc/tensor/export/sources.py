@@ -10,12 +10,12 @@ from typing import Final, NamedTuple
 from uopc.ir import DType, dtypes
 from uopc.ir.abi import ALIGNMENT, Program
 from uopc.ir.abi.runtime import ieee_source
-from uopc.tensor.debug.reports import source_of
 from uopc.tensor.export.capture import Captured
 from uopc.tensor.export.layout import Address, Copy, MemoryLayout, padded
 from uopc.tensor.export.names import OPTIMIZER
 from uopc.tensor.export.weights import OTHER, RANDOM_STATE, Need, WeightsFile
 from uopc.tensor.lazy.values import Kind
+from uopc.tensor.plans.programs import source_of
 from uopc.tensor.weights import file_format
 
 MARK: Final = "Written by uopc export."

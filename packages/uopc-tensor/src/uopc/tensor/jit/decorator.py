@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, Final, ParamSpec, TypeVar, overload
 
-from uopc.tensor.context.config import current
+from uopc.tensor.context.config import current, say, setting_change
 from uopc.tensor.context.modes import modes
-from uopc.tensor.debug import reports
-from uopc.tensor.debug.recompiles import mode_difference
 from uopc.tensor.jit import trust
 from uopc.tensor.jit.finishing import abandon, finish
 from uopc.tensor.jit.guards import Check, Miss
@@ -95,7 +93,8 @@ class _Jitted:
         if TRACE.get() is not None:
             return function(*args, **kwargs)
         chosen = current()
-        key = (modes(), chosen.key, chosen.device, chosen.lines)
+        training, gradients = modes()
+        key = (training, gradients, chosen.key, chosen.device, chosen.lines)
         for variant in self._variants:
             if (
                 variant.key == key
@@ -116,7 +115,7 @@ class _Jitted:
     def _trace(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function, trace = self.__wrapped__, Trace()
         if current().debug:
-            self._report(f"is traced, since {self._cause(key, args, kwargs)}")
+            say(f"{trust.name_of(function)} is traced, since {self._cause(key, args, kwargs)}")
         self._misses += 1
         is_watched = self._misses <= _PATIENCE or self._misses.bit_count() == 1
         if sys.gettrace() is not None and not (self._variants or self._obstacle):
@@ -153,7 +152,7 @@ class _Jitted:
         runs = [(check.run(self.__wrapped__, args, kwargs), check) for check in checks]
         misses = [(miss, check) for miss, check in runs if isinstance(miss, Miss)]
         if not misses:
-            return mode_difference(key, [variant.key for variant in self._variants])
+            return _mode_difference(key, [variant.key for variant in self._variants])
         miss, check = max(misses, key=lambda each: each[0].line)
         return check.explain(miss)
 
@@ -169,5 +168,17 @@ class _Jitted:
             name = trust.name_of(self.__wrapped__)
             raise RuntimeError(f"jit: a replay of {name} would be stale, since {change}")
 
-    def _report(self, text: str) -> None:
-        reports.say(f"{trust.name_of(self.__wrapped__)} {text}")
+
+def _mode_difference(key: tuple[Any, ...], earlier: list[tuple[Any, ...]]) -> str:
+    """How the modes and settings of a call differ from the most similar `earlier` ones."""
+    training, gradients, settings, device, lines = key
+    before = min(earlier, key=lambda other: sum(map(operator.ne, other, key)))
+    changes = (
+        f"it is now in {'train' if training else 'eval'} mode",
+        f"gradients are now {'on' if gradients else 'off'}",
+        settings != before[2] and setting_change(before[2], settings),
+        f"the setting device was {before[3]!r} and is now {device!r}",
+        f"Python lines are {'now' if lines else 'no longer'} recorded",
+    )
+    differing = [str(text) for text, old, new in zip(changes, before, key) if old != new]
+    return differing[0] if differing else "another thread changed its state"

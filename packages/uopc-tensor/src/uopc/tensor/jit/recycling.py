@@ -9,8 +9,8 @@ from collections import Counter
 from typing import Any, Final
 
 from uopc.tensor.jit.tracing import Recording
+from uopc.tensor.lazy.ownership import Owners
 from uopc.tensor.plans.cache import Plan
-from uopc.tensor.plans.realize import ALONE, references
 
 # State that a plan cannot update in place alternates between two buffers, if it is this small.
 # Beyond it, allocating costs little beside the kernel, and a spare would hold much memory.
@@ -36,18 +36,18 @@ class Recycler:
         columns = {place: slot for place, (_, slot) in enumerate(plan._outputs) if slot is not None}
         columns |= {outputs + slot: slot for slot in range(inputs)}
         in_use = {*plan._overwritten, *[place - outputs for place in places]}
-        homes = [(slot, places[root]) for slot, root, _ in recording.writes]
-        homes += [(inputs + k, places[root]) for k, root in enumerate(graded.values())]
-        users = Counter(place for _, place in homes)
-        for column, place in homes[len(self._written) :]:
+        targets = [(slot, places[root]) for slot, root, _ in recording.writes]
+        targets += [(inputs + k, places[root]) for k, root in enumerate(graded.values())]
+        users = Counter(place for _, place in targets)
+        for column, place in targets[len(self._written) :]:
             if users[place] == 1:  # Equal gradients share a buffer, so it is never their own.
                 columns.setdefault(place, column)
         # Each value whose new elements land in another buffer than its own, and their place.
         self._moved = [
-            (k, place) for k, (own, place) in enumerate(homes) if columns.get(place) != own
+            (k, place) for k, (own, place) in enumerate(targets) if columns.get(place) != own
         ]
         self._alternating: list[int] = []
-        for slot, place in homes[: len(self._written)]:
+        for slot, place in targets[: len(self._written)]:
             free = place not in columns and slot not in in_use
             if free and plan._outputs[place][0] <= _SPARE_BYTES:
                 columns[place] = inputs + len(graded) + len(self._alternating)
@@ -61,10 +61,10 @@ class Recycler:
 
         # The buffers that this run or the next overwrites.
         taken = {*self._columns[:outputs], *self._alternating}
-        self._reused = [k for k, (own, _) in enumerate(homes) if own in taken]
+        self._reused = [k for k, (own, _) in enumerate(targets) if own in taken]
         # The values, the gradients and the buffers each have an owner. `inputs` holds some too.
-        self._unshared = [ALONE + 1] * (len(homes) + len(graded))
-        self._unshared += [ALONE + 1 + (k < len(self._written)) for k in self._reused]
+        owners = [1] * (len(targets) + len(graded))
+        self._owners = Owners(owners + [1 + (k < len(self._written)) for k in self._reused])
 
     def run(self, handles: list[Any], inputs: list[Any], numbers: list[Any]) -> list[Any] | None:
         """Run and return the buffers, or do nothing if an old value can still be seen."""
@@ -78,7 +78,7 @@ class Recycler:
         held = [handles[slot]._value for slot in self._written] + values
         held += gradients + [held[position].data for position in self._reused]
         del gradients, values
-        if references(held) != self._unshared:
+        if not self._owners.are_all(held):
             return None
         start = len(self._written)
         row = inputs + [value.data for value in held[start : start + len(self._graded)]]

@@ -12,12 +12,12 @@ from uopc.tensor.jit import trees
 from uopc.tensor.jit.histories import Histories
 from uopc.tensor.jit.recycling import Recycler
 from uopc.tensor.jit.tracing import Found, Recording, Result
-from uopc.tensor.lazy import arrays
+from uopc.tensor.lazy import arrays, ownership
 from uopc.tensor.lazy.handle import ASSIGNED, Handle, mark_view
 from uopc.tensor.lazy.history import expire
 from uopc.tensor.lazy.values import DERIVED, LEAF, LOCK, Kind, Value
 from uopc.tensor.plans.cache import plan_for
-from uopc.tensor.plans.realize import ALONE, realize, realize_assigned, references
+from uopc.tensor.plans.realize import realize, realize_assigned
 from uopc.tensor.random.counter import COUNTER, STATES
 
 
@@ -106,11 +106,7 @@ class Replay:
         roots = [_new_value(kind, role, expired) for kind, role, expired, _ in self._roots]
         if self._histories:
             self._histories.attach(roots, values + constants, numbers)
-        value_counts, buffer_counts = references(values), references(inputs)
-        for slot in plan._overwritten:
-            # A tensor holds each value once, and a value each buffer.
-            if max(value_counts[slot], buffer_counts[slot]) > ALONE + 1:
-                inputs[slot] = inputs[slot].copy()
+        ownership.copy_shared(inputs, plan._overwritten, ownership.visible_values(values))
         outputs = plan._allocate(inputs)
         for value, place in zip(roots, plan._places):
             value.data = outputs[place]

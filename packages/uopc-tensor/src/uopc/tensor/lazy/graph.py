@@ -5,10 +5,10 @@ Two expressions with equal keys can run the same plan. A key holds no value and 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from uopc.ir import Ops, UOp, dtypes
+from uopc.ir import Ops, UOp
 from uopc.tensor.lazy.values import ASSIGN, LEAF, Kind, Value
 
 # For each node: the kind of an input or of a number, or a step and the positions of its sources.
@@ -83,23 +83,20 @@ def buffers(entries: Entries) -> list[UOp]:
     ]
 
 
-def build(
-    entries: Entries,
-    inputs: Sequence[UOp],
-    numbers: Sequence[UOp],
-    detached: Container[int] = (),
-) -> list[UOp]:
+def slots_read(nodes: Iterable[UOp]) -> frozenset[int]:
+    """The slots of the BUFFERs among some nodes."""
+    return frozenset([node.arg.slot for node in nodes if node.op is Ops.BUFFER])
+
+
+def build(entries: Entries, inputs: Sequence[UOp], numbers: Sequence[UOp]) -> list[UOp]:
     """The UOp of each node, given those of the inputs and the numbers."""
     next_input, next_number = iter(inputs), iter(numbers)
     nodes: list[UOp] = []
-    for position, entry in enumerate(entries):
+    for entry in entries:
         if isinstance(entry, Kind):
             nodes.append(next(next_input if entry.device else next_number))
-            continue
-        node = entry[0].apply([nodes[source] for source in entry[1:]])
-        if position in detached and node.dtype is not dtypes.void:
-            node = UOp(Ops.DETACH, (node,))
-        nodes.append(node)
+        else:
+            nodes.append(entry[0].apply([nodes[source] for source in entry[1:]]))
     return nodes
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Final
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Final, TypeAlias
 
 from uopc.ir import UOp
+from uopc.tensor.context import hooks
 from uopc.tensor.context.config import LINES_ASKED, current
-from uopc.tensor.lazy.sites import note
 from uopc.tensor.lazy.values import CONSTANT, DERIVED, Operation, Value, operation_of, pick
-from uopc.tensor.ops.base import Function
+
+Function: TypeAlias = Callable[..., UOp]
 
 # Some thirty operations for each plan that the cache can hold.
 _MAX_OPERATIONS: Final = 8192
@@ -43,7 +44,7 @@ def apply(
                 role = DERIVED
     value = Value(operation.kind, role, None, operation, tuple(operands))
     if LINES_ASKED and current().lines:
-        note(value)
+        hooks.debugger.note(value)
     return value
 
 

@@ -8,9 +8,10 @@ from numbers import Real
 from typing import Any, Final, Self
 
 from uopc.ir import Ops, UOp, dtypes
+from uopc.tensor.lazy.operations import Function
 from uopc.tensor.ops.alignment import aligned, float_dtype, wide_dtype, working
 from uopc.tensor.ops.arguments import described
-from uopc.tensor.ops.base import Function, Operand, Scalar, TensorBase
+from uopc.tensor.ops.base import Operand, Scalar, TensorBase
 
 # Up to this exponent, a power is a product. Beyond it, rounding errors would add up.
 _MAX_MULTIPLIED: Final = 4

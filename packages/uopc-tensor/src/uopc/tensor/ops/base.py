@@ -12,10 +12,11 @@ the tensors beside it; `Scalar` names another. A number that shapes the graph is
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from uopc.ir import DType, Number, Shape, UOp
+from uopc.ir import DType, Number, Shape
+from uopc.tensor.lazy.operations import Function
 
 
 class Scalar(NamedTuple):
@@ -26,7 +27,6 @@ class Scalar(NamedTuple):
 
 
 Operand: TypeAlias = "TensorBase | Number | Scalar"
-Function: TypeAlias = Callable[..., UOp]
 
 
 class TensorBase:

@@ -9,10 +9,10 @@ from typing import Any
 from uopc.ir import UOp
 from uopc.ir.abi import Buffer, Device, Executable
 from uopc.lower import Options
+from uopc.tensor.context import hooks
 from uopc.tensor.lazy.values import LOCK
 from uopc.tensor.plans.programs import context, program_for
 from uopc.tensor.plans.search import choose
-from uopc.tensor.ranks import host_turn
 
 
 class Build:
@@ -24,7 +24,7 @@ class Build:
     def __init__(
         self, graph: UOp, device: Device, options: Options, donated: frozenset[int]
     ) -> None:
-        with host_turn(alone=False):
+        with hooks.ranks.host_turn(alone=False):
             self.program, self.recalled = program_for(graph, device, options, donated)
             self._executable = device.load(self.program)
         self.compiled = self._executable.compiled
@@ -34,7 +34,7 @@ class Build:
     def executable(self, inputs: Sequence[Buffer], numbers: Sequence[Any]) -> Executable:
         """What to run on these arguments, which it leaves as they are. A check may fail here."""
         if self._unsearched is not None:
-            with LOCK, host_turn(alone=True):
+            with LOCK, hooks.ranks.host_turn(alone=True):
                 self._search(inputs, numbers)
         return self._executable
 

@@ -15,15 +15,13 @@ from typing import Any, Final
 from uopc.ir import Ops, UOp, sink
 from uopc.ir.abi import Buffer, Kernel
 from uopc.lower import Options
+from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
-from uopc.tensor.debug.recompiles import plan_difference
-from uopc.tensor.debug.watching import run_watched
 from uopc.tensor.devices.registry import open_device
-from uopc.tensor.lazy.graph import Graph, number_kinds, plan_nodes
+from uopc.tensor.lazy.graph import Graph, number_kinds, plan_nodes, slots_read
 from uopc.tensor.lazy.values import KEY, LOCK
 from uopc.tensor.plans.builds import Build
 from uopc.tensor.plans.runs import Compilation, Recipe, Run
-from uopc.tensor.stages import Stages, sums_over_ranks
 
 # A program uses a handful of plans. This leaves room for many shapes, in some tens of megabytes.
 MAX_PLANS: Final = 256
@@ -48,7 +46,8 @@ class Plan:
         reason: str,
     ) -> None:
         started = time.perf_counter()
-        made = plan_nodes(tuple(graph.entries), constants)
+        entries = tuple(graph.entries)
+        made = plan_nodes(entries, constants)
         results = [made[root] for root in graph.roots]
         # Equal results share a buffer, and so does a result that is an input in another shape.
         copies = {node: _input_slot(node) for node in results}
@@ -58,19 +57,18 @@ class Plan:
         self._places = [places[node] for node in results]
         self._constants = constants
         self._device = open_device(device)
-        self._build: Build | Stages | None = None
+        self._build: Build | None = None
         self._outputs: list[tuple[int, int | None]] = []
         self._compilation: Compilation | None = None
         if computed:
             chosen, whole = current(), sink(*computed)
             nodes = whole.toposort(enter_calls=False)
-            read = {node.arg.slot for node in nodes if node.op is Ops.BUFFER}
-            free = (donated & read).difference(copies.values())
+            free = (donated & slots_read(nodes)).difference(copies.values())
             options = Options(opt=chosen.opt, fuse_reduce=chosen.fuse_reduce)
-            builder = Stages if sums_over_ranks(nodes) else Build
+            builder = hooks.ranks.staged if hooks.ranks.are_summed(nodes) else Build
             self._build = built = builder(whole, self._device, options, free)
             self._outputs = [(out.layout.nbytes, out.reuses) for out in built.program.outputs]
-            self._recipe = Recipe(constants, list(computed.values()), options, free)
+            self._recipe = Recipe(entries, constants, list(computed.values()), options, free)
             seconds, recalled = time.perf_counter() - started, built.recalled and not built.compiled
             self._compilation = Compilation(started, seconds, recalled, reason)
         self._overwritten = [slot for _, slot in self._outputs if slot is not None]
@@ -109,7 +107,7 @@ class Plan:
             elif (chosen := current()).watched:
                 loaded = (self._device, built.executable(inputs, numbers), built.program)
                 run = Run(graph, self._recipe, *loaded, inputs, outputs, numbers, self._compilation)
-                run_watched(run, chosen, finished)
+                hooks.debugger.run(run, chosen, finished)
             else:
                 built.executable(inputs, numbers).run(inputs, outputs, numbers, finished)
             if changes:
@@ -143,7 +141,8 @@ def plan_for(graph: Graph, device: str, donated: frozenset[int] = frozenset()) -
     with LOCK:
         if (known := _PLANS.get(key)) is not None:
             _PLANS.move_to_end(key)
-        reason = plan_difference(key, reversed(_PLANS)) if chosen.watched and not known else ""
+        is_asked = chosen.watched and known is None
+        reason = hooks.debugger.why_new(key, reversed(_PLANS)) if is_asked else ""
     if known is None:
         kinds = number_kinds(key[0])
         constants = {slot: numbers[slot] for slot, kind in enumerate(kinds) if kind is not KEY}

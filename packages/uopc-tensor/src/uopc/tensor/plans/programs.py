@@ -9,12 +9,13 @@ import hashlib
 import os
 import pickle
 import sys
+from collections.abc import Sequence
 from functools import cache
 
 import uopc.ir
 import uopc.lower
 from uopc.ir import UOp
-from uopc.ir.abi import Device, Program
+from uopc.ir.abi import Device, Kernel, Program
 from uopc.ir.abi.storage import digest
 from uopc.lower import Measure, Options
 from uopc.tensor.context.config import current
@@ -47,6 +48,13 @@ def context(device: Device, options: Options) -> str:
     compiler = (chosen.cc, chosen.cflags, chosen.inherited_cflags)
     timed = (*compiler, chosen.search_seconds) if options.opt == 2 else ()
     return repr((_compiler_version(), _float_mode(), device.target, options, *timed))
+
+
+def source_of(kernels: Sequence[Kernel]) -> str:
+    """One file that defines each distinct kernel."""
+    shared = {part: None for kernel in kernels for part in kernel.declarations}
+    sources = {kernel.symbol: kernel.src for kernel in kernels}
+    return "\n".join([*shared, *sources.values()])
 
 
 def _float_mode() -> tuple[bool, ...]:

@@ -6,14 +6,12 @@ reach the old ones, the plan gets a copy to overwrite, so it is the same plan ei
 
 from __future__ import annotations
 
-import itertools
-import sys
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
 from uopc.ir.abi import CHECK_ERRORS
+from uopc.tensor.lazy import ownership
 from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.handle import ASSIGNED, Handle, assign, undo_assign
 from uopc.tensor.lazy.history import watch
@@ -21,14 +19,6 @@ from uopc.tensor.lazy.values import ASSIGN, DERIVED, LOCK, Same, Value
 from uopc.tensor.plans.cache import commit, plan_for
 
 _FAILED_CHECKS: Final[tuple[type[Exception], ...]] = (*CHECK_ERRORS.values(), FloatingPointError)
-
-
-def references(objects: Sequence[object]) -> list[int]:
-    """Each object's reference count. Subtract `ALONE` for those besides the one in `objects`."""
-    return list(map(sys.getrefcount, objects))
-
-
-ALONE: Final = references([object()])[0]
 
 
 def realize(handles: Iterable[Handle], updates: Sequence[tuple[Handle, Value]] = ()) -> None:
@@ -175,11 +165,9 @@ def _run(graph: Graph, device: str) -> None:
             if order[at].role == DERIVED:
                 watch(order[at])
         if plan._overwritten:
-            counts, reachable = references(inputs), _reachable_afterwards(order, results)
-            for slot in plan._overwritten:
-                # Its value holds each buffer once.
-                if counts[slot] > ALONE + 1 or id(order[graph.inputs[slot]]) in reachable:
-                    inputs[slot] = inputs[slot].copy()
+            finished = [at for at in results if not _keeps_history(order[at])]
+            visible = ownership.visible_inputs(graph, finished)
+            ownership.copy_shared(inputs, plan._overwritten, visible)
         outputs = plan._allocate(inputs)
         changes: list[tuple[object, str, Any]] = []
         for at, place in results.items():
@@ -222,23 +210,3 @@ def _replaced_inputs(graph: Graph) -> frozenset[int]:
     if not replaced:
         return frozenset()
     return frozenset([slot for slot, at in enumerate(graph.inputs) if at in replaced])
-
-
-def _reachable_afterwards(order: list[Value], results: Iterable[int]) -> set[int]:
-    """The ids of the values that something could still read once the results have their data.
-
-    A value with more references than edges in the graph is held from outside it, and so is all that
-    it would be computed from. A stray reference can only cause a needless copy.
-    """
-    counts = references(order)
-    sources = itertools.chain.from_iterable([node.sources for node in order if node.data is None])
-    edges = Counter(map(id, sources))
-    cut = {id(order[at]) for at in results if not _keeps_history(order[at])}
-    stack = [node for node, count in zip(order, counts) if count - edges[id(node)] > ALONE]
-    reachable = set()
-    while stack:
-        if id(node := stack.pop()) not in reachable:
-            reachable.add(id(node))
-            if node.data is None and id(node) not in cut:
-                stack += node.sources
-    return reachable

@@ -1,24 +1,33 @@
-"""One run of a plan, as a watcher sees it, and trials of it that change nothing."""
+"""One run of a plan, as the debugger is shown it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
+from uopc.ir import UOp, sink
 from uopc.ir.abi import Buffer, Device, Executable, Program
 from uopc.lower import Options
-from uopc.tensor.lazy.graph import Graph
-
-_WARM_RUNS: Final = 5
+from uopc.tensor.lazy.graph import Entries, Graph, plan_nodes
 
 
 class Recipe(NamedTuple):
-    """What, with a graph's entries, makes its program. `outputs` are positions among them."""
+    """What makes a plan's program. `outputs` are positions among the `entries`."""
 
+    entries: Entries
     constants: dict[int, Any]
     outputs: list[int]
     options: Options
     donated: frozenset[int]
+
+    def nodes(self) -> list[UOp]:
+        """The UOp of each entry."""
+        return plan_nodes(self.entries, self.constants)
+
+    def graph(self) -> UOp:
+        """What is lowered."""
+        nodes = self.nodes()
+        return sink(*[nodes[at] for at in self.outputs])
 
 
 class Compilation(NamedTuple):
@@ -46,27 +55,3 @@ class Run(NamedTuple):
     outputs: Sequence[Buffer]
     numbers: Sequence[Any]
     compilation: Compilation | None
-
-
-class Trial:
-    """Repeats a run in memory of its own. It must be made before the run overwrites any input."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        outputs = run.program.outputs
-        self._kept = {
-            x.reuses: run.inputs[x.reuses].copy() for x in outputs if x.reuses is not None
-        }
-        self.outputs = [run.device.allocate(x.layout.nbytes * (x.reuses is None)) for x in outputs]
-
-    def run(self) -> list[float]:
-        """Fill `outputs`, and return each kernel's time."""
-        run, inputs = self._run, list(self._run.inputs)
-        for place, output in enumerate(run.program.outputs):
-            if output.reuses is not None:
-                self.outputs[place] = inputs[output.reuses] = self._kept[output.reuses].copy()
-        return run.executable.profile(inputs, self.outputs, run.numbers)
-
-    def best_seconds(self) -> list[float]:
-        """Each kernel's best time in a few runs."""
-        return [min(seconds) for seconds in zip(*[self.run() for _ in range(_WARM_RUNS)])]

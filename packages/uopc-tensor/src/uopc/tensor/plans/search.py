@@ -16,8 +16,7 @@ from typing import Any, Final
 
 from uopc.ir.abi import Buffer, CompileError, Device, Program
 from uopc.ir.abi.storage import digest
-from uopc.tensor.context.config import current
-from uopc.tensor.debug import reports
+from uopc.tensor.context.config import current, say
 from uopc.tensor.plans.rehearsal import Rehearsal
 
 _MARGIN: Final = 0.97  # A winner takes at most this share of the default's time,
@@ -139,7 +138,7 @@ class _Search:
         if current().debug:
             tried = sum(len(each.seen) for each in contests.values())
             gains = [f"{symbol} {1 / ratio:.2f}x" for symbol, ratio in ratios.items()]
-            reports.say(
+            say(
                 f"searched {tried} schedules in {monotonic() - self._started:.1f} s; "
                 f"faster: {', '.join(gains) or 'none'}"
             )
@@ -162,7 +161,7 @@ class _Search:
         for symbol in sorted(refused):
             del batch[symbol]
             if current().debug:
-                reports.say(f"a schedule for {symbol} did not give the default's result")
+                say(f"a schedule for {symbol} did not give the default's result")
         turns = self._race(batch, _TRYING_TURNS) if batch else []
         for symbol in batch:
             contest, ratio = contests[symbol], statistics.median(turn[symbol] for turn in turns)

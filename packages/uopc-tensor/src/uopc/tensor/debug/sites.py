@@ -23,6 +23,8 @@ _WRAPPERS: Final = ("uopc.tensor.debug.", "uopc.tensor.jit.", "uopc.onnx.", "con
 # The node of an imported graph that is being built. All have one Python line, so it names them.
 NODE: Final = ContextVar("NODE", default="")
 
+_Shares = Callable[[], Sequence[tuple[UOp, int]]]
+
 
 class Site(NamedTuple):
     """What a line of the user's code called. With no `file`, the line is not known."""
@@ -42,19 +44,20 @@ class Site(NamedTuple):
 
 
 class Note(NamedTuple):
-    """A value's site. That of `backward` can also list its shares, with the site of each.
+    """A value's site. That of `backward` also has the `forward` sites, and can list its shares.
 
-    A share is a node over the PARAMs of the value's operation.
+    A share is a node over the PARAMs of the value's operation, with a position in `forward`.
     """
 
     site: Site
-    shares: Callable[[], Sequence[tuple[UOp, Site]]] | None = None
+    forward: Sequence[Site] = ()
+    shares: _Shares = list
 
 
 _NOTES: Final[weakref.WeakKeyDictionary[Value, Note]] = weakref.WeakKeyDictionary()
 
 
-def note(value: Value, shares: Callable[[], Sequence[tuple[UOp, Site]]] | None = None) -> None:
+def note(value: Value, forward: Iterable[Value] = (), shares: _Shares = list) -> None:
     """Remember that the user's code is making this value now."""
     frame: FrameType | None = sys._getframe(1)
     called = ""
@@ -65,7 +68,9 @@ def note(value: Value, shares: Callable[[], Sequence[tuple[UOp, Site]]] | None =
             called = name.removesuffix(".__call__") if is_layer else frame.f_code.co_name.strip("_")
         frame = frame.f_back
     place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
-    _NOTES[value] = Note(Site(NODE.get() or called, *place), shares)
+    _NOTES[value] = Note(
+        Site(NODE.get() or called, *place), [x.site for x in notes(forward)], shares
+    )
 
 
 def notes(values: Iterable[Value]) -> list[Note]:
@@ -89,10 +94,10 @@ def attribute(entries: Entries, known: Sequence[Note], nodes: Sequence[UOp]) -> 
     seen = set(sink(*inputs).toposort())
     sites: dict[UOp, Site] = {}
     results: dict[UOp, None] = {}
-    for entry, (site, shares), node in zip(entries, known, nodes, strict=True):
+    for entry, (site, forward, shares), node in zip(entries, known, nodes, strict=True):
         if isinstance(entry, Kind) or not isinstance(entry[0], Operation):
             continue
-        parts = list(shares()) if shares else []
+        parts = [(share, forward[at]._replace(gradient=True)) for share, at in shares()]
         if parts:
             whole = Operation("shares", sink(*[share for share, _ in parts]), "")
             built = whole.apply([nodes[at] for at in entry[1:]]).src

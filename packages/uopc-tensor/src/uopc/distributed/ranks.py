@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import fcntl
 import importlib
 import math
 import os
@@ -19,14 +18,14 @@ import tempfile
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Final, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from uopc.tensor import launchers
+from uopc.distributed import launchers
 from uopc.tensor.devices.registry import default_threads, open_device
 from uopc.tensor.random.counter import COUNTER, STATES
 
@@ -229,27 +228,7 @@ def _flush() -> None:
 
 def report_failure(report: Callable[[str], object]) -> None:
     """Call `report` with this rank's name, or with "" outside a job, and end the job."""
-    if _JOINED and (job := _JOINED[0]):
+    if job := joined():
         job.fail(report)
     else:
         report("")
-
-
-@contextlib.contextmanager
-def host_turn(*, alone: bool) -> Iterator[None]:
-    """A block for work whose result goes into the disk cache, so that one rank of a host does it.
-
-    The others wait for that rank, and then go together, unless each must be `alone`.
-    """
-    if not _JOINED or (job := _JOINED[0]) is None or job.host_lock is None:
-        yield
-        return
-    try:
-        try:
-            fcntl.flock(job.host_lock, fcntl.LOCK_EX | (0 if alone else fcntl.LOCK_NB))
-        except BlockingIOError:
-            fcntl.flock(job.host_lock, fcntl.LOCK_SH)
-            fcntl.flock(job.host_lock, fcntl.LOCK_UN)
-        yield
-    finally:
-        fcntl.flock(job.host_lock, fcntl.LOCK_UN)

@@ -13,13 +13,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Final, NamedTuple
 
+from uopc.distributed.ranks import world
 from uopc.ir import Ops, UOp, sink
 from uopc.ir.abi import Buffer, Device, Executable, Kernel, Number, Output
 from uopc.lower import Options
 from uopc.tensor.lazy.arrays import STORED_AS
+from uopc.tensor.lazy.graph import slots_read
 from uopc.tensor.lazy.values import LOCK
 from uopc.tensor.plans.builds import Build
-from uopc.tensor.ranks import world
 
 _MARK: Final = "sum_over_ranks_"
 
@@ -52,14 +53,14 @@ class Stages:
         self, graph: UOp, device: Device, options: Options, donated: frozenset[int]
     ) -> None:
         self._device, self._stages = device, list[_Stage]()
-        self._slots = slot = 1 + max(_slots_read(graph), default=-1)
+        self._slots = slot = 1 + max(slots_read(graph.toposort(enter_calls=False)), default=-1)
         left = dict(enumerate(graph.src))
         while left:
             sums, waiting = _first_sums(sink(*left.values()))
             ready = {at: node for at, node in left.items() if node not in waiting}
             made = [*sums, *ready.values()]
             whole = sink(*[node.src[1] for node in sums], *ready.values())
-            free = frozenset() if sums else donated & _slots_read(whole)
+            free = frozenset() if sums else donated & slots_read(whole.toposort(enter_calls=False))
             results = [next((at for at in left if left[at] is node), None) for node in sums]
             results += ready
             self._stages.append(_Stage(Build(whole, device, options, free), sums, results))
@@ -128,10 +129,6 @@ class Stages:
         if finished is not None:
             finished[0] = 1
         return seconds
-
-
-def _slots_read(graph: UOp) -> frozenset[int]:
-    return frozenset(x.arg.slot for x in graph.toposort(enter_calls=False) if x.op is Ops.BUFFER)
 
 
 def _first_sums(graph: UOp) -> tuple[list[UOp], set[UOp]]:

@@ -1,0 +1,93 @@
+"""Whether anything else can see an object, and so whether a run may update it in place.
+
+A buffer is owned by a value, and a value by a tensor and by the values computed from it. An owner
+can go away at any moment, and only a finalizer on every tensor and value could record that, at a
+cost to every operation. Python already counts owners, so this module alone reads its counts. A
+stray reference can only cause a needless copy. Callers hold `LOCK`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, Final
+
+from uopc.tensor.lazy.graph import Graph
+from uopc.tensor.lazy.values import Value
+
+
+def _counts(objects: Sequence[object]) -> list[int]:
+    return list(map(sys.getrefcount, objects))
+
+
+_UNOWNED: Final = _counts([object()])[0]  # The count of an object that only the list holds.
+
+
+def copy_shared(buffers: list[Any], slots: Iterable[int], visible: Container[int]) -> None:
+    """Make these slots safe to overwrite: copy a buffer if its value is visible, or not alone."""
+    counts = _counts(buffers)
+    for slot in slots:
+        if slot in visible or counts[slot] > _UNOWNED + 1:
+            buffers[slot] = buffers[slot].copy()
+
+
+def visible_values(values: Sequence[Value]) -> set[int]:
+    """The positions of the values that have another owner besides their tensor."""
+    return {at for at, count in enumerate(_counts(values)) if count > _UNOWNED + 1}
+
+
+def visible_inputs(graph: Graph, finished: Iterable[int]) -> set[int]:
+    """The slots of the inputs that can still be read once the `finished` nodes drop their sources.
+
+    A value with more owners than edges in the graph is held from outside it, and so is all that it
+    would be computed from.
+    """
+    order = graph.order
+    counts = _counts(order)
+    sources = itertools.chain.from_iterable([node.sources for node in order if node.data is None])
+    edges, cut = Counter(map(id, sources)), {id(order[at]) for at in finished}
+    stack = [node for node, count in zip(order, counts) if count - edges[id(node)] > _UNOWNED]
+    visible = set()
+    while stack:
+        if id(node := stack.pop()) not in visible:
+            visible.add(id(node))
+            if node.data is None and id(node) not in cut:
+                stack += node.sources
+    return {slot for slot, at in enumerate(graph.inputs) if id(order[at]) in visible}
+
+
+class Owners:
+    """How many owners each object in a list should have, besides that list."""
+
+    def __init__(self, counts: Iterable[int]) -> None:
+        self._counts = [_UNOWNED + count for count in counts]
+
+    def are_all(self, objects: Sequence[object]) -> bool:
+        """Whether nothing else can see any of the objects."""
+        return list(map(sys.getrefcount, objects)) == self._counts
+
+
+class _Probe:
+    """It counts `self` as a method that calls `is_temporary` does."""
+
+    def count(self) -> int:
+        return _count(self)
+
+
+def _count(receiver: object) -> int:
+    return sys.getrefcount(receiver)
+
+
+def _count_if_named() -> int:
+    probe = _Probe()
+    return probe.count()
+
+
+_NAMED: Final = _count_if_named()
+
+
+def is_temporary(receiver: object) -> bool:
+    """Whether a method's `self` has no name in its caller, as in `x[0].assign(v)`."""
+    return sys.getrefcount(receiver) < _NAMED
