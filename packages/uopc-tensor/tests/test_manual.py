@@ -21,6 +21,8 @@ from uopc.tensor.plans import cache
 
 ROOT = Path(__file__).resolve().parents[3]
 FENCED = re.compile(r"^```([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# In backquotes: any Python file, and any path that starts at a package or at the top of the source.
+SOURCE_PATH = re.compile(r"`([\w/-]+\.py|(?:packages|ir|lower|runtime|tensor)/[\w./-]+)`")
 # What a page needs besides uopc-tensor.
 NEEDS = {
     "docs/checkpoints.md": "safetensors",
@@ -80,3 +82,15 @@ def test_every_link_between_pages_leads_somewhere():
         prose = re.sub(r"`[^`\n]*`", "", FENCED.sub("", page.read_text(encoding="utf-8")))
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.skipif(not PAGES, reason="the docs come only with a checkout")
+def test_every_source_file_that_a_page_names_exists():
+    """A page may leave out the start of a path, as in `lower/cpu/` or `dots.py`."""
+    patterns = ("*.py", "docs/*", "benchmarks/**/*", "packages/**/*")
+    known = "".join(f"{path.as_posix()}\n" for each in patterns for path in ROOT.glob(each))
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")):
+        prose = FENCED.sub("", page.read_text(encoding="utf-8"))
+        named = SOURCE_PATH.findall(prose)
+        missing = [name for name in named if f"/{name.rstrip('/')}\n" not in known]
+        assert missing == [], f"{page.relative_to(ROOT)} names files that do not exist"
