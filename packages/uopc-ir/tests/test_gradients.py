@@ -83,6 +83,7 @@ CASES = {
     "WHERE": (X < Y).where(X * Y, X - Y),
     "CAST": UOp(Ops.CAST, (X,), F64) * Y.cast(dtypes.i32).cast(F64),
     "DETACH": (X * X * Y).apply(Ops.DETACH, X.apply(Ops.POW, 2) * Y) * Y,
+    "DISTINCT": UOp(Ops.DISTINCT, (X,), 1) * UOp(Ops.DISTINCT, (Y.expand((2, 2, 3)),), 2).index(0),
     "CHECK": X.check(Y > 0, "positive") * Y,
     "views": X.permute((1, 0)).reshape((6, 1)).expand((6, 2)).flip([0]).shrink([(1, 5), (0, 2)]),
     "PAD": X.pad([(1, 0), (0, 2)]) * Y.pad([(0, 1), (1, 1)]),

@@ -244,8 +244,22 @@ def test_the_version_1_file_still_means_the_same():
     ]
 
 
+LATER_OPERATIONS = """
+    %memory = buffer 8 : dtype=u16
+    %first = index %memory, 0
+    %bits = load %first : shape=(8,)
+    %apart = distinct %bits : idx=3
+    %guard = guard false, true
+    %other = shuffle %guard, 4
+    %added = atomic_add 1.5
+    %left = ldmatrix %bits : kind=transposed
+    %product = mma %left, %bits, %added : kind=bf16
+    %all = sink %apart, %other, %product
+"""
+
+
 def test_every_operation_round_trips():
-    graph = parse(FIXTURE)
+    graph = sink(parse(FIXTURE), parse(LATER_OPERATIONS))
     assert {node.op for node in graph.toposort()} == set(Ops)
     for node in graph.toposort():
         assert parse(to_uir(node)) is node
@@ -302,6 +316,9 @@ def random_argument(rng, op, x):
         Ops.CHECK: lambda: ('a "b" # c', rng.choice(["value", "index", "division"])),
         Ops.CALL: lambda: (rng.choice(["f", "inf", "", "a b"]), rng.choice([None, None, 0])),
         Ops.LOAD: lambda: rng.choice([None, 1, 2]),
+        Ops.DISTINCT: lambda: rng.randrange(3),
+        Ops.LDMATRIX: lambda: rng.choice(["plain", "transposed"]),
+        Ops.MMA: lambda: rng.choice(["f16", "bf16"]),
         Ops.RANGE: lambda: (rng.randrange(3), AxisType.LOOP),
     }.get(op, lambda: None)()
 

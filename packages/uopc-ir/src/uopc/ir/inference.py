@@ -254,6 +254,12 @@ def _view(op: Ops, src: Sources, arg: Any) -> Inferred:
     return src[0].dtype, shape, src[0].addrspace, arg
 
 
+@_rule(Ops.DISTINCT)
+def _distinct(op: Ops, src: Sources, arg: Any) -> Inferred:
+    _values(op, src, 1, 1)
+    return src[0].dtype, src[0].shape, src[0].addrspace, _integer(op, arg)
+
+
 @_rule(Ops.SHRINK, Ops.PAD)
 def _resize(op: Ops, src: Sources, arg: Any) -> Inferred:
     _values(op, src, 1, 1)
@@ -439,6 +445,19 @@ def _prefetch(op: Ops, src: Sources, arg: Any) -> Inferred:
     if memory.addrspace is None or len(memory.shape) != 1 or not index.dtype.is_int or index.shape:
         raise _error(op, f"needs flat memory and an integer scalar, got {_types(src)}")
     return _VOID, (), None, None
+
+
+@_rule(Ops.GUARD, Ops.SHUFFLE, Ops.ATOMIC_ADD, Ops.LDMATRIX, Ops.MMA)
+def _instruction(op: Ops, src: Sources, arg: Any) -> Inferred:
+    count = {Ops.GUARD: 2, Ops.SHUFFLE: 2, Ops.MMA: 3}.get(op, 1)
+    kinds = {Ops.LDMATRIX: ("plain", "transposed"), Ops.MMA: ("f16", "bf16")}.get(op, (None,))
+    _values(op, src, count, count)
+    if arg not in kinds:
+        raise _error(op, f"the argument must be {' or '.join(map(repr, kinds))}, got {arg!r}")
+    if op is Ops.GUARD and any(x.dtype is not dtypes.bool or x.shape for x in src):
+        raise _error(op, f"needs two bool scalars, got {_types(src)}")
+    like = src[-1 if op is Ops.MMA else 0]
+    return like.dtype, like.shape, None, arg
 
 
 @_rule(Ops.AFTER)

@@ -77,6 +77,7 @@ class Ops(_Named):
     PAD = auto()  # (x), (before, after) for each axis; fills with zeros
     FLIP = auto()  # (x), the axes to reverse, ascending
     WINDOW = auto()  # (x), WindowArg
+    DISTINCT = auto()  # (x), a number: is x, but what is computed from it is shared with no other
     STACK = auto()  # (*parts): a new leading axis
     CAT = auto()  # (*parts), the axis to join them along
     INDEX = auto()  # (x, *indices): pops an axis per index; shaped indices, all alike, gather
@@ -103,6 +104,13 @@ class Ops(_Named):
     END = auto()  # (effect, *ranges): the effect for every value of the ranges
     BARRIER = auto()  # (*effects): every thread of the block has done them
     PREFETCH = auto()  # (memory, index): a hint that the element is needed soon, if there is one
+    GUARD = auto()  # (fine, used), bools: is `fine`. If only `used`, an index is out of range
+
+    # What lowering makes for one thread of a GPU.
+    SHUFFLE = auto()  # (x, n): the x of the thread in this warp whose number is this one's XOR n
+    ATOMIC_ADD = auto()  # (x): as the value of a STORE, makes it add x to the element atomically
+    LDMATRIX = auto()  # (load of a row), "plain" or "transposed": a part of four 8 × 8 matrices
+    MMA = auto()  # (a, b, c), "f16" or "bf16": a WMMA of fragments, given the bits of a and b
 
 
 class AddrSpace(_Named):
@@ -224,10 +232,15 @@ TRANSCENDENTAL: Final = frozenset(
 )
 ELEMENTWISE: Final = frozenset(op for op in Ops if Ops.ADD.value <= op.value <= Ops.ERF.value)
 # The index maps of one source that give each element a place in it. A view of memory is memory.
-VIEWS: Final = frozenset({Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.SHRINK, Ops.FLIP, Ops.WINDOW})
+VIEWS: Final = frozenset(
+    {Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.SHRINK, Ops.FLIP, Ops.WINDOW, Ops.DISTINCT}
+)
 # The views that show every element of their source exactly once.
-REARRANGEMENTS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE})
+REARRANGEMENTS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE, Ops.DISTINCT})
+# What only the program of one thread of a GPU has.
+THREAD_OPS: Final = frozenset({Ops.SHUFFLE, Ops.ATOMIC_ADD, Ops.LDMATRIX, Ops.MMA})
 # What only a loop program has.
 LOOP_OPS: Final = frozenset(
     {Ops.RANGE, Ops.END, Ops.ALLOC, Ops.LOAD, Ops.STORE, Ops.AFTER, Ops.BARRIER, Ops.PREFETCH}
+    | {Ops.GUARD, *THREAD_OPS}
 )

@@ -17,7 +17,7 @@ from uopc.ir.dtype import convert, dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.folding import fold
 from uopc.ir.node import UOp
-from uopc.ir.ops import CHECK_ERRORS, ELEMENTWISE, VIEWS, Ops, Shape
+from uopc.ir.ops import CHECK_ERRORS, ELEMENTWISE, THREAD_OPS, VIEWS, Ops, Shape
 from uopc.ir.rewrite.calls import inline
 from uopc.ir.rewrite.engine import PatternMatcher, Trace, graph_rewrite
 from uopc.ir.rewrite.pattern import UPat
@@ -153,7 +153,7 @@ def count_up(x: UOp) -> UOp:
 
 
 def regroup_elements(x: UOp) -> UOp:
-    """RESHAPE and STAGE keep the elements in their order."""
+    """RESHAPE, DISTINCT and STAGE keep the elements in their order."""
     return _literal(x, _elements(x.src[0]))
 
 
@@ -233,8 +233,8 @@ _RULES: Final = PatternMatcher(
     [
         (UPat(ELEMENTWISE, name="x"), fold_elements),
         (UPat(Ops.ARANGE, name="x"), count_up),
-        (UPat((Ops.RESHAPE, Ops.STAGE), name="x"), regroup_elements),
-        (UPat(VIEWS - {Ops.RESHAPE} | {Ops.PAD}, name="x"), move_elements),
+        (UPat((Ops.RESHAPE, Ops.DISTINCT, Ops.STAGE), name="x"), regroup_elements),
+        (UPat(VIEWS - {Ops.RESHAPE, Ops.DISTINCT} | {Ops.PAD}, name="x"), move_elements),
         (UPat(Ops.CAT, name="x"), join_parts),
         (UPat(Ops.INDEX, name="x"), gather_elements),
         (UPat(Ops.SCATTER, name="x"), scatter_elements),
@@ -244,6 +244,7 @@ _RULES: Final = PatternMatcher(
         (UPat(Ops.CHECK, name="x"), pass_check),
         (UPat((Ops.PARAM, Ops.VAR, Ops.BUFFER), name="x"), _refuse_input),
         (UPat((Ops.ALLOC, Ops.RANGE, Ops.END, Ops.BARRIER, Ops.CALL), name="x"), _refuse_loops),
+        (UPat(THREAD_OPS | {Ops.GUARD}, name="x"), _refuse_loops),
         (UPat(Ops.CALL, name="call"), inline),
     ]
 )

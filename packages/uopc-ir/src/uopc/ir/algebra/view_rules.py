@@ -64,8 +64,8 @@ def index_arange(positions: UOp, i: UOp, index: UOp) -> UOp | None:
 VIEW_RULES = PatternMatcher(
     [
         (UPat(VIEWS | {Ops.PAD, Ops.INDEX}, name="view"), view_constant),
-        (UPat(VIEWS | {Ops.PAD}, name="view"), drop_idle_view),
-        (UPat(VIEWS - {Ops.WINDOW} | {Ops.PAD}, name="outer"), merge_views),
+        (UPat(VIEWS - {Ops.DISTINCT} | {Ops.PAD}, name="view"), drop_idle_view),
+        (UPat(VIEWS - {Ops.WINDOW, Ops.DISTINCT} | {Ops.PAD}, name="outer"), merge_views),
         (UPat(Ops.INDEX, name="index"), index_stack),
         (
             UPat(Ops.INDEX, src=(UPat(Ops.ARANGE, name="positions"), UPat.var("i")), name="index"),

@@ -82,6 +82,7 @@ _OF_ONE_SOURCE: Final[dict[Ops, Callable[[UOp, UOp, UOp], UOp]]] = {
     Ops.FLIP: lambda y, g, x: g.flip(y.arg),
     Ops.WINDOW: lambda y, g, x: UOp(Ops.UNWINDOW, (g,), y.arg._replace(size=x.shape[y.arg.axis])),
     Ops.UNWINDOW: lambda y, g, x: UOp(Ops.WINDOW, (g,), y.arg._replace(size=x.shape[-1])),
+    Ops.DISTINCT: lambda y, g, x: g,
     Ops.STAGE: lambda y, g, x: g,
     Ops.CHECK: lambda y, g, x: y.replace(src=(g, y.src[1])),
 }

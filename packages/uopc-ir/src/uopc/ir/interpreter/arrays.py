@@ -73,6 +73,7 @@ VIEW_FUNCTIONS: Final[dict[Ops, Callable[[Array, UOp], Array]]] = {
     Ops.SHRINK: lambda x, node: x[tuple(slice(*span) for span in node.arg)],
     Ops.FLIP: lambda x, node: np.flip(x, node.arg),
     Ops.WINDOW: _window,
+    Ops.DISTINCT: lambda x, node: x,
 }
 
 

@@ -21,7 +21,7 @@ from uopc.ir.interpreter.arithmetic import NUMPY_TYPES, Array, elementwise, narr
 from uopc.ir.interpreter.memory import Memory, scratch
 from uopc.ir.interpreter.order import Nest, Order
 from uopc.ir.node import UOp
-from uopc.ir.ops import CHECK_ERRORS, ELEMENTWISE, VIEWS, Ops
+from uopc.ir.ops import CHECK_ERRORS, ELEMENTWISE, THREAD_OPS, VIEWS, Ops
 
 Values = dict[UOp, Any]
 Task = Generator["Task", Any, Any]
@@ -156,6 +156,10 @@ def _pure_step(node: UOp, in_loops: bool) -> Callable[..., Any]:
         return lambda x: arrays.force(arrays.view(node, x)) if small else arrays.view(node, x)
     if op is Ops.REDUCE:
         return lambda x: arrays.reduce(x, node.arg.op, node.arg.pop, node.dtype)
+    if op is Ops.GUARD:
+        return _guard
+    if op in THREAD_OPS:
+        raise UOpError(f"interpret: {op.name} belongs to one thread of a GPU; use an earlier stage")
     function = _check if op is Ops.CHECK else arrays.ARRAY_FUNCTIONS[op]
     return lambda *operands: function(node, *map(arrays.force, operands))
 
@@ -171,6 +175,12 @@ def _check(node: UOp, x: Array, ok: Array) -> Array:
     if not ok.all():
         raise CHECK_ERRORS[node.arg.kind](node.arg.message)
     return x
+
+
+def _guard(fine: Array, used: Array) -> Array:
+    if used and not fine:
+        raise IndexError("an index is out of range")
+    return fine
 
 
 class _Machine:

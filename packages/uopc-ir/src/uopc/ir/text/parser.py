@@ -44,6 +44,9 @@ _KEYS: Final = {
     Ops.BUFFER: ("slot", "space"),
     Ops.ALLOC: ("slot", "space"),
     Ops.RANGE: ("idx", "kind"),
+    Ops.DISTINCT: ("idx",),
+    Ops.LDMATRIX: ("kind",),
+    Ops.MMA: ("kind",),
 }
 # The operations whose last operand is a tuple, and what it holds.
 TUPLE_ARGUMENTS: Final = {
@@ -239,6 +242,10 @@ class _Reader:
         if op is Ops.RANGE:
             kind = _choice(statement, "kind", _KINDS) or AxisType.LOOP
             return self._number(statement, op, "idx"), kind
+        if op is Ops.DISTINCT:
+            return self._number(statement, op, "idx")
+        if op in (Ops.LDMATRIX, Ops.MMA):
+            return _value(statement, "kind", str)
         if op is Ops.LOAD and src and not src[0].shape:
             return next(iter(_value(statement, "shape", tuple, ())), None)
         return _choice(statement, "op", _COMBINERS)

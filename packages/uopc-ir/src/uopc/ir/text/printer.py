@@ -111,6 +111,10 @@ def _argument(node: UOp) -> tuple[list[object], dict[str, object]]:
             return [], {"shape": node.shape}
         case Ops.RANGE:
             return [], {"idx": arg.idx, "kind": arg.kind.name.lower()}
+        case Ops.DISTINCT:
+            return [], {"idx": arg}
+        case Ops.LDMATRIX | Ops.MMA:
+            return [], {"kind": arg}
         case Ops.CAST | Ops.BITCAST:
             return [], {"dtype": dtype}
     raise UOpError(f"to_uir: the format has no spelling for the argument of {node!r}")

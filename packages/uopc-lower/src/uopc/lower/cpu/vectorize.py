@@ -12,7 +12,7 @@ from uopc.ir import ELEMENTWISE, AddrSpace, AxisType, Ops, UOp, UOpError, conver
 from uopc.ir.analysis import Linear, open_ranges
 from uopc.lower.costs import is_narrow
 from uopc.lower.emit.vectors import broadcast_scalar, shuffle
-from uopc.lower.loops.guards import in_all_lanes, is_check
+from uopc.lower.loops.guards import in_all_lanes
 from uopc.lower.loops.indices import (
     INDEX,
     TRUE,
@@ -110,9 +110,9 @@ class _Lanes:
             return node  # Its LOAD or STORE takes it apart.
         if op in (Ops.LOAD, Ops.STORE) and node.src[0].op is Ops.INDEX:
             return self.access(node, lane)
-        if is_check(node):  # If one lane is out of range, none is accessed.
-            body, fine, used = node.src
-            return node.replace(src=(body, in_all_lanes(self.new[fine]), self.new[used]))
+        if op is Ops.GUARD:  # If one lane is out of range, none is accessed.
+            fine, used = node.src
+            return node.replace(src=(in_all_lanes(self.new[fine]), self.new[used]))
         if op not in ELEMENTWISE or node.shape:
             raise UOpError(f"lower: a {op.name} cannot depend on a VECTOR range")
         if op is Ops.CMPLT and (count := self.lanes_below(node, lane)) is not None:

@@ -18,7 +18,7 @@ from uopc.ir.analysis import memory_root, uniform_value
 from uopc.lower.emit.expressions import SUM, Code, expression, lanes_of, operands
 from uopc.lower.emit.intrinsics import Intrinsics
 from uopc.lower.emit.linearize import EFFECTS, Order, linearize
-from uopc.lower.loops.guards import FLAG_SLOT, is_check
+from uopc.lower.loops.guards import FLAG_SLOT
 from uopc.lower.loops.indices import extent, is_sum
 
 _MAX_INLINED_TEXT: Final = 64
@@ -107,7 +107,7 @@ class Writer:
         """Name the BUFFERs in use, and return the declaration for each slot, in their order."""
         written = {memory_root(node) for node in self.nodes if node.op is Ops.STORE}
         used = [node for node in self.order.top if node.op is Ops.BUFFER]
-        checks = any(map(is_check, self.nodes))
+        checks = any(node.op is Ops.GUARD for node in self.nodes)
         declared = {FLAG_SLOT: f"{self.c.type(dtypes.u32)} *failed"} if checks else {}
         for position, buffer in enumerate(sorted(used, key=lambda x: x.arg.slot)):
             const, stem = ("", "out") if buffer in written else ("const ", "in")
@@ -164,10 +164,10 @@ class Writer:
             memory, index = self.codes[memory_root(node)], self.codes[node.src[1]]
             return Code(self.c.prefetch(memory.text, index.text))
         given = [self.codes[source] for source in operands(node)]
-        if node.op is not Ops.CALL:
+        if node.op not in (Ops.CALL, Ops.GUARD):
             return expression(node, given, self.c)
         texts = ", ".join(code.text for code in given)
-        if is_check(node):  # A statement of its own, which no condition around its use can skip.
+        if node.op is Ops.GUARD:  # A statement of its own, which no condition around it can skip.
             return self.named(node, Code(f"{self.c.checked()}({texts}, failed)"))
         language: Callable[[UOp, Target], Writer] = type(self)
         body = node.src[0]

@@ -176,7 +176,9 @@ def _unfolds_far(nodes: list[UOp]) -> bool:
     """
     ways, numbers, total = {nodes[-1]: {0}}, itertools.count(1), 0
     for node in reversed(nodes):
-        total += len(ways[node]) * (node.op not in (Ops.CONST, Ops.RESHAPE, Ops.EXPAND))
+        total += len(ways[node]) * (
+            node.op not in (Ops.CONST, Ops.RESHAPE, Ops.EXPAND, Ops.DISTINCT)
+        )
         if total > MAX_BODY_NODES:
             return True
         for source in node.src:

@@ -1,11 +1,11 @@
 """Turn a loop program into the program of one thread, and the size of the grid that runs it.
 
 GLOBAL and LOCAL ranges stop being loops, and become digits of the block's and the thread's numbers.
-What threads do together becomes a CALL of a primitive, whose body only gives its types:
+What threads do together becomes an instruction of each:
 
-- `STAGE(x, thread).index(thread ^ n)`, for n below 32, is a shuffle;
-- `m[i] = m[i] + x` is an atomic addition if `m` is AFTER a range whose passes run at once;
-- a WMMA is one instruction of a tensor core, and `load_matrices` fetches its fragments.
+- `STAGE(x, thread).index(thread ^ n)`, for n below 32, is a SHUFFLE;
+- `m[i] = m[i] + x` is an ATOMIC_ADD if `m` is AFTER a range whose passes run at once;
+- a WMMA is an MMA of a tensor core, and `load_matrices` fetches its fragments.
 """
 
 from __future__ import annotations
@@ -21,7 +21,6 @@ from uopc.lower.loops.indices import INDEX, TRUE, both, by_depth, extent, gate_o
 from uopc.lower.passes import Sources, rebuild
 
 BLOCK, THREAD = "blockIdx.x", "threadIdx.x"
-SHUFFLE, ATOMIC_ADD, MMA, LDMATRIX = "gpu.shuffle", "gpu.atomic_add", "gpu.mma", "gpu.ldmatrix"
 ATOMIC_DTYPES: Final = frozenset(
     {dtypes.f32, dtypes.f64, dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64}
 )
@@ -51,7 +50,7 @@ def addend_of(store: UOp) -> UOp | None:
 def load_matrices(row: UOp, *, transposed: bool) -> UOp:
     """A thread's part of four 8 × 8 matrices in shared memory, given the address of one row."""
     bits = UOp(Ops.LOAD, (row,), 8).bitcast(dtypes.u16)
-    return _primitive(LDMATRIX + "_trans" * transposed, 0, bits).bitcast(row.dtype)
+    return UOp(Ops.LDMATRIX, (bits,), "transposed" if transposed else "plain").bitcast(row.dtype)
 
 
 def launch(program: UOp, *, handwritten: bool) -> Launch:
@@ -155,7 +154,7 @@ def _without_parallel_sums(program: UOp, parallel: dict[UOp, UOp], lane: UOp | N
 
     def within_a_thread(node: UOp, src: Sources) -> UOp | None:
         if lane is not None and (distance := _shuffle_distance(node, lane)):
-            return _primitive(SHUFFLE, 0, new[node.src[0].src[0]], UOp.const(distance))
+            return UOp(Ops.SHUFFLE, (new[node.src[0].src[0]], UOp.const(distance)))
         if node.op not in (Ops.REDUCE, Ops.STAGE):
             return None
         loops = [new[x] for x in node.src[1:] if x in parallel or x.arg.kind is AxisType.VECTOR]
@@ -176,17 +175,11 @@ def _shuffle_distance(node: UOp, lane: UOp) -> int:
     return distance.arg if is_lane and distance.op is Ops.CONST and 0 < distance.arg < WARP else 0
 
 
-def _primitive(name: str, result: int, *operands: UOp) -> UOp:
-    """A CALL whose value has the type of operand number `result`."""
-    like = operands[result]
-    return UOp.param(result, like.dtype, like.shape).call(*operands, name=name)
-
-
 def _mma(src: Sources, threads: int) -> UOp:
     a, b, c = src
     if a.shape != (8,) or threads % WARP:
         raise UOpError("lower: a WMMA in a loop program takes fragments, and needs whole warps")
-    return _primitive(f"{MMA}_{a.dtype}", 2, a.bitcast(dtypes.u16), b.bitcast(dtypes.u16), c)
+    return UOp(Ops.MMA, (a.bitcast(dtypes.u16), b.bitcast(dtypes.u16), c), a.dtype.name)
 
 
 def _store(old: UOp, store: UOp, parallel: dict[UOp, UOp]) -> UOp:
@@ -200,4 +193,4 @@ def _store(old: UOp, store: UOp, parallel: dict[UOp, UOp]) -> UOp:
         return store
     if addend.dtype not in ATOMIC_DTYPES or addend.shape:
         raise UOpError(f"lower: a GPU adds scalars of 32 or 64 bits atomically, not {addend!r}")
-    return store.replace(src=(store.src[0], _primitive(ATOMIC_ADD, 0, addend), *store.src[2:]))
+    return store.replace(src=(store.src[0], UOp(Ops.ATOMIC_ADD, (addend,)), *store.src[2:]))

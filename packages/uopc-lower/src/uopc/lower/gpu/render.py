@@ -12,7 +12,7 @@ from uopc.lower.costs import ceil_div
 from uopc.lower.emit.expressions import SUM, Code, lanes_of, literal, operands
 from uopc.lower.emit.writer import Source, Writer
 from uopc.lower.gpu.intrinsics import CUDAIntrinsics
-from uopc.lower.gpu.launch import ATOMIC_ADD, LDMATRIX, MMA, SHUFFLE, Launch
+from uopc.lower.gpu.launch import Launch
 from uopc.lower.gpu.limits import ACCESS_BYTES
 from uopc.lower.loops.indices import TRUE, gate_of
 
@@ -48,25 +48,21 @@ def render(launch: Launch, target: Target, name: str, heading: str) -> Source:
     )
 
 
-def _calls(node: UOp, name: str) -> bool:
-    return node.op is Ops.CALL and node.arg.name.startswith(name)
-
-
 class _CUDAWriter(Writer):
     c: CUDAIntrinsics
     intrinsics = CUDAIntrinsics
     unroll = "#pragma unroll"
 
     def sources(self, node: UOp) -> Sequence[UOp]:
-        if _calls(node, LDMATRIX):
-            node = node.src[1]
+        if node.op is Ops.LDMATRIX:
+            node = node.src[0]
         if node.op not in (Ops.LOAD, Ops.STORE):
             return super().sources(node)
         address, rest = node.src[0], list(node.src[1:])
         if address.op is not Ops.INDEX or address.shape or gate_of(node).shape:
             raise UOpError(f"lower: on a GPU, a {node.op.name} has one index and a scalar gate")
-        if node.op is Ops.STORE and _calls(rest[0], ATOMIC_ADD):
-            rest[0] = rest[0].src[1]
+        if node.op is Ops.STORE and rest[0].op is Ops.ATOMIC_ADD:
+            rest[0] = rest[0].src[0]
         return [*address.src, *rest]
 
     def code(self, node: UOp) -> Code:
@@ -80,16 +76,14 @@ class _CUDAWriter(Writer):
             return Code(f"{self.c.bitcast(bits, node.dtype)}({value.text})")
         if node.op in (Ops.LOAD, Ops.STORE):
             return self.access(node)
-        if _calls(node, LDMATRIX):
-            function = self.c.ldmatrix(transposed=node.arg.name != LDMATRIX)
-            return self.named(node, Code(f"{function}(&{self.element(node.src[1])})"))
-        if _calls(node, SHUFFLE) or _calls(node, MMA):
-            given = ", ".join(self.codes[source].text for source in node.src[1:])
-            if _calls(node, MMA):
-                text = f"{self.c.mma(node.arg.name.removeprefix(MMA + '_'))}({given})"
-            else:
-                text = f"__shfl_xor_sync(0xffffffff, {given})"
-            return self.named(node, Code(text))  # The whole warp takes part, so under no condition.
+        if node.op is Ops.LDMATRIX:
+            function = self.c.ldmatrix(transposed=node.arg == "transposed")
+            return self.named(node, Code(f"{function}(&{self.element(node.src[0])})"))
+        if node.op in (Ops.SHUFFLE, Ops.MMA):  # The whole warp takes part, so under no condition.
+            given = ", ".join(self.codes[source].text for source in node.src)
+            if node.op is Ops.MMA:
+                return self.named(node, Code(f"{self.c.mma(node.arg)}({given})"))
+            return self.named(node, Code(f"__shfl_xor_sync(0xffffffff, {given})"))
         if any(x.shape for x in (node, *operands(node))):
             raise UOpError(f"lower: a GPU computes on scalars; use an UPCAST range for {node!r}")
         return super().code(node)
@@ -107,7 +101,7 @@ class _CUDAWriter(Writer):
             zero = f"({self.c.type(dtype)})0"
             return Code(element if gate is TRUE else f"({condition.at(SUM)} ? {element} : {zero})")
         value, text = self.codes[rest[0]].text, f"{element} = {self.codes[rest[0]].text};"
-        if rest[0] is not node.src[1]:
+        if node.src[1].op is Ops.ATOMIC_ADD:
             text = f"{self.c.atomic_add(dtype)}(&{element}, {value});"
         elif rest[0].shape:
             text = f"{self.c.store(dtype, lanes_of(rest[0]))}(&{element}, {value});"

@@ -131,7 +131,7 @@ def _recipe(node: UOp, box: _Box) -> _Recipe:
         count, rank = len(node.src) - 1, len(node.src[1].shape)
         boxes = [_whole(old[:count]) + box[rank:], *[box[:rank]] * count]
     else:
-        assert op in ELEMENTWISE or op is Ops.STAGE, op
+        assert op in ELEMENTWISE or op in (Ops.STAGE, Ops.DISTINCT), op
         boxes = [box] * len(node.src)
     return _Recipe(list(zip(node.src, boxes, strict=True)), lambda *new: node.replace(src=new))
 

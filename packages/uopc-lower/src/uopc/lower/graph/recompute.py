@@ -74,9 +74,11 @@ def recompute_products(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
             elif (inner := _source_order(node, order)) is None:
                 copy = _ordered(image, order)
             else:
-                marks = 0 if node in roots else earlier[group]
+                number = 0 if node in roots else earlier[group]
                 given = [
-                    copies[x, inner, group] if x in copied else _own(_ordered(new, inner), marks)
+                    copies[x, inner, group]
+                    if x in copied
+                    else _distinct(_ordered(new, inner), number)
                     for x, new in zip(node.src, src)
                 ]
                 copy = _over(node, given, order)
@@ -246,14 +248,12 @@ def _ordered(node: UOp, order: _Order) -> UOp:
     return node.reshape(_lengths(present)).permute([present.index(axis) for axis in order])
 
 
-def _own(node: UOp, marks: int) -> UOp:
-    """The node under RESHAPEs that do nothing, since equal copies would be one node."""
-    for _ in range(marks):
-        node = UOp(Ops.RESHAPE, (node,), node.shape)
-    return node
+def _distinct(node: UOp, number: int) -> UOp:
+    """The node as the source of one copy. Without this, equal copies would be one node."""
+    return UOp(Ops.DISTINCT, (node,), number) if number else node
 
 
-def _contraction(node: UOp, order: _Order, marks: int) -> UOp:
+def _contraction(node: UOp, order: _Order, number: int) -> UOp:
     """A copy of a huge contraction, with its results in a new order."""
     found = shaped_contraction(node)
     assert found is not None
@@ -261,5 +261,5 @@ def _contraction(node: UOp, order: _Order, marks: int) -> UOp:
     summed = [axis for axis in _axes(found.term) if axis.step < terms]
     whole = (*[_Axis(step * terms, length) for step, length in order], *summed)
     left, right = (_ordered(factor, whole) for factor in found.factors)
-    left = _own(left, marks)
+    left = _distinct(left, number)
     return (left * right if found.multiplies else left).reduce(Ops.ADD, len(summed))

@@ -29,7 +29,7 @@ def varies(node: UOp, axis: int) -> bool:
             if not same:
                 return True
             axis = same[0]
-        elif node.op not in (Ops.EXPAND, Ops.CAST):
+        elif node.op not in (Ops.EXPAND, Ops.DISTINCT, Ops.CAST):
             return True
         node = source
     return False

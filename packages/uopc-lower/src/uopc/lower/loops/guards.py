@@ -1,7 +1,7 @@
 """Keep a hand-written loop program inside its memory.
 
 An index needs nothing if its bounds, its access's gate and the counts of its loops prove it to be
-in range. Any other is compared at run time. Where that fails the access is skipped, and the kernel
+in range. Any other gets a GUARD. Where that fails at run time the access is skipped, and the kernel
 sets a flag, which ends the run with an `IndexError`.
 """
 
@@ -18,7 +18,6 @@ from uopc.lower.loops.indices import INDEX, TRUE, ZERO, both
 
 # The slot of the flag. No node stands for it, so setting it does not order loads and stores.
 FLAG_SLOT: Final = -1
-_CHECKED: Final = "checked"
 # A value that is used in more nests of loops than these is taken to be always used.
 _MAX_USES: Final = 32
 # A proof looks at no more terms than these, so that it takes a bounded time.
@@ -34,16 +33,11 @@ class Span(NamedTuple):
     size: int
 
 
-def is_check(node: UOp) -> bool:
-    """Whether the node is `checked(fine, used)`: `fine`, but it sets the flag if only `used`."""
-    return node.op is Ops.CALL and node.arg.name == _CHECKED
-
-
 def unchecked(gate: UOp) -> UOp:
     """The gate that an access had before its check was added."""
-    if gate.op is Ops.AND and is_check(gate.src[1]):
+    if gate.op is Ops.AND and gate.src[1].op is Ops.GUARD:
         return gate.src[0]
-    return TRUE if is_check(gate) else gate
+    return TRUE if gate.op is Ops.GUARD else gate
 
 
 def in_all_lanes(mask: UOp) -> UOp:
@@ -63,8 +57,7 @@ def guarded(gate: UOp, spans: Iterable[Span], used: UOp) -> UOp:
         return gate
     fine = functools.reduce(operator.and_, doubts)
     fine = in_all_lanes(fine if gate is TRUE else fine | ~gate.expand(fine.shape))
-    check = UOp.param(0, dtypes.bool).call(fine, used, name=_CHECKED)
-    return both(gate, check.expand(gate.shape))
+    return both(gate, UOp(Ops.GUARD, (fine, used)).expand(gate.shape))
 
 
 def _may_exceed(index: UOp, sign: int, limit: int, gate: UOp) -> bool:

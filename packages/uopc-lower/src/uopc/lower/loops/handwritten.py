@@ -11,7 +11,7 @@ from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp, UOpError, inline_calls, simplify, sink, verify
 from uopc.ir.analysis import Linear, limit, memory_root, open_ranges
-from uopc.lower.loops.guards import Span, Uses, guarded, is_check
+from uopc.lower.loops.guards import Span, Uses, guarded
 from uopc.lower.loops.indices import INDEX, TRUE, ZERO, as_index, gate_of, gated, tidy
 from uopc.lower.passes import Sources, rebuild
 
@@ -25,6 +25,10 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
     verify(program, "ranged")
     program = inline_calls(program)
     for node in program.toposort():
+        if node.op in (Ops.SHUFFLE, Ops.ATOMIC_ADD, Ops.LDMATRIX, Ops.MMA):
+            raise UOpError(
+                f"lower: {node.op.name} is made by the pass launch; use an earlier stage"
+            )
         if len(node.shape) == 1 and node.addrspace is None and node.op not in _TABLES:
             limit(node.shape[0], MAX_VECTOR_LANES, "lanes in a vector")
     program = simplify(program, exact=True)
@@ -66,7 +70,7 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
 @lru_cache(maxsize=256)
 def may_fail(program: UOp) -> bool:
     """Whether the program has an index that is checked when it runs."""
-    return any(map(is_check, normalize(program, on_gpu=True).toposort()))
+    return any(node.op is Ops.GUARD for node in normalize(program, on_gpu=True).toposort())
 
 
 def _is_vector(loop: UOp) -> bool:
