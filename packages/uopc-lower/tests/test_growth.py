@@ -12,7 +12,7 @@ from uopc.ir import AxisType, Ops, UOp, dtypes, gradient, range_, sink
 from uopc.ir.abi import Layout
 from uopc.lower import Options, lower
 from uopc.lower.fusion.arena import plan_arena
-from uopc.lower.fusion.cut import Home
+from uopc.lower.fusion.cut import Buffer
 
 
 def chain(inputs, steps):
@@ -120,13 +120,15 @@ def test_unrolled_loops_within_each_other_are_not_all_unrolled():
 
 def test_each_temporary_takes_the_smallest_gap_that_holds_it():
     rng = random.Random(0)
-    homes = [Home(Layout(dtypes.u8, 64 * rng.randint(1, 9))) for _ in range(200)]
-    touched = [[home, *rng.sample(homes[: at + 1][-25:], 1)] for at, home in enumerate(homes)]
+    buffers = [Buffer(Layout(dtypes.u8, 64 * rng.randint(1, 9))) for _ in range(200)]
+    touched = [
+        [buffer, *rng.sample(buffers[: at + 1][-25:], 1)] for at, buffer in enumerate(buffers)
+    ]
     offsets, total = plan_arena(touched)
-    for at, home in enumerate(homes):
+    for at, buffer in enumerate(buffers):
         taken = np.zeros(total, bool)
-        for other in {x for later in touched[at:] for x in later} & set(homes[:at]):
+        for other in {x for later in touched[at:] for x in later} & set(buffers[:at]):
             taken[offsets[other] :][: other.layout.nbytes] = True
         *gaps, rest = re.finditer(b"\0+", taken.tobytes() + b"\0")
-        fitting = [(len(x[0]), x.start()) for x in gaps if len(x[0]) >= home.layout.nbytes]
-        assert offsets[home] == min(fitting, default=(0, rest.start()))[1]
+        fitting = [(len(x[0]), x.start()) for x in gaps if len(x[0]) >= buffer.layout.nbytes]
+        assert offsets[buffer] == min(fitting, default=(0, rest.start()))[1]

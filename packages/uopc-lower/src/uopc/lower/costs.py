@@ -21,7 +21,7 @@ CACHE_LINE: Final = 64
 # Chunks for each thread: enough that a thread which starts late or runs slowly delays little.
 CHUNKS_PER_THREAD: Final = 8
 # Such a thread delays the rest by about this part of one chunk.
-LATE_SHARE: Final = 0.1
+LATE_FRACTION: Final = 0.1
 
 
 def instructions(nodes: Iterable[UOp]) -> int:
@@ -43,7 +43,7 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def even_share(length: int, most: int) -> int:
+def even_step(length: int, most: int) -> int:
     """The smallest step that covers `length` in as few steps as `most` does."""
     return ceil_div(length, ceil_div(length, most))
 

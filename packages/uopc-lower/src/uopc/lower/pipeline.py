@@ -10,7 +10,7 @@ from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Tar
 from uopc.ir.analysis import limit, require_within_limits
 from uopc.lower.costs import size
 from uopc.lower.fusion.arena import plan_arena
-from uopc.lower.fusion.cut import Cut, Home, Place, cut
+from uopc.lower.fusion.cut import Buffer, Cut, Place, cut
 from uopc.lower.fusion.extract import ShapedKernel, extract
 from uopc.lower.fusion.fuse import Group, fuse
 from uopc.lower.fusion.order import order, update_in_place
@@ -18,7 +18,7 @@ from uopc.lower.graph.calls import scalars_as_buffers, stored_slots
 from uopc.lower.graph.casts import defer_casts
 from uopc.lower.graph.crop import crop
 from uopc.lower.graph.prepare import prepare
-from uopc.lower.graph.recompute import recompute_products
+from uopc.lower.graph.recompute import recompute_contractions
 from uopc.lower.graph.spread import spread_reductions
 from uopc.lower.kernels import Lowered, c_name, lower_kernel, lower_kernel_once
 from uopc.lower.loops.handwritten import may_fail
@@ -104,16 +104,16 @@ def run_passes(
     used = [
         [launch.places[slot] for slot in lowered[launch.kernel].source.slots] for launch in launches
     ]
-    offsets, arena_bytes = plan_arena([[place.home for place in places] for places in used])
+    offsets, arena_bytes = plan_arena([[place.buffer for place in places] for places in used])
     layouts = [*filter(None, inputs), *[output.layout for output in outputs]]
     limit(
         max([arena_bytes, *[x.nbytes for x in layouts]]), int(dtypes.i64.max), "bytes in a buffer"
     )
 
     def argument(place: Place) -> Argument:
-        home = place.home
-        offset = offsets.get(home, 0) + place.offset * home.layout.dtype.itemsize
-        return Argument(home.region, home.index, offset)
+        buffer = place.buffer
+        offset = offsets.get(buffer, 0) + place.offset * buffer.layout.dtype.itemsize
+        return Argument(buffer.region, buffer.index, offset)
 
     kernels = [
         lowered[launch.kernel].launch(map(argument, places), launch.check)
@@ -135,7 +135,7 @@ def _with_flag(launch: Launch) -> list[Launch]:
     if launch.kernel.name is None or not may_fail(launch.kernel.graph):
         return [launch]
     # A GPU sets no less than 32 bits atomically. A runtime reads the first byte.
-    flag = Place(Home(Layout(dtypes.u32, 1), reason="it tells whether an index was out of range"))
+    flag = Place(Buffer(Layout(dtypes.u32, 1), reason="it tells whether an index was out of range"))
     clear = ShapedKernel(sink(sink(UOp.buffer(0, dtypes.u32, 1).store(0))))
     check = CheckArg(f"an index is out of range in {c_name(launch.kernel.name)}", "index")
     places = [*launch.places, flag]  # FLAG_SLOT counts from the end.
@@ -161,38 +161,38 @@ def _kernelize(
     passes.done("prepare", prepared)
     prepared = passes.done("crop", crop(prepared, passes.images()))
     if options.opt > 0:
-        prepared = passes.done("recompute", recompute_products(prepared, passes.images()))
+        prepared = passes.done("recompute", recompute_contractions(prepared, passes.images()))
         prepared = passes.done("spread", spread_reductions(prepared, target, passes.images()))
         if target.kind == "gpu":
             prepared = passes.done("casts", defer_casts(prepared, passes.images()))
     writes = cut(prepared, options)
     results = writes.results[: len(graph.src)]
     flags = dict(zip(writes.results[len(results) :], checks, strict=True))
-    for index, home in enumerate(results):
-        home.region, home.index = Region.OUTPUT, index
+    for index, buffer in enumerate(results):
+        buffer.region, buffer.index = Region.OUTPUT, index
     groups = fuse(writes, target, options)
     reuses = update_in_place(writes, groups, donated, may_fail)
     needed = set(writes.results)
     for group in groups:
-        # A scatter or a loop program also reads what was in the homes that it writes.
-        needed |= group.reads - group.homes if group.fusable else group.reads
+        # A scatter or a loop program also reads what was in the buffers that it writes.
+        needed |= group.reads - group.buffers if group.fusable else group.reads
     launches = []
     for group in order(groups):
         kernel, places = extract(writes, group, needed, target)
         if not _copies_onto_itself(kernel, places, reuses):
-            check = next(filter(None, map(flags.get, group.homes)), None)
+            check = next(filter(None, map(flags.get, group.buffers)), None)
             launches.append(Launch(kernel, places, check, group, writes))
     passes.done("kernelize", sink(*[launch.kernel.graph for launch in launches]))
     return launches, [Output(x.layout, reuses[x].index if x in reuses else None) for x in results]
 
 
 def _copies_onto_itself(
-    kernel: ShapedKernel, places: list[Place], reuses: dict[Home, Home]
+    kernel: ShapedKernel, places: list[Place], reuses: dict[Buffer, Buffer]
 ) -> bool:
     if (
         kernel.name is not None
         or len(places) != 2
-        or reuses.get(places[0].home) is not places[1].home
+        or reuses.get(places[0].buffer) is not places[1].buffer
     ):
         return False
     return all(
@@ -207,8 +207,8 @@ def _loop_program(
     if any(result.dtype is not dtypes.void for result in graph.src):
         raise UOpError("lower: a SINK holds either results or the effects of a loop program")
     unused = Layout(dtypes.u8, 0)
-    homes = [Home(layout or unused, Region.INPUT, slot) for slot, layout in enumerate(inputs)]
-    homes += [Home(unused, Region.SCALAR, slot) for slot in range(scalars)]
-    outputs = [Output(homes[slot].layout, slot) for slot in sorted(stored_slots(graph))]
+    buffers = [Buffer(layout or unused, Region.INPUT, slot) for slot, layout in enumerate(inputs)]
+    buffers += [Buffer(unused, Region.SCALAR, slot) for slot in range(scalars)]
+    outputs = [Output(buffers[slot].layout, slot) for slot in sorted(stored_slots(graph))]
     kernel = ShapedKernel(scalars_as_buffers(graph, len(inputs)), name="program")
-    return [Launch(kernel, list(map(Place, homes)))], outputs
+    return [Launch(kernel, list(map(Place, buffers)))], outputs

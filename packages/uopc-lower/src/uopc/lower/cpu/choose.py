@@ -7,7 +7,7 @@ from typing import Final
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.abi import Target
 from uopc.lower.costs import CHUNKS_PER_THREAD
-from uopc.lower.cpu.contractions import product_choices
+from uopc.lower.cpu.contractions import tile_choices
 from uopc.lower.cpu.dots import dot_choices
 from uopc.lower.cpu.rows import by_rows
 from uopc.lower.cpu.streams import stream_choices
@@ -45,5 +45,5 @@ def choices(nest: LoopNest, setting: Setting) -> list[Choice]:
         chunks = setting.threads * CHUNKS_PER_THREAD if setting.threads > 1 else 1
         return [Choice(0, Schedule(tuple(threaded(plain(nest).loops, chunks))))]
     traits = Traits(nest, setting)
-    found = [*product_choices(traits), *dot_choices(traits), *stream_choices(traits)]
+    found = [*tile_choices(traits), *dot_choices(traits), *stream_choices(traits)]
     return sorted(found, key=lambda choice: choice.cycles)

@@ -1,4 +1,4 @@
-"""Schedules for contractions: sums of a product whose operands are each used many times.
+"""Schedules for contractions whose operands are each used many times: tiles of registers.
 
 Loops are classified by which operand uses them, so matmul, convolution and their gradients are one
 case. A tile of accumulators in registers takes vectors of one operand, the wide one, times scalars
@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp
-from uopc.lower.costs import CACHE_LINE, LATE_SHARE, ceil_div, chunk_count, even_share, lanes_for
+from uopc.lower.costs import CACHE_LINE, LATE_FRACTION, ceil_div, chunk_count, even_step, lanes_for
 from uopc.lower.cpu.streams import summing_loops
 from uopc.lower.cpu.traits import Part, Traits, transposing, volume
 from uopc.lower.loops.indices import extent
@@ -48,7 +48,7 @@ class _Tile(NamedTuple):
     packed: bool
 
 
-def product_choices(traits: Traits) -> Iterator[Choice]:
+def tile_choices(traits: Traits) -> Iterator[Choice]:
     """The most promising schedules, if the nest is a contraction."""
     tiles = [(_tile_cycles(traits, tile), tile) for tile in _tiles(traits)]
     for cycles, tile in sorted(tiles, key=lambda pair: pair[0])[:_TILES_CONSIDERED]:
@@ -71,7 +71,7 @@ def _tiles(traits: Traits) -> Iterator[_Tile]:
             for (vectors, copy_axis, copies), packed in itertools.product(shapes, (False, True)):
                 # Other registers hold the wide vectors and a broadcast scalar. gcc wants a spare.
                 most = (traits.target.registers - 2) // (vectors * copies) - 1
-                rows = even_share(extent(row_axis), max(min(most, _MAX_TILE_ROWS), 1))
+                rows = even_step(extent(row_axis), max(min(most, _MAX_TILE_ROWS), 1))
                 yield _Tile(wide, narrow, axis, vectors, row_axis, rows, copy_axis, copies, packed)
 
 
@@ -142,7 +142,7 @@ def _jumps(traits: Traits, operand: Part) -> bool:
 def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float:
     """For adding one term to each accumulator of a tile."""
     lanes, vectors = traits.lanes(tile.axis), tile.vectors * tile.copies
-    products = tile.rows * vectors / 2
+    multiplies = tile.rows * vectors / 2
     vector, extra = traits.costs.load, tile.rows * narrow.instructions * traits.costs.instruction
     if not tile.packed:
         vector = wide.cycles(tile.axis, lanes)
@@ -151,12 +151,12 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float
         if _jumps(traits, wide):
             vector, extra = vector + 3 * traits.costs.load, extra + vectors * traits.costs.load
     loads = vectors * vector + tile.rows * narrow.cycles()
-    step = max(products + extra, loads, 1.25 * traits.costs.latency) + 0.15 * loads
+    step = max(multiplies + extra, loads, 1.25 * traits.costs.latency) + 0.15 * loads
     if volume(traits.summed) * vectors * traits.target.vector_bytes > traits.target.l1_bytes:
         step += vectors * traits.costs.from_second_level
     if CACHE_LINE <= (apart := narrow.stride(tile.row_axis)) < math.inf:
         sets = Counter(row * apart % _WAY_BYTES // CACHE_LINE for row in range(tile.rows))
-        step += tile.rows * _ROW_STREAM + products * (max(sets.values()) >= _WAYS)
+        step += tile.rows * _ROW_STREAM + multiplies * (max(sets.values()) >= _WAYS)
     return step + _FAR_SCALARS * _jumps(traits, narrow)
 
 
@@ -183,7 +183,7 @@ def _row_blocks(counts: list[int], tallest: int, threads: int) -> set[tuple[int,
     for split in _splits(threads):
         shape, left = [], min(tallest, ceil_div(math.prod(counts), split))
         for count in reversed(counts):
-            shape.append(even_share(count, max(min(left, count), 1)))
+            shape.append(even_step(count, max(min(left, count), 1)))
             left //= count
         found.add(tuple(shape[::-1]))
         shape, left = [], split
@@ -207,7 +207,7 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     strided = narrow.stride(traits.summed[-1]) >= CACHE_LINE
     sliced: list[Loop] = []
     if depth > MAX_TERMS and (strided or depth * width * tile.copies * itemsize * 2 > budget):
-        each = even_share(extent(deep), max(MAX_TERMS // 2 * extent(deep) // depth, 1))
+        each = even_step(extent(deep), max(MAX_TERMS // 2 * extent(deep) // depth, 1))
         sliced, depth = [Loop(deep, each)], depth // extent(deep) * each
         inner[0] = replace(inner[0], fresh=True)
         budget //= 2
@@ -223,7 +223,7 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     hoisted = traits.reuses(wide) > 1
     repack = 0 if hoisted else _pack_cycles(traits, wide, tile)
     used, options = min(wanted, traits.threads), []
-    for across in {even_share(columns, min(fits, ceil_div(columns, n))) for n in _splits(used)}:
+    for across in {even_step(columns, min(fits, ceil_div(columns, n))) for n in _splits(used)}:
         tallest = math.prod(row_counts)
         if sliced:
             tallest = max(budget // (across * width * tile.copies * tile.rows * itemsize), 1)
@@ -231,9 +231,9 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
         for down in _row_blocks(row_counts, tallest, used):
             stacked = math.prod(map(ceil_div, row_counts, down))
             total = cycles + reread * (blocks - 1) + repack * (stacked - 1)
-            share = total * across * math.prod(down) / (given * columns * math.prod(row_counts))
-            time = max(total / used, ceil_div(given * blocks * stacked, used) * share * 0.98)
-            options.append((time + share * LATE_SHARE * (used > 1), total, across, down))
+            chunk = total * across * math.prod(down) / (given * columns * math.prod(row_counts))
+            time = max(total / used, ceil_div(given * blocks * stacked, used) * chunk * 0.98)
+            options.append((time + chunk * LATE_FRACTION * (used > 1), total, across, down))
     _, total, across, down = min(options)
 
     shared = AxisType.THREAD if wanted > 1 else AxisType.LOOP

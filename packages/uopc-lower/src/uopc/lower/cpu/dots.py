@@ -1,6 +1,6 @@
 """Schedules for contractions as tiles of dot products, with vectors along a summed axis.
 
-They need no packing, so they suit products in which one operand is small, such as a single row.
+They need no packing, so they suit one in which an operand is small, such as a single row.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Final
 
 from uopc.ir import UOp
 from uopc.ir.analysis import memory_root
-from uopc.lower.costs import ceil_div, even_share
+from uopc.lower.costs import ceil_div, even_step
 from uopc.lower.cpu.streams import finished
 from uopc.lower.cpu.traits import Part, Traits, volume
 from uopc.lower.loops.indices import extent
@@ -49,9 +49,9 @@ def _tiles(traits: Traits) -> Iterator[dict[UOp, int]]:
     first, second = traits.factors.values()
     lefts, rights = (list[UOp | None](axes) or [None] for axes in traits.free.values())
     for a, b, most in itertools.product(lefts, rights, range(1, _MAX_COLUMNS + 1)):
-        n = 1 if b is None else even_share(extent(b), most)
+        n = 1 if b is None else even_step(extent(b), most)
         fitting = min((traits.target.registers - 2) // n - 1, _MAX_ROWS)
-        m = 1 if a is None else even_share(extent(a), max(fitting, 1))
+        m = 1 if a is None else even_step(extent(a), max(fitting, 1))
         # An operand that meets all of the other in one tile is read just once.
         m = 1 if _shares_pages(traits, first, a) and (b is None or n == extent(b)) else m
         n = 1 if _shares_pages(traits, second, b) and (a is None or m == extent(a)) else n

@@ -155,8 +155,8 @@ class _Loops:
                     break
                 at, passes = level, passes * extent(level.src[1])
                 progress = progress * extent(level.src[1]) + Linear.of(level.src[1])
-            share = progress * ceil_div(touched.span, passes)
-            self.ask(at, touched, Linear.of(start) + share, ceil_div(touched.lines, passes))
+            offset = progress * ceil_div(touched.span, passes)
+            self.ask(at, touched, Linear.of(start) + offset, ceil_div(touched.lines, passes))
 
     def ask(self, end: UOp, touched: _Footprint, start: Linear, lines: int) -> None:
         """In each pass of a loop, request some lines of each run."""

@@ -11,7 +11,7 @@ from typing import Final
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.abi import ALIGNMENT, Target
 from uopc.ir.analysis import Linear
-from uopc.lower.costs import CHUNKS_PER_THREAD, LATE_SHARE, ceil_div, chunk_count
+from uopc.lower.costs import CHUNKS_PER_THREAD, LATE_FRACTION, ceil_div, chunk_count
 from uopc.lower.cpu.traits import Part, Setting, volume
 from uopc.lower.loops.apply import Counters, apply
 from uopc.lower.loops.indices import ZERO, counter, extent, least, rebind
@@ -20,10 +20,10 @@ from uopc.lower.loops.schedule import Loop, Schedule, threaded, trips
 from uopc.lower.loops.trim import trim
 from uopc.lower.passes import Sources
 
-# A block has enough rows to fill vectors of their statistics, or a few register tiles of a product.
+# A block has enough rows to fill vectors of their statistics, or a few tiles of a contraction.
 _BLOCK_ROWS: Final = 16
-_PRODUCT_BLOCK_ROWS: Final = 48
-_MIN_PRODUCT_BLOCK_ROWS: Final = 12
+_CONTRACTION_ROWS: Final = 48
+_MIN_CONTRACTION_ROWS: Final = 12
 # Packing an operand takes about as long as multiplying this many rows by it.
 _PACK_ROWS: Final = 10
 # Rows this many cache lines apart would compete for a few sets of the cache.
@@ -74,7 +74,7 @@ def _blocks_per_chunk(kernel: RowKernel, block_rows: int, threads: int) -> int:
 
     def rows_of_slowest(each: int) -> float:
         rounds = ceil_div(volume(outer) * ceil_div(blocks, each), threads)
-        return rounds * (each * block_rows + _PACK_ROWS) + LATE_SHARE * each * block_rows
+        return rounds * (each * block_rows + _PACK_ROWS) + LATE_FRACTION * each * block_rows
 
     splits = range(1, min(blocks, CHUNKS_PER_THREAD * threads) + 1)
     return min([ceil_div(blocks, split) for split in splits], key=rows_of_slowest)
@@ -93,8 +93,8 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
     most = min(_BLOCK_ROWS, target.l1_bytes // 2 // row_bytes)
     contracts = any(nest.shares_an_operand(last) for nest in kernel.nests)
     if contracts:
-        fitting = target.l2_bytes // 2 // row_bytes // _MIN_PRODUCT_BLOCK_ROWS
-        most = min(_PRODUCT_BLOCK_ROWS, max(fitting, 1) * _MIN_PRODUCT_BLOCK_ROWS)
+        fitting = target.l2_bytes // 2 // row_bytes // _MIN_CONTRACTION_ROWS
+        most = min(_CONTRACTION_ROWS, max(fitting, 1) * _MIN_CONTRACTION_ROWS)
     most = max(min(most, ceil_div(extent(last), ceil_div(target.threads, volume(outer)))), 1)
     if contracts and extent(last) > 8 * most:
         return most  # Whole register tiles are worth more than the few rows that are repeated.

@@ -76,9 +76,9 @@ def _map(traits: Traits, axis: UOp) -> Choice:
     inner = [Loop(axis, lanes), *tiled(axis, 1, lanes)]
     if traits.ordered:
         chunks = chunk_count(cycles, traits.threads, traits.costs)
-        share = ceil_div(vectors, min(chunks, traits.threads)) * lanes
-        share = max(share, CACHE_LINE)
-        inner = [Loop(axis, share), *map(Loop, traits.ordered), *inner]
+        chunk = ceil_div(vectors, min(chunks, traits.threads)) * lanes
+        chunk = max(chunk, CACHE_LINE)
+        inner = [Loop(axis, chunk), *map(Loop, traits.ordered), *inner]
     elif along and body.stride(axis) >= CACHE_LINE:
         # A transposition goes tile by tile, so that it uses all of each cache line that it touches.
         tile, across = max(CACHE_LINE // 4, lanes), along[-1]

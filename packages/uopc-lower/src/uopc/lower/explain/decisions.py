@@ -14,7 +14,7 @@ from uopc.ir.abi import Layout, Program, Region, Target
 from uopc.ir.analysis import memory_root
 from uopc.lower.costs import size
 from uopc.lower.explain.outlines import outline
-from uopc.lower.fusion.cut import Home
+from uopc.lower.fusion.cut import Buffer
 from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.fusion.fuse import Group
 from uopc.lower.kernels import lower_kernel
@@ -113,25 +113,25 @@ def account(graph: UOp, options: Options, donated: Collection[int], program: Pro
         kernel: _kernel_account(kernel, program.target, options, symbols)
         for kernel in dict.fromkeys(launch.kernel for launch in launches)
     }
-    blocks: dict[Home, Block] = {}
+    blocks: dict[Buffer, Block] = {}
     for number, launch in enumerate(launches):
         assert launch.group is not None and launch.cut is not None
-        written = launch.group.homes
+        written = launch.group.buffers
         for place, address in zip(arguments[number], again.kernels[number].arguments, strict=True):
-            home = place.home
-            start = address.offset - place.offset * home.layout.dtype.itemsize
-            index = start if home.region is Region.ARENA else home.index
-            new = Block(home.layout, home.region, index, home.reason, (home.layout.size,))
-            block = blocks.setdefault(home, new)
-            (block.writers if home in written else block.readers).append(number)
+            buffer = place.buffer
+            start = address.offset - place.offset * buffer.layout.dtype.itemsize
+            index = start if buffer.region is Region.ARENA else buffer.index
+            new = Block(buffer.layout, buffer.region, index, buffer.reason, (buffer.layout.size,))
+            block = blocks.setdefault(buffer, new)
+            (block.writers if buffer in written else block.readers).append(number)
         for write in _writes(launch.group):
             if write.op is Ops.STORE and (origin := launch.cut.origins.get(write)) is not None:
-                home = launch.cut.places[memory_root(write)].home
-                if home in blocks and size(origin) == home.layout.size:
-                    blocks[home].shape = origin.shape
-        for (home, round_name), refusal in launch.group.refusals.items():
-            if home in blocks and home not in written:
-                blocks[home].apart.setdefault(number, {})[round_name] = refusal
+                buffer = launch.cut.places[memory_root(write)].buffer
+                if buffer in blocks and size(origin) == buffer.layout.size:
+                    blocks[buffer].shape = origin.shape
+        for (buffer, round_name), refusal in launch.group.refusals.items():
+            if buffer in blocks and buffer not in written:
+                blocks[buffer].apart.setdefault(number, {})[round_name] = refusal
     return Account(
         follower.stages,
         [kernels[launch.kernel] for launch in launches],

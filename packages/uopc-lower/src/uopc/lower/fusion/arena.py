@@ -7,31 +7,31 @@ from collections.abc import Sequence
 
 from uopc.ir.abi import ALIGNMENT, Region
 from uopc.lower.costs import ceil_div
-from uopc.lower.fusion.cut import Home
+from uopc.lower.fusion.cut import Buffer
 
 
-def plan_arena(touched: Sequence[Sequence[Home]]) -> tuple[dict[Home, int], int]:
-    """The offset of each temporary and the arena's size, given the homes that each kernel uses.
+def plan_arena(touched: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
+    """The offset of each temporary and the arena's size, given the buffers that each kernel uses.
 
     A temporary takes the smallest gap that holds it, so memory is reused while it is still cached.
     """
-    last_use = {home: step for step, homes in enumerate(touched) for home in homes}
-    offsets: dict[Home, int] = {}
+    last_use = {buffer: step for step, buffers in enumerate(touched) for buffer in buffers}
+    offsets: dict[Buffer, int] = {}
     gaps, total = _Gaps(), 0
-    for step, homes in enumerate(touched):
-        temporaries = [home for home in dict.fromkeys(homes) if home.region is Region.ARENA]
-        for home in temporaries:
-            if home not in offsets:
-                offsets[home] = gaps.take(_padded(home))
+    for step, buffers in enumerate(touched):
+        temporaries = [buffer for buffer in dict.fromkeys(buffers) if buffer.region is Region.ARENA]
+        for buffer in temporaries:
+            if buffer not in offsets:
+                offsets[buffer] = gaps.take(_padded(buffer))
                 total = max(total, gaps.end)
-        for home in temporaries:
-            if last_use[home] == step:
-                gaps.free(offsets[home], offsets[home] + _padded(home))
+        for buffer in temporaries:
+            if last_use[buffer] == step:
+                gaps.free(offsets[buffer], offsets[buffer] + _padded(buffer))
     return offsets, total
 
 
-def _padded(home: Home) -> int:
-    return max(ceil_div(home.layout.nbytes, ALIGNMENT), 1) * ALIGNMENT
+def _padded(buffer: Buffer) -> int:
+    return max(ceil_div(buffer.layout.nbytes, ALIGNMENT), 1) * ALIGNMENT
 
 
 class _Gaps:

@@ -20,8 +20,8 @@ from uopc.lower.passes import Sources, rebuild
 
 
 @dataclass(eq=False)
-class Home:
-    """A block of memory. One that is `sealed` is never fused away, nor with its readers."""
+class Buffer:
+    """A block of memory. One that is `sealed` is never fused away, nor with its consumers."""
 
     layout: Layout
     region: Region = Region.ARENA
@@ -31,9 +31,9 @@ class Home:
 
 
 class Place(NamedTuple):
-    """What a BUFFER stands for: a home, from an offset in elements."""
+    """What a BUFFER stands for: a buffer, from an offset in elements."""
 
-    home: Home
+    buffer: Buffer
     offset: int = 0
 
 
@@ -46,35 +46,35 @@ class Cut:
 
     writes: list[UOp] = field(default_factory=list)
     places: dict[UOp, Place] = field(default_factory=dict)
-    results: list[Home] = field(default_factory=list)
+    results: list[Buffer] = field(default_factory=list)
     origins: dict[UOp, UOp] = field(default_factory=dict)
     next_slot: int = 0
 
-    def buffer(self, home: Home, offset: int = 0, length: int | None = None) -> UOp:
-        """A new BUFFER for a home, or for a part of it."""
-        node = UOp.buffer(self.next_slot, home.layout.dtype, length or home.layout.size)
+    def declare(self, buffer: Buffer, offset: int = 0, length: int | None = None) -> UOp:
+        """A new BUFFER node for a buffer, or for a part of it."""
+        node = UOp.buffer(self.next_slot, buffer.layout.dtype, length or buffer.layout.size)
         self.next_slot += 1
-        self.places[node] = Place(home, offset)
+        self.places[node] = Place(buffer, offset)
         return node
 
     def store(self, value: UOp, reason: str, sealed: bool = False) -> UOp:
-        """Write a value to a new home, and return the BUFFER."""
-        buffer = self.buffer(Home(Layout(value.dtype, size(value)), sealed=sealed, reason=reason))
+        """Write a value to a new buffer, and return the BUFFER."""
+        array = self.declare(Buffer(Layout(value.dtype, size(value)), sealed=sealed, reason=reason))
         if size(value):
-            self.writes.append(buffer.store(value.reshape(buffer.shape)))
-        return buffer
+            self.writes.append(array.store(value.reshape(array.shape)))
+        return array
 
     def in_memory(self, value: UOp, reason: str) -> UOp:
         """A sealed BUFFER with the value's elements, written only if there is none yet."""
         flat = _unreshaped(value)
         if flat.op is not Ops.BUFFER:
             return self.store(value, reason, sealed=True)
-        self.places[flat].home.sealed = True
+        self.places[flat].buffer.sealed = True
         return flat
 
 
 def cut(graph: UOp, options: Options) -> Cut:
-    """The writes that compute the sources of a SINK, each into a home of its own."""
+    """The writes that compute the sources of a SINK, each into a buffer of its own."""
     order = graph.toposort(enter_calls=False)[:-1]
     result = Cut(next_slot=1 + max((n.arg.slot for n in order if n.op is Ops.BUFFER), default=0))
     wanted = {_unreshaped(value) for value in graph.src}
@@ -85,10 +85,10 @@ def cut(graph: UOp, options: Options) -> Cut:
         written = len(result.writes)
         if node.op is Ops.BUFFER:
             layout = Layout(node.dtype, size(node))
-            result.places[node] = Place(Home(layout, Region.INPUT, node.arg.slot))
+            result.places[node] = Place(Buffer(layout, Region.INPUT, node.arg.slot))
             value = node
         elif node.op is Ops.PARAM:
-            value = result.buffer(Home(Layout(node.dtype, 1), Region.SCALAR, node.arg.slot))
+            value = result.declare(Buffer(Layout(node.dtype, 1), Region.SCALAR, node.arg.slot))
         elif node.op is Ops.CALL:
             if node.src not in calls:
                 calls[node.src] = _call(result, node, src[1:])
@@ -109,14 +109,14 @@ def cut(graph: UOp, options: Options) -> Cut:
         return value.reshape(node.shape)
 
     new = rebuild(order, from_memory)
-    claimed: set[Home] = set()
+    claimed: set[Buffer] = set()
     for value in graph.src:
-        buffer = _unreshaped(new[_unreshaped(value)])
-        home = result.places[buffer].home
-        if home.region is not Region.ARENA or home in claimed:
-            home = result.places[result.store(buffer, RESULT)].home
-        claimed.add(home)
-        result.results.append(home)
+        array = _unreshaped(new[_unreshaped(value)])
+        buffer = result.places[array].buffer
+        if buffer.region is not Region.ARENA or buffer in claimed:
+            buffer = result.places[result.store(array, RESULT)].buffer
+        claimed.add(buffer)
+        result.results.append(buffer)
     return result
 
 
@@ -131,30 +131,30 @@ def _assemble(result: Cut, node: UOp, src: tuple[UOp, ...]) -> UOp:
     if node.op is Ops.STAGE:
         return result.in_memory(src[0], reason)
     if node.op is Ops.SCATTER:
-        buffer = result.store(src[0], reason, sealed=True)
-        address = buffer.reshape(node.shape).index(*src[2:])
+        array = result.store(src[0], reason, sealed=True)
+        address = array.reshape(node.shape).index(*src[2:])
         result.writes.append(address.store(src[1] if node.arg is None else address + src[1]))
-        return buffer
+        return array
     # Each part of a CAT gets a BUFFER that starts where it does, so equal parts share a kernel.
-    home = Home(Layout(node.dtype, size(node)), sealed=True, reason=reason)
+    buffer = Buffer(Layout(node.dtype, size(node)), sealed=True, reason=reason)
     pitch = math.prod(node.shape[node.arg :])
     rows, offset = size(node) // pitch, 0
     for part in src:
         width = size(part) // rows
-        window = result.buffer(home, offset, (rows - 1) * pitch + width).window(0, width, pitch)
+        window = result.declare(buffer, offset, (rows - 1) * pitch + width).window(0, width, pitch)
         result.writes.append(window.store(part.reshape(window.shape)))
         offset += width
-    return result.buffer(home)
+    return result.declare(buffer)
 
 
 def _call(result: Cut, node: UOp, arguments: tuple[UOp, ...]) -> list[UOp]:
     """Run a loop program on its arguments, or on copies of those that it writes."""
     body = scalars_as_buffers(node.src[0], 0)
     written, why = stored_slots(body), ASSEMBLED[Ops.CALL]
-    buffers = [
+    arrays = [
         result.store(value, why, sealed=True) if slot in written else result.in_memory(value, why)
         for slot, value in enumerate(arguments)
     ]
-    shaped = [buffer.reshape(value.shape) for buffer, value in zip(buffers, arguments, strict=True)]
+    shaped = [array.reshape(value.shape) for array, value in zip(arrays, arguments, strict=True)]
     result.writes.append(node.replace(src=(body, *shaped)))
-    return buffers
+    return arrays

@@ -2,7 +2,7 @@
 
 Its BUFFERs are numbered from 0, those that it writes first. One that it only slices starts where
 the slices do, so the steps of a loop over `x[t]` are one kernel too. A value that passes between
-its nests lives in an ALLOC, and is written to its home only if something outside reads it.
+its nests lives in an ALLOC, and is written to its buffer only if something outside reads it.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from uopc.ir import Ops, UOp, sink
 from uopc.ir.abi import Target
 from uopc.ir.analysis import memory_root
 from uopc.lower.costs import size
-from uopc.lower.fusion.cut import Cut, Home, Place
+from uopc.lower.fusion.cut import Buffer, Cut, Place
 from uopc.lower.fusion.fuse import Group
 
 
@@ -28,7 +28,7 @@ class ShapedKernel(NamedTuple):
 
 
 def extract(
-    cut: Cut, group: Group, needed: Container[Home], target: Target
+    cut: Cut, group: Group, needed: Container[Buffer], target: Target
 ) -> tuple[ShapedKernel, list[Place]]:
     """The kernel, and the place that each of its slots stands for."""
     first = group.nests[0].writes[0]
@@ -42,20 +42,22 @@ def extract(
         known, stores = dict(scratch), []
         for write in nest.writes:
             address, value = write.src[0], write.src[1].substitute(known)
-            home = cut.places[memory_root(address)].home
-            if home in needed:
+            buffer = cut.places[memory_root(address)].buffer
+            if buffer in needed:
                 stores.append(address.store(value))
-            if home in passed:
+            if buffer in passed:
                 scratch[address] = UOp.alloc(len(scratch), value.dtype, size(value))
                 stores.append(scratch[address].store(value))
             known[address] = value
         nests.append(sink(*stores))
     graph = _from_slices(sink(*nests), cut, target.access_bytes if target.kind == "gpu" else 1)
     written = [memory_root(store) for nest in nests for store in nest.src]
-    buffers = [node for node in dict.fromkeys(written + graph.toposort()) if node.op is Ops.BUFFER]
-    local = {node: UOp.buffer(slot, node.dtype, size(node)) for slot, node in enumerate(buffers)}
+    arguments = [
+        node for node in dict.fromkeys(written + graph.toposort()) if node.op is Ops.BUFFER
+    ]
+    local = {node: UOp.buffer(slot, node.dtype, size(node)) for slot, node in enumerate(arguments)}
     kernel = ShapedKernel(graph.substitute(local), group.rows if len(nests) > 1 else 1)
-    return kernel, [cut.places[node] for node in buffers]
+    return kernel, [cut.places[node] for node in arguments]
 
 
 def _from_slices(graph: UOp, cut: Cut, alignment: int) -> UOp:
@@ -89,7 +91,7 @@ def _from_slices(graph: UOp, cut: Cut, alignment: int) -> UOp:
             for at in range(len(shape))
         ]
         place = cut.places[node]
-        box = cut.buffer(place.home, place.offset + offset, spans[0])
+        box = cut.declare(place.buffer, place.offset + offset, spans[0])
         for axis, span in enumerate(spans[1:]):
             box = box.window(axis, span, strides[axis])
         for reader in readers[array]:

@@ -19,7 +19,7 @@ from uopc.ir import Ops, UOp
 from uopc.ir.abi import Region, Target
 from uopc.ir.analysis import memory_root
 from uopc.lower.costs import row_bytes, size
-from uopc.lower.fusion.cut import Cut, Home
+from uopc.lower.fusion.cut import Buffer, Cut
 from uopc.lower.fusion.materialize import MAX_BODY_NODES
 from uopc.lower.graph.calls import stored_slots
 from uopc.lower.graph.contraction import is_matmul_like
@@ -30,7 +30,7 @@ from uopc.lower.options import Options
 # More streams than these defeat the hardware prefetcher, or make kernels too unlike to be shared.
 _MAX_NEST_WRITES: Final = 8
 _MAX_NESTS: Final = 16
-# A product joins a row kernel if this many rows share each packed operand.
+# A contraction joins a row kernel if this many rows share each packed operand.
 _MIN_ROWS_PER_PACK: Final = 32
 # One block of a GPU does this many operations in the time of a few launches.
 _SHORT_ROW: Final = 1 << 16
@@ -42,11 +42,11 @@ class Nest:
 
     writes: list[UOp]
     position: int
-    homes: set[Home]
-    reads: dict[Home, int]
+    buffers: set[Buffer]
+    reads: dict[Buffer, int]
     nodes: int = 0
     reduction: UOp | None = None
-    operands: set[Home] = field(default_factory=set)  # what the reduction reads
+    operands: set[Buffer] = field(default_factory=set)  # what the reduction reads
 
     @property
     def contracts(self) -> bool:
@@ -61,7 +61,7 @@ class Nest:
         return size(self.reduction.src[0] if self.reduction is not None else self.writes[0].src[1])
 
 
-_Edge = tuple[Nest, Nest, Home]  # a writer, a reader, and what passes between them
+_Edge = tuple[Nest, Nest, Buffer]  # a writer, a reader, and what passes between them
 
 
 @dataclass(eq=False)
@@ -71,29 +71,29 @@ class Group:
     nests: list[Nest]
     rows: int
     fusable: bool
-    needs: dict[Group, None] = field(default_factory=dict)
-    feeds: dict[Group, None] = field(default_factory=dict)
+    producers: dict[Group, None] = field(default_factory=dict)
+    consumers: dict[Group, None] = field(default_factory=dict)
     members: int = 0  # a bit for each write in the group
     ancestors: int = 0  # a bit for each write that must come before it
-    # For a home that it reads and a round, "loop" or "rows": why the writer did not join it.
-    refusals: dict[tuple[Home, str], str] = field(default_factory=dict)
+    # For a buffer that it reads and a round, "loop" or "rows": why the writer did not join it.
+    refusals: dict[tuple[Buffer, str], str] = field(default_factory=dict)
 
     @property
-    def homes(self) -> set[Home]:
-        return {home for nest in self.nests for home in nest.homes}
+    def buffers(self) -> set[Buffer]:
+        return {buffer for nest in self.nests for buffer in nest.buffers}
 
     @property
-    def reads(self) -> set[Home]:
-        return {home for nest in self.nests for home in nest.reads}
+    def reads(self) -> set[Buffer]:
+        return {buffer for nest in self.nests for buffer in nest.reads}
 
     @property
     def indirect(self) -> int:
         """A bit for each write that it waits for by way of another group."""
-        return functools.reduce(operator.or_, [other.ancestors for other in self.needs], 0)
+        return functools.reduce(operator.or_, [other.ancestors for other in self.producers], 0)
 
     def wait_for(self, earlier: Group) -> None:
         """Run after another group, which must not itself wait for this one."""
-        self.needs[earlier] = earlier.feeds[self] = None
+        self.producers[earlier] = earlier.consumers[self] = None
         self.inherit(earlier.ancestors | earlier.members)
 
     def inherit(self, ancestors: int) -> None:
@@ -102,27 +102,27 @@ class Group:
             group = stack.pop()
             if ancestors & ~group.members & ~group.ancestors:
                 group.ancestors |= ancestors & ~group.members
-                stack += group.feeds
+                stack += group.consumers
 
 
 def fuse(cut: Cut, target: Target, options: Options) -> list[Group]:
     """The kernels, each linked to those that it needs."""
     groups: list[Group] = []
-    writers: dict[Home, list[Group]] = {}
-    flags = {home for home in cut.results if home.region is Region.ARENA}
+    writers: dict[Buffer, list[Group]] = {}
+    flags = {buffer for buffer in cut.results if buffer.region is Region.ARENA}
     for position, write in enumerate(cut.writes):
         group = _group(cut, write, position)
-        group.fusable &= flags.isdisjoint(group.homes)
-        for home in group.nests[0].reads:
-            if home in writers:
+        group.fusable &= flags.isdisjoint(group.buffers)
+        for buffer in group.nests[0].reads:
+            if buffer in writers:
                 # The last writer stands for all, so that n parts and n readers need no n² links.
-                *others, last = writers[home]
+                *others, last = writers[buffer]
                 for other in others:
                     last.wait_for(other)
-                writers[home] = [last]
+                writers[buffer] = [last]
                 group.wait_for(last)
-        for home in group.homes:
-            writers.setdefault(home, []).append(group)
+        for buffer in group.buffers:
+            writers.setdefault(buffer, []).append(group)
         groups.append(group)
     if options.opt == 0:
         return groups
@@ -132,77 +132,77 @@ def fuse(cut: Cut, target: Target, options: Options) -> list[Group]:
 
 def _group(cut: Cut, write: UOp, position: int) -> Group:
     if write.op is Ops.CALL:
-        homes = [cut.places[memory_root(argument)].home for argument in write.src[1:]]
-        written = {homes[slot] for slot in stored_slots(write.src[0])}
+        buffers = [cut.places[memory_root(argument)].buffer for argument in write.src[1:]]
+        written = {buffers[slot] for slot in stored_slots(write.src[0])}
         return Group(
-            [Nest([write], position, written, dict.fromkeys(homes, 0))],
+            [Nest([write], position, written, dict.fromkeys(buffers, 0))],
             1,
             False,
             members=1 << position,
         )
     address, value = write.src
-    home, nodes = cut.places[memory_root(address)].home, write.toposort()
+    buffer, nodes = cut.places[memory_root(address)].buffer, write.toposort()
     reads = rows_read(value)
     if address.op is not Ops.BUFFER:  # a scatter or a part: no row of it is known
         own = {memory_root(address)} if address.op is Ops.WINDOW else set()
         reads = {node: 0 for node in nodes if node.op is Ops.BUFFER and node not in own}
-    by_home = {cut.places[buffer].home: rows for buffer, rows in reads.items()}
+    by_buffer = {cut.places[node].buffer: rows for node, rows in reads.items()}
     reduction = next(filter(is_reduction, reversed(nodes)), None)
     summed = [] if reduction is None else reduction.toposort()
-    operands = {cut.places[node].home for node in summed if node.op is Ops.BUFFER}
-    nest = Nest([write], position, {home}, by_home, len(nodes), reduction, operands)
+    operands = {cut.places[node].buffer for node in summed if node.op is Ops.BUFFER}
+    nest = Nest([write], position, {buffer}, by_buffer, len(nodes), reduction, operands)
     return Group([nest], size(value), address.op is Ops.BUFFER, members=1 << position)
 
 
 def _merge_all(
     groups: list[Group], name: str, join: Callable[[Group, Group], str | None]
 ) -> list[Group]:
-    """Offer each group its feeders. `join` moves a feeder's nests into it, or says why not."""
+    """Offer each group its producers. `join` moves a producer's nests into it, or says why not."""
     gone: set[Group] = set()
     for group in sorted(groups, key=lambda group: group.members):
         if group in gone:
             continue
         reads, indirect = group.reads, group.indirect
-        for feeder in sorted(group.needs, key=lambda feeder: -feeder.members):
-            shared = feeder.homes & reads
-            if refusal := _obstacle(feeder, group, shared, indirect) or join(feeder, group):
-                group.refusals |= {(home, name): refusal for home in shared}
+        for producer in sorted(group.producers, key=lambda producer: -producer.members):
+            shared = producer.buffers & reads
+            if refusal := _obstacle(producer, group, shared, indirect) or join(producer, group):
+                group.refusals |= {(buffer, name): refusal for buffer in shared}
             else:
-                _absorb(group, feeder)
-                gone.add(feeder)
+                _absorb(group, producer)
+                gone.add(producer)
                 reads, indirect = group.reads, group.indirect
     return [group for group in groups if group not in gone]
 
 
-def _obstacle(feeder: Group, group: Group, shared: set[Home], indirect: int) -> str | None:
-    if not (feeder.fusable and group.fusable):
+def _obstacle(producer: Group, group: Group, shared: set[Buffer], indirect: int) -> str | None:
+    if not (producer.fusable and group.fusable):
         return "a scatter, a part of a join, a check or a hand-written kernel runs alone"
-    if any(home.sealed for home in shared):
+    if any(buffer.sealed for buffer in shared):
         return "the value must be whole in memory"
-    if indirect & feeder.members:
+    if indirect & producer.members:
         return "a third kernel must run between the two"
     return None
 
 
-def _absorb(group: Group, feeder: Group) -> None:
-    del group.needs[feeder], feeder.feeds[group]
-    for earlier in feeder.needs:
-        del earlier.feeds[feeder]
-        group.needs[earlier] = earlier.feeds[group] = None
-    for later in feeder.feeds:
-        del later.needs[feeder]
-        later.needs[group] = group.feeds[later] = None
-    group.refusals |= feeder.refusals
-    group.members |= feeder.members
+def _absorb(group: Group, producer: Group) -> None:
+    del group.producers[producer], producer.consumers[group]
+    for earlier in producer.producers:
+        del earlier.consumers[producer]
+        group.producers[earlier] = earlier.consumers[group] = None
+    for later in producer.consumers:
+        del later.producers[producer]
+        later.producers[group] = group.consumers[later] = None
+    group.refusals |= producer.refusals
+    group.members |= producer.members
     group.ancestors &= ~group.members
-    for later in group.feeds:
+    for later in group.consumers:
         later.inherit(group.ancestors | group.members)
 
 
-def _join_nests(feeder: Group, group: Group) -> str | None:
-    (first,), (second,) = feeder.nests, group.nests
-    shared = first.homes & second.reads.keys()
-    if feeder.rows != group.rows or any(second.reads[home] != group.rows for home in shared):
+def _join_nests(producer: Group, group: Group) -> str | None:
+    (first,), (second,) = producer.nests, group.nests
+    shared = first.buffers & second.reads.keys()
+    if producer.rows != group.rows or any(second.reads[buffer] != group.rows for buffer in shared):
         return "it is not read element for element"
     if first.reduction is not None and second.reduction is not None:
         return "both have a reduction"
@@ -212,46 +212,50 @@ def _join_nests(feeder: Group, group: Group) -> str | None:
     ):
         return "the loop would be too long, or write too many arrays"
     second.writes[:0] = first.writes
-    second.homes |= first.homes
+    second.buffers |= first.buffers
     second.nodes += first.nodes
     second.operands |= first.operands
     second.reduction = first.reduction if second.reduction is None else second.reduction
-    for home in shared:
-        del second.reads[home]
-    for home, rows in first.reads.items():
-        second.reads[home] = math.gcd(rows, second.reads.get(home, 0))
+    for buffer in shared:
+        del second.reads[buffer]
+    for buffer, rows in first.reads.items():
+        second.reads[buffer] = math.gcd(rows, second.reads.get(buffer, 0))
     return None
 
 
-def _join_rows(feeder: Group, group: Group, target: Target) -> str | None:
-    nests = feeder.nests + group.nests
+def _join_rows(producer: Group, group: Group, target: Target) -> str | None:
+    nests = producer.nests + group.nests
     edges = [
-        (writer, reader, home)
-        for writer in feeder.nests
+        (writer, reader, buffer)
+        for writer in producer.nests
         for reader in group.nests
-        for home in writer.homes & reader.reads.keys()
+        for buffer in writer.buffers & reader.reads.keys()
     ]
-    rows = math.gcd(feeder.rows, group.rows, *[reader.reads[home] for _, reader, home in edges])
-    inside = {home for nest in nests for home in nest.homes} & {h for n in nests for h in n.reads}
+    rows = math.gcd(
+        producer.rows, group.rows, *[reader.reads[buffer] for _, reader, buffer in edges]
+    )
+    inside = {buffer for nest in nests for buffer in nest.buffers} & {
+        x for nest in nests for x in nest.reads
+    }
     if len(nests) > _MAX_NESTS:
         return "the kernel would have too many loop nests"
     if sum([x.nodes for x in nests]) > MAX_BODY_NODES and all(x.reduction is None for x in nests):
         return "the kernel would be longer than compiles quickly"
     if target.kind == "gpu":
         if (
-            len({home for nest in nests for home in (*nest.homes, *nest.reads)})
+            len({buffer for nest in nests for buffer in (*nest.buffers, *nest.reads)})
             > target.max_arguments
         ):
             return "the kernel would take more arrays than a GPU allows"
-        if sum([home.layout.nbytes for home in inside]) > rows * row_bytes(target):
+        if sum([buffer.layout.nbytes for buffer in inside]) > rows * row_bytes(target):
             return "a row would not fit in shared memory"
         if 4 * rows < target.threads and sum([nest.work for nest in nests]) > rows * _SHORT_ROW:
             return "they share too few rows"
-    elif max(h.layout.nbytes for h in inside) > rows * target.l2_bytes // 2:
+    elif max(x.layout.nbytes for x in inside) > rows * target.l2_bytes // 2:
         return "a row would not fit in the cache"
     # Only within one kernel can all loops over masked scores stop early, which outweighs the rest.
     scores = {size(nest.writes[0].src[1]) for nest in nests if nest.hides_scores}
-    shortens = any(home.layout.size in scores for _, _, home in edges)
+    shortens = any(buffer.layout.size in scores for _, _, buffer in edges)
     if not shortens and (refusal := _drawback(nests, edges, rows, target)):
         return refusal
     group.nests, group.rows = nests, rows
@@ -259,41 +263,41 @@ def _join_rows(feeder: Group, group: Group, target: Target) -> str | None:
 
 
 def _drawback(nests: list[Nest], edges: list[_Edge], rows: int, target: Target) -> str | None:
-    """Why sharing rows would leave too few threads, or a product too little reuse."""
+    """Why sharing rows would leave too few threads, or a contraction too little reuse."""
     vectors = sum([nest.work for nest in nests]) * 4 // target.vector_bytes
     if target.kind == "cpu" and rows < max(target.threads, 2) and vectors > 2 * target.costs.chunk:
         return "they share too few rows"
-    for writer, reader, home in edges:
-        # Two products that fuse must both read their operands from further away.
+    for writer, reader, buffer in edges:
+        # Two contractions that fuse must both read their operands from further away.
         times = GROWTH // 2 if writer.contracts and reader.contracts else 1
-        if any(nest.contracts and not _dominates(home, nest, times) for nest in (writer, reader)):
+        if any(nest.contracts and not _dominates(buffer, nest, times) for nest in (writer, reader)):
             return "the value is too small a part of what the product reads and writes"
     if not all(_packs_well(nest, rows, target) for nest in nests if nest.contracts):
         return "a product would pack its other operand too often"
     return None
 
 
-def _dominates(home: Home, product: Nest, times: int) -> bool:
-    """Whether a value is most of what a product reads and writes. If not, it has little to gain."""
-    results = size(product.writes[0].src[1])
-    # If it is like the product's results, so is all else that the epilogue reads and writes.
-    alike = results if home.layout.size == results else None
-    homes = (product.homes | product.reads.keys()) - {home}
-    if alike and home not in product.operands:
-        homes &= product.operands  # A mask that the epilogue reads costs as much either way.
+def _dominates(buffer: Buffer, contraction: Nest, times: int) -> bool:
+    """Whether a value is most of what a contraction reads and writes. If not, little is gained."""
+    results = size(contraction.writes[0].src[1])
+    # If it is like the contraction's results, so is all else that the epilogue reads and writes.
+    alike = results if buffer.layout.size == results else None
+    buffers = (contraction.buffers | contraction.reads.keys()) - {buffer}
+    if alike and buffer not in contraction.operands:
+        buffers &= contraction.operands  # A mask that the epilogue reads costs as much either way.
     others = [
         x.layout.nbytes
-        for x in homes
-        if x.layout.size != alike or product.reads.get(x, alike) != alike
+        for x in buffers
+        if x.layout.size != alike or contraction.reads.get(x, alike) != alike
     ]
-    return home.layout.nbytes >= times * sum(others)
+    return buffer.layout.nbytes >= times * sum(others)
 
 
-def _packs_well(product: Nest, rows: int, target: Target) -> bool:
+def _packs_well(contraction: Nest, rows: int, target: Target) -> bool:
     """Whether each operand that does not follow the rows can be packed once for many of them."""
-    for home, followed in product.reads.items():
+    for buffer, followed in contraction.reads.items():
         packs = math.gcd(followed, rows)
-        nbytes = home.layout.nbytes // packs
+        nbytes = buffer.layout.nbytes // packs
         if 1 < rows // packs < _MIN_ROWS_PER_PACK and nbytes > target.l1_bytes // 8:
             return False
     return True

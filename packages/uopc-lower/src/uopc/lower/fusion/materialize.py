@@ -1,4 +1,4 @@
-"""Which values get a home in memory, rather than being computed wherever they are read.
+"""Which values are materialized in a buffer, rather than computed wherever they are read.
 
 Fusing saves traffic and cutting saves recomputation. `candidates` walks from the results back and
 cuts wherever an element would be computed twice. `why_store` then prices each such cut, once
@@ -28,7 +28,7 @@ _MAX_REPEATED: Final = 4
 _MAX_REPEATED_MASK: Final = 12
 # An operand with this many readers per element can be computed while it is packed, however slowly.
 _PACKED_REPEATS: Final = 256
-# So small a share of a value costs less to compute element by element than all of it in vectors.
+# So small a fraction of a value costs less to compute element by element than all of it in vectors.
 _SAMPLED: Final = 1 / 32
 # The time of an instruction, and of a write, in units of reading one byte per element.
 _INSTRUCTION: Final = 0.35
@@ -48,15 +48,15 @@ RESULT: Final = "it is a result"
 
 
 class Use(NamedTuple):
-    """One way in which the loop that computes `home` reads a value."""
+    """One way in which a value is read by the loop that computes `consumer`."""
 
-    home: object
+    consumer: object
     repeats: float = 1  # how often each element is read
     whole: bool = True  # through rearrangements only
     once: bool = True  # through those, slices and flips only
     moved: bool = False  # with its leading axis no longer first
     within: UOp | None = None  # inside this reduction
-    share: float = 1  # how many elements are read for each that there is
+    fraction: float = 1  # how many elements are read for each that there is
     pads: int = 0  # through so many PADs
 
 
@@ -76,10 +76,10 @@ def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list
         if node.op in ASSEMBLED:
             stored[node] = ASSEMBLED[node.op]
             for position, source in enumerate(node.src):
-                home = (node, position)
+                consumer = (node, position)
                 if node.op is Ops.SCATTER and position:
-                    reducing.add(home)  # its loops run in order, so no reduction may join them
-                uses.setdefault(source, {})[path(home)] = Use(home)
+                    reducing.add(consumer)  # its loops run in order, so no reduction may join them
+                uses.setdefault(source, {})[path(consumer)] = Use(consumer)
             continue
         found = list(mine.values())
         if node in wanted:
@@ -91,9 +91,9 @@ def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list
         if node in stored:
             mine = {path(node): Use(node)}
         for key, use in mine.items():
-            body_nodes[use.home] += 1
+            body_nodes[use.consumer] += 1
             if is_reduction(node):
-                reducing.add(use.home)
+                reducing.add(use.consumer)
             for position, source in enumerate(node.src):
                 if node.op in ELEMENTWISE:
                     uses.setdefault(source, {})[key] = use
@@ -107,19 +107,21 @@ def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list
 def _through(node: UOp, source: UOp, use: Use) -> Use:
     """How a view or a reduction that is read as `use` reads its source."""
     if is_reduction(node):
-        return Use(use.home, use.repeats, whole=False, once=False, within=node, share=use.share)
+        return Use(
+            use.consumer, use.repeats, whole=False, once=False, within=node, fraction=use.fraction
+        )
     moved = use.moved or (node.op is Ops.PERMUTE and _moves_rows(node, source))
     copies = 1 if node.op is Ops.PAD else max(size(node) / size(source), 1)
     whole = use.whole and node.op in REARRANGEMENTS
     once = use.once and (node.op in REARRANGEMENTS or node.op in (Ops.SHRINK, Ops.FLIP))
-    share = use.share * size(node) / size(source)
+    fraction = use.fraction * size(node) / size(source)
     pads = use.pads + (node.op is Ops.PAD)
-    return Use(use.home, use.repeats * copies, whole, once, moved, use.within, share, pads)
+    return Use(use.consumer, use.repeats * copies, whole, once, moved, use.within, fraction, pads)
 
 
 def _is_sampled(uses: list[Use]) -> bool:
     """Whether a gather or a stride reads so little of a value that storing it is waste."""
-    return len(uses) == 1 and uses[0].share <= _SAMPLED
+    return len(uses) == 1 and uses[0].fraction <= _SAMPLED
 
 
 def _moves_rows(node: UOp, source: UOp) -> bool:
@@ -133,14 +135,14 @@ def _why_cut(
         # A reduction joins its reader only as that loop's one reduction, with the rest as epilogue.
         if len(uses) > 1:
             return "it is a reduction with several readers"
-        if uses[0].home in reducing:
+        if uses[0].consumer in reducing:
             return "it is a reduction, and the loop that reads it already has one"
         if not uses[0].once and not _is_sampled(uses):
             return "it is a reduction that is read through a broadcast, a window or an index"
         if uses[0].moved and is_matmul_like(node) and _is_batched(node):
             return "it is a batched product, which keeps its rows in order to fuse with its inputs"
     if node.op in ELEMENTWISE and any(
-        body_nodes[use.home] > MAX_BODY_NODES or use.pads > _MAX_PADS for use in uses
+        body_nodes[use.consumer] > MAX_BODY_NODES or use.pads > _MAX_PADS for use in uses
     ):
         return "the loop that reads it is already as long as compiles quickly"
     return None

@@ -7,31 +7,31 @@ from collections.abc import Callable, Collection
 
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import ALIGNMENT, Region
-from uopc.lower.fusion.cut import Cut, Home
+from uopc.lower.fusion.cut import Buffer, Cut
 from uopc.lower.fusion.fuse import Group
 
 
 def update_in_place(
     cut: Cut, groups: list[Group], donated: Collection[int], may_fail: Callable[[UOp], bool]
-) -> dict[Home, Home]:
+) -> dict[Buffer, Buffer]:
     """Pair results with donated inputs, and make each such update wait until it is safe.
 
     It is safe once every other reader of the input has run, and every check has passed. The update
     itself may read the input only at the element that it is about to write. `may_fail` says
     whether a loop program has a check.
     """
-    readers: dict[Home, list[Group]] = {}
-    first_writer: dict[Home, Group] = {}
+    readers: dict[Buffer, list[Group]] = {}
+    first_writer: dict[Buffer, Group] = {}
     for group in sorted(groups, key=lambda group: group.members):
-        for home in group.reads:
-            readers.setdefault(home, []).append(group)
-        for home in group.homes:
-            first_writer.setdefault(home, group)
-    checks = [first_writer[home] for home in cut.results if home.region is Region.ARENA]
+        for buffer in group.reads:
+            readers.setdefault(buffer, []).append(group)
+        for buffer in group.buffers:
+            first_writer.setdefault(buffer, group)
+    checks = [first_writer[buffer] for buffer in cut.results if buffer.region is Region.ARENA]
     calls = {x: x.nests[0].writes[0] for x in groups if x.nests[0].writes[0].op is Ops.CALL}
     checks += [group for group, call in calls.items() if may_fail(call.src[0])]
-    reuses: dict[Home, Home] = {}
-    taken: set[Home] = set()
+    reuses: dict[Buffer, Buffer] = {}
+    taken: set[Buffer] = set()
     for result in cut.results:
         writer = first_writer.get(result)
         if result.region is not Region.OUTPUT or writer is None or len(writer.nests) > 1:
@@ -41,42 +41,46 @@ def update_in_place(
             write for write in nest.writes if cut.places.get(write.src[0], (result,))[0] is result
         )
         for node in own.toposort(enter_calls=False):
-            home = cut.places[node].home if node in cut.places else result
-            if home.region is not Region.INPUT or home.index not in donated or home in taken:
+            buffer = cut.places[node].buffer if node in cut.places else result
+            if buffer.region is not Region.INPUT or buffer.index not in donated or buffer in taken:
                 continue
-            earlier = [group for group in readers[home] + checks if group is not writer]
+            earlier = [group for group in readers[buffer] + checks if group is not writer]
             if (
-                home.layout == result.layout
-                and nest.reads[home] == result.layout.size
+                buffer.layout == result.layout
+                and nest.reads[buffer] == result.layout.size
                 and not any(group.ancestors & writer.members for group in earlier)
             ):
                 for group in earlier:
                     writer.wait_for(group)
-                reuses[result] = home
-                taken.add(home)
+                reuses[result] = buffer
+                taken.add(buffer)
                 break
     return reuses
 
 
 def order(groups: list[Group]) -> list[Group]:
     """The groups in the graph's own order, but one that frees memory runs as soon as it can."""
-    reads = {group: group.reads - group.homes for group in groups}
-    unread = Counter(home for homes in reads.values() for home in homes)
-    waiting = {group: len(group.needs) for group in groups}
+    reads = {group: group.reads - group.buffers for group in groups}
+    unread = Counter(buffer for buffers in reads.values() for buffer in buffers)
+    waiting = {group: len(group.producers) for group in groups}
     # A few numbers cost nothing to keep, and updates that free much memory may wait for them.
-    tiny = {x for x in groups if sum([home.layout.nbytes for home in x.homes]) <= ALIGNMENT}
-    ready = sorted([group for group in groups if not group.needs], key=lambda x: x not in tiny)
+    tiny = {x for x in groups if sum([buffer.layout.nbytes for buffer in x.buffers]) <= ALIGNMENT}
+    ready = sorted([group for group in groups if not group.producers], key=lambda x: x not in tiny)
     kept = {
         group: sum(
-            [home.layout.nbytes for home in group.homes if _is_temporary(home) and unread[home]]
+            [
+                buffer.layout.nbytes
+                for buffer in group.buffers
+                if _is_temporary(buffer) and unread[buffer]
+            ]
         )
         for group in groups
     }
 
     def priority(group: Group) -> tuple[bool, int]:
-        last = [home for home in reads[group] if _is_temporary(home) and unread[home] == 1]
-        shrinks = kept[group] <= sum([home.layout.nbytes for home in last])
-        is_early = group in tiny or (shrinks and bool(group.needs))
+        last = [buffer for buffer in reads[group] if _is_temporary(buffer) and unread[buffer] == 1]
+        shrinks = kept[group] <= sum([buffer.layout.nbytes for buffer in last])
+        is_early = group in tiny or (shrinks and bool(group.producers))
         return not is_early, min(nest.position for nest in group.nests)
 
     result = []
@@ -86,7 +90,7 @@ def order(groups: list[Group]) -> list[Group]:
         ready.remove(group)
         result.append(group)
         unread.subtract(reads[group])
-        for later in group.feeds:
+        for later in group.consumers:
             waiting[later] -= 1
             if not waiting[later]:
                 ready.append(later)
@@ -94,5 +98,5 @@ def order(groups: list[Group]) -> list[Group]:
     return result
 
 
-def _is_temporary(home: Home) -> bool:
-    return home.region is Region.ARENA
+def _is_temporary(buffer: Buffer) -> bool:
+    return buffer.region is Region.ARENA

@@ -42,7 +42,7 @@ class _Operand(NamedTuple):
     side: Span  # the axes that it alone uses
 
 
-def product(nest: LoopNest, team: Team, rank: int) -> UOp | None:
+def tiled_contraction(nest: LoopNest, team: Team, rank: int) -> UOp | None:
     """The nest as an effect, if it is a contraction whose panels there is room for."""
     if len(nest.reductions) != 1 or not any(found.is_sum for found in nest.contractions):
         return None
@@ -69,17 +69,17 @@ def product(nest: LoopNest, team: Team, rank: int) -> UOp | None:
         return None
     tile = ranked[: rank + 1][-1]
     sizes = (batch, 1), (left.side, tile.rows), (right.side, tile.columns)
-    shares = [team.share(span.steps(each)) for span, each in sizes]
-    matrix, top, start = batch.at(shares[0]), shares[1] * tile.rows, shares[2] * tile.columns
+    chunks = [team.chunks(span.steps(each)) for span, each in sizes]
+    matrix, top, start = batch.at(chunks[0]), chunks[1] * tile.rows, chunks[2] * tile.columns
     feeds = [
-        _Feed(nest, team, tile, operand, terms, matrix, first, length, shares)
+        _Feed(nest, team, tile, operand, terms, matrix, first, length, chunks)
         for operand, first, length in ((left, top, tile.rows), (right, start, tile.columns))
     ]
-    totals = _summed(team, tile, feeds, reduction.dtype, shares)
+    totals = _summed(team, tile, feeds, reduction.dtype, chunks)
     own = tile.results(team)
     point = matrix | left.side.at(top + own.row) | right.side.at(start + own.column)
     stores = point.stores(nest, {reduction: totals.index(own.accumulator.node()).load()})
-    return team.finished(stores.end(*own.loops), shares, uses_shared=terms.size <= tile.depth)
+    return team.finished(stores.end(*own.loops), chunks, uses_shared=terms.size <= tile.depth)
 
 
 def _shared_bytes(tile: Tile) -> int:
@@ -88,11 +88,11 @@ def _shared_bytes(tile: Tile) -> int:
     return sum([size * tile.dtype.itemsize + ACCESS_BYTES for size in sizes])
 
 
-def _summed(team: Team, tile: Tile, feeds: list[_Feed], dtype: DType, shares: list[Linear]) -> UOp:
+def _summed(team: Team, tile: Tile, feeds: list[_Feed], dtype: DType, chunks: list[Linear]) -> UOp:
     """A thread's accumulators, once every term is in them."""
 
     def cleared(*anew: Linear) -> UOp:
-        memory = team.registers(dtype, tile.accumulators, *shares, *anew)
+        memory = team.registers(dtype, tile.accumulators, *chunks, *anew)
         each = team.loop(tile.accumulators)
         return memory.after(memory.index(each.node()).store(0).end(*ranges(each)))
 
@@ -130,7 +130,7 @@ class _Feed:
         matrix: Point,
         first: Linear,
         length: int,
-        shares: list[Linear],
+        chunks: list[Linear],
     ) -> None:
         self.team, self.operand, self.terms, self.matrix = team, operand, terms, matrix
         self.first, self.length, self.depth = first, length, tile.depth
@@ -142,8 +142,8 @@ class _Feed:
         self.lanes = min(self.lanes, max(length * tile.depth // THREADS, 1))
         self.rounds = ceil_div(length * tile.depth, THREADS * self.lanes)
         size, *layout = tile.layout(length, self.along_terms)
-        self.panel = Panel(team.shared(tile.dtype, size, *shares), *layout)
-        self.held = team.registers(tile.dtype, self.rounds * self.lanes, *shares)
+        self.panel = Panel(team.shared(tile.dtype, size, *chunks), *layout)
+        self.held = team.registers(tile.dtype, self.rounds * self.lanes, *chunks)
 
     def _elements(self) -> tuple[list[UOp], UOp, Linear, Linear, UOp]:
         """Loops over a thread's elements: each one's register, side and term, and if it exists."""

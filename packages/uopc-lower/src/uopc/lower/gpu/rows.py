@@ -13,7 +13,7 @@ from uopc.ir import AddrSpace, Ops, UOp
 from uopc.ir.abi import Target
 from uopc.ir.analysis import Linear
 from uopc.lower.costs import ceil_div, row_bytes
-from uopc.lower.gpu.contractions import product
+from uopc.lower.gpu.contractions import tiled_contraction
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP
 from uopc.lower.gpu.streams import stream
 from uopc.lower.gpu.teams import Span, Team, barrier, ranges
@@ -25,16 +25,16 @@ from uopc.lower.passes import Sources, rebuild
 
 # With this much shared memory each, enough blocks fit a multiprocessor to keep its loads flowing.
 _STREAMING_BYTES: Final = 24 << 10
-# A row kernel with a product takes enough rows to use each element of its other operand often.
-_PRODUCT_ROWS: Final = 32
-_MIN_PRODUCT_ROWS: Final = 16
+# A row kernel with a contraction takes enough rows to use each element of its other operand often.
+_CONTRACTION_ROWS: Final = 32
+_MIN_CONTRACTION_ROWS: Final = 16
 
 
 def schedule_for_gpu(kernel: RowKernel, options: Options, target: Target, rank: int = 0) -> UOp:
     """The kernel as a loop program with GLOBAL and LOCAL ranges. `rank` picks a lesser tile."""
 
     def scheduled(nest: LoopNest, team: Team) -> UOp:
-        tiled = product(nest, team, rank) if options.opt > 0 else None
+        tiled = tiled_contraction(nest, team, rank) if options.opt > 0 else None
         return stream(nest, team, tuned=options.opt > 0) if tiled is None else tiled
 
     if len(kernel.nests) == 1:
@@ -67,10 +67,14 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
     nests = in_place(kernel.nests)
     nbytes, total = max(_nbytes(nests), 1), Span(kernel.rows).size
     widest = max([Span(nest.loops).size for nest in nests])
-    if products := [nest for nest in nests if nest.shares_an_operand(kernel.rows[-1])]:
-        wanted = _PRODUCT_ROWS if total >= _PRODUCT_ROWS * target.threads else _MIN_PRODUCT_ROWS
-        # A row of the kernel, such as an image, may itself be many rows of its product.
-        wanted = ceil_div(wanted, min([_uses_in_a_row(nest, kernel.rows[-1]) for nest in products]))
+    if found := [nest for nest in nests if nest.shares_an_operand(kernel.rows[-1])]:
+        wanted = (
+            _CONTRACTION_ROWS
+            if total >= _CONTRACTION_ROWS * target.threads
+            else _MIN_CONTRACTION_ROWS
+        )
+        # A row of the kernel, such as an image, may itself be many rows of its contraction.
+        wanted = ceil_div(wanted, min([_uses_in_a_row(nest, kernel.rows[-1]) for nest in found]))
     else:
         # A warp for each row, or more rows if they are too short to give each thread an access.
         wanted = max(THREADS // WARP, THREADS * ACCESS_BYTES // 4 // widest)
@@ -91,7 +95,7 @@ def _in_blocks(kernel: RowKernel, team: Team, count: int) -> list[LoopNest]:
     """Give the team a block of `count` rows, and each nest the block's rows as a new first axis."""
     outer, last = Span(kernel.rows[:-1]), Span(kernel.rows[-1:])
     each = ceil_div(last.size, count)
-    team.block = block = team.share(outer.size * each)
+    team.block = block = team.chunks(outer.size * each)
     within = team.loop(count)
     # A last block that would be short moves back, and skips the stores that it repeats.
     nominal = block % each * count

@@ -49,15 +49,15 @@ def stream(nest: LoopNest, team: Team, *, tuned: bool) -> UOp:
     lanes = _result_lanes(nest, team, results) if tuned and group.size == 1 else 1
 
     thread, each = team.thread, THREADS // group.size
-    share = team.share(results.steps(each * lanes))
+    chunk = team.chunks(results.steps(each * lanes))
     own = thread // (group.size * group.spacing) * group.spacing + thread % group.spacing
     lane = team.loop(lanes, AxisType.LOOP)
-    point = results.at((share * each + own) * lanes + lane)
+    point = results.at((chunk * each + own) * lanes + lane)
     known, first, room = {}, TRUE, team.room
     if group.size > 1 or group.lanes > 1:
         (reduction,), member = nest.reductions, thread // group.spacing % group.size
         partial, lane = _partial(reduction, point, group, member, team)
-        known[reduction] = _combined(reduction.arg.op, partial, group, team, share)
+        known[reduction] = _combined(reduction.arg.op, partial, group, team, chunk)
         first = member.below(1)
 
     mine = LoopNest((*ordered, *ranges(lane)[: lanes > 1]), point.stores(nest, known, first))
@@ -65,7 +65,7 @@ def stream(nest: LoopNest, team: Team, *, tuned: bool) -> UOp:
     loops = [Loop(x.axis, extent(x.axis)) if x.axis in unrolled else x for x in plain(mine).loops]
     loops += [Loop(axis, 1, AxisType.UPCAST) for axis in unrolled]
     effect = apply(mine, Schedule(tuple(loops)), team.reserve(len(loops)))
-    return team.finished(effect, [share], uses_shared=team.room < room)
+    return team.finished(effect, [chunk], uses_shared=team.room < room)
 
 
 def _in_patches(nest: LoopNest, team: Team) -> LoopNest:
@@ -139,7 +139,7 @@ def _partial(
     return reduction.replace(src=(term, *loops)) if loops else term, lane
 
 
-def _combined(op: Ops, value: UOp, group: _Group, team: Team, share: Linear) -> UOp:
+def _combined(op: Ops, value: UOp, group: _Group, team: Team, chunk: Linear) -> UOp:
     """The partial results of a group's members, combined. Every member gets the same bits."""
     thread, (loop,) = team.thread, ranges(team.thread)
     distance, reach = group.spacing, group.spacing * group.size
@@ -148,7 +148,7 @@ def _combined(op: Ops, value: UOp, group: _Group, team: Team, share: Linear) -> 
         distance *= 2
     if distance >= reach:
         return value
-    table = team.shared(value.dtype, THREADS, share)
+    table = team.shared(value.dtype, THREADS, chunk)
     table = table.after(barrier(table.index(loop).store(value)))
     first = thread // reach * reach + thread % distance
     value = table.index(first.node()).load()

@@ -58,7 +58,7 @@ class Team:
         count = ZERO + count
         return Linear.of(counter(count.node(), self.reserve(1), kind)) if count.high > 1 else ZERO
 
-    def share(self, count: Linear | int) -> Linear:
+    def chunks(self, count: Linear | int) -> Linear:
         """A counter of a block's worth of work: the grid does all at once, a block one by one."""
         count = ZERO + count
         if self.block is not None or count.high == 1:
@@ -79,11 +79,11 @@ class Team:
         memory = UOp.alloc(next(self._slots), dtype, size, space)
         return memory.after(*ranges(self.block or ZERO, *anew))
 
-    def finished(self, effect: UOp, shares: Sequence[Linear], *, uses_shared: bool) -> UOp:
-        """The effect for all its shares. One may not overwrite what the one before still reads."""
+    def finished(self, effect: UOp, chunks: Sequence[Linear], *, uses_shared: bool) -> UOp:
+        """The effect for all its chunks. One may not overwrite what the one before still reads."""
         if self.block is None:
-            return effect.end(*ranges(*shares, self.thread))
-        repeats = ranges(*shares)
+            return effect.end(*ranges(*chunks, self.thread))
+        repeats = ranges(*chunks)
         return (barrier(effect) if repeats and uses_shared else effect).end(*repeats)
 
 

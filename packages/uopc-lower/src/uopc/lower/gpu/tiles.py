@@ -160,7 +160,7 @@ class TensorTile(Tile):
 
 
 def tiles(dtype: DType, terms: int, *, tensor_cores: bool) -> Iterator[Tile]:
-    """Every tile that suits panels of `dtype`, for a product with this many terms."""
+    """Every tile that suits panels of `dtype`, for a contraction with this many terms."""
     for rows, columns, across in itertools.product(_SIDES, _SIDES, (1, 2, 4, 8, 16, 32)):
         if tensor_cores:
             down = THREADS // WARP // across

@@ -136,8 +136,8 @@ def cat_as_choice(x: UOp) -> UOp | None:
     return result
 
 
-def wmma_as_product(x: UOp) -> UOp:
-    """Without tensor cores, WMMA is an ordinary product."""
+def wmma_as_contraction(x: UOp) -> UOp:
+    """Without tensor cores, WMMA is an ordinary contraction."""
     a, b, c = x.src
     wide = dtypes.f64 if c.dtype is dtypes.f64 else dtypes.f32
     (m, k), n = a.shape, b.shape[1]
@@ -178,7 +178,7 @@ _DESUGAR: Final = PatternMatcher(
         (UPat(name="x"), drop_empty),
         (UPat(Ops.STACK, name="x"), stack_as_cat),
         (UPat(Ops.CAT, name="x"), cat_as_choice),
-        (UPat(Ops.WMMA, name="x"), wmma_as_product),
+        (UPat(Ops.WMMA, name="x"), wmma_as_contraction),
         (UPat(_SUMS, HALVES, name="x"), accumulate_wide),
         (UPat(Ops.SCATTER, dtypes.f32, name="x"), scatter_in_f64),
         (UPat(Ops.REDUCE, name="x"), drop_single_reduction),

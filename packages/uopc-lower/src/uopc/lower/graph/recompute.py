@@ -1,4 +1,4 @@
-"""Recompute a huge product wherever it is summed again, so that it never has to be stored.
+"""Recompute a huge contraction wherever it is summed again, so that it never has to be stored.
 
 The scores of attention are the case in point: T x T values made from two T x d matrices. Training
 sums them along rows in the forward pass, and along both rows and columns in the backward pass. Each
@@ -21,7 +21,7 @@ from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
 from uopc.lower.graph.shapes import varies
 from uopc.lower.passes import Sources, rebuild
 
-# Storing a product is faster than recomputing it, unless it outgrows the cache and has few terms.
+# Storing is faster than recomputing, unless a contraction outgrows the cache and has few terms.
 _MIN_BYTES: Final = 4 << 20
 _MAX_TERMS: Final = 256
 # How many times larger than its operands it must be. Row fusion asks half as much of it.
@@ -40,8 +40,8 @@ _Order = tuple[_Axis, ...]  # Axes that are longer than 1 and span a node, in th
 _Roots = frozenset[UOp]
 
 
-def recompute_products(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
-    """The graph with a copy of each such product for every group of sums that reads it.
+def recompute_contractions(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
+    """The graph with a copy of each such contraction for every group of sums that reads it.
 
     `images` is filled with what each node became, if any changed.
     """
@@ -50,7 +50,7 @@ def recompute_products(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
     sums = [node for node in nodes if node.op is Ops.REDUCE and node.src[0] in roots]
     if len(sums) < 2:
         return graph
-    # Sums that read the same products share copies, as far as they want them in the same order.
+    # Sums that read the same contractions share copies, as far as they want them in the same order.
     groups = list(dict.fromkeys(roots[node.src[0]] for node in sums))
     earlier = {x: sum([bool(x & other) for other in groups[:at]]) for at, x in enumerate(groups)}
     copied = roots.keys() | _huge_masks(nodes)
@@ -92,7 +92,7 @@ def recompute_products(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
 
 
 def _huge_values(nodes: list[UOp]) -> dict[UOp, _Roots]:
-    """Huge products and what follows from them, each with its products, if only sums read them."""
+    """Huge contractions and what follows from them, each with its roots, if only sums read them."""
     roots: dict[UOp, _Roots] = {}
     kept: set[UOp] = set()
     for node in nodes:
@@ -110,9 +110,9 @@ def _huge_values(nodes: list[UOp]) -> dict[UOp, _Roots]:
 
 
 def _compared_with_own_sums(nodes: list[UOp], roots: dict[UOp, _Roots]) -> set[UOp]:
-    """Products that need one value. A copy may round otherwise, and never equal the maximum."""
+    """Contractions that need one value. A copy may round otherwise, and never equal the maximum."""
     bits = {node: 1 << at for at, node in enumerate(x for x in roots if x.op is Ops.REDUCE)}
-    summed: dict[UOp, int] = {}  # a bit for each product, on a sum of which the node depends
+    summed: dict[UOp, int] = {}  # a bit for each contraction, on a sum of which the node depends
     found: set[UOp] = set()
     for node in nodes if roots else ():
         summed[node] = functools.reduce(operator.or_, [summed.get(x, 0) for x in node.src], 0)

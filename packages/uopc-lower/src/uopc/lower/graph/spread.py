@@ -1,4 +1,4 @@
-"""Give threads a share of a long reduction that has too few results to share out.
+"""Split a long reduction that has too few results to occupy every thread.
 
 It becomes two reductions: one over each part of its first axis, and one over the parts. The parts
 depend on the thread count alone, so a result does not depend on timing.
@@ -14,17 +14,17 @@ from uopc.lower.costs import chunk_count, size
 from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
 from uopc.lower.passes import Sources, rebuild
 
-# A thread wants this many results of a sum down columns, or of a product, to fill its registers.
+# A thread wants this many results of a sum down columns, or a contraction, to fill its registers.
 _RESULTS_PER_THREAD: Final = 256
 # Combining the parts should be at most this small a fraction of the work.
 _MIN_PART_LENGTH: Final = 64
 # Fewer columns than these would leave most lanes empty, so this many rows in turn are summed apart.
 _FEW_COLUMNS: Final = 9
 _INTERLEAVED: Final = 16
-# On a GPU, a part gives its block at least this many terms, or steps of a product.
+# On a GPU, a part gives its block at least this many terms, or steps of a contraction.
 _MIN_PART_TERMS: Final = 1 << 14
 _MIN_PART_DEPTH: Final = 128
-_MIN_PRODUCT_PARTS: Final = 4  # Fewer do not repay the second kernel.
+_MIN_CONTRACTION_PARTS: Final = 4  # Fewer do not repay the second kernel.
 _TILE_RESULTS: Final = 64 * 64
 
 
@@ -38,19 +38,21 @@ def spread_reductions(graph: UOp, target: Target, images: dict[UOp, UOp] | None 
 
 
 def _spread(node: UOp, target: Target) -> UOp:
-    source, results, product = node.src[0], size(node), is_matmul_like(node)
-    down_columns = source.op is Ops.PERMUTE or product
+    source, results, contracts = node.src[0], size(node), is_matmul_like(node)
+    down_columns = source.op is Ops.PERMUTE or contracts
     terms = size(source) // max(results, 1)
     on_gpu = target.kind == "gpu"
     if on_gpu:
-        most = _gpu_parts(target, results, terms, product=product, down_columns=down_columns)
+        most = _gpu_parts(target, results, terms, contracts=contracts, down_columns=down_columns)
     elif results >= target.threads * (_RESULTS_PER_THREAD if down_columns else 1):
         return node
     else:
-        cycles = size(source) * source.dtype.itemsize / target.vector_bytes * (1 if product else 2)
+        cycles = (
+            size(source) * source.dtype.itemsize / target.vector_bytes * (1 if contracts else 2)
+        )
         most = min(chunk_count(cycles, target.threads, target.costs), terms // _MIN_PART_LENGTH)
     kept, popped = node.shape, [n for n in source.shape[len(node.shape) :] if n > 1]
-    is_narrow = down_columns and not product and len(popped) == 1 and results < _FEW_COLUMNS
+    is_narrow = down_columns and not contracts and len(popped) == 1 and results < _FEW_COLUMNS
     is_long = terms >= _INTERLEAVED * _MIN_PART_LENGTH * max(most, 1)
     turns = _INTERLEAVED if is_narrow and is_long and not on_gpu else 1
     if most < 2 and turns == 1:
@@ -80,12 +82,12 @@ def _spread(node: UOp, target: Target) -> UOp:
 
 
 def _gpu_parts(
-    target: Target, results: int, terms: int, *, product: bool, down_columns: bool
+    target: Target, results: int, terms: int, *, contracts: bool, down_columns: bool
 ) -> int:
     """Into how many parts to split the `terms` of each result, to have blocks for the whole GPU."""
-    if product:
+    if contracts:
         parts = min(target.threads // max(results // _TILE_RESULTS, 1), terms // _MIN_PART_DEPTH)
-        return parts if parts >= _MIN_PRODUCT_PARTS else 1
+        return parts if parts >= _MIN_CONTRACTION_PARTS else 1
     together = min(results, target.warp_threads) if down_columns else 1
     if 4 * results >= target.threads * together and not down_columns:
         return 1
