@@ -139,7 +139,7 @@ def watching_schedules(found):
         watch(cpu_rows, "trim", trimmed)
         watch(gpu_rows, "trim", trimmed)
         watch(gpu_rows, "stream", built("streams"))
-        watch(gpu_rows, "product", built("contractions"))
+        watch(gpu_rows, "tiled_contraction", built("contractions"))
         yield
 
 

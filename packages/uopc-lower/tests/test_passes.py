@@ -176,7 +176,7 @@ def buffers_of(program):
 def check_loops(case, after):
     """The loop program leaves the same bytes in its buffers, and some are new."""
     nodes = after.toposort()
-    if any(x.op is Ops.BARRIER or (x.op is Ops.CALL and "gpu." in x.arg.name) for x in nodes):
+    if any(x.op in (Ops.BARRIER, Ops.SHUFFLE, Ops.ATOMIC_ADD, Ops.MMA) for x in nodes):
         check_compiled(case)  # Only the simulator runs threads together.
         return
     start, buffers = inputs_of(case), buffers_of(after)
