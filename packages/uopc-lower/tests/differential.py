@@ -122,6 +122,8 @@ def random_case(seed, toolchain=HOST):
     machine["l1_bytes"], machine["l2_bytes"] = rng.choice(
         [(32 << 10, 512 << 10)] * 2 + [(4096, 32 << 10), (1024, 8192), (256, 2048)]
     )
+    if builder.theme == "strided_product" and rng.random() < 0.7:  # Here both operands are packed.
+        machine |= {"bits": 256, "l1_bytes": 4096, "l2_bytes": 32 << 10}
     if toolchain.target:
         machine = {name: x for name, x in machine.items() if name not in ("bits", "fma")}
         machine |= toolchain.target
@@ -131,7 +133,7 @@ def random_case(seed, toolchain=HOST):
         machine["costs"] = {"chunk": rng.choice([20, 300])}
     options = rng.choice([{}] * 8 + [{"opt": 0}, {"opt": 2}])
     low_thresholds = options == {} and rng.random() < (0.8 if builder.theme in OPENINGS else 0.3)
-    if rng.random() < 0.12 and nested_work(graph) < 2e7:
+    if rng.random() < (0.6 if builder.theme == "sums" else 0.12) and nested_work(graph) < 2e7:
         options = options | {"fuse_reduce": True}
     donated = tuple(slot for slot in range(len(builder.arrays)) if rng.random() < 0.6)
     styles = dict(enumerate(builder.styles))

@@ -34,7 +34,7 @@ class Builder(Leaves):
         # Leaving out some kinds of step makes long runs of the others likely.
         self.steps = {name: weight for name, weight in STEPS.items() if self.chance(0.5)}
         self.steps = self.steps or STEPS
-        self.theme = self.choice([None] * 7 + [*THEMES, "long_attention"])
+        self.theme = self.choice([None] * 8 + [*THEMES, "long_attention"])
         if self.theme:
             self.steps = {name: weight / 8 for name, weight in self.steps.items()} | THEMES[
                 self.theme
@@ -267,7 +267,7 @@ class Builder(Leaves):
         if self.chance(0.2) and size_of(x) * x.shape[-2] <= MOST_ELEMENTS:
             return self.matmul(x, swapped(self.operand(x.shape, x.dtype)))
         weights = self.array((x.shape[-1], n), x.dtype)
-        if len(x.shape) == 2 and x.dtype is dtypes.f32 and self.chance(0.1):
+        if len(x.shape) == 2 and x.dtype is dtypes.f32 and self.chance(0.25):
             return UOp(Ops.WMMA, (x, weights, self.operand((x.shape[0], n), x.dtype)))
         y = self.matmul(x, weights)
         return (
@@ -362,6 +362,7 @@ class Builder(Leaves):
             self.budget, self.dtype = self.choice([1, 4, 60, 500]), self.choice(KINDS)
             shape = self.lengths(min(rank, 2), self.budget)
         elif self.theme:
+            self.budget = 500 if self.theme == "sums" else self.budget  # so that they can be nested
             shape = self.lengths(self.choice([2, 2, 3, 4]), self.budget)
         wanted = self.choice([2, 3, 4, 5, 6, 8, 11])
         if self.theme in OPENINGS and self.keeps(first := getattr(self, self.theme)()):
@@ -442,6 +443,8 @@ STEPS = {
 # Tiles, updates in place and row kernels have the most cases, and few mixed programs reach them.
 THEMES = {
     "products": {"contract": 4, "layer": 4, "convolve": 3, "binary": 2, "view": 2, "pool": 1},
+    "corners": {"corner": 4, "join": 3, "view": 3, "binary": 2, "pool": 1, "convolve": 1},
+    "sums": {"reduce": 3, "row_statistic": 3, "layer": 2, "scatter": 1, "binary": 1},
     "updates": {"binary": 8, "select": 2, "convert": 2, "scatter": 1, "row_statistic": 1},
     "rows": {"attend": 3, "normalize": 4, "row_statistic": 3, "layer": 2, "binary": 2, "select": 1},
 }

@@ -52,8 +52,9 @@ IN_A_PROGRAM = {
     ),
 }
 IN_A_KERNEL = {
-    "joined loops": lambda x: any(nest.op is Ops.SINK and len(nest.src) > 1 for nest in x.src),
+    "joined loops": lambda x: any(len(nest.src) > 1 for nest in x.src),
     "joined rows": lambda x: len(x.src) > 1,
+    "several reductions in a nest": lambda x: any(reductions(nest) > 1 for nest in x.src),
 }
 
 
@@ -85,7 +86,9 @@ def reached(case):
         if name == "recompute" and reductions(result) > reductions(last[0]):
             found.add("copies of a contraction")
         if name == "kernelize":
-            found.update(*[holding(IN_A_KERNEL, kernel) for kernel in result.src])
+            shaped = [x for x in result.src if all(nest.op is Ops.SINK for nest in x.src)]
+            generated = [x for x in shaped if not any(y.op is Ops.LOAD for y in x.toposort())]
+            found.update(*[holding(IN_A_KERNEL, kernel) for kernel in generated])
         last[0] = result
 
     with watching_schedules(found):
