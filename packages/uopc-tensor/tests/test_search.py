@@ -47,10 +47,10 @@ class Script:
             default = real(candidates, 0)
             if not position:
                 return default
-            old = default.source
+            old = default.kernel
             symbol = f"{old.symbol}_v{position}"
-            text = edits[position - 1](old.text).replace(old.symbol, symbol)
-            return default._replace(source=old._replace(symbol=symbol, text=text))
+            text = edits[position - 1](old.src).replace(old.symbol, symbol)
+            return default.changed(symbol=symbol, src=text)
 
         self.monkeypatch.setattr(Candidates, "lowered", lowered)
         self.monkeypatch.setattr(Candidates, "__len__", lambda _: 1 + len(edits))

@@ -4,51 +4,32 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from uopc.ir import ELEMENTWISE, Ops, Shape, UOp
-from uopc.ir.abi import Argument, CheckArg, Kernel, Target
+from uopc.ir.abi import Target
 from uopc.ir.analysis import memory_root, open_ranges
 from uopc.lower.cpu.choose import schedule_for_cpu
-from uopc.lower.cpu.kernels import to_c
-from uopc.lower.emit.writer import Source
+from uopc.lower.cpu.partition import partition
+from uopc.lower.cpu.prefetch import prefetch
+from uopc.lower.cpu.render import render_c
+from uopc.lower.cpu.transpose import transpose
+from uopc.lower.cpu.vectorize import vectorize
+from uopc.lower.emit.accumulate import accumulate
+from uopc.lower.emit.expand import expand
+from uopc.lower.emit.writer import Lowered
 from uopc.lower.fusion.extract import ShapedKernel
-from uopc.lower.gpu.kernels import to_cuda
+from uopc.lower.gpu.integers import fit_integers
+from uopc.lower.gpu.launch import launch
+from uopc.lower.gpu.render import render_cuda
 from uopc.lower.gpu.rows import schedule_for_gpu
+from uopc.lower.gpu.widen import widen
 from uopc.lower.loops.handwritten import normalize
-from uopc.lower.loops.indices import extent
+from uopc.lower.loops.indices import extent, volume
 from uopc.lower.loops.rangeify import rangeify
 from uopc.lower.options import Options
 from uopc.lower.passes import Passes
-
-
-class Lowered(NamedTuple):
-    """A kernel's source, and how much it computes and moves."""
-
-    name: str
-    source: Source
-    flops: int
-    operations: int
-    bytes_moved: int
-
-    def launch(self, arguments: Iterable[Argument], check: CheckArg | None = None) -> Kernel:
-        return Kernel(
-            name=self.name,
-            symbol=self.source.symbol,
-            src=self.source.text,
-            declarations=self.source.declarations,
-            arguments=tuple(arguments),
-            chunks=self.source.chunks,
-            scratch_bytes=self.source.scratch_bytes,
-            block_threads=self.source.block_threads,
-            shared_bytes=self.source.shared_bytes,
-            flops=self.flops,
-            operations=self.operations,
-            bytes_moved=self.bytes_moved,
-            check=check,
-        )
 
 
 class Variant(NamedTuple):
@@ -66,7 +47,7 @@ def lower_kernel(
     variant: Variant | None = None,
 ) -> Lowered:
     """The passes that each kernel goes through."""
-    on_gpu = target.kind == "gpu"
+    on_gpu, generated, tuned = target.kind == "gpu", kernel.name is None, options.opt > 0
     if kernel.name is None:
         rows = rangeify(kernel)
         plain = passes.done("rangeify", rows.program())
@@ -76,11 +57,35 @@ def lower_kernel(
     else:
         name = heading = c_name(kernel.name)
         program = plain = passes.done("normalize", normalize(kernel.graph, on_gpu=on_gpu))
+    if on_gpu:
+        grid = launch(program, handwritten=not generated)
+        program = passes.done("launch", grid.program)
+        program = passes.done("accumulate", accumulate(program, fma=tuned))
+        program = passes.done("expand", expand(program, fma=True))
+        if generated:
+            program = passes.done("widen", widen(program, _unaligned(kernel)))
+        program = passes.done("integers", fit_integers(program))
+        source = render_cuda(grid._replace(program=program), target, name, heading)
+    else:
+        program = passes.done("accumulate", accumulate(program, fma=target.fma and tuned))
+        if tuned and generated:
+            program = passes.done("transpose", transpose(program))
+            program = passes.done("prefetch", prefetch(program, target))
+        if tuned:
+            program = passes.done("partition", partition(program))
+        program = passes.done("vectorize", vectorize(program))
+        program = passes.done("expand", expand(program, fma=target.fma))
+        source = render_c(program, target, name, heading)
+    passes.done("render", program)
+    flops, operations = _work(plain)
     moved = sum([x.shape[0] * x.dtype.itemsize for x in plain.toposort() if x.op is Ops.BUFFER])
-    source = (to_cuda if on_gpu else to_c)(
-        kernel, program, (name, heading), target, options, passes
-    )
-    return Lowered(name, source, *_work(plain), moved)
+    return source.changed(flops=flops, operations=operations, bytes_moved=moved)
+
+
+def _unaligned(kernel: ShapedKernel) -> set[int]:
+    """The slots of the parts of a CAT, each of which starts wherever the one before it ends."""
+    stores = [store for nest in kernel.graph.src for store in nest.src]
+    return {memory_root(x).arg.slot for x in stores if x.src[0].op is Ops.WINDOW}
 
 
 def c_name(name: str) -> str:
@@ -129,7 +134,7 @@ def _described(kernel: ShapedKernel, program: UOp) -> tuple[str, str]:
     steps = []
     for node in nodes:
         if node.op is Ops.REDUCE:
-            steps.append(f"{_REDUCTIONS[node.arg.op]} of {math.prod(map(extent, node.src[1:]))}")
+            steps.append(f"{_REDUCTIONS[node.arg.op]} of {volume(node.src[1:])}")
         elif node.op in ELEMENTWISE and (
             node.dtype.is_float or node.dtype is kernel.graph.src[-1].src[-1].src[1].dtype
         ):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from uopc.ir import Ops, UOp, UOpError, dtypes, inline_calls, sink
 from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Target
 from uopc.ir.analysis import limit, require_within_limits
 from uopc.lower.costs import size
+from uopc.lower.emit.writer import Lowered
 from uopc.lower.fusion.arena import plan_arena
 from uopc.lower.fusion.cut import Buffer, Cut, Place, cut
 from uopc.lower.fusion.extract import ShapedKernel, extract
@@ -20,7 +22,7 @@ from uopc.lower.graph.crop import crop
 from uopc.lower.graph.prepare import prepare
 from uopc.lower.graph.recompute import recompute_contractions
 from uopc.lower.graph.spread import spread_reductions
-from uopc.lower.kernels import Lowered, c_name, lower_kernel, lower_kernel_once
+from uopc.lower.kernels import c_name, lower_kernel, lower_kernel_once
 from uopc.lower.loops.handwritten import may_fail
 from uopc.lower.options import Options
 from uopc.lower.passes import Observer, Passes
@@ -101,9 +103,7 @@ def run_passes(
         lists = {x: Candidates(x, target, options) for x in lowered if x.name is None}
         for kernel, winner in zip(lists, measure(list(lists.values())), strict=True):
             lowered[kernel] = lists[kernel].lowered(winner)
-    used = [
-        [launch.places[slot] for slot in lowered[launch.kernel].source.slots] for launch in launches
-    ]
+    used = [[launch.places[slot] for slot in lowered[launch.kernel].slots] for launch in launches]
     offsets, arena_bytes = plan_arena([[place.buffer for place in places] for places in used])
     layouts = [*filter(None, inputs), *[output.layout for output in outputs]]
     limit(
@@ -116,8 +116,8 @@ def run_passes(
         return Argument(buffer.region, buffer.index, offset)
 
     kernels = [
-        lowered[launch.kernel].launch(map(argument, places), launch.check)
-        for launch, places in zip(launches, used, strict=True)
+        replace(lowered[x.kernel].kernel, arguments=tuple(map(argument, places)), check=x.check)
+        for x, places in zip(launches, used, strict=True)
     ]
     program = Program(
         target=target,
@@ -189,16 +189,11 @@ def _kernelize(
 def _copies_onto_itself(
     kernel: ShapedKernel, places: list[Place], reuses: dict[Buffer, Buffer]
 ) -> bool:
-    if (
-        kernel.name is not None
-        or len(places) != 2
-        or reuses.get(places[0].buffer) is not places[1].buffer
-    ):
+    if kernel.name is not None or len(places) != 2 or places[0].buffer not in reuses:
         return False
-    return all(
-        node.op in (Ops.SINK, Ops.STORE, Ops.BUFFER, Ops.RESHAPE)
-        for node in kernel.graph.toposort()
-    )
+    ops = {node.op for node in kernel.graph.toposort()}
+    is_copy = ops <= {Ops.SINK, Ops.STORE, Ops.BUFFER, Ops.RESHAPE}
+    return is_copy and reuses[places[0].buffer] is places[1].buffer
 
 
 def _loop_program(

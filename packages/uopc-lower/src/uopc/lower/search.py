@@ -12,9 +12,10 @@ from typing import Final, overload
 
 from uopc.ir import Ops
 from uopc.ir.abi import Argument, Layout, Output, Program, Region, Target
+from uopc.lower.emit.writer import Lowered
 from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.graph.calls import stored_slots
-from uopc.lower.kernels import Lowered, Variant, lower_kernel_once
+from uopc.lower.kernels import Variant, lower_kernel_once
 from uopc.lower.options import Options
 
 _RUNNERS_UP: Final = 5
@@ -59,10 +60,10 @@ class Candidates(Sequence[Program]):
             (x.arg for x in graph.toposort() if x.op is Ops.BUFFER), key=lambda x: x.slot
         )
         layouts = [Layout(buffer.dtype, buffer.size) for buffer in buffers]
-        arguments = [Argument(Region.INPUT, slot) for slot in lowered.source.slots]
+        arguments = [Argument(Region.INPUT, slot) for slot in lowered.slots]
         return Program(
             target=self._target,
-            kernels=(lowered.launch(arguments),),
+            kernels=(replace(lowered.kernel, arguments=tuple(arguments)),),
             inputs=tuple(layouts),
             scalars=(),
             outputs=tuple([Output(layouts[slot], slot) for slot in sorted(stored_slots(graph))]),

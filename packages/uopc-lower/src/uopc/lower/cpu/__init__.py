@@ -1,1 +1,1 @@
-"""For CPUs: schedules, vectors and C. `choose` picks a schedule, and `kernels` lists the passes."""
+"""For CPUs: schedules, vectors and C. `choose` picks a schedule among those that others offer."""

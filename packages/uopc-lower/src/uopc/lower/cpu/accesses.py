@@ -10,7 +10,7 @@ from uopc.ir.analysis import memory_root
 from uopc.lower.emit.expressions import SUM, TIGHT, Code, lanes_of
 from uopc.lower.emit.intrinsics import Intrinsics
 from uopc.lower.emit.vectors import broadcast_scalar, prefix_count
-from uopc.lower.loops.indices import TRUE, gate_of
+from uopc.lower.loops.gates import TRUE, gate_of
 
 
 @dataclass(frozen=True)

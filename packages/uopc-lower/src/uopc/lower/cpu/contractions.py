@@ -17,9 +17,9 @@ from typing import Final, NamedTuple
 from uopc.ir import AxisType, Ops, UOp
 from uopc.lower.costs import CACHE_LINE, LATE_FRACTION, ceil_div, chunk_count, even_step, lanes_for
 from uopc.lower.cpu.streams import summing_loops
-from uopc.lower.cpu.traits import Part, Traits, transposing, volume
-from uopc.lower.loops.indices import extent
-from uopc.lower.loops.schedule import MAX_TERMS, Choice, Loop, Pack, Schedule, blocked, tiled
+from uopc.lower.cpu.traits import Part, Traits, transposing
+from uopc.lower.loops.indices import extent, volume
+from uopc.lower.loops.schedule import MAX_TERMS, Choice, Loop, Pack, Schedule, tiled
 
 _MAX_TILE_VECTORS: Final = 4
 _MAX_TILE_ROWS: Final = 14
@@ -63,10 +63,8 @@ def _tiles(traits: Traits) -> Iterator[_Tile]:
             shapes: list[tuple[int, UOp | None, int]] = []
             for vectors in range(1, min(length, _MAX_TILE_VECTORS) + 1):
                 shapes.append((vectors, None, 1))
-                for other in columns:
-                    most = (
-                        min(_MAX_TILE_VECTORS // vectors, extent(other)) if other is not axis else 0
-                    )
+                for other in [other for other in columns if other is not axis]:
+                    most = min(_MAX_TILE_VECTORS // vectors, extent(other))
                     shapes += [(vectors, other, copies) for copies in range(2, most + 1)]
             for (vectors, copy_axis, copies), packed in itertools.product(shapes, (False, True)):
                 # Other registers hold the wide vectors and a broadcast scalar. gcc wants a spare.
@@ -84,22 +82,12 @@ def _counts(traits: Traits, tile: _Tile) -> dict[UOp, int]:
 
 def _pack_cycles(traits: Traits, wide: Part, tile: _Tile) -> float:
     """What it costs to pack all of the wide operand once."""
-    counts = _counts(traits, tile)
-    tiles = math.prod(n for axis, n in counts.items() if axis in wide.axes)
-    each = (
-        wide.cycles(tile.axis, traits.lanes(tile.axis), walk=traits.summed[-1])
-        + traits.costs.store
-        + 1
-    )
-    return (
-        tiles
-        * tile.vectors
-        * tile.copies
-        * volume(traits.summed)
-        * each
-        * tile.packed
-        / traits.reuses(wide)
-    )
+    if not tile.packed:
+        return 0
+    tiles = math.prod(n for axis, n in _counts(traits, tile).items() if axis in wide.axes)
+    vectors = tiles * tile.vectors * tile.copies * volume(traits.summed)
+    reading = wide.cycles(tile.axis, traits.lanes(tile.axis), walk=traits.summed[-1])
+    return vectors * (reading + traits.costs.store + 1) / traits.reuses(wide)
 
 
 def _summing_loops(traits: Traits, narrow: Part, tile: _Tile) -> tuple[list[Loop], float]:
@@ -246,11 +234,7 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
         loops.append(loops.pop(len(outer)))
     loops += [*sliced, *within, Loop(tile.axis, width), *inner, *tiled(tile.row_axis, tile.rows)]
     loops += [] if tile.copy_axis is None else tiled(tile.copy_axis, tile.copies)
-    loops = (
-        blocked(loops + tiled(tile.axis, tile.vectors, lanes))
-        if traits.needs_blocks
-        else loops + tiled(tile.axis, tile.vectors, lanes)
-    )
+    loops = traits.blocked(loops + tiled(tile.axis, tile.vectors, lanes))
     packs, level = [], len(loops) - 1 - loops[::-1].index(within[0])
     if tile.packed:
         by_rows = wide.stride(tile.axis) < wide.stride(traits.summed[-1])

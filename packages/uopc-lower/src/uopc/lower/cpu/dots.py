@@ -14,8 +14,8 @@ from uopc.ir import UOp
 from uopc.ir.analysis import memory_root
 from uopc.lower.costs import ceil_div, even_step
 from uopc.lower.cpu.streams import finished
-from uopc.lower.cpu.traits import Part, Traits, volume
-from uopc.lower.loops.indices import extent
+from uopc.lower.cpu.traits import Part, Traits
+from uopc.lower.loops.indices import extent, volume
 from uopc.lower.loops.schedule import Choice, Loop, tiled
 
 _MAX_ROWS: Final = 8

@@ -10,16 +10,9 @@ from typing import Final
 
 from uopc.ir import AxisType, Ops, RangeArg, UOp
 from uopc.ir.analysis import Linear, open_ranges
-from uopc.lower.loops.indices import (
-    IN_REGISTERS,
-    INDEX,
-    TRUE,
-    ZERO,
-    counters_in,
-    greatest,
-    least,
-    rebind,
-)
+from uopc.lower.loops.gates import TRUE
+from uopc.lower.loops.indices import IN_REGISTERS, INDEX, ZERO, counters_in, greatest, least
+from uopc.lower.loops.rebind import rebind
 from uopc.lower.passes import Sources, rebuild
 
 # A larger body is not copied: its masks cost little beside its work, and gcc's time would double.

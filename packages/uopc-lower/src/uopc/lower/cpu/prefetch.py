@@ -26,8 +26,8 @@ from uopc.lower.loops.indices import (
     extent,
     is_sum,
     nested,
-    rebound,
 )
+from uopc.lower.loops.rebind import rebound
 from uopc.lower.passes import Sources, rebuild
 
 # A hardware prefetcher follows shorter jumps than this, in bytes.

@@ -18,14 +18,14 @@ from uopc.lower.costs import ceil_div
 from uopc.lower.cpu.accesses import Access
 from uopc.lower.emit.expressions import SUM, Code, operands
 from uopc.lower.emit.linearize import Order
-from uopc.lower.emit.writer import Source, Writer
+from uopc.lower.emit.writer import Lowered, Writer
 from uopc.lower.loops.indices import extent
 
 _MAX_LOCAL_BYTES: Final = 2048  # The widest register file.
 _MAX_STACK_BYTES: Final = 64 << 10  # of local arrays in all, since a stack may be small
 
 
-def render(program: UOp, target: Target, name: str, heading: str) -> Source:
+def render_c(program: UOp, target: Target, name: str, heading: str) -> Lowered:
     """The kernel `name`, which must be a C identifier."""
     writer = _CWriter(program, target)
     order = writer.order
@@ -38,7 +38,7 @@ def render(program: UOp, target: Target, name: str, heading: str) -> Source:
     parameters = "void *const *arguments, char *scratch, long long chunk"
     chunks = math.prod(extent(end.src[1]) for end in writer.threads)
     source = writer.source(name, heading, "void ", parameters, buffers)
-    return source._replace(chunks=chunks, scratch_bytes=scratch_bytes)
+    return source.changed(chunks=chunks, scratch_bytes=scratch_bytes)
 
 
 def _thread_loops(order: Order) -> list[UOp]:

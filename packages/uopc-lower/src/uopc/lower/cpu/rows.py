@@ -8,17 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Final
 
-from uopc.ir import AxisType, Ops, UOp
+from uopc.ir import AxisType, UOp
 from uopc.ir.abi import ALIGNMENT, Target
 from uopc.ir.analysis import Linear
-from uopc.lower.costs import CHUNKS_PER_THREAD, LATE_FRACTION, ceil_div, chunk_count
-from uopc.lower.cpu.traits import Part, Setting, volume
+from uopc.lower.costs import CHUNKS_PER_THREAD, LATE_FRACTION, ceil_div, chunk_count, even_step
+from uopc.lower.cpu.traits import Part, Setting
 from uopc.lower.loops.apply import Counters, apply
-from uopc.lower.loops.indices import ZERO, counter, extent, least, rebind
-from uopc.lower.loops.nests import LoopNest, RowKernel, chain, in_place
+from uopc.lower.loops.indices import ZERO, counter, extent, volume
+from uopc.lower.loops.nests import LoopNest, RowKernel, chain
+from uopc.lower.loops.rows import in_block, in_place, scratch_of
 from uopc.lower.loops.schedule import Loop, Schedule, threaded, trips
 from uopc.lower.loops.trim import trim
-from uopc.lower.passes import Sources
 
 # A block has enough rows to fill vectors of their statistics, or a few tiles of a contraction.
 _BLOCK_ROWS: Final = 16
@@ -49,20 +49,19 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
     else:
         loops = threaded(loops, chunks)
     rows, within = Counters(loops, first_idx + 1), counter(count, first_idx)
-    # A last block that would be short moves back, and skips the stores that it repeats.
-    nominal = Linear.of(rows.positions[last])
-    start = least(nominal, ZERO + (extent(last) - count)) if extent(last) % count else nominal
-    row = start + Linear.of(within)
-    positions = rows.positions | {last: row.node()}
-    nests = [
-        _in_block(nest, positions, within).guarded((nominal - row).below(1))
-        for nest in kernel.nests
-    ]
+
+    def block_of(memory: UOp) -> UOp:
+        return UOp.alloc(memory.arg.slot, memory.dtype, _pitch(memory) * count)
+
+    start = Linear.of(rows.positions[last])
+    nests = in_block(
+        kernel, rows.positions, start, Linear.of(within) if count > 1 else ZERO, block_of
+    )
     setting = Setting(target, threads=1, rows=within, blocks=trips(loops)[-1])
     nests = in_place(trim(nests, multiple=target.vector_bytes))
     ranges = rows.where([True] * len(loops))
     # Each block fills the scratch memory anew, even with values that do not depend on its rows.
-    anew = {x: x.after(*ranges) for nest in nests for x in nest.nodes if x.op is Ops.ALLOC}
+    anew = {x: x.after(*ranges) for x in scratch_of(nests)}
     effects = [apply(nest, pick(nest, setting), first_idx + 1 + len(loops)) for nest in nests]
     return chain(effects, anew).end(*ranges)
 
@@ -88,7 +87,7 @@ def _work(nest: LoopNest, target: Target) -> float:
 
 def _block_rows(kernel: RowKernel, target: Target) -> int:
     *outer, last = kernel.rows
-    allocations = {x for nest in in_place(kernel.nests) for x in nest.nodes if x.op is Ops.ALLOC}
+    allocations = scratch_of(in_place(kernel.nests))
     row_bytes = sum([_pitch(memory) * memory.dtype.itemsize for memory in allocations])
     most = min(_BLOCK_ROWS, target.l1_bytes // 2 // row_bytes)
     contracts = any(nest.shares_an_operand(last) for nest in kernel.nests)
@@ -98,7 +97,7 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
     most = max(min(most, ceil_div(extent(last), ceil_div(target.threads, volume(outer)))), 1)
     if contracts and extent(last) > 8 * most:
         return most  # Whole register tiles are worth more than the few rows that are repeated.
-    even = ceil_div(extent(last), ceil_div(extent(last), most))
+    even = even_step(extent(last), most)
     return next((n for n in range(most, most * 5 // 8, -1) if extent(last) % n == 0), even)
 
 
@@ -109,17 +108,3 @@ def _pitch(memory: UOp) -> int:
         return length
     lines = ceil_div(length, line)
     return (lines + (lines % _ALIASING_LINES == 0)) * line
-
-
-def _in_block(nest: LoopNest, positions: dict[UOp, UOp], within: UOp) -> LoopNest:
-    """The nest for a block of rows, whose loop `within` is its new first axis."""
-
-    def in_block(node: UOp, src: Sources) -> UOp | None:
-        if node.op is not Ops.INDEX or src[0].op is not Ops.ALLOC:
-            return None
-        memory, index = src
-        block = UOp.alloc(memory.arg.slot, memory.dtype, _pitch(memory) * extent(within))
-        return block.index((Linear.of(within) * _pitch(memory) + Linear.of(index)).node())
-
-    body = rebind(nest.nodes, positions, rule=in_block)[nest.body]
-    return LoopNest((within, *nest.axes) if extent(within) > 1 else nest.axes, body)

@@ -11,9 +11,9 @@ from typing import Final
 
 from uopc.ir import AxisType, UOp
 from uopc.lower.costs import CACHE_LINE, ceil_div, chunk_count
-from uopc.lower.cpu.traits import Traits, volume
-from uopc.lower.loops.indices import extent
-from uopc.lower.loops.schedule import Choice, Loop, Schedule, blocked, threaded, tiled
+from uopc.lower.cpu.traits import Traits
+from uopc.lower.loops.indices import extent, volume
+from uopc.lower.loops.schedule import Choice, Loop, Schedule, threaded, tiled
 
 # A reduction of this few terms, such as a pooling window, is unrolled.
 MAX_UNROLLED_TERMS: Final = 9
@@ -36,8 +36,7 @@ def stream_choices(traits: Traits) -> Iterator[Choice]:
 
 def finished(traits: Traits, loops: list[Loop], cycles: float, *, unroll: bool = True) -> Choice:
     """The choice, with its long sums blocked and its outer loops given to threads."""
-    loops = blocked(loops) if traits.needs_blocks else loops
-    loops = threaded(loops, chunk_count(cycles, traits.threads, traits.costs))
+    loops = threaded(traits.blocked(loops), chunk_count(cycles, traits.threads, traits.costs))
     return Choice(cycles, Schedule(tuple(loops), unroll_epilogue=unroll))
 
 
@@ -132,8 +131,6 @@ def _columns(traits: Traits, axis: UOp) -> Choice:
         inner = [Loop(rows, fresh=True)]
         loops = threaded([*map(Loop, others), *outer], blocks * volume(others))
         loops += inner + tiled(axis, copies, lanes)
-        return Choice(
-            cycles, Schedule(tuple(blocked(loops) if traits.needs_blocks else loops), (), False)
-        )
+        return Choice(cycles, Schedule(tuple(traits.blocked(loops)), unroll_epilogue=False))
     loops = [*map(Loop, others), *outer, *inner, *tiled(axis, copies, lanes)]
     return finished(traits, loops, cycles, unroll=copies * epilogue <= _MAX_UNROLLED_CYCLES)

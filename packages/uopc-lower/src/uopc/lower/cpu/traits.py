@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,11 +12,7 @@ from uopc.lower.costs import instructions, is_narrow, lanes_for
 from uopc.lower.cpu.transpose import transposes
 from uopc.lower.loops.indices import extent, is_sum
 from uopc.lower.loops.nests import LoopNest
-
-
-def volume(axes: Iterable[UOp]) -> int:
-    """How many passes the loops make together."""
-    return math.prod(map(extent, axes))
+from uopc.lower.loops.schedule import Loop, blocked
 
 
 def transposing(lanes: int, costs: Costs) -> float:
@@ -131,11 +126,9 @@ class Traits:
         most = max(self.target.vector_bytes // self._widest.get(axis, 4), 2)
         return lanes_for(extent(axis), most)
 
-    @property
-    def needs_blocks(self) -> bool:
-        """Whether the order of the reduction's terms changes how it rounds."""
-        reduction = self.reduction
-        return reduction is not None and reduction.dtype.is_float and reduction.arg.op is Ops.ADD
+    def blocked(self, loops: list[Loop]) -> list[Loop]:
+        """The loops, with a long sum in blocks if the order of its terms changes how it rounds."""
+        return loops if self.reduction is None else blocked(loops, self.reduction)
 
 
 def _narrows(node: UOp) -> bool:

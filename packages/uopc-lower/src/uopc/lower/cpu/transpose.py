@@ -13,16 +13,8 @@ from uopc.ir import AxisType, Ops, UOp, dtypes, sink
 from uopc.ir.analysis import Linear, open_ranges
 from uopc.lower.costs import lanes_for
 from uopc.lower.emit.vectors import shuffle
-from uopc.lower.loops.indices import (
-    ZERO,
-    by_depth,
-    counter,
-    extent,
-    least,
-    nested,
-    rebind,
-    strides,
-)
+from uopc.lower.loops.indices import ZERO, by_depth, counter, extent, least, nested, strides
+from uopc.lower.loops.rebind import rebind
 from uopc.lower.passes import Sources, free_slots, rebuild
 
 

@@ -12,18 +12,9 @@ from uopc.ir import ELEMENTWISE, AddrSpace, AxisType, Ops, UOp, UOpError, conver
 from uopc.ir.analysis import Linear, open_ranges
 from uopc.lower.costs import is_narrow
 from uopc.lower.emit.vectors import broadcast_scalar, shuffle
+from uopc.lower.loops.gates import TRUE, gate_of, gated
 from uopc.lower.loops.guards import in_all_lanes
-from uopc.lower.loops.indices import (
-    INDEX,
-    TRUE,
-    ZERO,
-    extent,
-    gate_of,
-    gated,
-    greatest,
-    lane_offsets,
-    least,
-)
+from uopc.lower.loops.indices import INDEX, ZERO, extent, greatest, lane_offsets, least
 from uopc.lower.passes import Sources, rebuild
 
 MAX_LANES: Final = 64
@@ -94,11 +85,8 @@ class _Lanes:
     def vector(self, node: UOp, lane: UOp) -> UOp:
         op, lanes = node.op, extent(lane)
         if node is lane:
-            if (
-                lane.src[0].op is not Ops.CONST
-                or lanes & (lanes - 1)
-                or not 2 <= lanes <= MAX_LANES
-            ):
+            is_power = not lanes & (lanes - 1) and 2 <= lanes <= MAX_LANES
+            if lane.src[0].op is not Ops.CONST or not is_power:
                 problem = f"must count to a constant power of two, from 2 to {MAX_LANES}"
                 raise UOpError(f"lower: the VECTOR range with idx={lane.arg.idx} {problem}")
             return UOp.arange(lanes, _NARROW if lane.dtype is INDEX else lane.dtype)

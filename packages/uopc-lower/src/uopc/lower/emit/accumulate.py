@@ -7,14 +7,13 @@ RANGE, and the only REDUCE left is one over the lanes of a vector.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.analysis import Linear, open_ranges
 from uopc.lower.graph.contraction import loop_contraction
 from uopc.lower.graph.prepare import identity
-from uopc.lower.loops.indices import INDEX, ZERO, by_depth, extent, nested
+from uopc.lower.loops.indices import INDEX, ZERO, by_depth, nested, volume
 from uopc.lower.passes import Sources, free_slots, rebuild
 
 
@@ -30,7 +29,7 @@ def accumulate(program: UOp, *, fma: bool) -> UOp:
         """The memory that holds a STAGE or a REDUCE, once it has been computed."""
         value, tile = (node.src[0], node.src[1:]) if node.op is Ops.STAGE else (node, ())
         tile = tuple([new[loop] for loop in tile])
-        memory = UOp.alloc(next(slots), node.dtype, math.prod(map(extent, tile)))
+        memory = UOp.alloc(next(slots), node.dtype, volume(tile))
         anew = memory.after(*by_depth(new[loop] for loop in scopes[node]))
         at = _flat(tile, node.shape)
         if not _accumulates(value):

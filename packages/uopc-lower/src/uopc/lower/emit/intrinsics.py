@@ -42,6 +42,7 @@ class Intrinsics:
     """Each method returns a C name or expression, and adds what that needs to `declarations`."""
 
     inline = "static inline __attribute__((always_inline))"
+    memcpy = "__builtin_memcpy"
     outline = "static __attribute__((noinline))"
     set_flag = "__atomic_store_n(flag, 1, __ATOMIC_RELAXED)"
 
@@ -56,9 +57,8 @@ class Intrinsics:
             self.declarations[f"typedef {_C_TYPES[name]} {name};"] = None
             return name
         traits = f"vector_size({itemsize * lanes}), aligned(1), may_alias"
-        self.declarations[f"typedef {_C_TYPES[name]} {name}x{lanes} __attribute__(({traits}));"] = (
-            None
-        )
+        declaration = f"typedef {_C_TYPES[name]} {name}x{lanes} __attribute__(({traits}));"
+        self.declarations[declaration] = None
         return f"{name}x{lanes}"
 
     def define(self, result: str, name: str, parameters: str, *lines: str) -> str:
@@ -136,10 +136,8 @@ class Intrinsics:
 
     def extreme(self, name: str, dtype: DType, lanes: int) -> str:
         """`greater(a, b)` is a > b ? a : b, and `lesser(a, b)` is a < b ? a : b."""
-        kind, (sign, short) = (
-            self.type(dtype, lanes),
-            (">", "max") if name == "greater" else ("<", "min"),
-        )
+        kind = self.type(dtype, lanes)
+        sign, short = (">", "max") if name == "greater" else ("<", "min")
         if not lanes:
             body = [f"return a {sign} b ? a : b;"]
         elif x86 := self._x86(dtype, lanes):
@@ -173,6 +171,7 @@ class Intrinsics:
             return scalar
         vector, names, x86 = self.type(dtype, lanes), "abc"[:arity], self._x86(dtype, lanes)
         body = self._by_lane(vector, lanes, f"{scalar}({', '.join(f'{x}[i]' for x in names)})")
+        nbytes = dtype.itemsize * lanes
         if x86 and (function == "sqrt" or (function == "fma" and self.target.fma)):
             stem = "sqrt" if function == "sqrt" else "vfmadd"
             builtin = f"__builtin_ia32_{stem}{x86[0]}{x86[1] if x86[1] > 128 else ''}"
@@ -180,11 +179,7 @@ class Intrinsics:
             masked = f"return {builtin}_mask({'a, a' if function == 'sqrt' else given}, -1, 4);"
             fast = masked if x86[1] == 512 else f"return {builtin}({given});"
             body = _per_compiler(" ".join(body), fast)
-        elif (
-            self.target.isa == "neon"
-            and function in ("fma", "sqrt")
-            and dtype.itemsize * lanes == 16
-        ):
+        elif self.target.isa == "neon" and function in ("fma", "sqrt") and nbytes == 16:
             mode = "v4sf" if dtype is dtypes.f32 else "v2df"
             fast = f"return __builtin_aarch64_{function}{mode}({', '.join(names)});"
             body = _per_compiler(" ".join(body), fast)
@@ -193,7 +188,7 @@ class Intrinsics:
 
     def bitcast(self, old: DType, new: DType) -> str:
         a, b = self.type(old), self.type(new)
-        body = (f"{b} y;", "__builtin_memcpy(&y, &x, sizeof y);", "return y;")
+        body = (f"{b} y;", f"{self.memcpy}(&y, &x, sizeof y);", "return y;")
         return self.define(b, f"{a}_as_{b}", f"{a} x", *body)
 
     def checked(self) -> str:
@@ -217,11 +212,8 @@ class Intrinsics:
 
         `at` may lie before the array, as under padding, where C allows no pointer.
         """
-        vector, mask, element = (
-            self.type(dtype, lanes),
-            self.type(dtypes.bool, lanes),
-            self.type(dtype),
-        )
+        vector, mask = self.type(dtype, lanes), self.type(dtypes.bool, lanes)
+        element = self.type(dtype)
         if store:
             body = [f"for (int i = 0; i < {lanes}; i++) if (mask[i]) p[at + i] = x[i];"]
         else:

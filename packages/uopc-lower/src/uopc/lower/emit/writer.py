@@ -9,11 +9,12 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from uopc.ir import DTYPES, ELEMENTWISE, AxisType, Ops, UOp, dtypes
-from uopc.ir.abi import Target
+from uopc.ir.abi import Kernel, Target
 from uopc.ir.analysis import memory_root, uniform_value
 from uopc.lower.emit.expressions import SUM, Code, expression, lanes_of, operands
 from uopc.lower.emit.intrinsics import Intrinsics
@@ -32,17 +33,14 @@ _ALWAYS_COPIED: Final = 10
 _LETTERS: Final = {AxisType.REDUCE: "k", AxisType.UPCAST: "u"}
 
 
-class Source(NamedTuple):
-    """A kernel's C. Its arguments are the BUFFERs with these `slots`."""
+class Lowered(NamedTuple):
+    """A kernel without its arguments, which are to be the BUFFERs with these `slots`."""
 
-    symbol: str
-    text: str
-    declarations: tuple[str, ...]
+    kernel: Kernel
     slots: tuple[int, ...]
-    chunks: int
-    scratch_bytes: int
-    block_threads: int = 0
-    shared_bytes: int = 0
+
+    def changed(self, **fields: Any) -> Lowered:
+        return Lowered(replace(self.kernel, **fields), self.slots)
 
 
 def _unrolled(order: Order) -> set[UOp]:
@@ -117,14 +115,15 @@ class Writer:
 
     def source(
         self, name: str, heading: str, start: str, parameters: str, slots: Iterable[int]
-    ) -> Source:
+    ) -> Lowered:
         """The lines as a function, whose symbol is `name` and a hash of all its text."""
         text = "\n".join([f"({parameters}) {{", *self.lines, "}\n"])
         declarations = tuple(self.c.declarations)
         whole = "\n".join([*declarations, heading, start, text])
         symbol = f"{name}_{hashlib.blake2b(whole.encode(), digest_size=6).hexdigest()}"
         text = f"// {heading}\n{start}{symbol}{text}"
-        return Source(symbol, text, declarations, tuple(slots), 1, 0)
+        kernel = Kernel(name=name, symbol=symbol, src=text, declarations=declarations)
+        return Lowered(kernel, tuple(slots))
 
     def body(self, nodes: list[UOp]) -> None:
         # For each value, how many effects come before each of its uses.
@@ -170,10 +169,8 @@ class Writer:
         if node.op is Ops.GUARD:  # A statement of its own, which no condition around it can skip.
             return self.named(node, Code(f"{self.c.checked()}({texts}, failed)"))
         language: Callable[[UOp, Target], Writer] = type(self)
-        body = node.src[0]
-        name, declarations = _function(
-            language, body, node.arg.name, self.c.target, self.calls[body]
-        )
+        body, copies = node.src[0], self.calls[node.src[0]]
+        name, declarations = _function(language, body, node.arg.name, self.c.target, copies)
         self.c.declarations.update(dict.fromkeys(declarations))
         return Code(f"{name}({texts})")
 

@@ -149,7 +149,7 @@ def _kernel_account(
     for variant in (None, *(Candidates(kernel, target, options).variants[1:] if searched else ())):
         stages[:] = [Stage("kernelize", kernel.graph, 0)]
         passes = Passes(lambda *stage: stages.append(Stage(*stage)))
-        if lower_kernel(kernel, target, options, passes, variant).source.symbol in symbols:
+        if lower_kernel(kernel, target, options, passes, variant).kernel.symbol in symbols:
             break
     loops = next(stage.result for stage in stages if stage.name == "accumulate")
     return KernelAccount(stages, outline(loops))

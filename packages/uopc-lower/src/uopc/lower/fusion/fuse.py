@@ -134,12 +134,8 @@ def _group(cut: Cut, write: UOp, position: int) -> Group:
     if write.op is Ops.CALL:
         buffers = [cut.places[memory_root(argument)].buffer for argument in write.src[1:]]
         written = {buffers[slot] for slot in stored_slots(write.src[0])}
-        return Group(
-            [Nest([write], position, written, dict.fromkeys(buffers, 0))],
-            1,
-            False,
-            members=1 << position,
-        )
+        nest = Nest([write], position, written, dict.fromkeys(buffers, 0))
+        return Group([nest], 1, False, members=1 << position)
     address, value = write.src
     buffer, nodes = cut.places[memory_root(address)].buffer, write.toposort()
     reads = rows_read(value)

@@ -1,1 +1,1 @@
-"""For NVIDIA GPUs: schedules over the same loop IR, and CUDA. `kernels` lists the passes."""
+"""For NVIDIA GPUs: schedules over the same loop IR, and CUDA. `rows` picks a schedule."""

@@ -27,7 +27,8 @@ from uopc.lower.gpu.teams import (
     zero_unless,
 )
 from uopc.lower.gpu.tiles import Panel, Tile, tiles
-from uopc.lower.loops.indices import ZERO, gated
+from uopc.lower.loops.gates import gated
+from uopc.lower.loops.indices import ZERO
 from uopc.lower.loops.nests import LoopNest
 
 # With fewer rows, columns or terms than this, an element is not used often enough to be staged.

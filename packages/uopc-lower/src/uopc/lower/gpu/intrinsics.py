@@ -15,6 +15,7 @@ class CUDAIntrinsics(Intrinsics):
     """A vector is a run of elements that is loaded or stored at once. It has no arithmetic."""
 
     inline = "static __device__ __forceinline__"
+    memcpy = "memcpy"
     outline = "static __device__ __attribute__((noinline))"
     set_flag = "atomicCAS(flag, 0u, 1u)"
 
@@ -36,12 +37,6 @@ class CUDAIntrinsics(Intrinsics):
     def prefetch(self, memory: str, index: str) -> str:
         """A GPU hides the latency of memory behind other warps."""
         return ";"
-
-    def bitcast(self, old: DType, new: DType) -> str:
-        a, b = self.type(old), self.type(new)
-        return self.define(
-            b, f"{a}_as_{b}", f"{a} x", f"{b} y;", "memcpy(&y, &x, sizeof y);", "return y;"
-        )
 
     def load(self, dtype: DType, lanes: int) -> str:
         """`load(p, wanted)` is zeros if not wanted."""

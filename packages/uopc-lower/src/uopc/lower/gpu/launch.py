@@ -10,14 +10,14 @@ What threads do together becomes an instruction of each:
 
 from __future__ import annotations
 
-import math
 from typing import Final, NamedTuple
 
 from uopc.ir import HALVES, AddrSpace, AxisType, Ops, UOp, UOpError, dtypes
 from uopc.ir.analysis import Linear, memory_root, open_ranges
 from uopc.lower.gpu.limits import MAX_BLOCK_THREADS, MAX_BLOCKS, WARP
+from uopc.lower.loops.gates import TRUE, both, gate_of, gated
 from uopc.lower.loops.guards import unchecked
-from uopc.lower.loops.indices import INDEX, TRUE, both, by_depth, extent, gate_of, gated
+from uopc.lower.loops.indices import INDEX, by_depth, extent, volume
 from uopc.lower.passes import Sources, rebuild
 
 BLOCK, THREAD = "blockIdx.x", "threadIdx.x"
@@ -61,7 +61,7 @@ def launch(program: UOp, *, handwritten: bool) -> Launch:
     grid = by_depth({loop: None for loop in ended if loop.arg.kind in _SPREAD})
     if handwritten:
         grid = _independent(grid, ended, scopes)
-    elif (count := math.prod(map(extent, grid))) > MAX_BLOCKS:
+    elif (count := volume(grid)) > MAX_BLOCKS:
         raise MemoryError(f"a tensor is too large for a GPU: its kernel needs {count:,} blocks")
     if any(loop.src[0].op is not Ops.CONST or loop.src[1:] or extent(loop) < 1 for loop in local):
         raise UOpError("lower: a LOCAL range counts to a positive constant, and waits for nothing")
@@ -138,7 +138,7 @@ def _joined(program: UOp, parallel: dict[UOp, UOp]) -> UOp:
 
 
 def _digits(name: str, loops: list[UOp], most: int, what: str) -> tuple[int, dict[UOp, UOp]]:
-    count = math.prod(map(extent, loops))
+    count = volume(loops)
     if count > most:
         sizes = " × ".join(str(extent(loop)) for loop in loops)
         raise UOpError(f"lower: a GPU has at most {most:,} {what}, but the ranges count {sizes}")

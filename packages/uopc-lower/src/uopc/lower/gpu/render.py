@@ -10,14 +10,14 @@ from uopc.ir.abi import Target
 from uopc.ir.analysis import memory_root
 from uopc.lower.costs import ceil_div
 from uopc.lower.emit.expressions import SUM, Code, lanes_of, literal, operands
-from uopc.lower.emit.writer import Source, Writer
+from uopc.lower.emit.writer import Lowered, Writer
 from uopc.lower.gpu.intrinsics import CUDAIntrinsics
 from uopc.lower.gpu.launch import Launch
 from uopc.lower.gpu.limits import ACCESS_BYTES
-from uopc.lower.loops.indices import TRUE, gate_of
+from uopc.lower.loops.gates import TRUE, gate_of
 
 
-def render(launch: Launch, target: Target, name: str, heading: str) -> Source:
+def render_cuda(launch: Launch, target: Target, name: str, heading: str) -> Lowered:
     """The kernel `name`, which must be a C identifier."""
     writer = _CUDAWriter(launch.program, target)
     buffers = writer.buffers()
@@ -40,7 +40,7 @@ def render(launch: Launch, target: Target, name: str, heading: str) -> Source:
     writer.body(writer.order.top)
     start = f'extern "C" __global__ void __launch_bounds__({launch.threads})\n'
     source = writer.source(name, heading, start, ", ".join(buffers.values()), buffers)
-    return source._replace(
+    return source.changed(
         chunks=launch.blocks,
         scratch_bytes=taken[AddrSpace.LOCAL],
         block_threads=launch.threads,

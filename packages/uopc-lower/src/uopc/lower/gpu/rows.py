@@ -9,19 +9,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final
 
-from uopc.ir import AddrSpace, Ops, UOp
+from uopc.ir import AddrSpace, UOp
 from uopc.ir.abi import Target
-from uopc.ir.analysis import Linear
 from uopc.lower.costs import ceil_div, row_bytes
 from uopc.lower.gpu.contractions import tiled_contraction
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP
 from uopc.lower.gpu.streams import stream
 from uopc.lower.gpu.teams import Span, Team, barrier, ranges
-from uopc.lower.loops.indices import ZERO, least, rebound
-from uopc.lower.loops.nests import LoopNest, RowKernel, chain, in_place
+from uopc.lower.loops.indices import ZERO, volume
+from uopc.lower.loops.nests import LoopNest, RowKernel, chain
+from uopc.lower.loops.rows import in_block, in_place, scratch_of
 from uopc.lower.loops.trim import trim
 from uopc.lower.options import Options
-from uopc.lower.passes import Sources, rebuild
 
 # With this much shared memory each, enough blocks fit a multiprocessor to keep its loads flowing.
 _STREAMING_BYTES: Final = 24 << 10
@@ -46,27 +45,23 @@ def schedule_for_gpu(kernel: RowKernel, options: Options, target: Target, rank: 
         if count == 1 or _nbytes(nests) <= row_bytes(target):
             break
         count //= 2
-    team.room -= _nbytes(nests) + ACCESS_BYTES * len(_passed(nests))
+    team.room -= _nbytes(nests) + ACCESS_BYTES * len(scratch_of(nests))
     around = ranges(team.block or ZERO)
     *firsts, final = [scheduled(nest, team) for nest in nests]
-    anew = {memory: memory.after(*around) for memory in _passed(nests)}
+    anew = {memory: memory.after(*around) for memory in scratch_of(nests)}
     return chain([*map(barrier, firsts), final], anew).end(*around, *ranges(team.thread))
 
 
-def _passed(nests: Sequence[LoopNest]) -> set[UOp]:
-    return {node for nest in nests for node in nest.nodes if node.op is Ops.ALLOC}
-
-
 def _nbytes(nests: Sequence[LoopNest]) -> int:
-    return sum([memory.shape[0] * memory.dtype.itemsize for memory in _passed(nests)])
+    return sum([memory.shape[0] * memory.dtype.itemsize for memory in scratch_of(nests)])
 
 
 def _block_rows(kernel: RowKernel, target: Target) -> int:
     if not kernel.rows:
         return 1
     nests = in_place(kernel.nests)
-    nbytes, total = max(_nbytes(nests), 1), Span(kernel.rows).size
-    widest = max([Span(nest.loops).size for nest in nests])
+    nbytes, total = max(_nbytes(nests), 1), volume(kernel.rows)
+    widest = max([volume(nest.loops) for nest in nests])
     if found := [nest for nest in nests if nest.shares_an_operand(kernel.rows[-1])]:
         wanted = (
             _CONTRACTION_ROWS
@@ -81,37 +76,23 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
         fewer_for_more_blocks = max(total // target.threads, THREADS // widest)
         wanted = min(wanted, _STREAMING_BYTES // nbytes, fewer_for_more_blocks)
     most = max(min(wanted, row_bytes(target) // nbytes), 1)
-    return min(1 << (most.bit_length() - 1), Span(kernel.rows[-1:]).size)
+    return min(1 << (most.bit_length() - 1), volume(kernel.rows[-1:]))
 
 
 def _uses_in_a_row(nest: LoopNest, rows: UOp) -> int:
     """For how many results of one row the operand that all rows share stays the same."""
     operands = [nest.scopes[x] for found in nest.contractions for x in found.factors]
     shared = frozenset().union(*[axes for axes in operands if rows not in axes])
-    return Span(axis for axis in nest.axes if axis not in shared).size
+    return volume(axis for axis in nest.axes if axis not in shared)
 
 
 def _in_blocks(kernel: RowKernel, team: Team, count: int) -> list[LoopNest]:
     """Give the team a block of `count` rows, and each nest the block's rows as a new first axis."""
-    outer, last = Span(kernel.rows[:-1]), Span(kernel.rows[-1:])
-    each = ceil_div(last.size, count)
+    outer, each = Span(kernel.rows[:-1]), ceil_div(volume(kernel.rows[-1:]), count)
     team.block = block = team.chunks(outer.size * each)
-    within = team.loop(count)
-    # A last block that would be short moves back, and skips the stores that it repeats.
-    nominal = block % each * count
-    row = (least(nominal, ZERO + (last.size - count)) if last.size % count else nominal) + within
-    positions = outer.at(block // each).positions | dict.fromkeys(last.axes, row.node())
 
-    def in_block(node: UOp, src: Sources) -> UOp | None:
-        if node.op is not Ops.INDEX or src[0].op is not Ops.ALLOC:
-            return None
-        slot, dtype, size, _ = src[0].arg
-        memory = UOp.alloc(slot, dtype, count * size, AddrSpace.SHARED)
-        return memory.index((within * size + Linear.of(src[1])).node())
+    def block_of(memory: UOp) -> UOp:
+        return UOp.alloc(memory.arg.slot, memory.dtype, count * memory.shape[0], AddrSpace.SHARED)
 
-    nests = []
-    for nest in kernel.nests:
-        body = rebound(rebuild(nest.nodes, in_block)[nest.body], positions)
-        moved = LoopNest((*ranges(within), *nest.axes), body)
-        nests.append(moved.guarded((nominal - row).below(1)))
-    return nests
+    positions = outer.at(block // each).positions
+    return in_block(kernel, positions, block % each * count, team.loop(count), block_of)

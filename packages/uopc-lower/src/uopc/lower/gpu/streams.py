@@ -16,8 +16,10 @@ from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP
 from uopc.lower.gpu.teams import Point, Span, Team, barrier, lanes_for, loads_of, ranges, stride_of
 from uopc.lower.graph.prepare import identity
 from uopc.lower.loops.apply import apply
-from uopc.lower.loops.indices import TRUE, extent, rebound
+from uopc.lower.loops.gates import TRUE
+from uopc.lower.loops.indices import extent, volume
 from uopc.lower.loops.nests import LoopNest
+from uopc.lower.loops.rebind import rebound
 from uopc.lower.loops.schedule import Loop, Schedule, plain
 
 # Fewer terms than these are not shared out: one thread takes them, in order.
@@ -42,7 +44,7 @@ def stream(nest: LoopNest, team: Team, *, tuned: bool) -> UOp:
     if tuned and team.block is None and not ordered and not nest.reductions:
         nest = _in_patches(nest, team)
     store = nest.body.src[0]
-    if tuned and Span(ordered).size >= _MIN_SHARED_TERMS and addend_of(store) is not None:
+    if tuned and volume(ordered) >= _MIN_SHARED_TERMS and addend_of(store) is not None:
         ordered = [] if store.src[1].dtype in ATOMIC_DTYPES else ordered
     results = Span(axis for axis in nest.axes if axis not in ordered)
     group = _group(nest, team, results) if tuned and len(nest.reductions) == 1 else _Group(Span(()))

@@ -15,19 +15,10 @@ from uopc.ir import AddrSpace, AxisType, DType, Ops, UOp, sink
 from uopc.ir.abi import Target
 from uopc.ir.analysis import Linear
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS
-from uopc.lower.loops.indices import (
-    TRUE,
-    ZERO,
-    both,
-    counter,
-    counters_in,
-    extent,
-    gate_of,
-    gated,
-    rebind,
-    rebound,
-)
+from uopc.lower.loops.gates import TRUE, both, gate_of, gated
+from uopc.lower.loops.indices import ZERO, counter, counters_in, extent, volume
 from uopc.lower.loops.nests import LoopNest, RowKernel
+from uopc.lower.loops.rebind import rebind, rebound
 from uopc.lower.passes import free_slots
 
 
@@ -151,12 +142,12 @@ class Span:
 
     def __init__(self, axes: Iterable[UOp]) -> None:
         self.axes = list(axes)
-        self.size = math.prod(map(extent, self.axes))
+        self.size = volume(self.axes)
 
     def steps(self, each: int) -> Linear:
         """How many steps of `each` numbers reach all that exists."""
         first = Linear.of(self.axes[0].src[0]) if self.axes else ZERO + 1
-        return (first * math.prod(map(extent, self.axes[1:])) + (each - 1)) // each
+        return (first * volume(self.axes[1:]) + (each - 1)) // each
 
     def at(self, number: Linear) -> Point:
         inside, places = number.below(self.size), {}
@@ -176,7 +167,5 @@ def loads_of(nest: LoopNest, value: UOp) -> list[UOp]:
 
 def stride_of(nest: LoopNest, loads: Sequence[UOp], axis: UOp) -> float:
     """How far the largest of some loads moves along an axis: infinity for irregularly, or not."""
-    largest = max(
-        loads, key=lambda x: Span(nest.accesses[x].keys() & nest.loops).size, default=None
-    )
+    largest = max(loads, key=lambda x: volume(nest.accesses[x].keys() & nest.loops), default=None)
     return math.inf if largest is None else abs(nest.accesses[largest].get(axis) or math.inf)

@@ -11,7 +11,8 @@ from collections.abc import Container, Iterator
 from uopc.ir import AddrSpace, AxisType, Ops, UOp, sink
 from uopc.ir.analysis import Linear, memory_root, open_ranges
 from uopc.lower.gpu.limits import ACCESS_BYTES
-from uopc.lower.loops.indices import ZERO, extent, gate_of, gated
+from uopc.lower.loops.gates import gate_of, gated
+from uopc.lower.loops.indices import ZERO, extent
 from uopc.lower.passes import Sources, free_slots, rebuild
 
 

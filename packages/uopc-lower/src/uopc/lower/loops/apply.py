@@ -12,19 +12,10 @@ from uopc.ir import AxisType, Ops, RangeArg, UOp, sink
 from uopc.ir.analysis import Linear
 from uopc.lower.costs import ceil_div
 from uopc.lower.graph.prepare import identity
-from uopc.lower.loops.indices import (
-    IN_REGISTERS,
-    TRUE,
-    ZERO,
-    both,
-    counter,
-    counters_in,
-    extent,
-    least,
-    rebind,
-    rebound,
-)
+from uopc.lower.loops.gates import TRUE, both
+from uopc.lower.loops.indices import IN_REGISTERS, ZERO, counter, counters_in, extent, least
 from uopc.lower.loops.nests import LoopNest
+from uopc.lower.loops.rebind import rebind, rebound
 from uopc.lower.loops.schedule import Loop, Pack, Schedule
 from uopc.lower.passes import Sources
 

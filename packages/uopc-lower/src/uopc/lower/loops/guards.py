@@ -14,7 +14,8 @@ from typing import Final, NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.analysis import Linear, closed_ranges, has_effect, nest_around, open_ranges
-from uopc.lower.loops.indices import INDEX, TRUE, ZERO, both
+from uopc.lower.loops.gates import TRUE, both
+from uopc.lower.loops.indices import INDEX, ZERO
 
 # The slot of the flag. No node stands for it, so setting it does not order loads and stores.
 FLAG_SLOT: Final = -1

@@ -11,8 +11,10 @@ from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp, UOpError, inline_calls, simplify, sink, verify
 from uopc.ir.analysis import Linear, limit, memory_root, open_ranges
+from uopc.lower.loops.gates import TRUE, gate_of, gated
 from uopc.lower.loops.guards import Span, Uses, guarded
-from uopc.lower.loops.indices import INDEX, TRUE, ZERO, as_index, gate_of, gated, tidy
+from uopc.lower.loops.indices import INDEX, ZERO, as_index
+from uopc.lower.loops.rebind import tidy
 from uopc.lower.passes import Sources, rebuild
 
 MAX_VECTOR_LANES: Final = 1024  # Their C names each lane. No register has more than 64.

@@ -1,20 +1,18 @@
-"""Index expressions in loop programs: building them, reading their strides, and replacing counters.
+"""Index expressions in loop programs: building them, and reading their strides.
 
 Indices are i64, which is what a CPU adds to an address. Vectors of them are narrowed later.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp, dtypes, fold, range_
 from uopc.ir.analysis import CLOSERS, Linear, open_ranges
-from uopc.lower.passes import Rule, Sources, rebuild
 
 INDEX: Final = dtypes.i64
-TRUE: Final = UOp.const(True)
-FALSE: Final = UOp.const(False)
 ZERO: Final = Linear(INDEX, {})
 IN_REGISTERS: Final = frozenset({AxisType.UPCAST, AxisType.VECTOR})
 _INDEX_OPS: Final = frozenset({Ops.ADD, Ops.MUL, Ops.MAX, Ops.FLOORDIV, Ops.FLOORMOD, Ops.CAST})
@@ -34,6 +32,11 @@ def extent(loop: UOp) -> int:
     return int(loop.src[0].vmax)
 
 
+def volume(axes: Iterable[UOp]) -> int:
+    """How many passes the loops make together."""
+    return math.prod(map(extent, axes))
+
+
 def greatest(a: Linear, b: Linear) -> Linear:
     """max(a, b)."""
     if (a - b).low >= 0 or a.low >= b.high:
@@ -44,32 +47,6 @@ def greatest(a: Linear, b: Linear) -> Linear:
 def least(a: Linear, b: Linear) -> Linear:
     """min(a, b)."""
     return greatest(a * -1, b * -1) * -1
-
-
-def both(a: UOp, b: UOp) -> UOp:
-    """The conjunction of two gates."""
-    if a is TRUE or b is FALSE or a is b:
-        return b
-    return a if b is TRUE or a is FALSE else a & b
-
-
-def in_range(position: Linear, length: int) -> UOp:
-    """The gate for 0 <= position < length."""
-    return both((position * -1).below(1), position.below(length))
-
-
-def gate_of(access: UOp) -> UOp:
-    """The gate of a LOAD or a STORE."""
-    count = 1 if access.op is Ops.LOAD else 2
-    return access.src[count] if len(access.src) > count else TRUE
-
-
-def gated(access: UOp, gate: UOp) -> UOp:
-    """A LOAD or a STORE with this gate in place of its own."""
-    if gate is FALSE and access.op is Ops.LOAD:
-        return access.const_like(0)
-    kept = access.src[: 1 if access.op is Ops.LOAD else 2]
-    return access.replace(src=kept if gate is TRUE else (*kept, gate))
 
 
 def counters_in(node: UOp) -> set[UOp]:
@@ -92,16 +69,13 @@ def strides(index: UOp) -> dict[UOp, float | None]:
     result: dict[UOp, float | None] = {}
     terms = Linear.of(index).terms
     for term, factor in terms.items():
+        halved = term.op is Ops.FLOORDIV and term.src[1].op is Ops.CONST and term.src[1].arg == 2
         if term.op is Ops.RANGE:
             result.setdefault(term, factor)
+        elif halved and factor == 1 and term.src[0].op is Ops.RANGE and term.src[0] not in terms:
+            result.setdefault(term.src[0], 0.5)
         else:
-            halved = (
-                term.op is Ops.FLOORDIV and term.src[1].op is Ops.CONST and term.src[1].arg == 2
-            )
-            if halved and factor == 1 and term.src[0].op is Ops.RANGE and term.src[0] not in terms:
-                result.setdefault(term.src[0], 0.5)
-            else:
-                result.update(dict.fromkeys(counters_in(term)))
+            result.update(dict.fromkeys(counters_in(term)))
     return result
 
 
@@ -131,12 +105,9 @@ def as_index(node: UOp) -> Linear | None:
         return form
     result = ZERO + form.constant
     for term, factor in form.terms.items():
-        inner = term.src[0] if term.op is Ops.CAST else None
-        if (
-            inner is None
-            or inner.dtype is not INDEX
-            or (inner.vmin, inner.vmax) != (term.vmin, term.vmax)
-        ):
+        if term.op is not Ops.CAST or (inner := term.src[0]).dtype is not INDEX:
+            return None
+        if (inner.vmin, inner.vmax) != (term.vmin, term.vmax):
             return None
         result += Linear.of(inner) * factor
     return result if result.fits() else None
@@ -149,69 +120,6 @@ def is_sum(node: UOp) -> bool:
     return node.op is Ops.ADD or (
         node.op is Ops.MUL and Ops.CONST in (node.src[0].op, node.src[1].op)
     )
-
-
-def tidy(node: UOp) -> UOp:
-    """One new scalar node, simplified by what the bounds and linear forms of its sources show."""
-    op, src = node.op, node.src
-    if op is Ops.CMPLT and src[0].dtype.is_int:
-        a, b = as_index(src[0]), as_index(src[1])
-        return (a - b).below(0) if a and b and (a - b).fits() else node
-    if op in (Ops.FLOORDIV, Ops.FLOORMOD) and src[1].op is Ops.CONST and src[1].arg > 0:
-        if node.dtype is INDEX and (form := as_index(src[0])):
-            return (
-                form // int(src[1].arg) if op is Ops.FLOORDIV else form % int(src[1].arg)
-            ).node()
-    elif op is Ops.AND and node.dtype is dtypes.bool:
-        return both(*src)
-    elif op is Ops.WHERE and src[0].op is Ops.CONST:
-        return src[1] if src[0].arg else src[2]
-    elif op in (Ops.LOAD, Ops.STORE):
-        return gated(node, gate_of(node))
-    if node.dtype is dtypes.bool and node.vmin == node.vmax:
-        return UOp.const(bool(node.vmin))
-    return node
-
-
-def rebind(
-    nodes: Iterable[UOp],
-    replacements: Mapping[UOp, UOp],
-    gates: Mapping[UOp, UOp] | None = None,
-    rule: Rule | None = None,
-) -> dict[UOp, UOp]:
-    """What each of `nodes`, in topological order, becomes once the replacements are made.
-
-    Index arithmetic is simplified on the way. A LOAD or STORE whose address depends on a key of
-    `gates` gains that gate. A `rule`, as for `rebuild`, is offered each node first.
-    """
-
-    def tidied(node: UOp, src: Sources) -> UOp | None:
-        if rule is not None and (image := rule(node, src)) is not None:
-            return image
-        if src == node.src or is_sum(node):
-            return None
-        if node.op is Ops.AFTER:
-            # What counted for AFTER was the loop, which simplifying its index might lose.
-            kept = [[x] if x.dtype is dtypes.void else by_depth(counters_in(x)) for x in src[1:]]
-            return src[0].after(*dict.fromkeys(x for some in kept for x in some))
-        if node.op not in CLOSERS:
-            src = tuple([Linear.of(x).joined().node() if is_sum(x) else x for x in src])
-        image = node.replace(src=src)
-        if gates and node.op in (Ops.LOAD, Ops.STORE):
-            gate = gate_of(image)
-            for loop in by_depth(counters_in(node.src[0]) & gates.keys()):
-                gate = both(gate, gates[loop])
-            image = gated(image, gate)
-        return tidy(image)
-
-    return rebuild(nodes, tidied, dict(replacements))
-
-
-def rebound(
-    root: UOp, replacements: Mapping[UOp, UOp], gates: Mapping[UOp, UOp] | None = None
-) -> UOp:
-    """`rebind`, for one whole graph."""
-    return rebind(root.toposort(), replacements, gates)[root]
 
 
 def by_depth(loops: Iterable[UOp]) -> list[UOp]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from uopc.ir import Ops, UOp, sink
 from uopc.ir.analysis import CLOSERS, Linear
-from uopc.lower.loops.indices import INDEX, counter, extent, index_const, is_sum, rebind
+from uopc.lower.loops.indices import INDEX, counter, extent, index_const, is_sum, volume
 from uopc.lower.loops.nests import LoopNest, RowKernel
+from uopc.lower.loops.rebind import rebind
 from uopc.lower.passes import Sources
 
 
@@ -41,7 +41,7 @@ def merge_loops(kernel: RowKernel) -> RowKernel:
         for *outers, last in runs:
             if outers:
                 replacements.update(dict.fromkeys(outers, index_const(0)))
-                replacements[last] = counter(math.prod(map(extent, (*outers, last))), *last.arg)
+                replacements[last] = counter(volume((*outers, last)), *last.arg)
         return tuple([replacements.get(run[-1], run[-1]) for run in runs])
 
     rows, axes = merged(kernel.rows), [merged(nest.axes) for nest in kernel.nests]

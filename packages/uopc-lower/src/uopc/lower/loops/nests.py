@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from uopc.ir import AddrSpace, Ops, UOp, sink
 from uopc.ir.analysis import open_ranges
 from uopc.lower.graph.contraction import Contraction, loop_contraction
-from uopc.lower.loops.indices import both, gate_of, gated, strides
+from uopc.lower.loops.gates import both, gate_of, gated
+from uopc.lower.loops.indices import strides
 
 
 @dataclass(frozen=True)
@@ -75,27 +76,6 @@ class RowKernel:
     def program(self) -> UOp:
         """The kernel as a loop program."""
         return chain(nest.body.end(*nest.axes) for nest in self.nests).end(*self.rows)
-
-
-def in_place(nests: Sequence[LoopNest]) -> list[LoopNest]:
-    """Let a map overwrite the scratch memory that it is the last to read, element by element."""
-    nests = list(nests)
-    for position in range(len(nests)):
-        nest, later = nests[position], nests[position + 1 :]
-        addresses = {x.src[0] for x in nest.accesses if x.src[0].src[0].op is Ops.ALLOC}
-        busy = {x for other in later for x in other.nodes if x.op is Ops.ALLOC}
-        earlier = {x for other in nests[:position] for x in other.nodes if x.op is Ops.ALLOC}
-        for store in () if nest.reductions else nest.body.src:
-            new, index = store.src[0].src
-            for old in sorted(earlier - busy, key=lambda memory: memory.arg.slot):
-                alike = new not in earlier and new.op is Ops.ALLOC and new.arg[1:] == old.arg[1:]
-                if alike and [x.src[1] for x in addresses if x.src[0] is old] == [index]:
-                    busy.add(old)
-                    nests[position:] = [
-                        LoopNest(x.axes, x.body.substitute({new: old})) for x in nests[position:]
-                    ]
-                    break
-    return nests
 
 
 def chain(effects: Iterable[UOp], first: Mapping[UOp, UOp] | None = None) -> UOp:

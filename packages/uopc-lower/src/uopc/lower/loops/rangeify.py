@@ -14,21 +14,11 @@ from uopc.ir.analysis import Linear
 from uopc.lower.costs import ceil_div, size
 from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.graph.contraction import shaped_contraction
-from uopc.lower.loops.indices import (
-    FALSE,
-    INDEX,
-    TRUE,
-    ZERO,
-    as_index,
-    both,
-    counter,
-    extent,
-    gated,
-    in_range,
-    tidy,
-)
+from uopc.lower.loops.gates import FALSE, TRUE, both, gated, in_range
+from uopc.lower.loops.indices import INDEX, ZERO, as_index, counter, extent
 from uopc.lower.loops.merge import merge_loops
 from uopc.lower.loops.nests import LoopNest, RowKernel
+from uopc.lower.loops.rebind import tidy
 
 # A last loop is not split into so short a one, since a vector can repeat elements among its lanes.
 _MAX_UNSPLIT: Final = 2

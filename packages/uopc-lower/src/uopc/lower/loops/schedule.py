@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp
-from uopc.lower.costs import ceil_div
+from uopc.lower.costs import ceil_div, even_step
 from uopc.lower.loops.indices import IN_REGISTERS, extent
 from uopc.lower.loops.nests import LoopNest
 
@@ -80,8 +80,10 @@ def tiled(axis: UOp, copies: int, lanes: int = 1) -> list[Loop]:
     return unrolled + ([Loop(axis, 1, AxisType.VECTOR)] if lanes > 1 else [])
 
 
-def blocked(loops: Sequence[Loop]) -> list[Loop]:
+def blocked(loops: Sequence[Loop], reduction: UOp) -> list[Loop]:
     """The loops of a long float sum, split so that no accumulator takes over `MAX_TERMS` terms."""
+    if not reduction.dtype.is_float or reduction.arg.op is not Ops.ADD:
+        return list(loops)
     result, position, terms = list(loops), len(loops) - 1, 1
     vector = next((loop.axis for loop in loops if loop.kind is AxisType.VECTOR), None)
     while position >= 0:
@@ -92,9 +94,7 @@ def blocked(loops: Sequence[Loop]) -> list[Loop]:
             else:
                 outermost = all(other.axis is not loop.axis for other in result[:position])
                 each = max(_BLOCK_TERMS // terms, 1)
-                each = (
-                    ceil_div(count, ceil_div(count, each)) if outermost else math.gcd(each, count)
-                )
+                each = even_step(count, each) if outermost else math.gcd(each, count)
                 outer = replace(loop, step=loop.step * each)
                 result[position : position + 1] = [outer, replace(loop, fresh=True)]
                 terms = 1
@@ -127,6 +127,5 @@ def plain(nest: LoopNest) -> Schedule:
     """Scalar loops in the graph's own order. Only a long float sum is changed, into blocks."""
     loops = list(map(Loop, nest.axes))
     for reduction in nest.reductions:
-        own = list(map(Loop, reduction.src[1:]))
-        loops += blocked(own) if reduction.dtype.is_float and reduction.arg.op is Ops.ADD else own
+        loops += blocked(list(map(Loop, reduction.src[1:])), reduction)
     return Schedule(tuple(loops))

@@ -15,10 +15,9 @@ from typing import Final
 
 from uopc.ir import Ops, UOp, sink
 from uopc.ir.analysis import Linear, memory_root
+from uopc.lower.loops.gates import FALSE, TRUE
 from uopc.lower.loops.indices import (
-    FALSE,
     INDEX,
-    TRUE,
     ZERO,
     as_index,
     counters_in,
@@ -26,9 +25,9 @@ from uopc.lower.loops.indices import (
     greatest,
     index_const,
     least,
-    rebind,
 )
 from uopc.lower.loops.nests import LoopNest
+from uopc.lower.loops.rebind import rebind
 from uopc.lower.passes import Sources
 
 # Shorter rows lose more to the extra loops than they gain.
@@ -254,11 +253,7 @@ def _column_of(access: UOp, axes: Sequence[UOp]) -> UOp | None:
 def _column(nest: LoopNest, columns: int) -> UOp | None:
     """The one loop of that length along which a nest reads or writes scratch memory."""
     found = {_column_of(access, nest.axes) for access in _scratch_accesses(nest)}
-    axes = [
-        axis
-        for axis in found
-        if axis is not None and axis in nest.loops and extent(axis) == columns
-    ]
+    axes = [axis for axis in nest.loops if axis in found and extent(axis) == columns]
     return axes[0] if len(axes) == 1 else None
 
 
