@@ -34,6 +34,10 @@ def size(node: UOp) -> int:
     return math.prod(node.shape)
 
 
+def size_in_bytes(node: UOp) -> int:
+    return size(node) * node.dtype.itemsize
+
+
 def is_narrow(node: UOp) -> bool:
     """Whether the node is an i64 whose bounds fit an i32."""
     return node.dtype is dtypes.i64 and dtypes.i32.min <= node.vmin <= node.vmax <= dtypes.i32.max

@@ -7,9 +7,10 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from uopc.ir import ELEMENTWISE, Ops, Shape, UOp
+from uopc.ir import ELEMENTWISE, Ops, UOp
 from uopc.ir.abi import Target
 from uopc.ir.analysis import memory_root, open_ranges
+from uopc.lower.costs import size_in_bytes
 from uopc.lower.cpu.choose import schedule_for_cpu
 from uopc.lower.cpu.partition import partition
 from uopc.lower.cpu.prefetch import prefetch
@@ -25,6 +26,7 @@ from uopc.lower.gpu.launch import launch
 from uopc.lower.gpu.render import render_cuda
 from uopc.lower.gpu.rows import schedule_for_gpu
 from uopc.lower.gpu.widen import widen
+from uopc.lower.graph.shapes import unreshaped
 from uopc.lower.loops.handwritten import normalize
 from uopc.lower.loops.indices import extent, volume
 from uopc.lower.loops.rangeify import rangeify
@@ -78,7 +80,7 @@ def lower_kernel(
         source = render_c(program, target, name, heading)
     passes.done("render", program)
     flops, operations = _work(plain)
-    moved = sum([x.shape[0] * x.dtype.itemsize for x in plain.toposort() if x.op is Ops.BUFFER])
+    moved = sum([size_in_bytes(x) for x in plain.toposort() if x.op is Ops.BUFFER])
     return source.changed(flops=flops, operations=operations, bytes_moved=moved)
 
 
@@ -128,16 +130,15 @@ def _work(program: UOp) -> tuple[int, int]:
 
 def _described(kernel: ShapedKernel, program: UOp) -> tuple[str, str]:
     """A generated kernel's name, and a line on what it computes."""
-    nodes = program.toposort()
-    shape = _result_shape(kernel.graph.src[-1].src[-1])
+    nodes, result = program.toposort(), unreshaped(kernel.graph.src[-1].src[-1].src[1])
+    # So many axes come from grouping or windowing, and not from the user.
+    shape = [n for n in result.shape if n > 1] if len(result.shape) > 4 else result.shape
     kind = "r" if any(node.op is Ops.REDUCE for node in nodes) else "e"
     steps = []
     for node in nodes:
         if node.op is Ops.REDUCE:
             steps.append(f"{_REDUCTIONS[node.arg.op]} of {volume(node.src[1:])}")
-        elif node.op in ELEMENTWISE and (
-            node.dtype.is_float or node.dtype is kernel.graph.src[-1].src[-1].src[1].dtype
-        ):
+        elif node.op in ELEMENTWISE and (node.dtype.is_float or node.dtype is result.dtype):
             steps.append(node.op.name.lower())
     results = {memory_root(node): None for node in nodes if node.op is Ops.STORE}
     written = ", ".join(f"{x.dtype}[{x.shape[0]}]" for x in results if x.op is Ops.BUFFER)
@@ -146,11 +147,3 @@ def _described(kernel: ShapedKernel, program: UOp) -> tuple[str, str]:
 
 
 _REDUCTIONS = {Ops.ADD: "sum", Ops.MAX: "maximum", Ops.MUL: "product"}
-
-
-def _result_shape(store: UOp) -> Shape:
-    value = store.src[1]
-    while value.op is Ops.RESHAPE:
-        value = value.src[0]
-    # So many axes come from grouping or windowing, and not from the user.
-    return tuple([n for n in value.shape if n > 1]) if len(value.shape) > 4 else value.shape

@@ -106,9 +106,8 @@ def run_passes(
     used = [[launch.places[slot] for slot in lowered[launch.kernel].slots] for launch in launches]
     offsets, arena_bytes = plan_arena([[place.buffer for place in places] for places in used])
     layouts = [*filter(None, inputs), *[output.layout for output in outputs]]
-    limit(
-        max([arena_bytes, *[x.nbytes for x in layouts]]), int(dtypes.i64.max), "bytes in a buffer"
-    )
+    largest = max([arena_bytes, *[layout.nbytes for layout in layouts]])
+    limit(largest, int(dtypes.i64.max), "bytes in a buffer")
 
     def argument(place: Place) -> Argument:
         buffer = place.buffer

@@ -56,9 +56,7 @@ class Candidates(Sequence[Program]):
         if isinstance(position, slice):
             return [self[each] for each in range(len(self))[position]]
         lowered, graph = self.lowered(range(len(self))[position]), self._kernel.graph
-        buffers = sorted(
-            (x.arg for x in graph.toposort() if x.op is Ops.BUFFER), key=lambda x: x.slot
-        )
+        buffers = sorted(node.arg for node in graph.toposort() if node.op is Ops.BUFFER)  # by slot
         layouts = [Layout(buffer.dtype, buffer.size) for buffer in buffers]
         arguments = [Argument(Region.INPUT, slot) for slot in lowered.slots]
         return Program(

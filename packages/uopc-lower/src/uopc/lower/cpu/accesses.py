@@ -42,14 +42,12 @@ class Access:
         lanes = lanes_of(node if value is None else value)
         count = prefix_count(masks[0]) if len(masks) == 1 else None
         # AVX2 has a masked store too, but on some CPUs it is far slower than storing in pieces.
-        if c.has_masked_access(address.dtype, lanes) and (
-            value is None or c.target.isa == "avx512"
-        ):
+        is_quick = value is None or c.target.isa == "avx512"
+        if is_quick and c.has_masked_access(address.dtype, lanes):
             count = None
         memory, index = address.src
-        return Access(
-            memory, index, value, conditions, masks if count is None else [], count, lanes
-        )
+        masks = masks if count is None else []
+        return Access(memory, index, value, conditions, masks, count, lanes)
 
     @property
     def in_vectors(self) -> bool:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp
-from uopc.lower.costs import CACHE_LINE, LATE_FRACTION, ceil_div, chunk_count, even_step, lanes_for
+from uopc.lower.costs import CACHE_LINE, LATE_FRACTION, ceil_div, even_step, lanes_for
 from uopc.lower.cpu.streams import summing_loops
 from uopc.lower.cpu.traits import Part, Traits, transposing
 from uopc.lower.loops.indices import extent, volume
@@ -153,9 +153,8 @@ def _tile_cycles(traits: Traits, tile: _Tile) -> float:
     vectors, terms = tile.vectors * tile.copies, volume(traits.summed)
     step = _step_cycles(traits, wide, narrow, tile)
     overhead = _summing_loops(traits, narrow, tile)[1]
-    epilogue = (
-        tile.rows * vectors * (_epilogue_cycles(traits, tile) + 0.25) + 2 * traits.costs.latency
-    )
+    each = _epilogue_cycles(traits, tile) + 0.25
+    epilogue = tile.rows * vectors * each + 2 * traits.costs.latency
     tiles = math.prod(_counts(traits, tile).values())
     return tiles * (terms * step + overhead + epilogue) + _pack_cycles(traits, wide, tile)
 
@@ -202,10 +201,7 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     fits = max(budget // (depth * width * tile.copies * itemsize), 1)
 
     # More blocks of columns read the narrow operand again, and more blocks of rows pack again.
-    wanted, given = (
-        chunk_count(cycles, traits.threads, traits.costs),
-        math.prod(counts[axis] for axis in outer),
-    )
+    wanted, given = traits.chunks(cycles), math.prod(counts[axis] for axis in outer)
     columns, row_counts = counts[tile.axis], [counts[axis] for axis in row_axes]
     reread = given * volume(row_axes + traits.summed) * itemsize / traits.costs.bytes_per_cycle
     hoisted = traits.reuses(wide) > 1

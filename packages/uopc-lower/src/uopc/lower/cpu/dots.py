@@ -12,7 +12,7 @@ from typing import Final
 
 from uopc.ir import UOp
 from uopc.ir.analysis import memory_root
-from uopc.lower.costs import ceil_div, even_step
+from uopc.lower.costs import ceil_div, even_step, size_in_bytes
 from uopc.lower.cpu.streams import finished
 from uopc.lower.cpu.traits import Part, Traits
 from uopc.lower.loops.indices import extent, volume
@@ -60,16 +60,15 @@ def _tiles(traits: Traits) -> Iterator[dict[UOp, int]]:
 
 def _shares_pages(traits: Traits, part: Part, axis: UOp | None) -> bool:
     """Whether reading a large operand's rows side by side makes several streams within a page."""
-    memories = [memory_root(access) for access in part.accesses]
-    nbytes = max([memory.shape[0] * memory.dtype.itemsize for memory in memories], default=0)
+    nbytes = max([size_in_bytes(memory_root(access)) for access in part.accesses], default=0)
     is_large = nbytes > 4 * traits.target.l1_bytes
     return axis is not None and is_large and _SHORT_ROW < part.stride(axis) < _PAGE
 
 
 def _cycles(traits: Traits, axis: UOp, steps: dict[UOp, int], larger: Part) -> float:
-    lanes, results = traits.lanes(axis), math.prod(steps.values())
+    costs, lanes, results = traits.costs, traits.lanes(axis), math.prod(steps.values())
     vectors = ceil_div(extent(axis), lanes)
-    masked = traits.costs.load * bool(extent(axis) % lanes) / vectors
+    masked = costs.load * bool(extent(axis) % lanes) / vectors
     loads = waits = 0.0
     for operand, part in traits.factors.items():
         count = math.prod(n for x, n in steps.items() if x in part.axes)
@@ -77,10 +76,8 @@ def _cycles(traits: Traits, axis: UOp, steps: dict[UOp, int], larger: Part) -> f
         nbytes = volume(traits.free[operand] + traits.summed) * operand.dtype.itemsize
         if part is not larger and nbytes > traits.target.l1_bytes:
             is_near = nbytes <= traits.target.l2_bytes // 2
-            waits += count * (
-                traits.costs.from_second_level if is_near else traits.costs.from_beyond
-            )
-    step = max(results * (0.5 + masked), loads, traits.costs.latency) + 0.2 * loads + waits
+            waits += count * (costs.from_second_level if is_near else costs.from_beyond)
+    step = max(results * (0.5 + masked), loads, costs.latency) + 0.2 * loads + waits
     tiles = math.prod(ceil_div(extent(x), steps.get(x, 1)) for x in traits.parallel)
     summing = volume(traits.summed) // extent(axis) * (vectors * step + 1)
-    return tiles * (summing + results * (traits.costs.across_lanes + traits.epilogue.cycles()))
+    return tiles * (summing + results * (costs.across_lanes + traits.epilogue.cycles()))

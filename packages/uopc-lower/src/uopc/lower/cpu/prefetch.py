@@ -15,7 +15,7 @@ from typing import Final, NamedTuple
 from uopc.ir import AxisType, Ops, UOp, sink
 from uopc.ir.abi import Target
 from uopc.ir.analysis import Linear, memory_root
-from uopc.lower.costs import CACHE_LINE, ceil_div, instructions
+from uopc.lower.costs import CACHE_LINE, ceil_div, instructions, size_in_bytes
 from uopc.lower.emit.linearize import linearize
 from uopc.lower.loops.indices import (
     IN_REGISTERS,
@@ -62,9 +62,7 @@ def prefetch(program: UOp, target: Target) -> UOp:
     """A generated program, in which each END closes one RANGE, with PREFETCHes added."""
     nodes = program.toposort()
     # A smaller buffer is likely to be in the second-level cache.
-    large = {
-        x for x in nodes if x.op is Ops.BUFFER and x.shape[0] * x.dtype.itemsize >= target.l2_bytes
-    }
+    large = {x for x in nodes if x.op is Ops.BUFFER and size_in_bytes(x) >= target.l2_bytes}
     if not large:
         return program
     loops = _Loops(program, large)
@@ -182,9 +180,8 @@ def _footprint(access: UOp, loops: Sequence[UOp]) -> _Footprint | None:
     fixed = {term: factor for term, factor in form.terms.items() if term not in loops}
     # An index that is read from memory cannot be computed ahead.
     for term in fixed:
-        if term.op is not Ops.RANGE and any(
-            x in loops or x.op is Ops.LOAD for x in term.toposort()
-        ):
+        nodes = [] if term.op is Ops.RANGE else term.toposort()
+        if any(node in loops or node.op is Ops.LOAD for node in nodes):
             return None
     span, apart = 1, list[tuple[int, int]]()
     for step, count in sorted((form.terms[x], extent(x)) for x in loops if x in form.terms):

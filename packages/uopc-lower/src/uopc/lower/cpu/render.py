@@ -52,9 +52,7 @@ def _thread_loops(order: Order) -> list[UOp]:
             return found
         (end,) = threaded
         inside = _stored(end, order)
-        outside = {
-            memory for other in effects if other is not end for memory in _stored(other, order)
-        }
+        outside = {x for other in effects if other is not end for x in _stored(other, order)}
         reads = {memory_root(node) for node in body if node.op is Ops.LOAD}
         if extent(end.src[1]) < 1 or any(memory.op is Ops.BUFFER for memory in outside):
             return found

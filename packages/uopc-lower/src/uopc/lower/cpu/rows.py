@@ -38,10 +38,8 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
     count = _block_rows(kernel, target)
     work = sum([_work(nest, target) for nest in kernel.nests])
     cycles = volume(kernel.rows) * work * 4 / target.vector_bytes
-    chunks, loops = (
-        chunk_count(cycles, target.threads, target.costs),
-        [*map(Loop, outer), Loop(last, count)],
-    )
+    chunks = chunk_count(cycles, target.threads, target.costs)
+    loops = [*map(Loop, outer), Loop(last, count)]
     if chunks > volume(outer) and any(nest.shares_an_operand(last) for nest in kernel.nests):
         each = _blocks_per_chunk(kernel, count, min(chunks, target.threads))
         loops[:-1] = [Loop(axis, 1, AxisType.THREAD) for axis in outer]
@@ -54,9 +52,8 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
         return UOp.alloc(memory.arg.slot, memory.dtype, _pitch(memory) * count)
 
     start = Linear.of(rows.positions[last])
-    nests = in_block(
-        kernel, rows.positions, start, Linear.of(within) if count > 1 else ZERO, block_of
-    )
+    offset = Linear.of(within) if count > 1 else ZERO
+    nests = in_block(kernel, rows.positions, start, offset, block_of)
     setting = Setting(target, threads=1, rows=within, blocks=trips(loops)[-1])
     nests = in_place(trim(nests, multiple=target.vector_bytes))
     ranges = rows.where([True] * len(loops))

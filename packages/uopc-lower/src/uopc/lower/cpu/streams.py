@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from uopc.ir import AxisType, UOp
-from uopc.lower.costs import CACHE_LINE, ceil_div, chunk_count
+from uopc.lower.costs import CACHE_LINE, ceil_div
 from uopc.lower.cpu.traits import Traits
 from uopc.lower.loops.indices import extent, volume
 from uopc.lower.loops.schedule import Choice, Loop, Schedule, threaded, tiled
@@ -36,7 +36,7 @@ def stream_choices(traits: Traits) -> Iterator[Choice]:
 
 def finished(traits: Traits, loops: list[Loop], cycles: float, *, unroll: bool = True) -> Choice:
     """The choice, with its long sums blocked and its outer loops given to threads."""
-    loops = threaded(traits.blocked(loops), chunk_count(cycles, traits.threads, traits.costs))
+    loops = threaded(traits.blocked(loops), traits.chunks(cycles))
     return Choice(cycles, Schedule(tuple(loops), unroll_epilogue=unroll))
 
 
@@ -57,10 +57,8 @@ def summing_loops(traits: Traits, axes: list[UOp], cycles: float) -> tuple[list[
 def _scalar(traits: Traits) -> Choice:
     step = traits.term.cycles()
     inner, overhead = summing_loops(traits, traits.summed, step)
-    each = (
-        volume(traits.summed) * max(step, traits.costs.latency / 2) * bool(inner)
-        + traits.epilogue.cycles()
-    )
+    summing = volume(traits.summed) * max(step, traits.costs.latency / 2) * bool(inner)
+    each = summing + traits.epilogue.cycles()
     loops = [*map(Loop, traits.ordered + traits.parallel), *inner]
     return finished(traits, loops, volume(traits.nest.axes) * (each + overhead + 0.5))
 
@@ -74,9 +72,8 @@ def _map(traits: Traits, axis: UOp) -> Choice:
     cycles = volume(others + traits.ordered) * (vectors * (each + 0.5) + 1)
     inner = [Loop(axis, lanes), *tiled(axis, 1, lanes)]
     if traits.ordered:
-        chunks = chunk_count(cycles, traits.threads, traits.costs)
-        chunk = ceil_div(vectors, min(chunks, traits.threads)) * lanes
-        chunk = max(chunk, CACHE_LINE)
+        chunks = min(traits.chunks(cycles), traits.threads)
+        chunk = max(ceil_div(vectors, chunks) * lanes, CACHE_LINE)
         inner = [Loop(axis, chunk), *map(Loop, traits.ordered), *inner]
     elif along and body.stride(axis) >= CACHE_LINE:
         # A transposition goes tile by tile, so that it uses all of each cache line that it touches.
@@ -89,9 +86,8 @@ def _map(traits: Traits, axis: UOp) -> Choice:
 def _copies(traits: Traits, vectors: int, cycles: float) -> int:
     """How many accumulators hide the latency of combining terms that take `cycles` each."""
     wanted = min(_ACCUMULATORS, vectors, max(round(2 * traits.costs.latency / max(cycles, 0.5)), 1))
-    return min(
-        range(wanted, wanted // 2, -1), key=lambda copies: ceil_div(vectors, copies) * copies
-    )
+    counts = range(wanted, wanted // 2, -1)
+    return min(counts, key=lambda copies: ceil_div(vectors, copies) * copies)
 
 
 def _dot(traits: Traits, axis: UOp) -> Choice:
@@ -99,12 +95,9 @@ def _dot(traits: Traits, axis: UOp) -> Choice:
     vectors, step = ceil_div(extent(axis), lanes), traits.term.cycles(axis, lanes) + 0.5
     copies = _copies(traits, vectors, traits.term.along(axis).cycles(axis, lanes) + 0.5)
     others = [other for other in traits.summed if other is not axis]
-    each = volume(others) * (
-        ceil_div(vectors, copies) * max(copies * step, traits.costs.latency / 2) + 1
-    )
-    cycles = volume(traits.parallel) * (
-        each + copies + traits.costs.across_lanes + traits.epilogue.cycles()
-    )
+    summing = ceil_div(vectors, copies) * max(copies * step, traits.costs.latency / 2) + 1
+    each = volume(others) * summing + copies + traits.costs.across_lanes
+    cycles = volume(traits.parallel) * (each + traits.epilogue.cycles())
     loops = [*map(Loop, traits.parallel + others), Loop(axis, copies * lanes)]
     return finished(traits, loops + tiled(axis, copies, lanes), cycles)
 
@@ -122,9 +115,7 @@ def _columns(traits: Traits, axis: UOp) -> Choice:
     rows = traits.summed[-1]
     far_apart = traits.term.stride(rows) * extent(rows) > traits.target.l1_bytes
     if far_apart and vectors >= 4 * copies and extent(rows) >= 4 * _ROWS_AT_ONCE:
-        blocks = ceil_div(
-            min(chunk_count(cycles, traits.threads, traits.costs), traits.threads), volume(others)
-        )
+        blocks = ceil_div(min(traits.chunks(cycles), traits.threads), volume(others))
         blocks *= ceil_div(extent(axis), blocks * _COLUMNS_AT_ONCE)
         width = ceil_div(extent(axis), blocks * tile) * tile
         outer = [Loop(axis, width), *inner[:-1], Loop(rows, _ROWS_AT_ONCE), *outer]

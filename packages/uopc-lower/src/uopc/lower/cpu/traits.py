@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from uopc.ir import AddrSpace, AxisType, Ops, UOp
 from uopc.ir.abi import Costs, Target
-from uopc.lower.costs import instructions, is_narrow, lanes_for
+from uopc.lower.costs import chunk_count, instructions, is_narrow, lanes_for
 from uopc.lower.cpu.transpose import transposes
 from uopc.lower.loops.indices import extent, is_sum
 from uopc.lower.loops.nests import LoopNest
@@ -32,9 +32,8 @@ class Part:
 
     def along(self, axis: UOp) -> Part:
         """What is left in a loop over `axis` once the rest is hoisted."""
-        return Part(
-            [x for x in self._nodes if axis in self._nest.scopes[x]], self._nest, self._costs
-        )
+        nodes = [node for node in self._nodes if axis in self._nest.scopes[node]]
+        return Part(nodes, self._nest, self._costs)
 
     def cycles(self, axis: UOp | None = None, lanes: int = 1, walk: UOp | None = None) -> float:
         """For one vector along `axis`, or for one scalar. A map's loop over `walk` holds it."""
@@ -48,21 +47,15 @@ class Part:
             elif walk is not None and transposes(node, strides, axis, walk, lanes):
                 total += transposing(lanes, costs)
             else:
-                total += (
-                    costs.shuffled_load
-                    if stride in (0.5, -1, 2, -2)
-                    else lanes * costs.gathered_lane
-                )
+                is_near = stride in (0.5, -1, 2, -2)
+                total += costs.shuffled_load if is_near else lanes * costs.gathered_lane
         return total
 
     def stride(self, axis: UOp) -> float:
         """The most bytes that an access moves for a step along `axis`."""
-        steps = [
-            (strides.get(axis, 0), node.src[0].dtype) for node, strides in self.accesses.items()
-        ]
-        return max(
-            [math.inf if n is None else abs(n) * dtype.itemsize for n, dtype in steps], default=0
-        )
+        steps = [(x.src[0].dtype, strides.get(axis, 0)) for x, strides in self.accesses.items()]
+        moves = [math.inf if step is None else abs(step) * dtype.itemsize for dtype, step in steps]
+        return max(moves, default=0)
 
 
 class Setting(NamedTuple):
@@ -79,11 +72,8 @@ class Traits:
 
     def __init__(self, nest: LoopNest, setting: Setting) -> None:
         self.nest, self.setting = nest, setting
-        self.target, self.threads, self.costs = (
-            setting.target,
-            setting.threads,
-            setting.target.costs,
-        )
+        self.target, self.threads = setting.target, setting.threads
+        self.costs = setting.target.costs
         self.reduction = nest.reductions[0] if nest.reductions else None
         self.parallel = [axis for axis in nest.axes if axis.arg.kind is not AxisType.REDUCE]
         self.ordered = [axis for axis in nest.axes if axis.arg.kind is AxisType.REDUCE]
@@ -125,6 +115,10 @@ class Traits:
         """The lanes of a vector along `axis`: a register's worth, or fewer if it is that short."""
         most = max(self.target.vector_bytes // self._widest.get(axis, 4), 2)
         return lanes_for(extent(axis), most)
+
+    def chunks(self, cycles: float) -> int:
+        """Into how many chunks to split work of so many cycles."""
+        return chunk_count(cycles, self.threads, self.costs)
 
     def blocked(self, loops: list[Loop]) -> list[Loop]:
         """The loops, with a long sum in blocks if the order of its terms changes how it rounds."""

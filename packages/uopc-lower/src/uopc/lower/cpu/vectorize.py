@@ -91,9 +91,8 @@ class _Lanes:
                 raise UOpError(f"lower: the VECTOR range with idx={lane.arg.idx} {problem}")
             return UOp.arange(lanes, _NARROW if lane.dtype is INDEX else lane.dtype)
         if op is Ops.AFTER:
-            return self.new[node.src[0]].after(
-                *[self.new[x] for x in node.src[1:] if x is not lane]
-            )
+            memory, *earlier = [self.new[source] for source in node.src if source is not lane]
+            return memory.after(*earlier)
         if op is Ops.INDEX and node.addrspace is not None:
             return node  # Its LOAD or STORE takes it apart.
         if op in (Ops.LOAD, Ops.STORE) and node.src[0].op is Ops.INDEX:

@@ -111,28 +111,25 @@ class Intrinsics:
             return f"__builtin_convertvector({value}, {vector})"
         given, (narrow, wide) = self.type(old, lanes), (integer(x.itemsize) for x in (old, new))
         name = f"__builtin_ia32_pmov{'s' if old.min else 'z'}x{widths}{bits}"
-        call = f"{name}(({self.type(narrow, lanes)})x)"
+        operand = f"({self.type(narrow, lanes)})x"
+        call = f"{name}({operand})"
         if bits == 512:
-            call = (
-                f"{name}_mask(({self.type(narrow, lanes)})x, ({self.type(wide, lanes)}){{0}}, -1)"
-            )
-        body = _per_compiler(
-            f"return __builtin_convertvector(x, {vector});", f"return ({vector}){call};"
-        )
+            call = f"{name}_mask({operand}, ({self.type(wide, lanes)}){{0}}, -1)"
+        portable = f"return __builtin_convertvector(x, {vector});"
+        body = _per_compiler(portable, f"return ({vector}){call};")
         return f"{self.define(vector, f'{given}_to_{new.name}', f'{given} x', *body)}({value})"
 
     def select(self, dtype: DType, lanes: int) -> str:
         vector, mask = self.type(dtype, lanes), self.type(dtypes.bool, lanes)
         like = integer(4 if dtype is dtypes.bool else dtype.itemsize)
         bits, wide = self.type(like, lanes), self.convert("mask", dtypes.i32, like, lanes)
-        body = [f"{bits} m = {wide};", f"return ({vector})((m & ({bits})a) | (~m & ({bits})b));"]
+        body = [f"{bits} m = {wide};", _blend(vector, bits)]
         if self.target.isa == "avx2" and like.itemsize * lanes == 32 and like.itemsize == 4:
             floats = self.type(dtypes.f32, lanes)
             blend = f"__builtin_ia32_blendvps256(({floats})b, ({floats})a, ({floats})mask)"
             body = [f"return ({vector}){blend};"]
-        return self.define(
-            vector, f"select_{vector}", f"{mask} mask, {vector} a, {vector} b", *body
-        )
+        parameters = f"{mask} mask, {vector} a, {vector} b"
+        return self.define(vector, f"select_{vector}", parameters, *body)
 
     def extreme(self, name: str, dtype: DType, lanes: int) -> str:
         """`greater(a, b)` is a > b ? a : b, and `lesser(a, b)` is a < b ? a : b."""
@@ -144,15 +141,11 @@ class Intrinsics:
             builtin = f"__builtin_ia32_{short}{x86[0]}{x86[1] if x86[1] > 128 else ''}"
             body = [f"return {builtin}(a, b);"]
             if x86[1] == 512:
-                body = _per_compiler(
-                    f"return {builtin}(a, b, 4);", f"return {builtin}_mask(a, b, a, -1, 4);"
-                )
+                masked = f"return {builtin}_mask(a, b, a, -1, 4);"
+                body = _per_compiler(f"return {builtin}(a, b, 4);", masked)
         else:
             bits = self.type(integer(dtype.itemsize), lanes)
-            body = [
-                f"{bits} m = a {sign} b;",
-                f"return ({kind})((m & ({bits})a) | (~m & ({bits})b));",
-            ]
+            body = [f"{bits} m = a {sign} b;", _blend(kind, bits)]
         return self.define(kind, f"{name}_{kind}", f"{kind} a, {kind} b", *body)
 
     def maximum(self, dtype: DType, lanes: int) -> str:
@@ -234,9 +227,8 @@ class Intrinsics:
         if store:
             parameters = f"{element} *p, long long at, {vector} x, {mask} mask"
             return self.define("void", f"store_where_{vector}", parameters, *body)
-        return self.define(
-            vector, f"load_where_{vector}", f"const {element} *p, long long at, {mask} mask", *body
-        )
+        parameters = f"const {element} *p, long long at, {mask} mask"
+        return self.define(vector, f"load_where_{vector}", parameters, *body)
 
     def first(self, dtype: DType, lanes: int, *, store: bool) -> str:
         """A load or a store of the first n elements, in pieces whose sizes are n's bits."""
@@ -250,9 +242,8 @@ class Intrinsics:
         if store:
             whole = f"if (n >= {lanes}) *({vector} *)p = x;"
             body = [whole, f"if (n >= {lanes} || n <= 0) return;", *pieces]
-            return self.define(
-                "void", f"store_first_{vector}", f"{element} *p, {vector} x, int n", *body
-            )
+            parameters = f"{element} *p, {vector} x, int n"
+            return self.define("void", f"store_first_{vector}", parameters, *body)
         whole = f"if (n >= {lanes}) return *(const {vector} *)p;"
         body = [whole, f"{vector} x = {{0}};", "if (n <= 0) return x;", *pieces, "return x;"]
         return self.define(vector, f"load_first_{vector}", f"const {element} *p, int n", *body)
@@ -260,3 +251,7 @@ class Intrinsics:
 
 def _per_compiler(clang: str, gcc: str) -> list[str]:
     return ["#ifdef __clang__", clang, "#else", gcc, "#endif"]
+
+
+def _blend(vector: str, bits: str) -> str:
+    return f"return ({vector})((m & ({bits})a) | (~m & ({bits})b));"

@@ -40,9 +40,8 @@ def outline(program: UOp) -> str:
             lines.pop()
         for loop in closed_ranges(node):
             bound = "" if loop.src[0].op is Ops.CONST else "up to "
-            lines[-1].body.append(
-                line := _Line(f"{_HOW.get(loop.arg.kind, 'loop')} {bound}{extent(loop)}", loop)
-            )
+            line = _Line(f"{_HOW.get(loop.arg.kind, 'loop')} {bound}{extent(loop)}", loop)
+            lines[-1].body.append(line)
             lines.append(line)
         if node.op is Ops.REDUCE and node.src[1:]:
             lines[-1].body.append(_Line(f"combine {_reads(node.src[0])}"))

@@ -15,6 +15,7 @@ from uopc.ir.abi import Layout, Region
 from uopc.lower.costs import is_narrow, size
 from uopc.lower.fusion.materialize import ASSEMBLED, RESULT, candidates, why_store
 from uopc.lower.graph.calls import scalars_as_buffers, stored_slots
+from uopc.lower.graph.shapes import unreshaped
 from uopc.lower.options import Options
 from uopc.lower.passes import Sources, rebuild
 
@@ -66,7 +67,7 @@ class Cut:
 
     def in_memory(self, value: UOp, reason: str) -> UOp:
         """A sealed BUFFER with the value's elements, written only if there is none yet."""
-        flat = _unreshaped(value)
+        flat = unreshaped(value)
         if flat.op is not Ops.BUFFER:
             return self.store(value, reason, sealed=True)
         self.places[flat].buffer.sealed = True
@@ -77,7 +78,7 @@ def cut(graph: UOp, options: Options) -> Cut:
     """The writes that compute the sources of a SINK, each into a buffer of its own."""
     order = graph.toposort(enter_calls=False)[:-1]
     result = Cut(next_slot=1 + max((n.arg.slot for n in order if n.op is Ops.BUFFER), default=0))
-    wanted = {_unreshaped(value) for value in graph.src}
+    wanted = {unreshaped(value) for value in graph.src}
     stored = candidates(graph, {node for node in wanted if node.op is not Ops.BUFFER}, options)
     calls: dict[tuple[UOp, ...], list[UOp]] = {}
 
@@ -111,19 +112,13 @@ def cut(graph: UOp, options: Options) -> Cut:
     new = rebuild(order, from_memory)
     claimed: set[Buffer] = set()
     for value in graph.src:
-        array = _unreshaped(new[_unreshaped(value)])
+        array = unreshaped(new[unreshaped(value)])
         buffer = result.places[array].buffer
         if buffer.region is not Region.ARENA or buffer in claimed:
             buffer = result.places[result.store(array, RESULT)].buffer
         claimed.add(buffer)
         result.results.append(buffer)
     return result
-
-
-def _unreshaped(node: UOp) -> UOp:
-    while node.op is Ops.RESHAPE:
-        node = node.src[0]
-    return node
 
 
 def _assemble(result: Cut, node: UOp, src: tuple[UOp, ...]) -> UOp:

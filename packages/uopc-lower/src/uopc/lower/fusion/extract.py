@@ -52,9 +52,7 @@ def extract(
         nests.append(sink(*stores))
     graph = _from_slices(sink(*nests), cut, target.access_bytes if target.kind == "gpu" else 1)
     written = [memory_root(store) for nest in nests for store in nest.src]
-    arguments = [
-        node for node in dict.fromkeys(written + graph.toposort()) if node.op is Ops.BUFFER
-    ]
+    arguments = [x for x in dict.fromkeys(written + graph.toposort()) if x.op is Ops.BUFFER]
     local = {node: UOp.buffer(slot, node.dtype, size(node)) for slot, node in enumerate(arguments)}
     kernel = ShapedKernel(graph.substitute(local), group.rows if len(nests) > 1 else 1)
     return kernel, [cut.places[node] for node in arguments]

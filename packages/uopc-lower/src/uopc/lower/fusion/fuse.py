@@ -202,10 +202,8 @@ def _join_nests(producer: Group, group: Group) -> str | None:
         return "it is not read element for element"
     if first.reduction is not None and second.reduction is not None:
         return "both have a reduction"
-    if (
-        first.nodes + second.nodes > MAX_BODY_NODES
-        or len(first.writes) + len(second.writes) > _MAX_NEST_WRITES
-    ):
+    writes = len(first.writes) + len(second.writes)
+    if first.nodes + second.nodes > MAX_BODY_NODES or writes > _MAX_NEST_WRITES:
         return "the loop would be too long, or write too many arrays"
     second.writes[:0] = first.writes
     second.buffers |= first.buffers
@@ -227,27 +225,20 @@ def _join_rows(producer: Group, group: Group, target: Target) -> str | None:
         for reader in group.nests
         for buffer in writer.buffers & reader.reads.keys()
     ]
-    rows = math.gcd(
-        producer.rows, group.rows, *[reader.reads[buffer] for _, reader, buffer in edges]
-    )
-    inside = {buffer for nest in nests for buffer in nest.buffers} & {
-        x for nest in nests for x in nest.reads
-    }
+    rows = math.gcd(producer.rows, group.rows, *[reader.reads[x] for _, reader, x in edges])
+    written, read = producer.buffers | group.buffers, producer.reads | group.reads
     if len(nests) > _MAX_NESTS:
         return "the kernel would have too many loop nests"
     if sum([x.nodes for x in nests]) > MAX_BODY_NODES and all(x.reduction is None for x in nests):
         return "the kernel would be longer than compiles quickly"
     if target.kind == "gpu":
-        if (
-            len({buffer for nest in nests for buffer in (*nest.buffers, *nest.reads)})
-            > target.max_arguments
-        ):
+        if len(written | read) > target.max_arguments:
             return "the kernel would take more arrays than a GPU allows"
-        if sum([buffer.layout.nbytes for buffer in inside]) > rows * row_bytes(target):
+        if sum([buffer.layout.nbytes for buffer in written & read]) > rows * row_bytes(target):
             return "a row would not fit in shared memory"
         if 4 * rows < target.threads and sum([nest.work for nest in nests]) > rows * _SHORT_ROW:
             return "they share too few rows"
-    elif max(x.layout.nbytes for x in inside) > rows * target.l2_bytes // 2:
+    elif max(x.layout.nbytes for x in written & read) > rows * target.l2_bytes // 2:
         return "a row would not fit in the cache"
     # Only within one kernel can all loops over masked scores stop early, which outweighs the rest.
     scores = {size(nest.writes[0].src[1]) for nest in nests if nest.hides_scores}
@@ -281,12 +272,8 @@ def _dominates(buffer: Buffer, contraction: Nest, times: int) -> bool:
     buffers = (contraction.buffers | contraction.reads.keys()) - {buffer}
     if alike and buffer not in contraction.operands:
         buffers &= contraction.operands  # A mask that the epilogue reads costs as much either way.
-    others = [
-        x.layout.nbytes
-        for x in buffers
-        if x.layout.size != alike or contraction.reads.get(x, alike) != alike
-    ]
-    return buffer.layout.nbytes >= times * sum(others)
+    others = [x for x in buffers if not x.layout.size == contraction.reads.get(x, alike) == alike]
+    return buffer.layout.nbytes >= times * sum([x.layout.nbytes for x in others])
 
 
 def _packs_well(contraction: Nest, rows: int, target: Target) -> bool:

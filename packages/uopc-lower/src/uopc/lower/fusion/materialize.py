@@ -98,18 +98,16 @@ def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list
                 if node.op in ELEMENTWISE:
                     uses.setdefault(source, {})[key] = use
                 else:
-                    uses.setdefault(source, {})[path(key, node, position)] = _through(
-                        node, source, use
-                    )
+                    through = _through(node, source, use)
+                    uses.setdefault(source, {})[path(key, node, position)] = through
     return stored
 
 
 def _through(node: UOp, source: UOp, use: Use) -> Use:
     """How a view or a reduction that is read as `use` reads its source."""
     if is_reduction(node):
-        return Use(
-            use.consumer, use.repeats, whole=False, once=False, within=node, fraction=use.fraction
-        )
+        inside = Use(use.consumer, use.repeats, within=node, fraction=use.fraction)
+        return inside._replace(whole=False, once=False)
     moved = use.moved or (node.op is Ops.PERMUTE and _moves_rows(node, source))
     copies = 1 if node.op is Ops.PAD else max(size(node) / size(source), 1)
     whole = use.whole and node.op in REARRANGEMENTS
@@ -141,9 +139,8 @@ def _why_cut(
             return "it is a reduction that is read through a broadcast, a window or an index"
         if uses[0].moved and is_matmul_like(node) and _is_batched(node):
             return "it is a batched product, which keeps its rows in order to fuse with its inputs"
-    if node.op in ELEMENTWISE and any(
-        body_nodes[use.consumer] > MAX_BODY_NODES or use.pads > _MAX_PADS for use in uses
-    ):
+    is_full = any(body_nodes[x.consumer] > MAX_BODY_NODES or x.pads > _MAX_PADS for x in uses)
+    if node.op in ELEMENTWISE and is_full:
         return "the loop that reads it is already as long as compiles quickly"
     return None
 
@@ -178,9 +175,8 @@ def _unfolds_far(nodes: list[UOp]) -> bool:
     """
     ways, numbers, total = {nodes[-1]: {0}}, itertools.count(1), 0
     for node in reversed(nodes):
-        total += len(ways[node]) * (
-            node.op not in (Ops.CONST, Ops.RESHAPE, Ops.EXPAND, Ops.DISTINCT)
-        )
+        is_free = node.op in (Ops.CONST, Ops.RESHAPE, Ops.EXPAND, Ops.DISTINCT)
+        total += 0 if is_free else len(ways[node])
         if total > MAX_BODY_NODES:
             return True
         for source in node.src:
@@ -196,9 +192,7 @@ def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
     if work > _MAX_RECOMPUTED or any(map(is_reduction, nodes)) or _unfolds_far(nodes):
         return "it is read more than once, and is too costly to compute again"
     loads = [node for node in nodes if node.op is Ops.BUFFER]
-    if size(value) == 1 or all(
-        node.op in (Ops.CAST, Ops.CONST) or node.op not in _COMPUTED for node in nodes
-    ):
+    if size(value) == 1 or all(node.op is Ops.CAST or node.op not in _COMPUTED for node in nodes):
         return None
     if work <= _MAX_REPEATED_MASK and is_length_mask(value):
         return None  # It can shorten only the loops that compute it.
@@ -214,9 +208,8 @@ def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
         return "it is read through a broadcast, and would be computed for every copy"
     if options.opt == 0 or not loads:
         return None
-    along_rows = any(
-        use.within is not None and not use.moved and not is_matmul_like(use.within) for use in uses
-    )
+    reductions = [use.within for use in uses if use.within is not None and not use.moved]
+    along_rows = not all(map(is_matmul_like, reductions))
     byte = _CACHED if along_rows else 1
     read = sum([min(size(load) / size(value), 1) * load.dtype.itemsize for load in loads])
     once = work * _INSTRUCTION + read * byte

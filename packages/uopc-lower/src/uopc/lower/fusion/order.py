@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import ALIGNMENT, Region
@@ -37,9 +37,7 @@ def update_in_place(
         if result.region is not Region.OUTPUT or writer is None or len(writer.nests) > 1:
             continue
         nest = writer.nests[0]
-        own = next(
-            write for write in nest.writes if cut.places.get(write.src[0], (result,))[0] is result
-        )
+        own = next(x for x in nest.writes if cut.places.get(x.src[0], (result,))[0] is result)
         for node in own.toposort(enter_calls=False):
             buffer = cut.places[node].buffer if node in cut.places else result
             if buffer.region is not Region.INPUT or buffer.index not in donated or buffer in taken:
@@ -66,21 +64,11 @@ def order(groups: list[Group]) -> list[Group]:
     # A few numbers cost nothing to keep, and updates that free much memory may wait for them.
     tiny = {x for x in groups if sum([buffer.layout.nbytes for buffer in x.buffers]) <= ALIGNMENT}
     ready = sorted([group for group in groups if not group.producers], key=lambda x: x not in tiny)
-    kept = {
-        group: sum(
-            [
-                buffer.layout.nbytes
-                for buffer in group.buffers
-                if _is_temporary(buffer) and unread[buffer]
-            ]
-        )
-        for group in groups
-    }
+    kept = {x: _temporary_bytes(filter(unread.get, x.buffers)) for x in groups}
 
     def priority(group: Group) -> tuple[bool, int]:
-        last = [buffer for buffer in reads[group] if _is_temporary(buffer) and unread[buffer] == 1]
-        shrinks = kept[group] <= sum([buffer.layout.nbytes for buffer in last])
-        is_early = group in tiny or (shrinks and bool(group.producers))
+        freed = _temporary_bytes(buffer for buffer in reads[group] if unread[buffer] == 1)
+        is_early = group in tiny or (kept[group] <= freed and bool(group.producers))
         return not is_early, min(nest.position for nest in group.nests)
 
     result = []
@@ -98,5 +86,5 @@ def order(groups: list[Group]) -> list[Group]:
     return result
 
 
-def _is_temporary(buffer: Buffer) -> bool:
-    return buffer.region is Region.ARENA
+def _temporary_bytes(buffers: Iterable[Buffer]) -> int:
+    return sum([buffer.layout.nbytes for buffer in buffers if buffer.region is Region.ARENA])

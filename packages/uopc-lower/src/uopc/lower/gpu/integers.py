@@ -35,9 +35,8 @@ def _fitted(node: UOp, src: Sources) -> UOp | None:
     if op in (Ops.END, Ops.AFTER, Ops.INDEX, Ops.CAST):
         return None
     wide = _NARROW if _computes_narrow(node) else dtypes.i64
-    operands = [
-        _as(x, wide if old.dtype is dtypes.i64 else old.dtype) for old, x in zip(node.src, src)
-    ]
+    wanted = [wide if source.dtype is dtypes.i64 else source.dtype for source in node.src]
+    operands = list(map(_as, src, wanted))
     if op is Ops.CALL:
         operands[0] = _body(node.src[0])
     return _wrapping(node, operands) if _may_overflow(node) else node.replace(src=operands)

@@ -11,7 +11,7 @@ from typing import Final
 
 from uopc.ir import AddrSpace, UOp
 from uopc.ir.abi import Target
-from uopc.lower.costs import ceil_div, row_bytes
+from uopc.lower.costs import ceil_div, row_bytes, size_in_bytes
 from uopc.lower.gpu.contractions import tiled_contraction
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP
 from uopc.lower.gpu.streams import stream
@@ -53,7 +53,7 @@ def schedule_for_gpu(kernel: RowKernel, options: Options, target: Target, rank: 
 
 
 def _nbytes(nests: Sequence[LoopNest]) -> int:
-    return sum([memory.shape[0] * memory.dtype.itemsize for memory in scratch_of(nests)])
+    return sum([size_in_bytes(memory) for memory in scratch_of(nests)])
 
 
 def _block_rows(kernel: RowKernel, target: Target) -> int:
@@ -63,11 +63,8 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
     nbytes, total = max(_nbytes(nests), 1), volume(kernel.rows)
     widest = max([volume(nest.loops) for nest in nests])
     if found := [nest for nest in nests if nest.shares_an_operand(kernel.rows[-1])]:
-        wanted = (
-            _CONTRACTION_ROWS
-            if total >= _CONTRACTION_ROWS * target.threads
-            else _MIN_CONTRACTION_ROWS
-        )
+        has_plenty = total >= _CONTRACTION_ROWS * target.threads
+        wanted = _CONTRACTION_ROWS if has_plenty else _MIN_CONTRACTION_ROWS
         # A row of the kernel, such as an image, may itself be many rows of its contraction.
         wanted = ceil_div(wanted, min([_uses_in_a_row(nest, kernel.rows[-1]) for nest in found]))
     else:

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, VIEWS, Ops, UOp, dtypes
-from uopc.lower.costs import size
+from uopc.lower.costs import size, size_in_bytes
 from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
 from uopc.lower.graph.shapes import varies
 from uopc.lower.passes import Sources, rebuild
@@ -124,7 +124,7 @@ def _compared_with_own_sums(nodes: list[UOp], roots: dict[UOp, _Roots]) -> set[U
 
 
 def _is_huge(node: UOp) -> bool:
-    if size(node) * node.dtype.itemsize < _MIN_BYTES or not is_matmul_like(node):
+    if size_in_bytes(node) < _MIN_BYTES or not is_matmul_like(node):
         return False
     found = shaped_contraction(node)
     if found is None or found.is_viewed or size(found.term) > _MAX_TERMS * size(node):

@@ -23,12 +23,10 @@ def varies(node: UOp, axis: int) -> bool:
             axis = node.arg[axis]
         elif node.op is Ops.RESHAPE:
             place = math.prod(node.shape[:axis]), node.shape[axis]
-            same = [
-                i for i, n in enumerate(source.shape) if (math.prod(source.shape[:i]), n) == place
-            ]
-            if not same:
+            places = [(math.prod(source.shape[:at]), n) for at, n in enumerate(source.shape)]
+            if place not in places:
                 return True
-            axis = same[0]
+            axis = places.index(place)
         elif node.op not in (Ops.EXPAND, Ops.DISTINCT, Ops.CAST):
             return True
         node = source
@@ -57,6 +55,13 @@ def hides_scores(value: UOp) -> bool:
 def under_views(node: UOp) -> UOp:
     """The node that some views show."""
     while node.op in VIEWS:
+        node = node.src[0]
+    return node
+
+
+def unreshaped(node: UOp) -> UOp:
+    """The node that some RESHAPEs show."""
+    while node.op is Ops.RESHAPE:
         node = node.src[0]
     return node
 

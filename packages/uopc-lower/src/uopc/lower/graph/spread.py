@@ -10,7 +10,7 @@ from typing import Final
 
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import Target
-from uopc.lower.costs import chunk_count, size
+from uopc.lower.costs import chunk_count, size, size_in_bytes
 from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
 from uopc.lower.passes import Sources, rebuild
 
@@ -47,9 +47,8 @@ def _spread(node: UOp, target: Target) -> UOp:
     elif results >= target.threads * (_RESULTS_PER_THREAD if down_columns else 1):
         return node
     else:
-        cycles = (
-            size(source) * source.dtype.itemsize / target.vector_bytes * (1 if contracts else 2)
-        )
+        vectors = size_in_bytes(source) / target.vector_bytes
+        cycles = vectors if contracts else 2 * vectors
         most = min(chunk_count(cycles, target.threads, target.costs), terms // _MIN_PART_LENGTH)
     kept, popped = node.shape, [n for n in source.shape[len(node.shape) :] if n > 1]
     is_narrow = down_columns and not contracts and len(popped) == 1 and results < _FEW_COLUMNS
@@ -67,9 +66,8 @@ def _spread(node: UOp, target: Target) -> UOp:
     axis, covered = len(kept), (length - length % parts) * turns
 
     def span(start: int, stop: int) -> UOp:
-        return source.shrink(
-            [(start, stop) if i == axis else (0, n) for i, n in enumerate(source.shape)]
-        )
+        box = [(start, stop) if at == axis else (0, n) for at, n in enumerate(source.shape)]
+        return source.shrink(box)
 
     blocks = span(0, covered).reshape((*kept, parts, length // parts, turns, *rest))
     parts_first = (axis, axis + 2, *range(axis), axis + 1, *range(axis + 3, len(blocks.shape)))

@@ -40,9 +40,8 @@ class Counters:
         mine = {at: loop for at, loop in enumerate(self.loops) if loop.axis is axis}
         tile = min(loop.step for loop in mine.values() if loop.kind not in IN_REGISTERS)
         is_vector = any(loop.kind is AxisType.VECTOR for loop in mine.values())
-        overruns = length.low < 1 or any(
-            n % tile for n in (length.constant, *length.terms.values())
-        )
+        numbers = (length.constant, *length.terms.values())
+        overruns = length.low < 1 or any(number % tile for number in numbers)
         can_move = not length.terms and length.low >= tile and not is_vector
         base, span, nominal = ZERO, extent(axis), None
         for at, loop in mine.items():
@@ -96,9 +95,8 @@ def apply(nest: LoopNest, schedule: Schedule, first_idx: int) -> UOp:
 
 def _staged(value: UOp, ranges: Sequence[UOp], at: Sequence[UOp] | None = None) -> UOp:
     """`value`, computed ahead for every pass of `ranges`, and read back at the same indices."""
-    return (
-        UOp(Ops.STAGE, (value, *ranges)).index(*(ranges if at is None else at)) if ranges else value
-    )
+    indices = ranges if at is None else at
+    return UOp(Ops.STAGE, (value, *ranges)).index(*indices) if ranges else value
 
 
 def _packed(pack: Pack, filling: Counters, reading: Counters) -> UOp:
@@ -134,9 +132,8 @@ def _reduced(reduction: UOp, value: UOp, counters: Counters) -> UOp:
     summing = [loop.axis in axes and not apart for loop, apart in zip(loops, side_by_side)]
     wide = [apart or not loop.sums for loop, apart in zip(loops, side_by_side)]
     first = next(at for at, loop in enumerate(loops) if loop.axis in axes)
-    starts = [first] + [
-        at for at in range(first + 1, len(loops)) if summing[at] and loops[at].fresh
-    ]
+    fresh = [at for at in range(first + 1, len(loops)) if summing[at] and loops[at].fresh]
+    starts = [first, *fresh]
 
     def between(chosen: list[bool], start: int, stop: int = len(loops)) -> list[UOp]:
         return counters.where([wanted and start <= at < stop for at, wanted in enumerate(chosen)])

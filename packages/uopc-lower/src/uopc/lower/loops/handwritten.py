@@ -111,9 +111,9 @@ def _lookup(node: UOp, used: UOp) -> UOp:
     """An INDEX into a table or a vector. It has no gate, so a wrong index reads element 0."""
     table, *indices = node.src
     fine = guarded(TRUE, map(Span, indices, table.shape), used)
-    return (
-        node if fine is TRUE else table.index(*[fine.expand(x.shape).where(x, 0) for x in indices])
-    )
+    if fine is TRUE:
+        return node
+    return table.index(*[fine.expand(x.shape).where(x, 0) for x in indices])
 
 
 def _flat(address: UOp) -> tuple[UOp, list[Span]]:

@@ -117,9 +117,8 @@ def is_sum(node: UOp) -> bool:
     """Whether the node is an inner node of a linear form of indices."""
     if node.dtype is not INDEX or node.shape:
         return False
-    return node.op is Ops.ADD or (
-        node.op is Ops.MUL and Ops.CONST in (node.src[0].op, node.src[1].op)
-    )
+    is_multiple = node.op is Ops.MUL and Ops.CONST in (node.src[0].op, node.src[1].op)
+    return node.op is Ops.ADD or is_multiple
 
 
 def by_depth(loops: Iterable[UOp]) -> list[UOp]:

@@ -95,9 +95,8 @@ class _Pusher:
         result: list[Linear] = []
         flat, count = ZERO, 1
         for position, length in zip(index, old, strict=True):
-            flat, count = (
-                (flat * length + position, count * length) if length > 1 else (flat, count)
-            )
+            if length > 1:
+                flat, count = flat * length + position, count * length
             stop, taken = len(result), 1
             while taken < count:
                 taken, stop = taken * new[stop], stop + 1
