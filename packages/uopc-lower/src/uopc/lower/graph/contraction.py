@@ -92,7 +92,7 @@ def shaped_contraction(node: UOp) -> Contraction[int] | None:
     term, rank = node.src[0], len(node.shape)
     axes = range(rank), range(rank, len(term.shape))
     repeats = any(length > 1 and not varies(term, axis) for axis, length in enumerate(node.shape))
-    if repeats and node.arg.op is Ops.ADD and node.dtype.is_float:
+    if repeats and term.op in VIEWS and node.arg.op is Ops.ADD and node.dtype.is_float:
         return Contraction(node, (term, term.const_like(1)), *axes, varies)
     if (multiplication := under_views(term)).op is not Ops.MUL:
         return None
