@@ -309,11 +309,6 @@ def models(session: nox.Session) -> None:
     environment = own_cache(session)
     tests = "packages/uopc-tensor/tests/test_language_models_follow_transformers.py"
     session.run("pytest", "-q", "-m", "", tests, *session.posargs, env=environment)
-    # The pins have the tokenizers that transformers needs. An install without it gets a later one.
-    session.install("tokenizers~=1.0", env=dict.fromkeys(CONSTRAINTS))
-    session.run(
-        "pytest", "-q", "packages/uopc-tensor/tests/test_language_models.py", env=environment
-    )
 
 
 @nox.session(default=False)

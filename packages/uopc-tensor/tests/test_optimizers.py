@@ -205,10 +205,72 @@ def test_zeros_that_are_assigned_are_a_gradient():
     opt = nn.SGD([used, ignored], lr=0.5, wd=1.0)
     used.sum().backward(opt.params)
     with pytest.raises(RuntimeError, match="clone"):
-        ignored.grad[0] = 1.0
+        ignored.grad[:2][0] = 1.0
     ignored.grad *= 2
     opt.step()
     assert ignored.tolist() == (START / 2).tolist()
+
+
+@each_way
+@pytest.mark.parametrize("write", ["assign", "__iadd__", "__setitem__"])
+@pytest.mark.parametrize("where", ["inside", "returned", "outside", "later"])
+def test_zeros_that_are_written_to_are_a_gradient(wrap, write, where):
+    used, ignored = parameter(), parameter()
+    opt = nn.SGD([used, ignored], lr=1.0)
+
+    def change(zeros):
+        getattr(zeros, write)(*[...] * (write == "__setitem__"), 2.0)
+
+    @wrap
+    def differentiate():
+        opt.zero_grad()
+        used.sum().backward(opt.params)
+        if where == "inside":
+            change(ignored.grad)
+        return ignored.grad if where == "returned" else None
+
+    change_later = wrap(change)
+    for step in range(1, 5):
+        zeros = differentiate()
+        zeros = ignored.grad if zeros is None else zeros
+        if where != "inside":
+            (change_later if where == "later" else change)(zeros)
+        assert ignored.grad is zeros
+        zeros *= 0.5
+        opt.step()
+        assert ignored.tolist() == (START - step).tolist()
+
+
+@each_way
+def test_zeros_from_an_earlier_step_are_no_gradient(wrap):
+    used, ignored = parameter(), parameter()
+    opt = nn.SGD([used, ignored], lr=1.0, wd=1.0)
+
+    @wrap
+    def differentiate():
+        opt.zero_grad()
+        used.sum().backward(opt.params, create_graph=False)
+
+    differentiate()
+    earlier = ignored.grad.realize()
+    differentiate()
+    earlier.assign(2.0)
+    opt.step()
+    assert ignored.tolist() == START.tolist()
+
+
+@each_way
+def test_a_parameter_may_be_ignored_and_reached_by_turns(wrap):
+    used, other = parameter(), parameter()
+
+    @wrap
+    def differentiate(both):
+        used.grad = other.grad = None
+        (used * other if both else used).sum().backward([used, other], create_graph=False)
+
+    for both in (True, True, False, False, True, False):
+        differentiate(both)
+        assert other.grad.tolist() == (START * both).tolist()
 
 
 def test_counting_steps_costs_one_kernel_and_equal_parameters_share_theirs():

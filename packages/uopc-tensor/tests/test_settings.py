@@ -9,7 +9,7 @@ import pytest
 
 from uopc.lower import Options
 from uopc.tensor import Tensor, settings
-from uopc.tensor.context.config import Settings, changed, current, from_environment
+from uopc.tensor.context.config import Changes, Settings, current, from_environment
 from uopc.tensor.devices import registry
 from uopc.tensor.plans.programs import context
 
@@ -86,7 +86,7 @@ def test_programs_folded_in_another_rounding_mode_are_cached_apart():
 def test_only_flags_that_were_meant_for_uopc_narrow_the_target():
     with settings(cflags=""):
         native = registry.open_device("cpu").target
-        with changed(inherited_cflags=("-march=nocona", "-mtune=haswell")):
+        with Changes(inherited_cflags=("-march=nocona", "-mtune=haswell")):
             assert registry.open_device("cpu").target == native
             with settings(cflags="-march=nocona"):
                 assert registry.open_device("cpu").target.isa == "sse2"

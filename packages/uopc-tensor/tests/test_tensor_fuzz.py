@@ -6,7 +6,7 @@ import pytest
 from fuzz_scripts import failure_of, interpreted, random_script, run, shrunk
 
 from uopc.tensor import settings
-from uopc.tensor.plans import realize
+from uopc.tensor.lazy import ownership
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -28,7 +28,7 @@ def test_overwriting_memory_that_is_still_in_use_is_noticed():
     lines = ["look(t)", "a = s * 0.5", "b = t * t", "realize(s.assign(s * s))", "look(a)"]
     with interpreted():
         run(lines, 3, 0.0)
-        with mock.patch.object(realize, "_reachable_afterwards", lambda *_: set()):
+        with mock.patch.object(ownership, "visible_inputs", lambda *_: set()):
             error = failure_of(lines, 3, 0.0)
             assert isinstance(error, AssertionError)
             assert shrunk(lines, (3, 0.0), error) == [lines[1], *lines[3:]]

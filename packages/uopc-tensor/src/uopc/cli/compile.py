@@ -59,10 +59,8 @@ def read_program(file: str) -> UOp:
 
 
 def run(arguments: Namespace) -> None:
-    emit, name = (
-        arguments.emit,
-        arguments.target or ("sm_90" if arguments.emit == "cuda" else "host"),
-    )
+    emit = arguments.emit
+    name = arguments.target or ("sm_90" if emit == "cuda" else "host")
     if emit == ("c" if name in _GPUS else "cuda"):
         raise ValueError(f"--emit {emit} does not go with --target {name}")
     graph = read_program(arguments.file)

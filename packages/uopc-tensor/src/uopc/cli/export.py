@@ -54,7 +54,7 @@ def run(arguments: Namespace) -> None:
 
         def call(*tensors: Tensor) -> list[Tensor]:
             results = model(*tensors)
-            outputs.update({name: _described(result) for name, result in results.items()})
+            outputs.update({name: str(result._value.kind) for name, result in results.items()})
             return list(results.values())
 
         export(call, list(inputs.values()), arguments.out, arguments.name, target=arguments.target)
@@ -62,23 +62,18 @@ def run(arguments: Namespace) -> None:
         raise ValueError(str(error)) from None
     stem = escaped(str(arguments.out / arguments.name))
     print(f"wrote {stem}.c, .h and .safetensors for {arguments.target}")
-    _list("input", {name: _described(tensor) for name, tensor in inputs.items()})
+    _list("input", {name: str(tensor._value.kind) for name, tensor in inputs.items()})
     _list("output", outputs)
 
 
 def _fixed(name: str, shape: Sequence[int | str | None] | None) -> tuple[int, ...]:
-    sizes = [
-        size if isinstance(size, int) else None for size in ([None] if shape is None else shape)
-    ]
+    declared = [None] if shape is None else shape
+    sizes = [size if isinstance(size, int) else None for size in declared]
     if None in sizes:
         example = ",".join(str(size or 1) for size in sizes)
         flag = shlex.quote(f"{name}={example}")  # It is there to be pasted into a shell.
         raise ValueError(f"the input {name!r} has free sizes; fix them, as in --shape {flag}")
     return tuple(size for size in sizes if size is not None)
-
-
-def _described(tensor: Tensor) -> str:
-    return f"{tensor.dtype}{list(tensor.shape)}"
 
 
 def _list(role: str, described: Mapping[str, str]) -> None:

@@ -15,7 +15,7 @@ from uopc.distributed.stages import sum_over_ranks
 from uopc.ir import UOp, sink
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.ops.alignment import wide_dtype
-from uopc.tensor.tensor import require_tensors
+from uopc.tensor.tensor import require_tensors, tensor_list
 from uopc.tensor.updates import compute
 
 # Large enough that a message's fixed cost vanishes. It bounds the copy that MPI works on.
@@ -35,8 +35,7 @@ def average_gradients(params: Iterable[Tensor]) -> None:
 
     Call it after `backward`, and before clipping and the optimizer's step.
     """
-    params = [params] if isinstance(params, Tensor) else list(params)
-    require_tensors("average_gradients", params)
+    params = tensor_list("average_gradients", params)
     gradients = {at: grad for at, param in enumerate(params) if (grad := param.grad) is not None}
     if not gradients:
         raise ValueError("average_gradients: no parameter has a gradient; call backward() first")

@@ -31,7 +31,7 @@ from uopc.tensor.random.counter import COUNTER, STATES
 
 _ENDED, _FAILED = -1, -2  # What a rank says at a meeting, in place of its purpose's checksum.
 _SPIN_SECONDS: Final = 0.002  # Sleeping would add too much to a shorter wait.
-_NAP_SHARE, _LONGEST_NAP = 0.05, 0.02  # Of the wait so far; in seconds.
+_NAP_FRACTION, _LONGEST_NAP = 0.05, 0.02  # Of the wait so far; in seconds.
 _PATIENCE_SECONDS: Final = 2.0  # A failed rank waits this long for the others before it aborts.
 _FLUSH_SECONDS: Final = 0.2  # A launcher that ends a job drops what it has not passed on yet.
 _MAX_COUNT: Final = 1 << 30  # MPI counts elements in an int.
@@ -106,7 +106,7 @@ class World:
             if waited < _SPIN_SECONDS:
                 os.sched_yield()
             else:
-                time.sleep(min(waited * _NAP_SHARE, _LONGEST_NAP))
+                time.sleep(min(waited * _NAP_FRACTION, _LONGEST_NAP))
         del self._pending[-2:]
         codes, states = said.T.tolist()
         COUNTER.ahead = [(state - states[self.rank]) % STATES for state in states]

@@ -15,7 +15,7 @@ from typing import Final, NamedTuple
 
 from uopc.distributed.ranks import world
 from uopc.ir import Ops, UOp, sink
-from uopc.ir.abi import Buffer, Device, Executable, Kernel, Number, Output
+from uopc.ir.abi import Buffer, Device, Kernel, Number, Output
 from uopc.lower import Options
 from uopc.tensor.lazy.arrays import STORED_AS
 from uopc.tensor.lazy.graph import slots_read
@@ -93,17 +93,8 @@ class Stages:
             arena_bytes=max(stage.build.program.arena_bytes for stage in self._stages),
         )
 
-    def executable(self, inputs: Sequence[Buffer], numbers: Sequence[Number]) -> Executable:
+    def executable(self, inputs: Sequence[Buffer], numbers: Sequence[Number]) -> Stages:
         return self
-
-    def run(
-        self,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        scalars: Sequence[Number] = (),
-        finished: bytearray | None = None,
-    ) -> None:
-        self.profile(inputs, outputs, scalars, finished)
 
     def profile(
         self,
@@ -129,6 +120,8 @@ class Stages:
         if finished is not None:
             finished[0] = 1
         return seconds
+
+    run = profile
 
 
 def _first_sums(graph: UOp) -> tuple[list[UOp], set[UOp]]:

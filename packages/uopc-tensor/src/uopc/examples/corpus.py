@@ -18,6 +18,7 @@ from uopc.examples.download import download
 from uopc.tensor import Tensor, dtypes
 from uopc.tensor.devices.registry import device_name
 from uopc.tensor.lazy import arrays
+from uopc.tensor.lazy.values import kind_of
 
 URL: Final = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -68,8 +69,11 @@ class Text:
         dtype = next(each for each in narrowest if len(self.alphabet) - 1 <= each.max)
         places = np.zeros(len(self._occurs), arrays.STORED_AS[dtype])
         places[self._occurs] = np.arange(len(self.alphabet))
-        pieces = (places[_code_points(piece)] for piece in self._pieces())
-        return Tensor._of(arrays.store_pieces(pieces, self.length, dtype, device_name(None)))
+        with arrays.filling(kind_of(dtype, (self.length,), device_name(None))) as (value, room):
+            elements, end = np.frombuffer(room, places.dtype), 0
+            for piece in self._pieces():
+                elements[end : (end := end + len(piece))] = places[_code_points(piece)]
+        return Tensor._of(value)
 
     def _pieces(self) -> Iterator[str]:
         """What the next piece could change is held back: returns, and a letter with its accents."""

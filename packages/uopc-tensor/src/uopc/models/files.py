@@ -16,6 +16,7 @@ import numpy as np
 from uopc.models.config import Config
 from uopc.models.tokenizer import Tokenizer
 from uopc.tensor import Tensor
+from uopc.tensor.weights.file_format import is_too_deep
 
 _HUB_NAME: Final = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FLOATS: Final = ("F32", "F16", "BF16", "F64")
@@ -42,11 +43,7 @@ def _read_object(path: Path, source: str) -> dict[str, Any]:
         raise ValueError(f"{source} is not JSON ({error})") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{source} does not hold an object")
-    level: list[Any] = [settings]
-    for _ in range(_MAX_DEPTH):
-        inner = (x for each in level for x in (each.values() if type(each) is dict else each))
-        level = [x for x in inner if type(x) in (dict, list)]
-    if level:
+    if is_too_deep(settings, _MAX_DEPTH):
         raise too_deep
     return settings
 
@@ -89,11 +86,8 @@ class Files:
             if (known := hub.try_to_load_from_cache(self.name, file)) is not None:
                 return Path(known) if isinstance(known, str) else None  # It is known to be absent.
             config = hub.try_to_load_from_cache(self.name, "config.json")
-            if (
-                optional
-                and isinstance(config, str)
-                and any(Path(config).parent.glob("*.safetensors"))
-            ):
+            has_weights = isinstance(config, str) and any(Path(config).parent.glob("*.safetensors"))
+            if optional and has_weights:
                 return None
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             problem = f"is no folder, and its {file} could not be downloaded ({reason})"

@@ -24,9 +24,7 @@ class Tokenizer:
             )
         # A file's own truncation would cut a long prompt short, and say nothing.
         text = json.dumps(settings | {"truncation": None, "padding": None})
-        loaded = self._call(library.Tokenizer.from_str, text)
-        # Version 1 compiles it first. transformers, which users install too, requires 0.x.
-        self._loaded = self._call(loaded.compile) if hasattr(loaded, "compile") else loaded
+        self._loaded = self._call(library.Tokenizer.from_str, text)
 
     def encode(self, text: str) -> list[int]:
         return list(self._call(self._loaded.encode, text).ids)

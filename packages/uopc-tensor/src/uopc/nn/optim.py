@@ -8,7 +8,7 @@ from typing import Any
 from uopc.ir import Ops, UOp
 from uopc.nn.optimizer import Optimizer, Params
 from uopc.tensor import Tensor, no_grad
-from uopc.tensor.lazy.handle import reached_gradient
+from uopc.tensor.autograd.ignored import reached_gradient
 from uopc.tensor.ops.alignment import wide_dtype
 
 

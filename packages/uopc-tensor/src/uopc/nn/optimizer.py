@@ -18,7 +18,7 @@ from uopc.nn import optimizer_state
 from uopc.nn.groups import OTHER_SPELLINGS, Group, require_known
 from uopc.nn.state import Finish, Parameters, Trainer
 from uopc.tensor import Tensor
-from uopc.tensor.lazy.handle import reached_gradient
+from uopc.tensor.autograd.ignored import reached_gradient
 from uopc.tensor.lazy.operations import Function
 from uopc.tensor.ops.alignment import wide_dtype
 from uopc.tensor.updates import Update, compute, compute_each, update

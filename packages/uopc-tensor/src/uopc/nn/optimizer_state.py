@@ -134,9 +134,8 @@ def _relabelled(saved: dict[str, Tensor], labels: dict[str, str]) -> dict[str, T
     renamed = {}
     for name, tensor in saved.items():
         kind, _, label = name.partition(".")
-        renamed[name if name.startswith(_OF_GROUPS) else f"{kind}.{labels.get(label, label)}"] = (
-            tensor
-        )
+        new = name if name.startswith(_OF_GROUPS) else f"{kind}.{labels.get(label, label)}"
+        renamed[new] = tensor
     return renamed
 
 

@@ -11,7 +11,6 @@ from typing import Any, Final
 
 import numpy as np
 
-from uopc.ir import dtypes
 from uopc.tensor import Tensor
 from uopc.tensor.lazy import arrays
 from uopc.tensor.weights.walk import joined
@@ -19,9 +18,6 @@ from uopc.tensor.weights.walk import joined
 MAX_NESTING: Final = 64  # Each level is three in the file, whose own limit is 256.
 
 _PLAIN: Final = (type(None), bool, int, float, str)
-_DTYPES: Final = {
-    stored: dtype for dtype, stored in arrays.STORED_AS.items() if dtype is not dtypes.bf16
-}
 
 
 def outline_of(state: Any, path: str, tensors: dict[str, Tensor], depth: int = 0) -> Any:
@@ -44,9 +40,9 @@ def outline_of(state: Any, path: str, tensors: dict[str, Tensor], depth: int = 0
         kind, tensor = "tensor", state.detach()
     elif type(state) is bytes:
         kind, tensor = "bytes", Tensor(np.frombuffer(state, np.uint8))
-    elif isinstance(state, np.ndarray | np.generic) and state.dtype in _DTYPES:
+    elif isinstance(state, np.ndarray | np.generic) and state.dtype in arrays.EXACT:
         kind = "array" if isinstance(state, np.ndarray) else "scalar"
-        tensor = Tensor(state, _DTYPES[state.dtype], device="cpu")
+        tensor = Tensor(state, arrays.EXACT[state.dtype], device="cpu")
     else:
         raise TypeError(
             f"checkpoint: {path} is a {type(state).__name__}; a state may hold tensors, arrays of "

@@ -92,7 +92,7 @@ class CosineAnnealingLR(Schedule):
         self._length, self._least = T_max, eta_min
         super().__init__(optimizer)
 
-    def _share(self, steps: int) -> float:
+    def _fraction(self, steps: int) -> float:
         """(1 + cos(π steps / T_max)) / 2, in a form that keeps its digits near 0."""
         left = self._length - steps % (2 * self._length)
         return math.sin(math.pi * left / (2 * self._length)) ** 2
@@ -100,7 +100,7 @@ class CosineAnnealingLR(Schedule):
     def _rate(self, current: float, initial: float, steps: int) -> float:
         if not steps:
             return current
-        before, now = self._share(steps - 1), self._share(steps)
+        before, now = self._fraction(steps - 1), self._fraction(steps)
         if not before:  # Past T_max it rises again, and no ratio leads away from 0.
             return max(current + (initial - self._least) * now, 0)
         return max(self._least + (current - self._least) * now / before, 0)

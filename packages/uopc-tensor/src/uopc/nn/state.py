@@ -9,7 +9,8 @@ from typing import Final, NamedTuple
 from uopc.tensor import Tensor, dtypes
 from uopc.tensor.lazy.values import DERIVED
 from uopc.tensor.updates import is_tracing
-from uopc.tensor.weights.walk import Keeper, Survey, joined, named_tensors, survey
+from uopc.tensor.weights.references import Keeper
+from uopc.tensor.weights.walk import Survey, joined, named_tensors, survey
 
 _PROBLEMS_SHOWN: Final = 4  # Enough to see the pattern when a whole model differs.
 
@@ -142,8 +143,8 @@ def _assignment(
     surplus = [name for name in unexpected if strict and not is_optional(str(name))]
     problems += [f"{name} is not in the {holder}" for name in surplus]
     for name, value in values.items():
-        if _type(value) != _type(tensors[name]):
-            given, own = _type(state[name]), _type(tensors[name])
+        if (value.dtype, value.shape) != (tensors[name].dtype, tensors[name].shape):
+            given, own = state[name]._value.kind, tensors[name]._value.kind
             problems.append(f"{name} is {given}, but the {holder}'s is {own}")
     if len(problems) > _PROBLEMS_SHOWN:
         problems[_PROBLEMS_SHOWN:] = [f"and {len(problems) - _PROBLEMS_SHOWN} more"]
@@ -175,7 +176,3 @@ def _checked(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _some(tensors: Mapping[str, Tensor]) -> str:
     names = list(map(str, tensors))
     return ", ".join(names[:2]) + ", ..." * (len(names) > 2) if names else "no tensors"
-
-
-def _type(tensor: Tensor) -> str:
-    return f"{tensor.dtype}{list(tensor.shape)}"

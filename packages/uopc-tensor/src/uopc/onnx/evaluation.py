@@ -146,10 +146,8 @@ def _bound_dtypes(node: Node, inputs: Sequence[Value | None]) -> dict[str | None
             continue
         if value.dtype not in formal.dtypes:
             raise TypeError(f"it is not defined on {value.dtype}")
-        if (
-            formal.variable
-            and (first := bound.setdefault(formal.variable, value.dtype)) != value.dtype
-        ):
+        first = bound.setdefault(formal.variable, value.dtype) if formal.variable else value.dtype
+        if first is not value.dtype:
             raise TypeError(f"it needs one dtype, got {first} and {value.dtype}")
     return bound
 

@@ -9,6 +9,7 @@ an attribute with no parameter is refused, and so is a value that a `Literal` do
 | `list[int]`, `list[float]`, `int`, `float` | The input's elements, or the attribute |
 | `Value` | The input as it is, which may be a `Constant` or `Wide` |
 | `DType`, `Body` | An attribute that is an element type, or a graph |
+| `Unpack[Window]` | The attributes that such a `TypedDict` lists, which several operators have |
 
 A parameter named `outputs` gets the number of the node's outputs, and `version` the opset in which
 the operator last changed.
@@ -59,7 +60,11 @@ class Operator:
     @functools.cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
         """The parameters, with None taken out of their annotations."""
-        found = inspect.signature(self.function, eval_str=True).parameters
+        found = dict(inspect.signature(self.function, eval_str=True).parameters)
+        for group in [p for p in found.values() if p.kind is p.VAR_KEYWORD]:
+            (listed,) = typing.get_args(found.pop(group.name).annotation)
+            for name, annotation in typing.get_type_hints(listed).items():
+                found[name] = inspect.Parameter(name, group.KEYWORD_ONLY, annotation=annotation)
         return {name: p.replace(annotation=_required(p.annotation)) for name, p in found.items()}
 
     @functools.cached_property

@@ -9,9 +9,9 @@ from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.handle import local
 from uopc.tensor.lazy.operations import apply
 from uopc.tensor.lazy.values import LOCK
-from uopc.tensor.ops.base import Scalar
+from uopc.tensor.ops.base import Scalar, operand_values
 from uopc.tensor.plans.cache import Plan, plan_for
-from uopc.tensor.tensor import Tensor, operand_values, require_tensors
+from uopc.tensor.tensor import Tensor, require_tensors
 
 
 def plan(*tensors: Tensor) -> Plan:

@@ -6,14 +6,14 @@ Its operations are in `uopc.tensor.ops`, one file for each family.
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from uopc.ir import DType, Number, Shape, UOp, dtypes
-from uopc.tensor.autograd import gradients
+from uopc.ir import DType, UOp, dtypes
+from uopc.tensor.autograd import gradients, ignored
 from uopc.tensor.autograd.transfers import copied
 from uopc.tensor.context.modes import GRADIENTS
 from uopc.tensor.devices.registry import device_name
@@ -21,26 +21,22 @@ from uopc.tensor.lazy import arrays
 from uopc.tensor.lazy.graph import expression
 from uopc.tensor.lazy.handle import (
     TRACE,
-    Handle,
     assign,
     gradient_of,
     local,
     mark_view,
     set_gradient,
-    viewed,
 )
-from uopc.tensor.lazy.operations import Function, apply
 from uopc.tensor.lazy.ownership import is_temporary
-from uopc.tensor.lazy.values import CONSTANT, DERIVED, LEAF, LOCK, Value, number_value
+from uopc.tensor.lazy.values import CONSTANT, DERIVED, LEAF, LOCK, Value
 from uopc.tensor.ops import Operations
-from uopc.tensor.ops.base import Operand, Scalar
+from uopc.tensor.ops.base import as_leaf
 from uopc.tensor.ops.interop import Interop
-from uopc.tensor.ops.promotion import number_dtype, promote
 from uopc.tensor.plans.realize import realize
 from uopc.tensor.random import counter
 
 
-class Tensor(Handle, Interop, Operations):
+class Tensor(Interop, Operations):
     """A lazy array: operations record what to compute, and reading a result compiles and runs it.
 
     `data` is copied. Unless `dtype` says otherwise, an array keeps its type, Python's ints are
@@ -61,23 +57,7 @@ class Tensor(Handle, Interop, Operations):
             value = local(same)._value
         else:
             value = arrays.upload(data, dtype, device_name(device))
-        self._start(_as_leaf(value) if requires_grad else value)
-
-    @property
-    def shape(self) -> Shape:
-        return self._value.kind.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._value.kind.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self._value.kind.shape)
-
-    @property
-    def device(self) -> str:
-        return self._value.kind.device
+        self._start(as_leaf(value) if requires_grad else value)
 
     def numel(self) -> int:
         """The number of elements."""
@@ -157,34 +137,9 @@ class Tensor(Handle, Interop, Operations):
                 raise ValueError(f"assign: a tensor of {own} cannot take a value of {new}")
             value = value.detach().to(self.device).broadcast_to(self.shape)
         assign(local(self), local(value)._value)
+        if self._bases is not None:
+            ignored.note_write(self)
         return self
-
-    def _assign(self, value: Self) -> Self:
-        target, source = local(self), local(value)._value
-        if source.kind is not target._value.kind:
-            raise ValueError(f"assign: a tensor of {self._value.kind} cannot become {source.kind}")
-        if source.role and target._value.role != LEAF:
-            target._value = source.alias(DERIVED)
-        else:
-            assign(target, source, urgent=target._value.role == LEAF)
-        return self
-
-    def _elements(self, name: str, data: Any) -> Self:
-        # Beside u64, NumPy would take a list of large and small integers for floats.
-        if not self.dtype.is_float and _array_dtype(data, {self.dtype}) is None:
-            array = np.asarray(data)
-            if array.size and (array.dtype.kind == "f" or array.dtype.name == "bfloat16"):
-                raise TypeError(
-                    f"{name}: cannot put a float into {self._value.kind}; cast it first"
-                )
-        return type(self)(data, self.dtype, device=self.device)
-
-    def _require_own(self, name: str) -> None:
-        if self._bases is not None and viewed(self):
-            raise RuntimeError(
-                f"{name}: this is a view of another tensor, which would not change; index that "
-                "one once, as in x[0, 1] = v, or clone() this one to change it alone"
-            )
 
     def detach(self) -> Self:
         """The same elements, through which no gradient passes."""
@@ -212,7 +167,7 @@ class Tensor(Handle, Interop, Operations):
         target = local(self)
         if bool(required) != bool(target._value.role):
             value, gradient = target._value.alias(), target._grad
-            target._start(_as_leaf(value) if required else value)
+            target._start(as_leaf(value) if required else value)
             target._grad = gradient
 
     @property
@@ -231,7 +186,8 @@ class Tensor(Handle, Interop, Operations):
         gradient = gradient_of(self)
         if gradient is None or gradient._value.kind is self._value.kind:
             return gradient
-        return mark_view(gradient.sum(0), gradient)  # Zeros, which an optimizer does not see.
+        zeros: Self | None = ignored.zeros_of(gradient)
+        return ignored.mark_zeros(gradient.sum(0), self) if zeros is None else zeros
 
     @grad.setter
     def grad(self, gradient: Self | None) -> None:
@@ -260,10 +216,8 @@ class Tensor(Handle, Interop, Operations):
                 f"backward: needs one element, got the shape {self.shape}; "
                 "reduce it first, or give gradient="
             )
-        if params is not None:
-            params = [params] if isinstance(params, Tensor) else list(params)
-            require_tensors("backward", params)
-        gradients.backward(self, params, gradient, create_graph)
+        listed = None if params is None else tensor_list("backward", params)
+        gradients.backward(self, listed, gradient, create_graph)
 
     def _require_alike(self, name: str, other: Tensor) -> None:
         require_tensors(name, [other])
@@ -271,45 +225,6 @@ class Tensor(Handle, Interop, Operations):
             raise ValueError(
                 f"{name}: the gradient must be {own} on {own.device}, got {given} on {given.device}"
             )
-
-    # What operations build on: see `TensorBase`.
-
-    def _apply(self, fn: Function, /, *others: Operand, **static: Hashable) -> Self:
-        operands = operand_values((self, *others), self._value.kind.device)
-        return self._of(apply(fn, operands, static, tracked=GRADIENTS.get()))
-
-    def _view(self, fn: Function, /, *others: Operand, **static: Hashable) -> Self:
-        return mark_view(self._apply(fn, *others, **static), self)
-
-    @classmethod
-    def _create(
-        cls,
-        fn: Function,
-        /,
-        *numbers: Number | Scalar,
-        device: str | None = None,
-        requires_grad: bool = False,
-        **static: Hashable,
-    ) -> Self:
-        device = device_name(device)
-        value = apply(fn, operand_values(numbers, device), static, tracked=False, device=device)
-        return cls._of(_as_leaf(value) if requires_grad else value)
-
-    @classmethod
-    def _draw(
-        cls,
-        fn: Function,
-        /,
-        *operands: Operand,
-        device: str | None = None,
-        requires_grad: bool = False,
-        **static: Hashable,
-    ) -> Self:
-        beside = [operand.device for operand in operands if isinstance(operand, Tensor)]
-        device = beside[0] if beside and device is None else device_name(device)
-        values = [counter.draw(), *operand_values(operands, device)]
-        value = apply(fn, values, static, tracked=GRADIENTS.get(), device=device)
-        return cls._of(_as_leaf(value) if requires_grad else value)
 
     # Python's protocols.
 
@@ -341,9 +256,8 @@ class Tensor(Handle, Interop, Operations):
             return f"<Tensor {self._value.kind} in a jit trace>"
         notes = [np.array2string(self.numpy(), separator=", ", prefix="Tensor(")]
         notes += [f"shape={self.shape}"] * (self.numel() == 0)
-        notes += [f"dtype={self.dtype!r}"] * (
-            self.dtype not in (dtypes.f32, dtypes.i64, dtypes.bool)
-        )
+        is_default = self.dtype in (dtypes.f32, dtypes.i64, dtypes.bool)
+        notes += [f"dtype={self.dtype!r}"] * (not is_default)
         notes += ["requires_grad=True"] * self.requires_grad
         notes += [f"device={self.device!r}"] * (self.device != "cpu")
         return f"Tensor({', '.join(notes)})"
@@ -365,15 +279,7 @@ class Tensor(Handle, Interop, Operations):
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         array, dtype, requires_grad, device = state
         value = arrays.store(np.asarray(array, arrays.STORED_AS[dtype]), dtype, device_name(device))
-        self._start(_as_leaf(value) if requires_grad else value)
-
-
-def _as_leaf(value: Value) -> Value:
-    """Make a parameter of a value that nothing else refers to."""
-    if not value.kind.dtype.is_float:
-        raise TypeError(f"requires_grad: only floats have gradients, not {value.kind.dtype}")
-    value.role = LEAF
-    return value
+        self._start(as_leaf(value) if requires_grad else value)
 
 
 def require_tensors(name: str, given: Iterable[object]) -> None:
@@ -382,53 +288,7 @@ def require_tensors(name: str, given: Iterable[object]) -> None:
             raise TypeError(f"{name}: expected a Tensor, got a {type(tensor).__name__}")
 
 
-def operand_values(operands: Sequence[Any], device: str) -> list[Value]:
-    """The value of each operand. A Python number takes its dtype from the tensors beside it."""
-    trace = TRACE.get()
-    values: list[Any] = []
-    numbers, listed = [], []
-    for operand in operands:
-        if isinstance(operand, Tensor):
-            values.append((operand if trace is None else trace.local(operand))._value)
-        elif isinstance(operand, Scalar):
-            values.append(_exact_number(*operand))
-        elif isinstance(operand, int | float | np.integer | np.floating | np.bool_):
-            numbers.append(len(values))
-            values.append(operand.item() if isinstance(operand, np.generic) else operand)
-        elif isinstance(operand, list | tuple | range) or hasattr(operand, "__array__"):
-            listed.append(len(values))
-            values.append(operand)
-        else:
-            raise TypeError(f"expected a tensor or a number, got a {type(operand).__name__}")
-    if listed:
-        types = {value.kind.dtype for value in values if type(value) is Value and value.kind.device}
-        for at in listed:
-            values[at] = arrays.upload(values[at], _array_dtype(values[at], types), device)
-    if numbers:
-        tensors = [value for value in values if type(value) is Value and value.kind.device]
-        beside = promote(*[tensor.kind.dtype for tensor in tensors])
-        for at in numbers:
-            values[at] = number_value(values[at], number_dtype(values[at], beside))
-    return values
-
-
-def _array_dtype(data: Any, beside: set[DType]) -> DType | None:
-    """The dtype of an array or a list beside tensors, where its default would not do."""
-    if dtypes.f64 in beside and np.asarray(data).dtype == np.float64:
-        return dtypes.f64
-    if dtypes.u64 in beside and isinstance(data, list | tuple | range):
-        elements = np.asarray(data, object).flat
-        return dtypes.u64 if all(type(x) is int and x >= 0 for x in elements) else None
-    return None
-
-
-def _exact_number(number: Any, dtype: DType) -> Value:
-    if isinstance(number, np.generic):
-        number = number.item()
-    if not isinstance(number, int | float):
-        raise TypeError(f"expected a number, got a {type(number).__name__}")
-    if dtype.is_float:
-        return number_value(number, dtype)
-    if dtype.is_int and not dtype.min - 1 < number < dtype.max + 1:
-        raise OverflowError(f"the number {number} does not fit {dtype}")
-    return number_value(int(number) if dtype.is_int else bool(number), dtype)
+def tensor_list(name: str, given: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """A tensor or several, as a list."""
+    require_tensors(name, tensors := [given] if isinstance(given, Tensor) else list(given))
+    return tensors

@@ -8,8 +8,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from uopc.tensor.lazy.handle import TRACE, assign, local
 from uopc.tensor.lazy.operations import Function, apply, results
 from uopc.tensor.lazy.values import ASSIGN, CONSTANT, KEY, Value
+from uopc.tensor.ops.base import operand_values
 from uopc.tensor.plans.realize import realize
-from uopc.tensor.tensor import Tensor, operand_values, require_tensors
+from uopc.tensor.tensor import Tensor, require_tensors
 
 Update = tuple[Tensor, Tensor]
 

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from uopc.onnx.operators import (
+from uopc.onnx.operators import (  # noqa: F401 - importing a family registers its operators
     control,
     elementwise,
     indexing,
@@ -13,12 +13,6 @@ from uopc.onnx.operators import (
     resize,
     shapes,
     windows,
-)
-
-# Importing a family registers its operators.
-FAMILIES: Final = (
-    *(control, elementwise, indexing, normalization, products),
-    *(quantization, reductions, resize, shapes, windows),
 )
 
 # ONNX defines these by graphs of the operators above, and those graphs are what runs.

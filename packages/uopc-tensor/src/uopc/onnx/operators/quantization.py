@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import Final
+from typing import Final, Unpack
 
 from uopc.ir import DType
 from uopc.onnx.operators.shapes import axis_of
-from uopc.onnx.operators.windows import AutoPad, Sizes, convolve
+from uopc.onnx.operators.windows import Window, convolve
 from uopc.onnx.registry import operator
 from uopc.onnx.values import Value, as_tensor, widened
 from uopc.tensor import Tensor, dtypes
@@ -122,22 +122,14 @@ def _convolve_integers(
     x_zero: Tensor | None = None,
     w_zero: Tensor | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = None,
     group: int = 1,
-    kernel_shape: Sizes = None,
-    pads: Sizes = None,
-    strides: Sizes = None,
+    **window: Unpack[Window],
 ) -> Tensor:
     return convolve(
         _centred(x, None if x_zero is None else x_zero.reshape(())),
         _centred(w, None if w_zero is None else _spread(w_zero, w, 0)),
-        auto_pad=auto_pad,
-        dilations=dilations,
         group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
+        **window,
     ).int()
 
 
@@ -153,22 +145,10 @@ def _convolve_quantized(
     zero: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = None,
     group: int = 1,
-    kernel_shape: Sizes = None,
-    pads: Sizes = None,
-    strides: Sizes = None,
+    **window: Unpack[Window],
 ) -> Tensor:
-    total = _convolve_integers(
-        *(x, w, x_zero, w_zero),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    total = _convolve_integers(x, w, x_zero, w_zero, group=group, **window)
     total = total if bias is None else total + _spread(bias, total, 1)
     factor = x_scale.reshape(()) * _spread(w_scale, total, 1) / scale.reshape(())
     return _rounded(total * factor, zero.reshape(()), zero.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Final, Literal
+from typing import Final, Literal, TypedDict, Unpack
 
 from uopc.ir import Number
 from uopc.onnx.operators.indexing import positions
@@ -25,29 +25,34 @@ _TRANSPOSED: Final = {
 _MAX_POOLS: Final = {1: Tensor.max_pool1d, 2: Tensor.max_pool2d, 3: Tensor.max_pool3d}
 
 
+class Window(TypedDict, total=False):
+    """The attributes that place the windows."""
+
+    auto_pad: AutoPad
+    dilations: list[int]
+    kernel_shape: list[int]
+    pads: list[int]
+    strides: list[int]
+
+
 class _Windows:
     """Where the windows lie: a size, a step, a dilation and margins for each spatial axis."""
 
-    def __init__(
-        self,
-        x: Tensor,
-        sizes: Sequence[int],
-        strides: Sizes,
-        dilations: Sizes,
-        pads: Sizes,
-        auto_pad: AutoPad,
-    ) -> None:
+    def __init__(self, x: Tensor, window: Window, w: Tensor | None = None) -> None:
+        sizes: Sequence[int] = window.get("kernel_shape", [])
+        if w is not None and sizes and tuple(sizes) != w.shape[2:]:
+            raise ValueError(f"kernel_shape {sizes} does not match the weight {w.shape}")
         self.lengths, self.rank = x.shape[2:], x.ndim - 2
-        self._auto_pad = auto_pad
+        self.auto_pad = auto_pad = window.get("auto_pad", "NOTSET")
         if self.rank not in _CONVOLUTIONS:
             raise NotImplementedError(f"not supported: windows over the shape {x.shape}")
-        self.sizes = counted("the kernel's shape", sizes, self.rank)
-        self.steps = counted("strides", strides or [1] * self.rank, self.rank)
-        self.gaps = counted("dilations", dilations or [1] * self.rank, self.rank)
+        self.sizes = counted("the kernel's shape", sizes if w is None else w.shape[2:], self.rank)
+        self.steps = counted("strides", window.get("strides") or [1] * self.rank, self.rank)
+        self.gaps = counted("dilations", window.get("dilations") or [1] * self.rank, self.rank)
         if min(*self.sizes, *self.steps, *self.gaps) < 1:
             raise ValueError("the kernel's shape, strides and dilations must be above zero")
         self.spans = [(size - 1) * gap + 1 for size, gap in zip(self.sizes, self.gaps)]
-        edges = counted("pads", pads or [0] * 2 * self.rank, 2 * self.rank)
+        edges = counted("pads", window.get("pads") or [0] * 2 * self.rank, 2 * self.rank)
         if any(edges) and auto_pad != "NOTSET":
             raise ValueError(f"it cannot have both pads and auto_pad={auto_pad}")
         self.margins: _Margins = list(zip(edges, edges[self.rank :]))
@@ -63,7 +68,7 @@ class _Windows:
             room = length + sum(margin) - span
             last = -(-room // step) * step
             found.append((0, last - room if ceil_mode and 0 <= last < length + margin[0] else 0))
-        if self._auto_pad == "VALID" and any(map(any, found)):  # Runtimes differ in the size.
+        if self.auto_pad == "VALID" and any(map(any, found)):  # Runtimes differ in the size.
             raise NotImplementedError("not supported: auto_pad=VALID with ceil_mode")
         return found
 
@@ -92,27 +97,12 @@ def _padded(x: Tensor, margins: _Margins, fill: Number | None = None) -> Tensor:
     return x.pad([None, None, *margins], fill) if any(map(any, margins)) else x
 
 
-def _taps_of(w: Tensor, kernel_shape: Sizes) -> Sequence[int]:
-    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
-        raise ValueError(f"kernel_shape {kernel_shape} does not match the weight {w.shape}")
-    return w.shape[2:]
-
-
 @operator("Conv")
 def convolve(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = None,
-    group: int = 1,
-    kernel_shape: Sizes = None,
-    pads: Sizes = None,
-    strides: Sizes = None,
+    x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, **window: Unpack[Window]
 ) -> Tensor:
     """The convolution, which for integers is an i64."""
-    windows = _Windows(x, _taps_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+    windows = _Windows(x, window, w)
     even = [max(min(margin), 0) for margin in windows.margins]
     x = _padded(x, [(a - n, b - n) for (a, b), n in zip(windows.margins, even)])
     return _CONVOLUTIONS[windows.rank](x, w, bias, even, windows.steps, windows.gaps, group)
@@ -124,17 +114,13 @@ def _convolve_transposed(
     w: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = None,
     group: int = 1,
-    kernel_shape: Sizes = None,
     output_padding: Sizes = None,
     output_shape: Sizes = None,
-    pads: Sizes = None,
-    strides: Sizes = None,
+    **window: Unpack[Window],
 ) -> Tensor:
-    windows = _Windows(x, _taps_of(w, kernel_shape), strides, dilations, pads, auto_pad)
-    rank, cuts = windows.rank, windows.margins
+    windows = _Windows(x, window, w)
+    rank, cuts, auto_pad = windows.rank, windows.margins, windows.auto_pad
     extra = counted("output_padding", output_padding or [0] * rank, rank)
     full = _TRANSPOSED[rank](x, w, None, 0, windows.steps, windows.gaps, group)
     if not output_shape and auto_pad.startswith("SAME"):
@@ -153,16 +139,12 @@ def _convolve_transposed(
 def _max_pool(
     x: Tensor,
     *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Sizes = None,
-    pads: Sizes = None,
     storage_order: Literal[0, 1] = 0,
-    strides: Sizes = None,
     outputs: int,
+    **window: Unpack[Window],
 ) -> list[Tensor]:
-    windows = _Windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    windows = _Windows(x, window)
     rank, padded = windows.rank, windows.padded(x, ceil_mode, x.dtype.min)
     top = _MAX_POOLS[rank](padded, windows.sizes, windows.steps, 0, windows.gaps)
     if outputs == 1:
@@ -177,20 +159,12 @@ def _max_pool(
 
 @operator("AveragePool")
 def _average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sizes = None,
-    pads: Sizes = None,
-    strides: Sizes = None,
+    x: Tensor, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Unpack[Window]
 ) -> Tensor:
-    windows = _Windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    windows = _Windows(x, window)
     totals = windows.sums(windows.padded(x, ceil_mode))
     overhangs = windows.overhangs(ceil_mode)
-    if count_include_pad and pads is None and any(map(any, overhangs)):
+    if count_include_pad and "pads" not in window and any(map(any, overhangs)):
         # ONNX's reference then counts the overhang as padding, and onnxruntime does not.
         raise NotImplementedError("not supported: count_include_pad with ceil_mode and no pads")
     if not any(map(any, [*overhangs, *([] if count_include_pad else windows.margins)])):
@@ -200,18 +174,8 @@ def _average_pool(
 
 
 @operator("LpPool")
-def _lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sizes = None,
-    p: int = 2,
-    pads: Sizes = None,
-    strides: Sizes = None,
-) -> Tensor:
-    windows = _Windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+def _lp_pool(x: Tensor, *, ceil_mode: int = 0, p: int = 2, **window: Unpack[Window]) -> Tensor:
+    windows = _Windows(x, window)
     return windows.taps(windows.padded(x, ceil_mode)).norm(p, list(range(-windows.rank, 0)))
 
 

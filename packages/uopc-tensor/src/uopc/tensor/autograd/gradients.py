@@ -1,6 +1,6 @@
 """`backward`: one lazy value that holds all the gradients, computed by one memoized operation.
 
-Each operation is differentiated by itself, and the shares are added up along the edges between
+Each operation is differentiated by itself, and the terms are added up along the edges between
 values. So a gradient belongs to a value, not to a UOp that several equal values might share. The
 result is an ordinary operation on the forward values, and can be differentiated in turn.
 """
@@ -14,10 +14,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes, gradient, sink
+from uopc.tensor.autograd.ignored import empty_stack, reached_gradient
 from uopc.tensor.autograd.transfers import copied
 from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
-from uopc.tensor.lazy.handle import TRACE, Handle, local, reached_gradient, set_gradient
+from uopc.tensor.lazy.handle import TRACE, Handle, local, set_gradient
 from uopc.tensor.lazy.operations import apply
 from uopc.tensor.lazy.values import (
     CONSTANT,
@@ -59,9 +60,8 @@ class _Part(NamedTuple):
     copies: dict[Value, Value]  # Those that came from another device, and their origins.
 
 
-_Targets = tuple[
-    tuple[int | None, Kind], ...
-]  # Each one's position, if the loss reads it, and kind.
+# Each one's position, if the loss reads it, and its kind.
+_Targets = tuple[tuple[int | None, Kind], ...]
 
 
 def backward(
@@ -92,15 +92,15 @@ def backward(
     wanted = [target._value for target in targets]
     companions: list[Any] = []
     if len(parts) == 1:
-        shares = _gradients(parts[root], wanted, start, differentiable, companions)
+        terms = _gradients(parts[root], wanted, start, differentiable, companions)
     else:
-        shares = _across_devices(parts, wanted, start, differentiable)
-    for target, share in zip(targets, shares, strict=True):
+        terms = _across_devices(parts, wanted, start, differentiable)
+    for target, term in zip(targets, terms, strict=True):
         if (earlier := reached_gradient(target)) is not None:
-            share = _added(local(earlier)._value, share, differentiable)
+            term = _added(local(earlier)._value, term, differentiable)
         elif target._value not in found:
-            share = apply(_no_shares, [share], {}, tracked=differentiable)
-        set_gradient(target, total := type(target)._of(share))
+            term = apply(empty_stack, [term], {}, tracked=differentiable)
+        set_gradient(target, total := type(target)._of(term))
         companions.append(weakref.ref(total))
     # Computing the gradients and the loss one by one would repeat most of the work each time.
     if len(parts) == 1 and root.kind.size == 1 and root.data is None:
@@ -146,15 +146,15 @@ def _across_devices(
         part = parts[root]
         own = [value for value in wanted if value in part.positions]
         copies = [copy for copy, origin in part.copies.items() if origin in useful]
-        shares = _gradients(part, own + copies, seeds.get(root, seed), differentiable, [])
+        terms = _gradients(part, own + copies, seeds.get(root, seed), differentiable, [])
         if copies:
-            realize([Handle._of(share) for share in shares])
-        for value, share in zip(own, shares):
-            totals[value] = _added(totals.get(value), share, differentiable)
-        for copy, share in zip(copies, shares[len(own) :], strict=True):
+            realize([Handle._of(term) for term in terms])
+        for value, term in zip(own, terms):
+            totals[value] = _added(totals.get(value), term, differentiable)
+        for copy, term in zip(copies, terms[len(own) :], strict=True):
             origin = part.copies[copy]
-            share = copied(share, origin.kind.device, tracked=differentiable)
-            seeds[origin] = _added(seeds.get(origin), share, differentiable)
+            term = copied(term, origin.kind.device, tracked=differentiable)
+            seeds[origin] = _added(seeds.get(origin), term, differentiable)
     return [totals.get(value) or apply(_zeros, [value], {}, tracked=False) for value in wanted]
 
 
@@ -164,10 +164,6 @@ def _added(earlier: Value | None, later: Value, differentiable: bool) -> Value:
 
 def _zeros(like: UOp) -> UOp:
     return like.const_like(0)
-
-
-def _no_shares(like: UOp) -> UOp:
-    return UOp.const(0, like.dtype).expand((0, *like.shape))
 
 
 def _sum(earlier: UOp, later: UOp) -> UOp:
@@ -248,20 +244,20 @@ def _differentiate(
 
 
 def _blame(structure: tuple[Any, ...], targets: _Targets, seeded: bool) -> list[tuple[UOp, int]]:
-    """Each share of the gradients in that operation, with the node that gave it."""
-    body, shares = _sweep(structure, targets, seeded)
+    """Each term of the gradients in that operation, with the node that gave it."""
+    body, terms = _sweep(structure, targets, seeded)
     used = set(body.toposort(enter_calls=False))
-    shares = [(share, at) for share, at in shares if share in used]
+    terms = [(term, at) for term, at in terms if term in used]
     # The body comes first, so that its PARAMs get the numbers that they have in the operation.
-    both, _ = operation_on_used("backward", sink(*body.src, *[share for share, _ in shares]), "")
+    both, _ = operation_on_used("backward", sink(*body.src, *[term for term, _ in terms]), "")
     renamed = both.body.src[len(body.src) :]
-    return [(new, at) for new, (_, at) in zip(renamed, shares)]
+    return [(new, at) for new, (_, at) in zip(renamed, terms)]
 
 
 def _sweep(
     structure: tuple[Any, ...], targets: _Targets, seeded: bool
 ) -> tuple[UOp, list[tuple[UOp, int]]]:
-    """A SINK of the targets' gradients, and each share of them with the node that gave it."""
+    """A SINK of the targets' gradients, and each term of them with the node that gave it."""
     nodes = [_Node(*node) for node in structure]
     moving = {at for at, _ in targets if at is not None}
     for at, node in enumerate(nodes):
@@ -276,9 +272,9 @@ def _sweep(
     found: dict[int, dict[int, UOp]] = {}
     given: list[tuple[UOp, int]] = []
 
-    def add(at: int, result: int, share: UOp) -> None:
-        shares = found.setdefault(at, {})
-        shares[result] = shares[result] + share if result in shares else share
+    def add(at: int, result: int, term: UOp) -> None:
+        terms = found.setdefault(at, {})
+        terms[result] = terms[result] + term if result in terms else term
 
     last = len(nodes) - 1
     add(last, 0, operand(last + 1) if seeded else operand(last).const_like(1))
@@ -293,11 +289,11 @@ def _sweep(
         results = tuple(sorted(found[at]))
         operands = [operand(source) for source in sources]
         derivative = _derivative(step, operands, slots, results)
-        shares = derivative.apply([*operands, *[found[at][result] for result in results]])
-        for slot, share in zip(slots, shares.src, strict=True):
-            if share is not share.const_like(0):
-                add(sources[slot], 0, share)
-                given += (share, at), (found[sources[slot]][0], at)
+        terms = derivative.apply([*operands, *[found[at][result] for result in results]])
+        for slot, term in zip(slots, terms.src, strict=True):
+            if term is not term.const_like(0):
+                add(sources[slot], 0, term)
+                given += (term, at), (found[sources[slot]][0], at)
 
     zeros = [UOp.const(0, kind.dtype).expand(kind.shape) for _, kind in targets]
     body = sink(*[found[at][0] if at in found else zero for (at, _), zero in zip(targets, zeros)])
@@ -316,11 +312,11 @@ def _derivative(
     seeds = [UOp.param(len(operands) + k, out.dtype, out.shape) for k, out in enumerate(outputs)]
     params = [UOp.param(slot, operands[slot].dtype, operands[slot].shape) for slot in slots]
     if len(outputs) == 1:
-        shares = gradient(outputs[0], params, seeds[0])
+        terms = gradient(outputs[0], params, seeds[0])
     else:
         # One sweep serves all the results. This sum is never computed, only differentiated.
         terms = [(out * seed).reduce(Ops.ADD, len(out.shape)) for out, seed in zip(outputs, seeds)]
         total = functools.reduce(_sum, [term.cast(dtypes.f64) for term in terms])
-        shares = gradient(total, params)
-    operation.derivatives[key] = Operation(operation.name, sink(*shares), operation.kind.device)
+        terms = gradient(total, params)
+    operation.derivatives[key] = Operation(operation.name, sink(*terms), operation.kind.device)
     return operation.derivatives[key]

@@ -76,10 +76,10 @@ def current() -> Settings:
     return _SCOPED.get() or _defaults()
 
 
-class _Changes(Scope):
+class Changes(Scope):
     """Some fields, laid over the settings that are in force whenever the block begins."""
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
+    def __init__(self, **fields: Any) -> None:
         super().__init__(_SCOPED, None)
         self._fields = fields
 
@@ -122,12 +122,7 @@ def settings(
         "profile": profile and os.path.abspath(profile),
         "search_seconds": search_seconds,
     }
-    return changed(**{name: value for name, value in given.items() if value is not None})
-
-
-def changed(**fields: Any) -> Scope:
-    """A block within which these fields of the settings have other values."""
-    return _Changes(fields)
+    return Changes(**{name: value for name, value in given.items() if value is not None})
 
 
 def say(text: str) -> None:

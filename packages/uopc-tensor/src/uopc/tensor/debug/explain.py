@@ -53,9 +53,9 @@ def explain(
             seen[key] = page.Observation(notes, run.recipe, run.device, run.program, seconds)
         seen[key].runs += 1
 
-    _compute(args)
-    with config.changed(watcher=watch):
-        _compute(function(*args))
+    realize(trees.leaves(args, Handle))
+    with config.Changes(watcher=watch):
+        realize(trees.leaves(function(*args), Handle))
     if not seen:
         raise ValueError(
             f"explain: {name} ran no kernel; have it return the tensors that it makes, "
@@ -82,12 +82,6 @@ def _without_data(run: Run) -> Run:
 
 def _is_plain(number: float) -> bool:
     return not math.isfinite(number) or (abs(number) <= _LARGEST_SHOWN and number % 0.5 == 0)
-
-
-def _compute(tree: Any) -> None:
-    tensors: list[Handle] = []
-    trees.replace(tree, Handle, tensors.append)
-    realize(tensors)
 
 
 def _require_writable(file: Path) -> None:

@@ -17,7 +17,7 @@ from uopc.tensor.context import hooks
 from uopc.tensor.debug import sites
 from uopc.tensor.debug.trials import Trial
 from uopc.tensor.lazy import arrays
-from uopc.tensor.lazy.values import Kind, Value
+from uopc.tensor.lazy.values import Kind
 from uopc.tensor.plans.programs import program_for
 from uopc.tensor.plans.runs import Run
 
@@ -34,8 +34,7 @@ def require_no_nan(run: Run) -> None:
 
 
 def _holds_nan(buffer: Buffer, layout: Layout) -> bool:
-    value = Value(Kind(layout.dtype, (layout.size,), ""), data=buffer)
-    return layout.dtype.is_float and bool(np.isnan(arrays.download(value)).any())
+    return layout.dtype.is_float and bool(np.isnan(arrays.read(buffer, layout.dtype)).any())
 
 
 def _blame(run: Run, spoiled: list[int]) -> str:
@@ -90,9 +89,7 @@ def _not_finite(run: Run, nodes: list[UOp]) -> tuple[set[UOp], set[UOp]]:
     program, _ = program_for(sink(*flags), run.device, run.recipe.options, frozenset())
     outputs = [run.device.allocate(1) for _ in flags]
     run.device.load(program).run(run.inputs, outputs, run.numbers)
-    found = memoryview(bytearray(len(flags)))
-    for at, output in enumerate(outputs):
-        output.read(found[at : at + 1])
+    found = [arrays.read(output, dtypes.u8)[0] for output in outputs]
     nans = {node for node, flag in zip(nodes, found) if flag == _NAN}
     return nans, {node for node, flag in zip(nodes, found) if flag} - nans
 

@@ -62,7 +62,7 @@ def _asset(name: str) -> str:
 
 def _plan(seen: Observation) -> _Facts:
     recipe, program = seen.recipe, seen.program
-    made_by = attribute(recipe.entries, seen.notes, recipe.nodes()).sites
+    made_by, _ = attribute(recipe.entries, seen.notes, recipe.nodes())
     told = account(recipe.graph(), recipe.options, recipe.donated, program)
     site_numbers: dict[Site, int] = {}
     code_numbers: dict[str, int] = {}

@@ -23,7 +23,7 @@ _WRAPPERS: Final = ("uopc.tensor.debug.", "uopc.tensor.jit.", "uopc.onnx.", "con
 # The node of an imported graph that is being built. All have one Python line, so it names them.
 NODE: Final = ContextVar("NODE", default="")
 
-_Shares = Callable[[], Sequence[tuple[UOp, int]]]
+_Terms = Callable[[], Sequence[tuple[UOp, int]]]
 
 
 class Site(NamedTuple):
@@ -44,20 +44,20 @@ class Site(NamedTuple):
 
 
 class Note(NamedTuple):
-    """A value's site. That of `backward` also has the `forward` sites, and can list its shares.
+    """A value's site. That of `backward` also has the `forward` sites, and can list its terms.
 
-    A share is a node over the PARAMs of the value's operation, with a position in `forward`.
+    A term is a node over the PARAMs of the value's operation, with a position in `forward`.
     """
 
     site: Site
     forward: Sequence[Site] = ()
-    shares: _Shares = list
+    terms: _Terms = list
 
 
 _NOTES: Final[weakref.WeakKeyDictionary[Value, Note]] = weakref.WeakKeyDictionary()
 
 
-def note(value: Value, forward: Iterable[Value] = (), shares: _Shares = list) -> None:
+def note(value: Value, forward: Iterable[Value] = (), terms: _Terms = list) -> None:
     """Remember that the user's code is making this value now."""
     frame: FrameType | None = sys._getframe(1)
     called = ""
@@ -69,7 +69,7 @@ def note(value: Value, forward: Iterable[Value] = (), shares: _Shares = list) ->
         frame = frame.f_back
     place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
     _NOTES[value] = Note(
-        Site(NODE.get() or called, *place), [x.site for x in notes(forward)], shares
+        Site(NODE.get() or called, *place), [x.site for x in notes(forward)], terms
     )
 
 
@@ -81,27 +81,25 @@ def notes(values: Iterable[Value]) -> list[Note]:
     ]
 
 
-class Attribution(NamedTuple):
-    """The site of each computed node, and the nodes that are whole results, in program order."""
+def attribute(
+    entries: Entries, known: Sequence[Note], nodes: Sequence[UOp]
+) -> tuple[dict[UOp, Site], list[UOp]]:
+    """Give each node under `nodes`, the UOps of the entries, to the first operation to build it.
 
-    sites: dict[UOp, Site]
-    results: list[UOp]
-
-
-def attribute(entries: Entries, known: Sequence[Note], nodes: Sequence[UOp]) -> Attribution:
-    """Give each node under `nodes`, the UOps of the entries, to the first operation to build it."""
+    Returns their sites, and those that are whole results, in program order.
+    """
     inputs = [node for entry, node in zip(entries, nodes) if isinstance(entry, Kind)]
     seen = set(sink(*inputs).toposort())
     sites: dict[UOp, Site] = {}
     results: dict[UOp, None] = {}
-    for entry, (site, forward, shares), node in zip(entries, known, nodes, strict=True):
+    for entry, (site, forward, terms), node in zip(entries, known, nodes, strict=True):
         if isinstance(entry, Kind) or not isinstance(entry[0], Operation):
             continue
-        parts = [(share, forward[at]._replace(gradient=True)) for share, at in shares()]
+        parts = [(term, forward[at]._replace(gradient=True)) for term, at in terms()]
         if parts:
-            whole = Operation("shares", sink(*[share for share, _ in parts]), "")
+            whole = Operation("terms", sink(*[term for term, _ in parts]), "")
             built = whole.apply([nodes[at] for at in entry[1:]]).src
-            parts = [(share, own) for share, (_, own) in zip(built, parts, strict=True)]
+            parts = [(term, own) for term, (_, own) in zip(built, parts, strict=True)]
         parts += [(result, site) for result in (node.src if node.op is Ops.SINK else [node])]
         for result, own in parts:
             results[result] = None
@@ -111,4 +109,4 @@ def attribute(entries: Entries, known: Sequence[Note], nodes: Sequence[UOp]) -> 
                     seen.add(part)
                     sites[part] = own
                     stack += part.src[part.op is Ops.CALL :]
-    return Attribution(sites, [result for result in results if result in sites])
+    return sites, [result for result in results if result in sites]

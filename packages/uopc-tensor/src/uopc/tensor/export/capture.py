@@ -48,7 +48,8 @@ def capture(function: Callable[..., Any], examples: Sequence[Any]) -> Captured:
     """Unless every call is proven to do the same, a second call must. The first may fill caches."""
     if TRACE.get() is not None:
         raise RuntimeError("export: cannot be called inside a jitted function")
-    trees.replace(tuple(examples), np.ndarray, _refuse_array)
+    if trees.leaves(tuple(examples), np.ndarray):
+        raise TypeError("export: an example argument is a NumPy array; give Tensor(array)")
     first, effects = _trace(function, examples)
     if effects.is_proven:
         return first
@@ -79,8 +80,8 @@ def _are_alike(first: Captured, second: Captured) -> bool:
 
 def _trace(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Captured, Effects]:
     # A tensor that is given twice, or that the function also finds, is an input of its own.
-    given, tensors = trees.replace(tuple(examples), Handle, copy.copy), list[Handle]()
-    trees.replace(given, Handle, tensors.append)
+    given = trees.replace(tuple(examples), Handle, copy.copy)
+    tensors = trees.leaves(given, Handle)
     trace = Trace(tensors)
     returned, effects = trace.run(watched, trace, function, given)
     returned = trees.replace(returned, Handle, lambda x: Result(trace.root(x)))
@@ -92,8 +93,7 @@ def _trace(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Captu
         )
     recording = trace.recording(returned)
     graph, handles = recording.graph, [cell.real for cell in trace.cells.values()]
-    results: list[int] = []
-    trees.replace(recording.returned, Result, lambda result: results.append(result.root))
+    results = [result.root for result in trees.leaves(recording.returned, Result)]
     writes = {write.slot: write.root for write in recording.writes}
     writes |= _carry_gradients(recording, handles, len(tensors))
 
@@ -126,10 +126,6 @@ def _trace(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Captu
         [graph.order[graph.roots[root]].kind for root in results],
         slots,
     ), effects
-
-
-def _refuse_array(array: object) -> None:
-    raise TypeError("export: an example argument is a NumPy array; give Tensor(array)")
 
 
 def _carry_gradients(recording: Recording, handles: list[Handle], arguments: int) -> dict[int, int]:

@@ -13,7 +13,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from uopc.tensor.jit.bytecode import Watch
-from uopc.tensor.jit.guards import Guards
+from uopc.tensor.jit.guards import Guards, StateChangedError
 from uopc.tensor.jit.reach import Reach
 from uopc.tensor.jit.tracing import Trace
 from uopc.tensor.jit.trust import UnprovenError
@@ -30,26 +30,16 @@ class Effects(NamedTuple):
 
 def watched(trace: Trace, function: Any, args: tuple[Any, ...]) -> tuple[Any, Effects]:
     """Call a function while `trace` runs. Returns its result too."""
-    reach = _Reach(Guards(function, args, {}), [function, *args])
+    reach = Reach(Guards(function, args, {}), [function, *args], harmless=["builtins.print"])
     watch = Watch(reach, trace.uploads)
-    returned = watch.run(function, args, {})
+    returned, change = watch.run(function, args, {}), None
+    is_proven = watch.failure is None
     try:
         reach.guards.compiled([], function, args, {})
     except UnprovenError as error:
-        change = str(error) if str(error).startswith("it changes") else None
-        return returned, Effects(reach.drawn or change, False)
-    return returned, Effects(reach.drawn, watch.failure is None)
-
-
-class _Reach(Reach):
-    drawn: str | None = None
-
-    def use(self, name: str) -> None:
-        if name != "builtins.print":
-            super().use(name)
-
-    def _open(self, value: Any) -> None:
+        change, is_proven = str(error) if isinstance(error, StateChangedError) else None, False
+    for value in reach.escaped_states():
         source = getattr(value, "__self__", value) if callable(value) else value
         if isinstance(source, _SOURCES) and not hasattr(source, "write"):
-            self.drawn = f"it draws from {self.guards.path(value)}, a {type(source).__name__}"
-        super()._open(value)
+            change = f"it draws from {reach.guards.path(value)}, a {type(source).__name__}"
+    return returned, Effects(change, is_proven)

@@ -46,8 +46,8 @@ class MemoryLayout:
         arrays = [Address(f"ARRAY + {at}") for at in range(len(arguments) + len(captured.results))]
         self.before = list(map(Copy, self.inputs, arrays, arguments))
 
-        homes = arrays[: len(arguments)] + self.inputs[len(arguments) :]
-        targets = arrays[len(arguments) :] + [homes[slot] for slot in captured.writes]
+        slots = arrays[: len(arguments)] + self.inputs[len(arguments) :]
+        targets = arrays[len(arguments) :] + [slots[slot] for slot in captured.writes]
         first: list[Copy] = []
         second: list[Copy] = []
         for target, source, output in zip(targets, self._outputs, program.outputs, strict=True):

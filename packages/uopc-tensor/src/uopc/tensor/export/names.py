@@ -13,8 +13,8 @@ from types import FunctionType, MethodType
 from typing import Any, Final, NamedTuple
 
 from uopc.tensor.tensor import Tensor
-from uopc.tensor.weights.references import Reference, is_jitted, references
-from uopc.tensor.weights.walk import Keeper, joined, survey
+from uopc.tensor.weights.references import Keeper, Reference, identity, is_jitted, references
+from uopc.tensor.weights.walk import joined, survey
 
 OPTIMIZER: Final = "optimizer"
 
@@ -72,16 +72,14 @@ def _variables(function: Callable[..., Any], examples: Sequence[Any]) -> Iterato
     seen: dict[object, object] = {}  # Holding each object keeps its id from being reused.
     while queue:
         name, value = queue.popleft()
-        is_method = isinstance(value, MethodType)  # Each look-up makes a new one.
-        key = (id(value.__self__), id(value.__func__)) if is_method else id(value)
-        if key in seen:
+        if (key := identity(value)) in seen:
             continue
         seen[key] = value
-        if is_method:
+        if isinstance(value, MethodType):
             queue.append((name, value.__self__))
             if isinstance(value.__self__, Keeper):
                 continue
-        if is_method or isinstance(value, FunctionType | partial) or is_jitted(value):
+        if isinstance(value, MethodType | FunctionType | partial) or is_jitted(value):
             queue += [(inner or name, target) for inner, target in references(value)]
         else:
             yield name, value

@@ -137,9 +137,8 @@ def _kernels(program: Program) -> str:
 
 
 def _table(kind: str, name: str, rows: Sequence[Iterable[object]]) -> str:
-    lines = [
-        f"    {{{', '.join(map(str, row))}}},\n" for row in rows or [[0]]
-    ]  # None is empty in C.
+    listed = rows or [[0]]  # No array is empty in C.
+    lines = [f"    {{{', '.join(map(str, row))}}},\n" for row in listed]
     counted = f"enum {{ {name.upper()} = {len(rows)} }};\n"
     return f"{counted}static const {kind} {name}[] = {{\n{''.join(lines)}}};\n"
 

@@ -47,6 +47,10 @@ def _reader(template: str) -> Callable[[Any, Any], Any]:
     return reader
 
 
+class StateChangedError(UnprovenError):
+    """The call fails its own check."""
+
+
 class _Place(NamedTuple):
     value: object  # It is held so that no other object takes its id.
     variable: str
@@ -163,10 +167,10 @@ class Guards:
         run = self._scope.pop("check")
         check, now = Check(run, self._notes), run(*call, True)
         if isinstance(now, Miss):
-            raise UnprovenError(f"it changes Python state: {check.explain(now)}")
+            raise StateChangedError(f"it changes Python state: {check.explain(now)}")
         for value, variable, path in self._places.values():
             if now.get(variable, value) is not value and type(value) not in WRAPPERS:
-                raise UnprovenError(f"it changes Python state: {path} is another object")
+                raise StateChangedError(f"it changes Python state: {path} is another object")
         return check
 
     def _first_use(self, owner: object, template: str, key: object) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from uopc.tensor.autograd.ignored import stack_shown_by
 from uopc.tensor.context.config import current
 from uopc.tensor.context.modes import modes
 from uopc.tensor.jit import trees, trust
@@ -126,8 +127,11 @@ class Proof:
             return self._found(tree)
         if issubclass(kind, Handle):
             self._require_simple(tree, "returns a tensor")
-            bases = [self._template(base) for base in viewed(tree)[:1]]
-            return Result(self._trace.root(tree), *bases)
+            base = next(iter(viewed(tree)), None)
+            cell, stack = self._trace.cells.get(id(base)), stack_shown_by(tree)
+            are_zeros = cell is not None and stack is not None and cell.shadow._grad is stack
+            template = self._template(base)
+            return Result(self._trace.root(tree), template, are_zeros)
         is_open = kind is dict and all(map(trust.is_plain, tree))
         if not (is_open or trees.is_sequence(tree)) or getattr(tree, "__dict__", None):
             raise UnprovenError(f"it returns a new {kind.__name__}")

@@ -40,9 +40,11 @@ _VIEWS: Final[tuple[type, ...]] = (type({}.values()), type({}.items()))
 class Reach:
     """A method returns what the function is about to get, or `UNKNOWN`. `settle` must follow."""
 
-    def __init__(self, guards: Guards, roots: Iterable[object]) -> None:
+    def __init__(
+        self, guards: Guards, roots: Iterable[object], harmless: Iterable[str] = ()
+    ) -> None:
         self.guards = guards
-        self.used: set[str] = set()
+        self.used = set(harmless)  # The unwatched code that is allowed for.
         self._waiting: list[Any] = [Tensor]
         self._escaped: dict[int, Any] = {}
         self._scopes: dict[int, Mapping[str, Any]] = {}
@@ -286,16 +288,16 @@ class Reach:
         """Allow for any attribute of any object that escapes."""
         if not self._reflects:
             self._reflects = True
-            for value in self._states():
+            for value in self.escaped_states():
                 self._spread(value, ())
 
     def _loosen(self, name: str) -> None:
         if name not in self._loose:
             self._loose.add(name)
-            for value in self._states():
+            for value in self.escaped_states():
                 self._spread(value, [name])
 
-    def _states(self) -> list[Any]:
+    def escaped_states(self) -> list[Any]:
         return [value for value in self._escaped.values() if self.guards.knows(value)]
 
     def settle(self) -> None:
@@ -375,9 +377,9 @@ class Reach:
 
     def use(self, name: str) -> None:
         """Allow for a call of the unwatched code that has this full name."""
-        self.used.add(name)
-        if trust.reflects(name):
+        if name not in self.used and trust.reflects(name):
             self.reflect()
+        self.used.add(name)
 
     def _spread(self, value: Any, names: Iterable[str]) -> None:
         """Let these attributes of an object escape, where it has them itself."""

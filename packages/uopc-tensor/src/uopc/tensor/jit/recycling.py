@@ -30,7 +30,8 @@ class Recycler:
         self._cleared = [slot for slot, root in recording.gradients_set if root is None]
         graded = {slot: root for slot, root in recording.gradients_set if root is not None}
         self._graded = list(graded)
-        self._states = [(graph.order[graph.roots[k]].role, expired[k]) for k in graded.values()]
+        roots = [graph.order[at] for at in graph.roots]
+        self._states = [(roots[k].kind, roots[k].role, expired[k]) for k in graded.values()]
 
         inputs, outputs = len(graph.inputs), len(plan._outputs)
         columns = {place: slot for place, (_, slot) in enumerate(plan._outputs) if slot is not None}
@@ -73,7 +74,7 @@ class Recycler:
             values = [gradient._value for gradient in gradients]
         except AttributeError:
             return None
-        if [(value.role, value.expired) for value in values] != self._states:
+        if [(value.kind, value.role, value.expired) for value in values] != self._states:
             return None
         held = [handles[slot]._value for slot in self._written] + values
         held += gradients + [held[position].data for position in self._reused]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from uopc.ir import DType
+from uopc.tensor.autograd.ignored import mark_zeros
 from uopc.tensor.devices.registry import device_name
 from uopc.tensor.jit import trees
 from uopc.tensor.jit.histories import Histories
@@ -144,7 +145,8 @@ class Replay:
             value = _new_value(kind, role, expired, outputs[place])
             tensor = made[leaf.root] = self.recording.classes[leaf.root]._of(value)
         if leaf.base is not None:
-            mark_view(tensor, self._filled(leaf.base, found, outputs, made))
+            mark = mark_zeros if leaf.are_zeros else mark_view
+            mark(tensor, self._filled(leaf.base, found, outputs, made))
         return tensor
 
 

@@ -14,12 +14,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
 from uopc.tensor.lazy.graph import Graph
-from uopc.tensor.lazy.handle import TRACE, Handle, Upload
+from uopc.tensor.lazy.handle import TRACE, AnyHandle, Handle, Upload
 from uopc.tensor.lazy.history import watch
 from uopc.tensor.lazy.values import CONSTANT, DERIVED, KEY, LOCK, Value
 from uopc.tensor.random.counter import STATES
 
-_Handle = TypeVar("_Handle", bound=Handle)
 _Returned = TypeVar("_Returned")
 
 
@@ -36,6 +35,7 @@ class Result:
 
     root: int
     base: Result | Found | None = None
+    are_zeros: bool = False  # It is not that, but the gradient of an ignored `base`.
 
 
 class Write(NamedTuple):
@@ -116,14 +116,14 @@ class Trace:
     def is_born(self, handle: Handle) -> bool:
         return (known := self._born.get(id(handle))) is not None and known() is handle
 
-    def local(self, handle: _Handle) -> _Handle:
+    def local(self, handle: AnyHandle) -> AnyHandle:
         if self.is_born(handle) or id(handle) in self._shadows:
             return handle
         if (cell := self.cells.get(id(handle))) is None:
             cell = self.cells[id(handle)] = Cell(handle)
             self._shadows[id(cell.shadow)] = cell
             self._born.pop(id(cell.shadow), None)
-        return cast(_Handle, cell.shadow)
+        return cast(AnyHandle, cell.shadow)
 
     def load_gradient(self, handle: Handle, *, needed: bool) -> None:
         cell = self._shadows.get(id(handle))

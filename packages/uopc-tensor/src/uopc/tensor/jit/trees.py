@@ -18,6 +18,13 @@ def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
     return items if type(tree) is list else tuple.__new__(type(tree), items)
 
 
+def leaves(tree: Any, leaf: type) -> list[Any]:
+    """The instances of `leaf` in a tree, in order."""
+    found: list[Any] = []
+    replace(tree, leaf, found.append)
+    return found
+
+
 def replace(tree: Any, leaf: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
     """A copy of `tree` with `function` applied to each instance of `leaf`."""
     if isinstance(tree, leaf):

@@ -52,7 +52,7 @@ _REFLECTIVE: Final = re.compile(
     r"builtins\.((get|has|set|del)attr|vars|dir)$|_?operator\.(attrgetter|methodcaller)$"
     r"|typing\.__instancecheck__$"
     r"|builtins\.\w+\.(__(getattribute|[sd]e[tl]attr|reduce|reduce_ex|getstate)__|format(_map)?)$"
-    r"|uopc\.tensor\.walk\.survey$"
+    r"|uopc\.tensor\.weights\.walk\.survey$"
 )
 
 _PLAIN: Final = frozenset([type(None), type(...), bool, int, float, complex, str, bytes, range])

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from uopc.ir import DTYPES, DType, dtypes
-from uopc.ir.abi import HostBuffer
+from uopc.ir.abi import Buffer, HostBuffer
 from uopc.tensor.devices.registry import open_device
 from uopc.tensor.lazy.handle import TRACE, Upload
-from uopc.tensor.lazy.values import CONSTANT, Value, kind_of
+from uopc.tensor.lazy.values import CONSTANT, Kind, Value, kind_of
 
 # How NumPy holds each dtype's bytes. It has no bf16, which travels as its bits.
 STORED_AS: Final[dict[DType, np.dtype[Any]]] = {
@@ -20,10 +21,9 @@ STORED_AS: Final[dict[DType, np.dtype[Any]]] = {
     for name, dtype in DTYPES.items()
     if dtype is not dtypes.void
 }
-_DEFAULTS: Final = {
-    stored: dtype for dtype, stored in STORED_AS.items() if dtype is not dtypes.bf16
-}
-_DEFAULTS[np.dtype("f8")] = dtypes.f32
+# The dtype that holds the elements of an array exactly, and the one that it gets by default.
+EXACT: Final = {stored: dtype for dtype, stored in STORED_AS.items() if dtype is not dtypes.bf16}
+_DEFAULTS: Final = EXACT | {np.dtype("f8"): dtypes.f32}
 
 
 def upload(data: Any, dtype: DType | None, device: str) -> Value:
@@ -55,17 +55,14 @@ def store(array: NDArray[Any], dtype: DType, device: str) -> Value:
     return Value(kind_of(dtype, array.shape, device), CONSTANT, buffer)
 
 
-def store_pieces(pieces: Iterable[NDArray[Any]], size: int, dtype: DType, device: str) -> Value:
-    """`store` for a vector of `size` elements that come in pieces, and so never exist twice."""
-    kind = kind_of(dtype, (size,), device)
-    buffer = open_device(device).allocate(kind.nbytes)
+@contextmanager
+def filling(kind: Kind) -> Iterator[tuple[Value, memoryview]]:
+    """A new value, and its bytes to fill in. On the host they never exist twice."""
+    buffer = open_device(kind.device).allocate(kind.nbytes)
     room = buffer.view() if isinstance(buffer, HostBuffer) else memoryview(bytearray(kind.nbytes))
-    elements, end = np.frombuffer(room, STORED_AS[dtype]), 0
-    for piece in pieces:
-        elements[end : (end := end + len(piece))] = piece
+    yield Value(kind, CONSTANT, buffer), room
     if not isinstance(buffer, HostBuffer):
         buffer.write(room)
-    return Value(kind, CONSTANT, buffer)
 
 
 def fetch(value: Value) -> NDArray[Any]:
@@ -84,6 +81,11 @@ def download(value: Value) -> NDArray[Any]:
         array <<= 16
         return array.view(np.float32)
     return array
+
+
+def read(buffer: Buffer, dtype: DType) -> NDArray[Any]:
+    """`download` for a buffer that no value holds. The array is flat."""
+    return download(Value(Kind(dtype, (buffer.nbytes // dtype.itemsize,), ""), data=buffer))
 
 
 def _as_array(data: Any) -> NDArray[Any]:

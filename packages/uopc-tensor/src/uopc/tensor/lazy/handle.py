@@ -14,7 +14,7 @@ from uopc.ir import DType
 from uopc.tensor.lazy.history import expire
 from uopc.tensor.lazy.values import ASSIGN, CONSTANT, LEAF, LOCK, Value
 
-_Handle = TypeVar("_Handle", bound="Handle")
+AnyHandle = TypeVar("AnyHandle", bound="Handle")
 # The tensors that one would share its memory with in PyTorch: the nearest, and that one's bases.
 Bases: TypeAlias = "tuple[weakref.ref[Handle], Bases] | None"
 
@@ -35,7 +35,7 @@ class Tracer(Protocol):
 
     def adopt(self, handle: Handle) -> None: ...
 
-    def local(self, handle: _Handle) -> _Handle: ...
+    def local(self, handle: AnyHandle) -> AnyHandle: ...
 
     def load_gradient(self, handle: Handle, *, needed: bool) -> None: ...
 
@@ -81,13 +81,13 @@ class Handle:
             trace.adopt(self)
 
 
-def local(handle: _Handle) -> _Handle:
+def local(handle: AnyHandle) -> AnyHandle:
     """The tensor to read or write in place of `handle`: itself, except in a trace."""
     trace = TRACE.get()
     return handle if trace is None else trace.local(handle)
 
 
-def mark_view(view: _Handle, base: Handle) -> _Handle:
+def mark_view(view: AnyHandle, base: Handle) -> AnyHandle:
     """Note that PyTorch would make `view` share the memory of `base`, and return it."""
     further = base._bases
     while further is not None and further[0]() is None:
@@ -106,19 +106,13 @@ def viewed(handle: Handle) -> list[Handle]:
     return found
 
 
-def gradient_of(handle: _Handle) -> _Handle | None:
+def gradient_of(handle: AnyHandle) -> AnyHandle | None:
     if (trace := TRACE.get()) is not None:
         trace.load_gradient(handle := trace.local(handle), needed=True)
     return handle._grad
 
 
-def reached_gradient(handle: _Handle) -> _Handle | None:
-    """The gradient, unless every loss ignored this tensor. Then it holds a stack of no shares."""
-    gradient = gradient_of(handle)
-    return gradient if gradient is None or gradient._value.kind is handle._value.kind else None
-
-
-def set_gradient(handle: _Handle, gradient: _Handle | None) -> None:
+def set_gradient(handle: AnyHandle, gradient: AnyHandle | None) -> None:
     if (trace := TRACE.get()) is not None:
         trace.load_gradient(handle := trace.local(handle), needed=False)
     handle._grad = gradient

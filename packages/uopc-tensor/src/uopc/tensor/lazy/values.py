@@ -19,10 +19,7 @@ from uopc.ir import DType, Number, Ops, Shape, UOp, dtypes
 
 # Held while following or cutting the edges between values, and while a plan overwrites its inputs.
 LOCK: Final = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
-    )
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 # A value's role in differentiation: none, computed from a parameter, or a parameter.
 CONSTANT, DERIVED, LEAF = range(3)

@@ -28,6 +28,15 @@ def integer(name: str, value: Any) -> int:
         raise TypeError(f"{name}: expected an integer, got {value!r}") from None
 
 
+def optional_integer(name: str, value: Any) -> int | None:
+    return None if value is None else integer(name, value)
+
+
+def given(*operands: Operand | None) -> list[Operand]:
+    """Those of the optional operands that were not left out."""
+    return [operand for operand in operands if operand is not None]
+
+
 def integers(name: str, values: Any) -> tuple[int, ...]:
     """An integer or a sequence of them, as a tuple."""
     if isinstance(values, tuple | list | range):
@@ -48,7 +57,7 @@ def new_shape(name: str, sizes: tuple[Sizes, ...]) -> Shape:
     return shape
 
 
-def per_axis(name: str, what: str, values: Sizes, count: int, least: int) -> tuple[int, ...]:
+def per_axis(name: str, what: str, values: Any, count: int, least: int) -> tuple[int, ...]:
     """One integer for each of `count` axes, given either that or one for them all."""
     found = integers(name, values)
     if len(found) not in (1, count) or min(found) < least:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, Final, Self
+from typing import Final, Self
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.tensor.lazy.operations import Function
 from uopc.tensor.ops.alignment import aligned, float_dtype, wide_dtype, working
-from uopc.tensor.ops.arguments import described
+from uopc.tensor.ops.arguments import described, given
 from uopc.tensor.ops.base import Operand, Scalar, TensorBase
 
 # Up to this exponent, a power is a product. Beyond it, rounding errors would add up.
@@ -160,9 +160,9 @@ class Arithmetic(TensorBase):
             # The number is not rounded to 16 bits first, where 1e5 would become inf.
             number = Scalar(float(other), dtypes.f32)
             return self._apply(function, number, swapped=swapped, rounded=True)
-        return (
-            self._apply(function, other, swapped=True) if swapped else self._apply(function, other)
-        )
+        if swapped:
+            return self._apply(function, other, swapped=True)
+        return self._apply(function, other)
 
     def _update(self, name: str, result: Self) -> Self:
         if result.dtype is not self.dtype or result.shape != self.shape:
@@ -261,7 +261,6 @@ class Arithmetic(TensorBase):
 
     def clamp(self, min: Operand | None = None, max: Operand | None = None) -> Self:
         """Each element raised to `min`, then lowered to `max`. Either may be left out."""
-        limits: list[Any] = [limit for limit in (min, max) if limit is not None]
-        if not limits:
+        if not (limits := given(min, max)):
             raise ValueError("clamp: give min, max or both")
         return self._apply(_clamp, *limits, below=min is not None, above=max is not None)

@@ -8,11 +8,11 @@ from typing import Self
 
 from uopc.ir import Shape, UOp
 from uopc.tensor.ops.alignment import broadcast_shape, float_dtype, stretched
-from uopc.tensor.ops.arguments import described, probability, real
+from uopc.tensor.ops.arguments import described, given, probability, real
 from uopc.tensor.ops.axes import moved, positions
 from uopc.tensor.ops.base import Operand, TensorBase
 from uopc.tensor.ops.normalization import softmax
-from uopc.tensor.ops.products import product
+from uopc.tensor.ops.products import matrix_product
 from uopc.tensor.ops.randomness import dropout
 from uopc.tensor.ops.reductions import any_
 
@@ -25,9 +25,8 @@ def _shared_heads(x: UOp, heads: int) -> UOp:
     if not own or heads % own:
         raise ValueError(f"{_NAME}: {heads} query heads do not share the {own} of {x.shape} evenly")
     copies = x.reshape((*batch, own, 1, length, width))
-    return copies.expand((*batch, own, heads // own, length, width)).reshape(
-        (*batch, heads, length, width)
-    )
+    copies = copies.expand((*batch, own, heads // own, length, width))
+    return copies.reshape((*batch, heads, length, width))
 
 
 def _operands(q: UOp, k: UOp, v: UOp, grouped: bool) -> tuple[UOp, UOp]:
@@ -74,14 +73,14 @@ def _attention(
 ) -> UOp:
     k, v = _operands(q, k, v, grouped)
     dtype, rank = float_dtype(q, k, v), len(k.shape)
-    scores = product(_NAME, q, moved(k, rank - 1, rank - 2), dtype)
+    scores = matrix_product(_NAME, q, moved(k, rank - 1, rank - 2), dtype)
     scores, sees = scores * scale.cast(scores.dtype).expand(scores.shape), None
     if masks:
         scores, sees = _masked(scores, masks[0], causal)
     if causal:
         scores = _future(scores.shape).where(-math.inf, scores)
     weights = softmax(scores, (len(scores.shape) - 1,))
-    result = product(_NAME, thinned(weights) if thinned else weights, v, dtype).cast(dtype)
+    result = matrix_product(_NAME, thinned(weights) if thinned else weights, v, dtype).cast(dtype)
     return result if sees is None else sees.expand(result.shape).where(result, 0)
 
 
@@ -118,7 +117,7 @@ class Attention(TensorBase):
             scale = max((1, *self.shape)[-1], 1) ** -0.5
         factor = real(_NAME, "scale", scale, self.dtype)
         p = probability(_NAME, "dropout_p", dropout_p, self.dtype)
-        masks = () if attn_mask is None else (attn_mask,)
+        masks = given(attn_mask)
         causal, grouped = bool(is_causal), bool(enable_gqa)
         if not p.value:
             return self._apply(

@@ -1,4 +1,4 @@
-"""What an operation may ask of the core of `Tensor`.
+"""What the operations of `Tensor` are made with.
 
 An operation is a method that hands `_apply` a pure, module-level function from UOps to a UOp. The
 function runs on PARAM placeholders, once for each combination of shapes, dtypes and static
@@ -12,11 +12,21 @@ the tensors beside it; `Scalar` names another. A number that shapes the graph is
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from uopc.ir import DType, Number, Shape
-from uopc.tensor.lazy.operations import Function
+import numpy as np
+
+from uopc.ir import DType, Number, Shape, dtypes
+from uopc.tensor.autograd import ignored
+from uopc.tensor.context.modes import GRADIENTS
+from uopc.tensor.devices.registry import device_name
+from uopc.tensor.lazy import arrays
+from uopc.tensor.lazy.handle import TRACE, Handle, assign, local, mark_view, viewed
+from uopc.tensor.lazy.operations import Function, apply
+from uopc.tensor.lazy.values import DERIVED, LEAF, Value, number_value
+from uopc.tensor.ops.promotion import number_dtype, promote
+from uopc.tensor.random import counter
 
 
 class Scalar(NamedTuple):
@@ -29,8 +39,8 @@ class Scalar(NamedTuple):
 Operand: TypeAlias = "TensorBase | Number | Scalar"
 
 
-class TensorBase:
-    """The part of `Tensor` that the operation families build on. `Tensor` implements it."""
+class TensorBase(Handle):
+    """The part of `Tensor` that the operation families build on. `Tensor` adds its public rest."""
 
     __slots__ = ()
 
@@ -45,28 +55,22 @@ class TensorBase:
 
     @property
     def shape(self) -> Shape:
-        raise NotImplementedError
+        return self._value.kind.shape
 
     @property
     def dtype(self) -> DType:
-        raise NotImplementedError
+        return self._value.kind.dtype
 
     @property
     def ndim(self) -> int:
-        raise NotImplementedError
+        return len(self._value.kind.shape)
 
     @property
     def device(self) -> str:
-        raise NotImplementedError
+        return self._value.kind.device
 
     @property
     def requires_grad(self) -> bool:
-        raise NotImplementedError
-
-    def numel(self) -> int:
-        raise NotImplementedError
-
-    def detach(self) -> Self:
         raise NotImplementedError
 
     def clone(self) -> Self:
@@ -77,11 +81,12 @@ class TensorBase:
 
     def _apply(self, fn: Function, /, *others: Operand, **static: Hashable) -> Self:
         """The tensor `fn(self, *others, **static)`. Arrays and lists become tensors first."""
-        raise NotImplementedError
+        operands = operand_values((self, *others), self._value.kind.device)
+        return self._of(apply(fn, operands, static, tracked=GRADIENTS.get()))
 
     def _view(self, fn: Function, /, *others: Operand, **static: Hashable) -> Self:
         """`_apply`, for a result that in PyTorch would share this tensor's memory."""
-        raise NotImplementedError
+        return mark_view(self._apply(fn, *others, **static), self)
 
     @classmethod
     def _create(
@@ -94,7 +99,9 @@ class TensorBase:
         **static: Hashable,
     ) -> Self:
         """The tensor `fn(*numbers, **static)`, which has no tensor among its operands."""
-        raise NotImplementedError
+        device = device_name(device)
+        value = apply(fn, operand_values(numbers, device), static, tracked=False, device=device)
+        return cls._of(as_leaf(value) if requires_grad else value)
 
     @classmethod
     def _draw(
@@ -110,19 +117,103 @@ class TensorBase:
 
         The functions of `uopc.tensor.random.sampling` turn the key into random elements.
         """
-        raise NotImplementedError
+        beside = [operand.device for operand in operands if isinstance(operand, TensorBase)]
+        device = beside[0] if beside and device is None else device_name(device)
+        values = [counter.draw(), *operand_values(operands, device)]
+        value = apply(fn, values, static, tracked=GRADIENTS.get(), device=device)
+        return cls._of(as_leaf(value) if requires_grad else value)
 
     def _assign(self, value: Self) -> Self:
         """Become `value`, of this shape and dtype, as `x[i] = v` and `x += v` do.
 
         Gradients flow through to `value`, unless this tensor is a leaf that requires one.
         """
-        raise NotImplementedError
+        target, source = local(self), local(value)._value
+        if source.kind is not target._value.kind:
+            raise ValueError(f"assign: a tensor of {self._value.kind} cannot become {source.kind}")
+        if source.role and target._value.role != LEAF:
+            target._value = source.alias(DERIVED)
+        else:
+            assign(target, source, urgent=target._value.role == LEAF)
+        if self._bases is not None:
+            ignored.note_write(self)
+        return self
 
     def _elements(self, name: str, data: Any) -> Self:
         """Numbers, lists or an array as a tensor to write into this one. They have to fit it."""
-        raise NotImplementedError
+        # Beside u64, NumPy would take a list of large and small integers for floats.
+        if not self.dtype.is_float and _array_dtype(data, {self.dtype}) is None:
+            array = np.asarray(data)
+            if array.size and (array.dtype.kind == "f" or array.dtype.name == "bfloat16"):
+                raise TypeError(
+                    f"{name}: cannot put a float into {self._value.kind}; cast it first"
+                )
+        return type(self)(data, self.dtype, device=self.device)
 
     def _require_own(self, name: str) -> None:
         """Refuse a write to a view of a tensor that is still alive, and would not get it."""
-        raise NotImplementedError
+        if self._bases is not None and viewed(self) and ignored.stack_shown_by(self) is None:
+            raise RuntimeError(
+                f"{name}: this is a view of another tensor, which would not change; index that "
+                "one once, as in x[0, 1] = v, or clone() this one to change it alone"
+            )
+
+
+def as_leaf(value: Value) -> Value:
+    """Make a parameter of a value that nothing else refers to."""
+    if not value.kind.dtype.is_float:
+        raise TypeError(f"requires_grad: only floats have gradients, not {value.kind.dtype}")
+    value.role = LEAF
+    return value
+
+
+def operand_values(operands: Sequence[Any], device: str) -> list[Value]:
+    """The value of each operand. A Python number takes its dtype from the tensors beside it."""
+    trace = TRACE.get()
+    values: list[Any] = []
+    numbers, listed = [], []
+    for operand in operands:
+        if isinstance(operand, TensorBase):
+            values.append((operand if trace is None else trace.local(operand))._value)
+        elif isinstance(operand, Scalar):
+            values.append(_exact_number(*operand))
+        elif isinstance(operand, int | float | np.integer | np.floating | np.bool_):
+            numbers.append(len(values))
+            values.append(operand.item() if isinstance(operand, np.generic) else operand)
+        elif isinstance(operand, list | tuple | range) or hasattr(operand, "__array__"):
+            listed.append(len(values))
+            values.append(operand)
+        else:
+            raise TypeError(f"expected a tensor or a number, got a {type(operand).__name__}")
+    if listed:
+        types = {value.kind.dtype for value in values if type(value) is Value and value.kind.device}
+        for at in listed:
+            values[at] = arrays.upload(values[at], _array_dtype(values[at], types), device)
+    if numbers:
+        tensors = [value for value in values if type(value) is Value and value.kind.device]
+        beside = promote(*[tensor.kind.dtype for tensor in tensors])
+        for at in numbers:
+            values[at] = number_value(values[at], number_dtype(values[at], beside))
+    return values
+
+
+def _array_dtype(data: Any, beside: set[DType]) -> DType | None:
+    """The dtype of an array or a list beside tensors, where its default would not do."""
+    if dtypes.f64 in beside and np.asarray(data).dtype == np.float64:
+        return dtypes.f64
+    if dtypes.u64 in beside and isinstance(data, list | tuple | range):
+        elements = np.asarray(data, object).flat
+        return dtypes.u64 if all(type(x) is int and x >= 0 for x in elements) else None
+    return None
+
+
+def _exact_number(number: Any, dtype: DType) -> Value:
+    if isinstance(number, np.generic):
+        number = number.item()
+    if not isinstance(number, int | float):
+        raise TypeError(f"expected a number, got a {type(number).__name__}")
+    if dtype.is_float:
+        return number_value(number, dtype)
+    if dtype.is_int and not dtype.min - 1 < number < dtype.max + 1:
+        raise OverflowError(f"the number {number} does not fit {dtype}")
+    return number_value(int(number) if dtype.is_int else bool(number), dtype)

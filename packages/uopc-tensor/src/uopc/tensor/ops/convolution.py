@@ -7,7 +7,7 @@ from typing import Final, Self
 
 from uopc.ir import Ops, UOp, WindowArg
 from uopc.tensor.ops.alignment import common_dtype, total_dtype
-from uopc.tensor.ops.arguments import Sizes, one_of, per_axis
+from uopc.tensor.ops.arguments import Sizes, given, one_of, per_axis
 from uopc.tensor.ops.axes import along, moved
 from uopc.tensor.ops.base import Operand, TensorBase
 from uopc.tensor.ops.products import contracted
@@ -58,9 +58,8 @@ def _spread(images: UOp, w: UOp, stride: _Sizes, dilation: _Sizes, groups: int) 
     ones, order = [1] * rank, [0, 1, *range(3, 4 + 2 * rank), 2]
     images = images.reshape((batch, groups, inputs // groups, 1, *places, *ones)).permute(order)
     filters = w.reshape((1, groups, inputs // groups, outputs, *ones, *taps)).permute(order)
-    total = contracted(images, filters, 1, w.dtype).reshape(
-        (batch, groups * outputs, *places, *taps)
-    )
+    total = contracted(images, filters, 1, w.dtype)
+    total = total.reshape((batch, groups * outputs, *places, *taps))
     for k in reversed(range(rank)):
         length = (places[k] - 1) * stride[k] + (taps[k] - 1) * dilation[k] + 1
         total = UOp(Ops.UNWINDOW, (total,), WindowArg(2 + k, length, stride[k], dilation[k]))
@@ -70,10 +69,8 @@ def _spread(images: UOp, w: UOp, stride: _Sizes, dilation: _Sizes, groups: int) 
 def _turned(w: UOp, groups: int) -> UOp:
     """The filters with which `_spread` computes what `_gathered` does with `w`, at stride 1."""
     outputs, inputs, *taps = w.shape
-    grouped = moved(
-        w.flip(range(2, len(w.shape))).reshape((groups, outputs // groups, inputs, *taps)), 2, 1
-    )
-    return grouped.reshape((groups * inputs, outputs // groups, *taps))
+    flipped = w.flip(range(2, len(w.shape))).reshape((groups, outputs // groups, inputs, *taps))
+    return moved(flipped, 2, 1).reshape((groups * inputs, outputs // groups, *taps))
 
 
 def _resized(images: UOp, margins: Sequence[tuple[int, int]]) -> UOp:
@@ -109,12 +106,8 @@ def _convolve(
         )
     filters = w.cast(common_dtype(name, x, w, *bias))
     total = _gathered(padded, filters, stride, dilation, groups)
-    if (
-        total.dtype.is_float
-        and max(stride) == 1
-        and (inputs >= _MIN_TURNED_INPUTS or groups > 1)
-        and all(images.shape)
-    ):
+    fills_tiles = inputs >= _MIN_TURNED_INPUTS or groups > 1
+    if total.dtype.is_float and max(stride) == 1 and fills_tiles and all(images.shape):
         # The same function in its other form, whose gradient is a plain convolution again.
         full = _spread(images, _turned(filters, groups), stride, dilation, groups)
         carrier = _resized(full, [(a - n, b - n) for (a, b), n in zip(margins, reach, strict=True)])
@@ -156,15 +149,17 @@ class Convolution(TensorBase):
     def _convolve(
         self,
         rank: int,
-        operands: tuple[Operand, Operand | None],
+        operands: Sequence[Operand],
         padding: Sizes | str,
         stride: Sizes,
         dilation: Sizes,
         groups: int,
+        *output_padding: Sizes,
     ) -> Self:
-        name = f"conv{rank}d"
+        """With an `output_padding`, it is the transposed convolution."""
+        name = f"conv_transpose{rank}d" if output_padding else f"conv{rank}d"
         steps = per_axis(name, "stride", stride, rank, 1)
-        if not isinstance(padding, str):
+        if not isinstance(padding, str) or output_padding:
             margins = per_axis(name, "padding", padding, rank, 0)
         elif one_of(name, "padding", padding, "same", "valid") == "valid":
             margins = (0,) * rank
@@ -172,15 +167,13 @@ class Convolution(TensorBase):
             margins = None
         else:
             raise ValueError(f"{name}: padding='same' needs a stride of 1, got {stride}")
-        w, b = operands
-        return self._apply(
-            _convolve,
-            *((w,) if b is None else (w, b)),
-            padding=margins,
-            stride=steps,
-            dilation=per_axis(name, "dilation", dilation, rank, 1),
-            groups=per_axis(name, "groups", groups, 1, 1)[0],
-        )
+        gaps = per_axis(name, "dilation", dilation, rank, 1)
+        (groups,) = per_axis(name, "groups", groups, 1, 1)
+        static = {"padding": margins, "stride": steps, "dilation": gaps, "groups": groups}
+        if not output_padding:
+            return self._apply(_convolve, *operands, **static)
+        extra = per_axis(name, "output_padding", output_padding[0], rank, 0)
+        return self._apply(_convolve_transposed, *operands, extra=extra, **static)
 
     def conv1d(
         self,
@@ -192,7 +185,7 @@ class Convolution(TensorBase):
         groups: int = 1,
     ) -> Self:
         """`conv2d` in one dimension: (N, C, L) with `w` of shape (C_out, C / groups, k)."""
-        return self._convolve(1, (w, b), padding, stride, dilation, groups)
+        return self._convolve(1, (w, *given(b)), padding, stride, dilation, groups)
 
     def conv2d(
         self,
@@ -209,7 +202,7 @@ class Convolution(TensorBase):
         H' = (H + 2 * padding - dilation * (kh - 1) - 1) // stride + 1. Each setting is one number
         or one for each axis, and `padding`, which comes before `stride`, may be "same" or "valid".
         """
-        return self._convolve(2, (w, b), padding, stride, dilation, groups)
+        return self._convolve(2, (w, *given(b)), padding, stride, dilation, groups)
 
     def conv3d(
         self,
@@ -221,28 +214,7 @@ class Convolution(TensorBase):
         groups: int = 1,
     ) -> Self:
         """`conv2d` in three dimensions, on (N, C, D, H, W)."""
-        return self._convolve(3, (w, b), padding, stride, dilation, groups)
-
-    def _transposed(
-        self,
-        rank: int,
-        operands: tuple[Operand, Operand | None],
-        padding: Sizes,
-        stride: Sizes,
-        dilation: Sizes,
-        groups: int,
-        output_padding: Sizes,
-    ) -> Self:
-        name, (w, b) = f"conv_transpose{rank}d", operands
-        return self._apply(
-            _convolve_transposed,
-            *((w,) if b is None else (w, b)),
-            padding=per_axis(name, "padding", padding, rank, 0),
-            stride=per_axis(name, "stride", stride, rank, 1),
-            dilation=per_axis(name, "dilation", dilation, rank, 1),
-            groups=per_axis(name, "groups", groups, 1, 1)[0],
-            extra=per_axis(name, "output_padding", output_padding, rank, 0),
-        )
+        return self._convolve(3, (w, *given(b)), padding, stride, dilation, groups)
 
     def conv_transpose1d(
         self,
@@ -255,7 +227,7 @@ class Convolution(TensorBase):
         output_padding: Sizes = 0,
     ) -> Self:
         """`conv_transpose2d` in one dimension, on (N, C, L)."""
-        return self._transposed(1, (w, b), padding, stride, dilation, groups, output_padding)
+        return self._convolve(1, (w, *given(b)), padding, stride, dilation, groups, output_padding)
 
     def conv_transpose2d(
         self,
@@ -271,7 +243,7 @@ class Convolution(TensorBase):
 
         H' = (H - 1) * stride - 2 * padding + dilation * (kh - 1) + output_padding + 1.
         """
-        return self._transposed(2, (w, b), padding, stride, dilation, groups, output_padding)
+        return self._convolve(2, (w, *given(b)), padding, stride, dilation, groups, output_padding)
 
     def conv_transpose3d(
         self,
@@ -284,4 +256,4 @@ class Convolution(TensorBase):
         output_padding: Sizes = 0,
     ) -> Self:
         """`conv_transpose2d` in three dimensions, on (N, C, D, H, W)."""
-        return self._transposed(3, (w, b), padding, stride, dilation, groups, output_padding)
+        return self._convolve(3, (w, *given(b)), padding, stride, dilation, groups, output_padding)

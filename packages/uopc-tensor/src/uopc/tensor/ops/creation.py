@@ -169,10 +169,8 @@ class Creation(TensorBase):
     ) -> Self:
         """`steps` evenly spaced numbers from `start` to `stop`, both included."""
         ends = [Scalar(float(_number("linspace", end)), dtypes.f64) for end in (start, stop)]
-        (size,), dtype = (
-            new_shape("linspace", (integer("linspace", steps),)),
-            element_type("linspace", dtype),
-        )
+        (size,) = new_shape("linspace", (integer("linspace", steps),))
+        dtype = element_type("linspace", dtype)
         return cls._create(
             _linspace, *ends, device=device, requires_grad=requires_grad, size=size, dtype=dtype
         )

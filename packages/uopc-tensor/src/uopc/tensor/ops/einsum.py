@@ -50,9 +50,8 @@ def _parsed(equation: str, operands: Sequence[UOp]) -> tuple[list[_Term], list[s
     terms = [_Term(x, _labels(text, len(x.shape))) for text, x in zip(subscripts, operands)]
     uses = Counter(label for term in terms for label in term.labels)
     if not arrow:
-        right = "..." + "".join(
-            sorted(label for label in uses if uses[label] == 1 and label.isalpha())
-        )
+        single = [label for label in uses if uses[label] == 1 and label.isalpha()]
+        right = "..." + "".join(sorted(single))
     wanted = _labels(right, None, sum(not label.isalpha() for label in uses))
     if len(set(wanted)) != len(wanted) or not uses.keys() >= set(wanted):
         raise ValueError(f"each letter of {right!r} must come from an operand, and appear once")
@@ -93,10 +92,8 @@ def _einsum(*operands: UOp, equation: str) -> UOp:
     dtype = common_dtype("einsum", *operands)
 
     def needed(*besides: int) -> set[str]:
-        return {
-            *wanted,
-            *(x for k, term in enumerate(terms) if k not in besides for x in term.labels),
-        }
+        others = [term.labels for k, term in enumerate(terms) if k not in besides]
+        return set(wanted).union(*others)
 
     def labels_of(pair: tuple[int, int]) -> list[str]:
         return list(dict.fromkeys(terms[pair[0]].labels + terms[pair[1]].labels))
@@ -106,9 +103,7 @@ def _einsum(*operands: UOp, equation: str) -> UOp:
         pairs = itertools.combinations(range(len(terms)), 2)
         pair = min(pairs, key=lambda pair: math.prod(sizes[label] for label in labels_of(pair)))
         labels, later = labels_of(pair), needed(*pair)
-        kept = [
-            label for label in dict.fromkeys(wanted + labels) if label in later and label in labels
-        ]
+        kept = [x for x in dict.fromkeys(wanted + labels) if x in later and x in labels]
         summed = [label for label in labels if label not in later]
         a, b = (terms[k].arranged(kept + summed) for k in pair)
         terms = [term for k, term in enumerate(terms) if k not in pair]
@@ -131,11 +126,8 @@ class Einsum(TensorBase):
         and `...` stands for axes that broadcast. Without `->`, the result has the letters that
         appear once, in alphabetical order. The cheapest pair of operands is multiplied first.
         """
-        if (
-            not isinstance(equation, str)
-            or not operands
-            or not all(isinstance(x, TensorBase) for x in operands)
-        ):
+        are_tensors = operands and all(isinstance(x, TensorBase) for x in operands)
+        if not (isinstance(equation, str) and are_tensors):
             raise TypeError(
                 "einsum: takes an equation and tensors, as in Tensor.einsum('ij->ji', x)"
             )

@@ -6,7 +6,14 @@ from typing import Self
 
 from uopc.ir import DType, Ops, UOp, dtypes
 from uopc.tensor.ops.alignment import wide_dtype
-from uopc.tensor.ops.arguments import axis_in, axis_or_dim, element_type, fitted, integer
+from uopc.tensor.ops.arguments import (
+    axis_in,
+    axis_or_dim,
+    element_type,
+    fitted,
+    integer,
+    optional_integer,
+)
 from uopc.tensor.ops.axes import checked_index, coordinates, moved, positions
 from uopc.tensor.ops.base import Operand, TensorBase
 from uopc.tensor.ops.selection import written
@@ -108,7 +115,7 @@ class Gathering(TensorBase):
 
         The row `padding_idx` gets no gradient.
         """
-        padding_idx = None if padding_idx is None else integer("embedding", padding_idx)
+        padding_idx = optional_integer("embedding", padding_idx)
         return self._apply(_embedding, weight, padding_idx=padding_idx)
 
     def one_hot(self, n: int, dtype: DType = dtypes.i64) -> Self:

@@ -40,11 +40,8 @@ def _nonzero(x: UOp, count: int) -> UOp:
 
 def _fill_masked(x: UOp, value: UOp, mask: UOp) -> UOp:
     fill = written("index assignment", value, x, x.shape)
-    return (
-        mask.reshape(mask.shape + (1,) * len(x.shape[len(mask.shape) :]))
-        .expand(x.shape)
-        .where(fill, x)
-    )
+    mask = mask.reshape(mask.shape + (1,) * len(x.shape[len(mask.shape) :]))
+    return mask.expand(x.shape).where(fill, x)
 
 
 def _is_mask(item: object) -> bool:
@@ -71,16 +68,10 @@ class Indexing(Pieces):
         if is_array or isinstance(value, list | tuple | range):
             value = self._elements("index assignment", value)
         items, value = self._items(key), fitted(value, self.dtype)
-        mask, is_scalar = (
-            items[0],
-            isinstance(value, int | float | Scalar) or getattr(value, "shape", None) == (),
-        )
-        if (
-            is_scalar
-            and len(items) == 2
-            and _is_mask(mask)
-            and mask.shape == self.shape[: mask.ndim]
-        ):
+        is_scalar = isinstance(value, int | float | Scalar) or getattr(value, "shape", None) == ()
+        mask = items[0]
+        is_masked = len(items) == 2 and _is_mask(mask) and mask.shape == self.shape[: mask.ndim]
+        if is_scalar and is_masked:
             self._assign(self._apply(_fill_masked, value, mask))  # This need not count the mask.
         else:
             parsed, operands = self._parsed(items)
@@ -107,9 +98,8 @@ class Indexing(Pieces):
             if item is Ellipsis:
                 ellipses += 1
             elif isinstance(item, list | tuple | range):
-                items[position] = type(self)(
-                    list(item), None if item else dtypes.i32, device=self.device
-                )
+                dtype = None if item else dtypes.i32
+                items[position] = type(self)(list(item), dtype, device=self.device)
             elif getattr(item, "ndim", 0) and not isinstance(item, TensorBase):
                 items[position] = type(self)(item, device=self.device)
         if ellipses > 1:

@@ -197,10 +197,8 @@ class Logic(Arithmetic):
         """`a` where this tensor is true (or nonzero), and `b` elsewhere. All three broadcast."""
         if self.dtype is dtypes.bool:
             return self._apply(_where, a, b)
-        if (
-            getattr(a, "dtype", None) is dtypes.bool
-            and getattr(b, "dtype", None) is not dtypes.bool
-        ):
+        is_a_bool, is_b_bool = (getattr(x, "dtype", None) is dtypes.bool for x in (a, b))
+        if is_a_bool and not is_b_bool:
             raise TypeError("where: the condition comes first, as in condition.where(a, b)")
         return self._apply(_truth)._apply(_where, a, b)
 

@@ -6,12 +6,19 @@
 from __future__ import annotations
 
 import math
-from typing import Final, Self
+from typing import Any, Final, Self
 
 from uopc.ir import DType, Ops, UOp
 from uopc.tensor.ops.activations import softplus
 from uopc.tensor.ops.alignment import float_dtype, stretched, wide_dtype, working
-from uopc.tensor.ops.arguments import axis_in, axis_or_dim, integer, one_of, probability
+from uopc.tensor.ops.arguments import (
+    axis_in,
+    axis_or_dim,
+    given,
+    one_of,
+    optional_integer,
+    probability,
+)
 from uopc.tensor.ops.axes import as_rows
 from uopc.tensor.ops.base import Operand, TensorBase
 from uopc.tensor.ops.functions import absolute
@@ -64,11 +71,8 @@ def _class_weights(name: str, rows: UOp, weights: tuple[UOp, ...]) -> UOp | None
 def _targets(name: str, labels: UOp, classes: int, ignored: int | None) -> tuple[UOp, UOp]:
     """Which samples count, and the class of each as a mask."""
     kept = UOp.const(True).expand(labels.shape)
-    if (
-        labels.dtype.is_int
-        and ignored is not None
-        and labels.dtype.min <= ignored <= labels.dtype.max
-    ):
+    dtype = labels.dtype
+    if dtype.is_int and ignored is not None and dtype.min <= ignored <= dtype.max:
         kept = labels.ne(ignored)
         labels = kept.where(labels, 0)
     return kept, marked(name, labels, classes)
@@ -100,8 +104,8 @@ def _labelled_loss(
     if smooths:
         every = offset.reshape((*offset.shape, 1)).expand(rows.shape) - rows
         spread = (every if weights is None else every * weights).reduce(Ops.ADD, 1) / classes
-        share = extras[0].cast(rows.dtype).expand(losses.shape)
-        losses = losses * (1 - share) + spread * share
+        smoothing = extras[0].cast(rows.dtype).expand(losses.shape)
+        losses = losses * (1 - smoothing) + spread * smoothing
     return _combined(kept.where(losses, 0), reduction, float_dtype(x), kept.where(counts, 0))
 
 
@@ -111,8 +115,8 @@ def _soft_cross_entropy(
     rows, wanted = (_class_rows("cross_entropy", each, targets, axis) for each in (x, targets))
     wanted = wanted.cast(rows.dtype)
     if smooths:
-        share = extras[0].cast(rows.dtype).expand(rows.shape)
-        wanted = wanted * (1 - share) + share / rows.shape[-1]
+        smoothing = extras[0].cast(rows.dtype).expand(rows.shape)
+        wanted = wanted * (1 - smoothing) + smoothing / rows.shape[-1]
     if (weights := _class_weights("cross_entropy", rows, extras[smooths:])) is not None:
         wanted *= weights
     logs = log_softmax(rows, (len(rows.shape) - 1,))
@@ -121,29 +125,10 @@ def _soft_cross_entropy(
     return _combined(-(wanted * logs).reduce(Ops.ADD, 1), reduction, float_dtype(x))
 
 
-def _cross_entropy(
-    x: UOp,
-    labels: UOp,
-    *extras: UOp,
-    smooths: bool,
-    ignored: int | None,
-    axis: int | None,
-    reduction: str,
-) -> UOp:
+def _cross_entropy(x: UOp, labels: UOp, *extras: UOp, ignored: int | None, **static: Any) -> UOp:
     if labels.dtype.is_float:
-        return _soft_cross_entropy(
-            x, labels, *extras, smooths=smooths, axis=axis, reduction=reduction
-        )
-    return _labelled_loss(
-        x,
-        labels,
-        *extras,
-        name="cross_entropy",
-        smooths=smooths,
-        ignored=ignored,
-        axis=axis,
-        reduction=reduction,
-    )
+        return _soft_cross_entropy(x, labels, *extras, **static)
+    return _labelled_loss(x, labels, *extras, name="cross_entropy", ignored=ignored, **static)
 
 
 def _paired(name: str, x: UOp, target: UOp) -> tuple[UOp, UOp, DType]:
@@ -166,9 +151,9 @@ def _l1_loss(x: UOp, target: UOp, reduction: str) -> UOp:
 
 
 def _weighted(name: str, losses: UOp, weights: tuple[UOp, ...]) -> UOp:
-    return (
-        losses * stretched(name, weights[0].cast(losses.dtype), losses.shape) if weights else losses
-    )
+    if not weights:
+        return losses
+    return losses * stretched(name, weights[0].cast(losses.dtype), losses.shape)
 
 
 def _bounded_logs(p: UOp) -> tuple[UOp, UOp]:
@@ -194,10 +179,6 @@ def _with_logits(x: UOp, target: UOp, *weights: UOp, weighs_positives: bool, red
     positive = _weighted(name, target * softplus(-x), weights[:weighs_positives])
     losses = _weighted(name, positive + (1 - target) * softplus(x), weights[weighs_positives:])
     return _combined(losses, reduction, dtype)
-
-
-def _given(*operands: Operand | None) -> list[Operand]:
-    return [operand for operand in operands if operand is not None]
 
 
 class Losses(TensorBase):
@@ -229,10 +210,10 @@ class Losses(TensorBase):
         return self._apply(
             _cross_entropy,
             labels,
-            *_given(smoothing if smoothing.value else None, weight),
+            *given(smoothing if smoothing.value else None, weight),
             smooths=bool(smoothing.value),
-            ignored=None if ignore_index is None else integer(name, ignore_index),
-            axis=None if axis is None else integer(name, axis),
+            ignored=optional_integer(name, ignore_index),
+            axis=optional_integer(name, axis),
             reduction=_reduction(name, reduction),
         )
 
@@ -250,11 +231,11 @@ class Losses(TensorBase):
         return self._apply(
             _labelled_loss,
             labels,
-            *_given(weight),
+            *given(weight),
             name="nll_loss",
             smooths=False,
-            ignored=None if ignore_index is None else integer("nll_loss", ignore_index),
-            axis=None if axis is None else integer("nll_loss", axis),
+            ignored=optional_integer("nll_loss", ignore_index),
+            axis=optional_integer("nll_loss", axis),
             reduction=_reduction("nll_loss", reduction),
         )
 
@@ -274,7 +255,7 @@ class Losses(TensorBase):
         A probability outside [0, 1] fails when the plan runs.
         """
         reduction = _reduction("binary_cross_entropy", reduction)
-        return self._apply(_binary_cross_entropy, target, *_given(weight), reduction=reduction)
+        return self._apply(_binary_cross_entropy, target, *given(weight), reduction=reduction)
 
     def binary_cross_entropy_with_logits(
         self,
@@ -291,7 +272,7 @@ class Losses(TensorBase):
         return self._apply(
             _with_logits,
             target,
-            *_given(pos_weight, weight),
+            *given(pos_weight, weight),
             weighs_positives=pos_weight is not None,
             reduction=_reduction("binary_cross_entropy_with_logits", reduction),
         )

@@ -9,14 +9,7 @@ from typing import Self
 
 from uopc.ir import Ops, UOp
 from uopc.tensor.ops.alignment import float_dtype, wide_dtype, working
-from uopc.tensor.ops.arguments import (
-    Sizes,
-    axes_in,
-    axis_or_dim,
-    integer,
-    integers,
-    real,
-)
+from uopc.tensor.ops.arguments import Sizes, axes_in, axis_or_dim, integer, integers, real
 from uopc.tensor.ops.axes import along, reduced
 from uopc.tensor.ops.base import Operand, TensorBase
 from uopc.tensor.ops.functions import rsqrt
@@ -103,9 +96,8 @@ def _group_norm(x: UOp, eps: UOp, *terms: UOp, ops: tuple[Ops, ...], groups: int
     spread, dtype = _per_channel("group_norm", x, *terms), float_dtype(x, *terms)
     if groups < 1 or x.shape[1] % groups:
         raise ValueError(f"group_norm: the channels of {x.shape} do not form {groups} groups")
-    grouped = x.cast(wide_dtype(dtype)).reshape(
-        (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
-    )
+    shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    grouped = x.cast(wide_dtype(dtype)).reshape(shape)
     rescaled = _rescaled(grouped, tuple(range(2, len(grouped.shape))), eps, centred=True)
     return _affine(rescaled.reshape(x.shape), spread, ops).cast(dtype)
 
@@ -200,10 +192,8 @@ class Normalization(TensorBase):
         `weight` and `bias` have an element for each channel.
         """
         terms, ops = _terms(weight, bias)
-        least, groups = (
-            real("group_norm", "eps", eps, self.dtype),
-            integer("group_norm", num_groups),
-        )
+        least = real("group_norm", "eps", eps, self.dtype)
+        groups = integer("group_norm", num_groups)
         return self._apply(_group_norm, least, *terms, ops=ops, groups=groups)
 
     @axis_or_dim

@@ -19,6 +19,7 @@ from uopc.tensor.ops.arguments import (
     integers,
     new_shape,
     one_of,
+    optional_integer,
 )
 from uopc.tensor.ops.axes import confined, moved, narrowed, padded, position_dtype, positions
 from uopc.tensor.ops.base import Operand, TensorBase
@@ -98,11 +99,8 @@ def _cat(*parts: UOp, axis: int) -> UOp:
     first = parts[0].shape
     axis = axis_in("cat", axis, first)
     for x in parts:
-        if len(x.shape) != len(first) or x.shape != (
-            *first[:axis],
-            x.shape[axis],
-            *first[axis + 1 :],
-        ):
+        others = x.shape[:axis] + x.shape[axis + 1 :]
+        if len(x.shape) != len(first) or others != first[:axis] + first[axis + 1 :]:
             raise ValueError(f"cat: {first} and {x.shape} may differ only along axis {axis}")
     return _joined("cat", parts, axis)
 
@@ -121,9 +119,8 @@ def _repeat(x: UOp, counts: tuple[int, ...]) -> UOp:
         raise ValueError(f"repeat: needs a count for each axis of {x.shape}, got {counts}")
     pairs = list(zip(counts, (1,) * (len(counts) - len(x.shape)) + x.shape, strict=True))
     spaced = x.reshape([size for _, n in pairs for size in (1, n)])
-    return spaced.expand([size for pair in pairs for size in pair]).reshape(
-        [c * n for c, n in pairs]
-    )
+    copies = spaced.expand([size for pair in pairs for size in pair])
+    return copies.reshape([count * n for count, n in pairs])
 
 
 def _repeat_interleave(x: UOp, count: int, axis: int | None) -> UOp:
@@ -192,10 +189,8 @@ class Pieces(TensorBase):
         fill them from the tensor itself.
         """
         pairs = _pairs("pad", margins, self.shape)
-        if (
-            one_of("pad", "mode", mode, "constant", "reflect", "replicate", "circular")
-            == "constant"
-        ):
+        mode = one_of("pad", "mode", mode, "constant", "reflect", "replicate", "circular")
+        if mode == "constant":
             fill = () if value is None else (fitted(value, self.dtype),)
             return self._apply(_pad, *fill, margins=pairs)
         if value is not None:
@@ -271,7 +266,7 @@ class Pieces(TensorBase):
     def repeat_interleave(self, repeats: int, axis: int | None = None) -> Self:
         """Each element `repeats` times in a row along `axis`; by default, after flattening."""
         name = "repeat_interleave"
-        axis = None if axis is None else integer(name, axis)
+        axis = optional_integer(name, axis)
         return self._apply(_repeat_interleave, count=integer(name, repeats), axis=axis)
 
     @axis_or_dim

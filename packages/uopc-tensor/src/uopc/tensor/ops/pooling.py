@@ -109,9 +109,8 @@ def _adaptive_avg_pool2d(x: UOp, sizes: tuple[int, ...]) -> UOp:
     if len(x.shape) < 2 or 0 in x.shape[-2:]:
         raise ValueError(f"adaptive_avg_pool2d: needs two last axes with elements, got {x.shape}")
     rank = len(x.shape)
-    return _bin_means(_bin_means(working(x), rank - 1, sizes[1]), rank - 2, sizes[0]).cast(
-        float_dtype(x)
-    )
+    rows = _bin_means(working(x), rank - 1, sizes[1])
+    return _bin_means(rows, rank - 2, sizes[0]).cast(float_dtype(x))
 
 
 class Pooling(TensorBase):

@@ -19,11 +19,11 @@ from uopc.tensor.ops.base import Operand, TensorBase
 def contracted(a: UOp, b: UOp, count: int, dtype: DType) -> UOp:
     """The sum of `a * b` over their last `count` axes, left in the wide form of `dtype`."""
     shape, wide = broadcast_shape("contract", a.shape, b.shape), wide_dtype(dtype)
-    product = a.cast(wide).expand(shape) * b.cast(wide).expand(shape)
-    return product.reduce(Ops.ADD, count) if count else product
+    terms = a.cast(wide).expand(shape) * b.cast(wide).expand(shape)
+    return terms.reduce(Ops.ADD, count) if count else terms
 
 
-def product(name: str, a: UOp, b: UOp, dtype: DType) -> UOp:
+def matrix_product(name: str, a: UOp, b: UOp, dtype: DType) -> UOp:
     """`a @ b`, left in the wide form of `dtype`."""
     if not a.shape or not b.shape:
         raise ValueError(f"{name}: a scalar is no matrix, {a.shape} @ {b.shape}; use *")
@@ -41,12 +41,14 @@ def product(name: str, a: UOp, b: UOp, dtype: DType) -> UOp:
 
 def _matmul(a: UOp, b: UOp, swapped: bool = False) -> UOp:
     dtype = common_dtype("matmul", a, b)
-    return product("matmul", *((b, a) if swapped else (a, b)), dtype).cast(total_dtype(dtype))
+    return matrix_product("matmul", *((b, a) if swapped else (a, b)), dtype).cast(
+        total_dtype(dtype)
+    )
 
 
 def _linear(x: UOp, weight: UOp, *bias: UOp) -> UOp:
     dtype = common_dtype("linear", x, weight, *bias)
-    result = product("linear", x, weight, dtype)
+    result = matrix_product("linear", x, weight, dtype)
     if bias:
         result = result + stretched("linear", bias[0].cast(result.dtype), result.shape)
     return result.cast(total_dtype(dtype))

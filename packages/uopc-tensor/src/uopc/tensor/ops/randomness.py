@@ -220,10 +220,10 @@ class Randomness(TensorBase):
 
         Unless `training`, which by default follows `train_mode` and `eval_mode`, nothing changes.
         """
-        share = probability("dropout", "p", p, self.dtype)
-        if not share.value or not (is_training() if training is None else training):
+        chance = probability("dropout", "p", p, self.dtype)
+        if not chance.value or not (is_training() if training is None else training):
             return self.clone()
-        return self._draw(dropout, self, share)
+        return self._draw(dropout, self, chance)
 
     def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
         """For weights of shape (..., n), i64 indices (..., num_samples) drawn in their proportion.

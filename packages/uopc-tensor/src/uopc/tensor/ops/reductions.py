@@ -12,7 +12,14 @@ from typing import Self
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.tensor.ops.alignment import float_dtype, total_dtype, wide_dtype, working
-from uopc.tensor.ops.arguments import Axes, axes_in, axis_or_dim, integer, real, some_axes
+from uopc.tensor.ops.arguments import (
+    Axes,
+    axes_in,
+    axis_or_dim,
+    optional_integer,
+    real,
+    some_axes,
+)
 from uopc.tensor.ops.axes import positions, reduced, without
 from uopc.tensor.ops.base import Scalar, TensorBase
 from uopc.tensor.ops.functions import absolute
@@ -231,12 +238,12 @@ class Reductions(TensorBase):
     @axis_or_dim
     def argmax(self, axis: int | None = -1, keepdim: bool = False) -> Self:
         """The i64 index of the first maximum, or the first NaN. With None, the flat index."""
-        return self._along(argmax, None if axis is None else integer("argmax", axis), keepdim)
+        return self._along(argmax, optional_integer("argmax", axis), keepdim)
 
     @axis_or_dim
     def argmin(self, axis: int | None = -1, keepdim: bool = False) -> Self:
         """The i64 index of the first minimum, or the first NaN. With None, the flat index."""
-        return self._along(_argmin, None if axis is None else integer("argmin", axis), keepdim)
+        return self._along(_argmin, optional_integer("argmin", axis), keepdim)
 
     @axis_or_dim
     def any(self, axis: Axes = None, keepdim: bool = False) -> Self:

@@ -95,9 +95,9 @@ def _sinh_and_cosh(x: UOp) -> tuple[UOp, UOp]:
     size = _size(x)
     steep = size > _STEEP
     t = steep.where(size - _SHIFT, size).apply(Ops.EXPM1)
-    far, share = t * (math.exp(_SHIFT) / 2), t / (t + 1)
-    sinh = _signed(steep.where(far, (t + share) * 0.5), x)
-    cosh = steep.where(far, (t - share) * 0.5 + 1)
+    far, ratio = t * (math.exp(_SHIFT) / 2), t / (t + 1)
+    sinh = _signed(steep.where(far, (t + ratio) * 0.5), x)
+    cosh = steep.where(far, (t - ratio) * 0.5 + 1)
     up, down = x.apply(Ops.EXP) * 0.5, (-x).apply(Ops.EXP) * 0.5
     return sinh.apply(Ops.DETACH, up - down), cosh.apply(Ops.DETACH, up + down)
 

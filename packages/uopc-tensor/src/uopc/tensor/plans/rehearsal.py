@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from uopc.ir import DType, dtypes
 from uopc.ir.abi import Argument, Buffer, Device, Executable, Kernel, Layout, Program, Region
 from uopc.tensor.lazy import arrays
-from uopc.tensor.lazy.values import Value, kind_of
 
 # What a candidate does not write holds this byte. Repeated, it is an ordinary number in any dtype.
 _UNWRITTEN: Final = 0x3C
@@ -146,8 +145,7 @@ def _bound(candidate: Program, arguments: Mapping[int, Argument], launch: Kernel
 
 
 def _read(layout: Layout, buffer: Buffer) -> NDArray[Any]:
-    dtype = dtypes.u8 if layout.dtype is dtypes.bool else layout.dtype
-    return arrays.download(Value(kind_of(dtype, (layout.size,), ""), data=buffer))
+    return arrays.read(buffer, dtypes.u8 if layout.dtype is dtypes.bool else layout.dtype)
 
 
 def _agree(want: NDArray[Any], got: NDArray[Any], dtype: DType) -> bool:

@@ -25,7 +25,7 @@ _TRYING_TURNS: Final = 3
 _TURN_SECONDS: Final = 0.002  # A shorter program runs several times in a turn,
 _MAX_RUNS: Final = 25  # up to this many.
 # A kernel quicker than this, or than this share of its program, cannot repay the compiler's time.
-_LEAST_SECONDS, _LEAST_SHARE = 5e-6, 0.005
+_LEAST_SECONDS, _LEAST_FRACTION = 5e-6, 0.005
 _BATCH: Final = 8  # Kernels that try a candidate in the same runs.
 _WHOLE: Final = ""  # Stands for the program, among the symbols of its kernels.
 _BAR: Final = "{desc} {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
@@ -119,7 +119,7 @@ class _Search:
         timings = [self._rehearsal.seconds(self._base) for _ in range(2)]
         seconds = {symbol: min(each[symbol] for each in timings) for symbol in timings[0]}
         total = sum(seconds.values())
-        least = max(_LEAST_SECONDS, _LEAST_SHARE * total)
+        least = max(_LEAST_SECONDS, _LEAST_FRACTION * total)
         contests = {x: _Contest(lists[x], seconds[x]) for x in lists if seconds[x] >= least}
         if not contests:
             return {}

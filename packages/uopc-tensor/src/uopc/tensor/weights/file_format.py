@@ -28,9 +28,8 @@ import numpy as np
 
 from uopc.ir import dtypes
 from uopc.ir.abi import HostBuffer
-from uopc.tensor.devices.registry import open_device
 from uopc.tensor.lazy import arrays
-from uopc.tensor.lazy.values import CONSTANT, Kind, Value, kind_of
+from uopc.tensor.lazy.values import Kind, Value, kind_of
 
 VERSION: Final = 2
 MAX_HEADER_BYTES: Final = 100_000_000  # The safetensors library's limit.
@@ -65,7 +64,7 @@ def header_for(values: Mapping[str, Value], fields: Mapping[str, Any]) -> bytes:
     if "__metadata__" in values:
         raise ValueError("safetensors reserves the name __metadata__; rename that tensor")
     record = {"version": VERSION, "crc32": "0" * _DIGITS, **fields}
-    if _is_too_deep(record):
+    if is_too_deep(record):
         raise ValueError(f"what is saved nests deeper than the limit of {MAX_NESTING} levels")
     entries: dict[str, Any] = {"__metadata__": {"uopc": json.dumps(record, separators=(",", ":"))}}
     end = 0
@@ -121,9 +120,7 @@ def _listing(path: str | os.PathLike[str], device: str) -> tuple[dict[str, Kind]
     try:
         library = importlib.import_module("safetensors")
     except ImportError:
-        library = None
-    if library is None or not hasattr(library, "TensorSpec"):  # That came in 0.8.
-        raise ImportError("loading needs a library: pip install 'safetensors>=0.8'")
+        raise ImportError("loading needs a library: pip install 'safetensors>=0.8'") from None
     if not os.path.isfile(path):
         raise ValueError("is not a regular file; copy it to one")
     try:
@@ -163,9 +160,10 @@ def _damaged(cause: object) -> ValueError:
     return ValueError(f"is damaged, or is not a safetensors file ({cause})")
 
 
-def _is_too_deep(tree: object) -> bool:
+def is_too_deep(tree: object, limit: int = MAX_NESTING) -> bool:
+    """Whether JSON's lists and objects nest in more levels than the limit."""
     level: list[Any] = [tree]
-    for _ in range(MAX_NESTING + 1):
+    for _ in range(limit + 1):
         containers = {id(x): x for x in level if isinstance(x, dict | list | tuple)}.values()
         if not containers:
             return False
@@ -182,7 +180,7 @@ def _record(metadata: Mapping[str, str]) -> dict[str, Any]:
         raise ValueError(_TOO_DEEP) from None
     except ValueError as error:
         raise _damaged(error) from None
-    if _is_too_deep(record):
+    if is_too_deep(record):
         raise ValueError(_TOO_DEEP)
     if not isinstance(record, dict):
         raise _damaged("its record is not a JSON object")
@@ -198,16 +196,13 @@ def _is_within_limits(shape: tuple[int, ...]) -> bool:
 
 def _take(file: BufferedReader, kind: Kind, crc: int) -> tuple[Value, int]:
     """The next value in the file, and the checksum so far."""
-    buffer = open_device(kind.device).allocate(kind.nbytes)
-    view = buffer.view() if isinstance(buffer, HostBuffer) else memoryview(bytearray(kind.nbytes))
-    if file.readinto(view) != kind.nbytes:
-        raise _damaged("it ends too early")
-    crc = zlib.crc32(view, crc)
-    if kind.dtype is dtypes.bool:  # Kernels rely on a bool being 0 or 1, also to stay in bounds.
-        np.minimum(flags := np.frombuffer(view, np.uint8), 1, out=flags)
-    if not isinstance(buffer, HostBuffer):
-        buffer.write(view)
-    return Value(kind, CONSTANT, buffer), crc
+    with arrays.filling(kind) as (value, view):
+        if file.readinto(view) != kind.nbytes:
+            raise _damaged("it ends too early")
+        crc = zlib.crc32(view, crc)
+        if kind.dtype is dtypes.bool:  # Kernels rely on its being 0 or 1, also to stay in bounds.
+            np.minimum(flags := np.frombuffer(view, np.uint8), 1, out=flags)
+    return value, crc
 
 
 def _old_digest(record: Mapping[str, Any], values: Mapping[str, Value]) -> str:

@@ -12,9 +12,11 @@ import functools
 import inspect
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, Final
+
+from uopc.tensor.tensor import Tensor
 
 # A name and what it holds. A wrapper's target has the name "", so that wrapping renames nothing.
 Reference = tuple[str, object]
@@ -23,6 +25,14 @@ Reference = tuple[str, object]
 _ADDERS: Final = ("append", "appendleft", "extend", "add", "clear")
 _METHODS: Final = (FunctionType, staticmethod, classmethod, property)
 _MISSING: Final = object()
+
+
+class Keeper:
+    """An optimizer or a schedule. It names its own tensors, after the parameters they serve."""
+
+    def _named_state(self, names: Mapping[int, str] | None) -> dict[str, Tensor]:
+        """Its tensors themselves, given the names of a model's tensors by their ids."""
+        raise NotImplementedError
 
 
 def package_of(thing: object) -> str:
@@ -46,9 +56,9 @@ def is_jitted(value: object) -> bool:
     return type(value).__module__.startswith("uopc.tensor.") and hasattr(value, "__wrapped__")
 
 
-def is_keeper(value: object) -> bool:
-    """Whether this is an optimizer or a schedule, whose state only it can name."""
-    return hasattr(type(value), "_named_state")
+def identity(value: object) -> object:
+    """What tells an object from all others. Each look-up of a method makes a new one."""
+    return (id(value.__self__), id(value.__func__)) if type(value) is MethodType else id(value)
 
 
 def references(value: Any) -> Iterator[Reference]:
@@ -98,7 +108,7 @@ def _of_function(function: FunctionType, owner: object = _MISSING) -> Iterator[R
 def _of_method(method: MethodType) -> Iterator[Reference]:
     """A model's method leads to all of it. That of a trainer, say, leads only to what it names."""
     owner, functions = method.__self__, _functions(method.__func__)
-    is_model = callable(owner) or is_keeper(owner) or hasattr(type(owner), "forward")
+    is_model = callable(owner) or isinstance(owner, Keeper) or hasattr(type(owner), "forward")
     if is_model or len(functions) != 1 or "super" in functions[0].__code__.co_names:
         yield "", owner
         yield from (("", function) for function in functions)
@@ -109,7 +119,7 @@ def _of_method(method: MethodType) -> Iterator[Reference]:
 def _followed(name: str, value: object, chain: Iterable[str]) -> Reference:
     """`value` and its attributes, one after another, as far as no code must run to read them."""
     for attribute in chain:
-        if is_keeper(value):
+        if isinstance(value, Keeper):
             break
         if attribute in _ADDERS and isinstance(value, list | set | deque):
             return name, None

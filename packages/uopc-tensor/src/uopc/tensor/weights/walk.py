@@ -22,7 +22,9 @@ import numpy as np
 
 from uopc.tensor.tensor import Tensor
 from uopc.tensor.weights.references import (
+    Keeper,
     Reference,
+    identity,
     is_jitted,
     is_library,
     methods,
@@ -42,14 +44,6 @@ _MACHINERY: Final = sys.stdlib_module_names - {
     *("builtins", "collections", "types", "argparse", "_thread"),
     *("functools", "itertools", "operator", "weakref", "_weakrefset"),
 }
-
-
-class Keeper:
-    """An optimizer or a schedule. It names its own tensors, after the parameters they serve."""
-
-    def _named_state(self, names: Mapping[int, str] | None) -> dict[str, Tensor]:
-        """Its tensors themselves, given the names of a model's tensors by their ids."""
-        raise NotImplementedError
 
 
 @dataclass
@@ -155,11 +149,7 @@ class _Walk:
         stack, seen = list(steps)[::-1], self.seen
         while stack:
             path, value, route = stack.pop()
-            # Each look-up of a method makes a new one.
-            key = (
-                (id(value.__self__), id(value.__func__)) if type(value) is MethodType else id(value)
-            )
-            if key not in seen:
+            if (key := identity(value)) not in seen:
                 seen[key] = value
                 if isinstance(value, Tensor):
                     self._take(path, value, route)
