@@ -324,6 +324,16 @@ def browser(session: nox.Session) -> None:
     session.log(f"the screenshots are in {folder}")
 
 
+@nox.session(default=False)
+def fuzz(session: nox.Session) -> None:
+    """Compare many random graphs with the interpreter, on the CPU and in the GPU simulator."""
+    needs = nox.project.dependency_groups(PACKAGES["uopc-lower"], "test")
+    session.install(*from_checkout(["uopc-lower", *needs]))
+    script, seeds = "packages/uopc-lower/tests/differential.py", session.posargs or ["0", "1000"]
+    for device in ("host", "cuda-sim"):
+        session.run("python", script, *seeds, "--on", device, env=own_cache(session))
+
+
 ON_DEVICE = "packages/uopc-runtime-cuda/tests/on_device.py"
 
 
