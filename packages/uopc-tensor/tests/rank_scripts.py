@@ -43,6 +43,7 @@ def losses(*, jitted):
 def training():
     averaging._BUCKET_ELEMENTS = 60  # The model then takes two buckets.
     found = {"jit": losses(jitted=True), "plain": losses(jitted=False)}
+    found["ignoring"] = [ignoring(jitted=jitted) for jitted in (False, True)]
     own = float(distributed.rank())
 
     @jit
@@ -66,6 +67,27 @@ def training():
     found["threads"] = open_device("cpu").target.threads
     with open(f"rank{distributed.rank()}.json", "w", encoding="utf-8") as file:
         json.dump(found, file)
+
+
+def ignoring(*, jitted):
+    """The weights after steps in which each rank's loss reaches some parameters."""
+    ranks = range(2) if distributed.world_size() == 1 else [distributed.rank()]
+    params = [Tensor([1.0, -2.0], requires_grad=True) for _ in range(4)]
+    opt = nn.AdamW(params, lr=0.1, wd=0.5)
+
+    def step(used):
+        opt.zero_grad()
+        for _ in range(2):  # The second mean takes in the first.
+            terms = [params[at].square().sum() for rank in ranks for at in used[rank]]
+            (sum(terms) / len(ranks)).backward(params)
+            distributed.average_gradients(params)
+        nn.clip_grad_norm_(params, 0.5)
+        opt.step()
+
+    run = jit(step) if jitted else step
+    for used in [((0,), (0,))] * 2 + [((0,), (0, 1)), ((0,), (0,)), ((0, 2), (1,)), ((0,), (0, 1))]:
+        run(used)
+    return [param.tolist() for param in (*params, params[3].grad)]
 
 
 def resuming():

@@ -62,6 +62,9 @@ def test_two_ranks_follow_one_with_the_whole_batch(launch, tmp_path):
     assert alone[-1] < alone[0] / 2
     for way in ("jit", "plain"):
         np.testing.assert_allclose(first[way]["losses"], alone, rtol=0, atol=1e-4)
+    weights = rank_scripts.ignoring(jitted=False)
+    assert weights[3:] == [[1, -2], [0, 0]]
+    np.testing.assert_allclose(first["ignoring"], [weights] * 2, rtol=1e-5)
     assert first.pop("builds") + second.pop("builds") == 1
     assert first == second
     assert (first["variance"], first["half"]) == ([[1, 0], [4, 0]], [np.float16(5e4)])

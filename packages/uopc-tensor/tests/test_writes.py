@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from uopc import nn
-from uopc.tensor import Tensor, dtypes, eval_mode, no_grad
+from uopc.tensor import Tensor, dtypes, eval_mode, no_grad, plan
 
 
 @pytest.mark.parametrize("dtype", [dtypes.i64, dtypes.u64, dtypes.u8, dtypes.bool])
@@ -27,6 +27,29 @@ def test_a_written_integer_has_to_fit(value):
         x.assign(value)
     with pytest.raises(OverflowError, match="does not fit u8"):
         x[:] = value
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, value: x.__setitem__(0, value) or x,
+        lambda x, value: x.__setitem__(x == 0, value) or x,
+        lambda x, value: x.scatter(0, [0], value),
+        lambda x, value: x.masked_fill(x == 0, value),
+        lambda x, value: x.pad([(1, -1)], value),
+    ],
+)
+def test_a_written_tensor_has_to_fit(write):
+    assert write(Tensor([0, 1], dtypes.i32), Tensor(-(2**31)))[0].item() == -(2**31)
+    for value in (Tensor(2**40), Tensor(-(2**31) - 1), Tensor(2**63, dtypes.u64)):
+        with pytest.raises(ValueError, match="does not fit i32"):
+            write(Tensor([0, 1], dtypes.i32), value).realize()
+
+
+def test_a_written_tensor_that_is_known_to_fit_is_not_checked():
+    x = Tensor([0, 1], dtypes.i32)
+    x[0] = Tensor(2**40).clamp(0, 9) % 7
+    assert not any(kernel.check for kernel in plan(x).kernels)
 
 
 def test_another_librarys_array_has_to_fit_too():

@@ -13,7 +13,8 @@ from typing import Final
 from uopc.distributed.ranks import world
 from uopc.distributed.stages import sum_over_ranks
 from uopc.ir import UOp, sink
-from uopc.tensor import Tensor, no_grad
+from uopc.tensor import Tensor, dtypes, no_grad
+from uopc.tensor.autograd.ignored import reached_gradient, run_time_flag, set_gradient_if
 from uopc.tensor.ops.alignment import wide_dtype
 from uopc.tensor.tensor import require_tensors, tensor_list
 from uopc.tensor.updates import compute
@@ -33,15 +34,27 @@ def average(tensor: Tensor) -> Tensor:
 def average_gradients(params: Iterable[Tensor]) -> None:
     """Replace each parameter's gradient with its mean over the ranks.
 
-    Call it after `backward`, and before clipping and the optimizer's step.
+    Call it after `backward`, and before clipping and the optimizer's step. A parameter that every
+    rank's loss ignored stays ignored.
     """
     params = tensor_list("average_gradients", params)
     gradients = {at: grad for at, param in enumerate(params) if (grad := param.grad) is not None}
     if not gradients:
         raise ValueError("average_gradients: no parameter has a gradient; call backward() first")
-    if world():
-        for at, mean in _means(gradients).items():
-            params[at].grad = mean
+    if not world():
+        return
+    # The mean of these votes is above zero for each parameter that some rank's loss reached.
+    reached = [reached_gradient(params[at]) is not None for at in gradients]
+    flags = [run_time_flag(params[at]) for at in gradients]
+    votes = Tensor(reached, dtypes.f32, device=next(iter(gradients.values())).device)
+    for place, flag in enumerate(flags):
+        if flag is not None:
+            votes[place] = flag
+    means = _means(gradients | {-1: votes})
+    for place, at in enumerate(gradients):
+        is_sure = reached[place] and flags[place] is None
+        flag = None if is_sure else means[-1][place].to(params[at].device) > 0
+        set_gradient_if(params[at], means[at], flag)
 
 
 @no_grad()

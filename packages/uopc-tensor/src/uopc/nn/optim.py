@@ -8,7 +8,7 @@ from typing import Any
 from uopc.ir import Ops, UOp
 from uopc.nn.optimizer import Optimizer, Params
 from uopc.tensor import Tensor, no_grad
-from uopc.tensor.autograd.ignored import reached_gradient
+from uopc.tensor.autograd.ignored import reached_gradient, run_time_flag, set_gradient_if
 from uopc.tensor.ops.alignment import wide_dtype
 
 
@@ -90,5 +90,5 @@ def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> Tensor:
     norm = sum(squares[1:], squares[0]).sqrt()
     scale = (max_norm / (norm + 1e-6)).minimum(1.0).contiguous()
     for param, grad in pairs.values():
-        param.grad = (grad * scale).cast(grad.dtype)
+        set_gradient_if(param, (grad * scale).cast(grad.dtype), run_time_flag(param))
     return norm

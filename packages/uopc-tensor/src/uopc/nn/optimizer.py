@@ -18,7 +18,7 @@ from uopc.nn import optimizer_state
 from uopc.nn.groups import OTHER_SPELLINGS, Group, require_known
 from uopc.nn.state import Finish, Parameters, Trainer
 from uopc.tensor import Tensor
-from uopc.tensor.autograd.ignored import reached_gradient
+from uopc.tensor.autograd.ignored import reached_gradient, run_time_flag
 from uopc.tensor.lazy.operations import Function
 from uopc.tensor.ops.alignment import wide_dtype
 from uopc.tensor.updates import Update, compute, compute_each, update
@@ -145,14 +145,22 @@ class Optimizer(Trainer):
             for at, (own, gradient) in enumerate(zip(members, gradients))
             if gradient is not None and own[0].requires_grad
         }
+        flags: list[Any] = list(map(run_time_flag, group._params))
+        doubtful = [at for at in rows if flags[at] is not None]
         method: Any = (type(self), group._names)
         updates, factors = list[Update](), list[Tensor]()
         if rows and group.steps is not None:
             moving = tuple([at in rows for at in range(len(group._params))])
             steps, *factors = compute(_count, settings, group.steps, method=method, moving=moving)
+            for at in doubtful:
+                steps[at] = flags[at].where(steps[at], group.steps[at])
             updates.append((group.steps, steps))
         new = compute_each(_mover(method, 1 + len(group.state)), rows, factors)
-        return updates + list(zip([x for row in rows.values() for x in row[2:]], new, strict=True))
+        old = [x for row in rows.values() for x in row[2:]]
+        if doubtful:
+            each = [flags[at] for at, row in rows.items() for _ in row[2:]]
+            new = [b if flag is None else flag.where(b, a) for a, b, flag in zip(old, new, each)]
+        return updates + list(zip(old, new, strict=True))
 
     def _named_state(self, names: Mapping[int, str] | None) -> dict[str, Tensor]:
         return optimizer_state.named(self._layout(names))

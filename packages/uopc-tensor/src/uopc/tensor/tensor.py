@@ -186,8 +186,10 @@ class Tensor(Interop, Operations):
         gradient = gradient_of(self)
         if gradient is None or gradient._value.kind is self._value.kind:
             return gradient
-        zeros: Self | None = ignored.zeros_of(gradient)
-        return ignored.mark_zeros(gradient.sum(0), self) if zeros is None else zeros
+        if (shown := ignored.zeros_of(gradient)) is None:
+            reached = ignored.reached_gradient(self)
+            shown = ignored.mark_zeros(gradient.sum(0) if reached is None else reached, self)
+        return shown
 
     @grad.setter
     def grad(self, gradient: Self | None) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes, gradient, sink
-from uopc.tensor.autograd.ignored import empty_stack, reached_gradient
+from uopc.tensor.autograd.ignored import empty_stack, reached_gradient, run_time_flag
 from uopc.tensor.autograd.transfers import copied
 from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
@@ -96,6 +96,8 @@ def backward(
     else:
         terms = _across_devices(parts, wanted, start, differentiable)
     for target, term in zip(targets, terms, strict=True):
+        if target._value not in found and run_time_flag(target) is not None:
+            continue
         if (earlier := reached_gradient(target)) is not None:
             term = _added(local(earlier)._value, term, differentiable)
         elif target._value not in found:

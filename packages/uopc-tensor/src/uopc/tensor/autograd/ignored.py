@@ -2,15 +2,20 @@
 
 The parameter holds an empty stack of gradients, so `jit` tells it from a gradient by its shape.
 `grad` shows the stack's sum. Those zeros take the stack's place once they are written to.
+
+A rank whose loss ignored a parameter learns only at run time whether another's reached it. Its
+stack is then a vector: the gradient's elements, and last a flag that is 0 if there is none.
 """
 
 from __future__ import annotations
 
+import math
 import weakref
-from typing import Any
+from typing import Any, cast
 
-from uopc.ir import UOp
-from uopc.tensor.lazy.handle import AnyHandle, Handle, gradient_of, set_gradient, viewed
+from uopc.ir import Ops, Shape, UOp
+from uopc.tensor.lazy.handle import AnyHandle, Handle, gradient_of, local, set_gradient, viewed
+from uopc.tensor.lazy.operations import Function, apply
 
 
 class _Parameter(weakref.ref[Handle]):
@@ -24,14 +29,47 @@ def empty_stack(like: UOp) -> UOp:
 
 
 def reached_gradient(parameter: AnyHandle) -> AnyHandle | None:
-    """The gradient, unless every loss ignored this parameter."""
-    gradient = gradient_of(parameter)
-    return gradient if gradient is None or gradient._value.kind is parameter._value.kind else None
+    """The gradient, unless every loss is known to have ignored this parameter."""
+    gradient, kind = gradient_of(parameter), parameter._value.kind
+    if gradient is None or gradient._value.kind is kind:
+        return gradient
+    return _applied(_elements, gradient, shape=kind.shape) if gradient._value.kind.size else None
 
 
-def zeros_of(stack: Handle) -> Any:
+def run_time_flag(parameter: AnyHandle) -> AnyHandle | None:
+    """A bool that tells whether any loss reached the parameter, if only a run can tell."""
+    stack = gradient_of(parameter)
+    if stack is None or stack._value.kind is parameter._value.kind or not stack._value.kind.size:
+        return None
+    return _applied(_flag, stack)
+
+
+def set_gradient_if(parameter: AnyHandle, gradient: AnyHandle, flag: AnyHandle | None) -> None:
+    """Set a gradient, which counts only if `flag` is true or None."""
+    set_gradient(parameter, gradient if flag is None else _applied(_flagged, gradient, flag))
+
+
+def _applied(function: Function, first: AnyHandle, *others: AnyHandle, **static: Any) -> AnyHandle:
+    operands = [local(handle)._value for handle in (first, *others)]
+    return first._of(apply(function, operands, static, tracked=False))
+
+
+def _flagged(gradient: UOp, flag: UOp) -> UOp:
+    parts = [x.cast(gradient.dtype).reshape((math.prod(x.shape),)) for x in (gradient, flag)]
+    return UOp(Ops.CAT, parts, 0)
+
+
+def _elements(vector: UOp, shape: Shape) -> UOp:
+    return vector.shrink([(0, math.prod(shape))]).reshape(shape)
+
+
+def _flag(vector: UOp) -> UOp:
+    return vector.shrink([(vector.shape[0] - 1, vector.shape[0])]).reshape(()).ne(0)
+
+
+def zeros_of(stack: AnyHandle) -> AnyHandle | None:
     """The tensor that shows this stack, if one is alive. It is noted as the stack's base."""
-    return next(iter(viewed(stack)), None)
+    return cast("AnyHandle | None", next(iter(viewed(stack)), None))
 
 
 def mark_zeros(zeros: AnyHandle, parameter: Handle) -> AnyHandle:

@@ -28,6 +28,14 @@ def stretched(name: str, x: UOp, shape: Shape) -> UOp:
     return x.expand(shape)
 
 
+def stored_as(name: str, x: UOp, dtype: DType) -> UOp:
+    """`x`, to be written among elements of `dtype`. An integer that does not fit fails the run."""
+    if x.dtype.is_int and dtype.is_int and (x.vmin < dtype.min or x.vmax > dtype.max):
+        fits = (x >= max(dtype.min, x.dtype.min)) & (x <= min(dtype.max, x.dtype.max))
+        x = x.check(fits, f"{name}: an integer does not fit {dtype}; cast it first")
+    return x.cast(dtype)
+
+
 def common_dtype(name: str, *operands: UOp) -> DType:
     """The dtype that the operands promote to."""
     try:

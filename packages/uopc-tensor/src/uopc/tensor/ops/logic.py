@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Final, Self
 
 from uopc.ir import Ops, UOp, dtypes
-from uopc.tensor.ops.alignment import aligned, broadcast_shape, stretched
+from uopc.tensor.ops.alignment import aligned, broadcast_shape, stored_as, stretched
 from uopc.tensor.ops.arguments import described, fitted
 from uopc.tensor.ops.arithmetic import Arithmetic
 from uopc.tensor.ops.base import Operand
@@ -84,7 +84,7 @@ def _masked_fill(x: UOp, mask: UOp, value: UOp) -> UOp:
     if value.dtype.is_float and not x.dtype.is_float:
         raise TypeError(f"masked_fill: cannot put a float into {described(x)}; cast it first")
     shape = broadcast_shape("masked_fill", x.shape, mask.shape)
-    fill = stretched("masked_fill", value.cast(x.dtype), shape)
+    fill = stretched("masked_fill", stored_as("masked_fill", value, x.dtype), shape)
     return mask.expand(shape).where(fill, x.expand(shape))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias
 
 from uopc.ir import Ops, UOp
-from uopc.tensor.ops.alignment import common_dtype
+from uopc.tensor.ops.alignment import common_dtype, stored_as
 from uopc.tensor.ops.arguments import (
     Sizes,
     axis_in,
@@ -60,7 +60,7 @@ def _pad(x: UOp, *fill: UOp, margins: _Pairs) -> UOp:
         return x.pad(outward)
     if fill[0].shape or (fill[0].dtype.is_float and not x.dtype.is_float):
         raise TypeError(f"pad: cannot fill {described(x)} with {described(fill[0])}")
-    return padded(x, outward, fill[0].cast(x.dtype).expand(x.pad(outward).shape))
+    return padded(x, outward, stored_as("pad", fill[0], x.dtype).expand(x.pad(outward).shape))
 
 
 def _pad_from_edges(x: UOp, margins: _Pairs, mode: str) -> UOp:

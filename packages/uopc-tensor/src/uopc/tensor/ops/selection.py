@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from typing import Final, NamedTuple
 
 from uopc.ir import Ops, Shape, UOp
-from uopc.tensor.ops.alignment import broadcast_shape, stretched
+from uopc.tensor.ops.alignment import broadcast_shape, stored_as, stretched
 from uopc.tensor.ops.arguments import described
 from uopc.tensor.ops.axes import along, checked_index, confined, padded, position_dtype
 
@@ -126,7 +126,7 @@ def written(name: str, value: UOp, into: UOp, shape: Shape) -> UOp:
     extra = max(len(value.shape) - len(shape), 0)
     if set(value.shape[:extra]) == {1}:
         value = value.reshape(value.shape[extra:])
-    return stretched(name, value.cast(into.dtype), shape)
+    return stretched(name, stored_as(name, value, into.dtype), shape)
 
 
 def setitem(x: UOp, value: UOp, *operands: UOp, key: Key) -> UOp:
