@@ -26,7 +26,7 @@ def rebuild(
     for node in nodes:
         if node in images:
             continue
-        src = tuple([images.get(source, source) for source in node.src])
+        src = tuple(map(images.get, node.src, node.src))  # A source with no image stays.
         if node.op is Ops.CALL:
             src = (node.src[0], *src[1:])
         if (image := rule(node, src)) is None:
