@@ -82,10 +82,8 @@ class Text:
             text = held + decoded.replace("\ufeff", "")
             body = text.rstrip("\r")
             returns, body = text[len(body) :], normalize(body)
-            starts = (
-                at for at in reversed(range(len(body))) if not unicodedata.combining(body[at])
-            )
-            end = next(starts, 0)
+            places = reversed(range(len(body)))
+            end = next((at for at in places if not unicodedata.combining(body[at])), 0)
             yield body[:end]
             held = body[end:] + returns
             if len(held) > _PIECE_BYTES:

@@ -38,10 +38,8 @@ def read_sample() -> tuple[Digits, Digits]:
     """The training and test digits of the sample."""
     with (resources.files("uopc.examples") / "mnist_sample.npz").open("rb") as file:
         arrays = np.load(file)
-        return (
-            Digits(arrays["train_images"], arrays["train_labels"]),
-            Digits(arrays["test_images"], arrays["test_labels"]),
-        )
+        train = Digits(arrays["train_images"], arrays["train_labels"])
+        return train, Digits(arrays["test_images"], arrays["test_labels"])
 
 
 def fetch() -> Path:

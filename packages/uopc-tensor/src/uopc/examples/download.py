@@ -38,8 +38,7 @@ def download(url: str, name: str, sha256: str) -> Path:
 
 def _digest(data: bytes) -> str | None:
     try:
-        return hashlib.sha256(
-            gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data
-        ).hexdigest()
+        contents = gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data
+        return hashlib.sha256(contents).hexdigest()
     except (OSError, EOFError, zlib.error):
         return None

@@ -32,6 +32,5 @@ def run_steps(step: Callable[[], Tensor], steps: int, done: int = 0) -> Iterator
             bar.update()
             yield count
     if seconds:
-        print(
-            f"{1000 * statistics.median(seconds):.2f} ms per step (first step {seconds[0]:.2f} s)"
-        )
+        median = 1000 * statistics.median(seconds)
+        print(f"{median:.2f} ms per step (first step {seconds[0]:.2f} s)")

@@ -28,9 +28,8 @@ def rms_norm(weights: Weights, name: str, dim: int, eps: float) -> Layer:
 
 def frequencies(config: Config, head_size: int) -> Tensor:
     """The angle by which each pair of a head's elements turns from one position to the next."""
-    rope = config.section(
-        "rope_scaling" if config.settings.get("rope_scaling") else "rope_parameters"
-    )
+    section = "rope_scaling" if config.settings.get("rope_scaling") else "rope_parameters"
+    rope = config.section(section)
     config.require(partial_rotary_factor=1, rope_interleaved=False)
     rope.require(partial_rotary_factor=1, full_attention=None)
     if head_size % 2:

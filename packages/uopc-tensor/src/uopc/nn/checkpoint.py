@@ -73,9 +73,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: object, **parts: Statef
         before: dict[str, Tensor] = {}
         undo = {name: outline_of(part.state_dict(), name, before) for name, part in parts.items()}
         if version == 1:
-            tensors |= {
-                name: widened(tensors[name], x) for name, x in before.items() if name in tensors
-            }
+            tensors |= {x: widened(tensors[x], before[x]) for x in before.keys() & tensors.keys()}
         unsaved = found.indirect if version == 1 else ()  # It did not look behind code.
         touched = []
         try:

@@ -30,9 +30,8 @@ def write(
         raise TypeError(f"save: expected tensors by name, got a {type(tensors).__name__}")
     for name, tensor in tensors.items():
         if not isinstance(name, str) or not isinstance(tensor, Tensor):
-            raise TypeError(
-                f"save: expected tensors by name, got {name!r}: {type(tensor).__name__}"
-            )
+            found = f"{name!r}: {type(tensor).__name__}"
+            raise TypeError(f"save: expected tensors by name, got {found}")
     Tensor.realize_all(*tensors.values())
     parts = file_format.encode({name: x._computed() for name, x in tensors.items()}, fields)
     with replacing(path) as file:

@@ -7,8 +7,7 @@ from uopc.tensor.debug.explain import explain
 from uopc.tensor.export.folder import export
 from uopc.tensor.jit.decorator import jit
 from uopc.tensor.kernels import custom_kernel, plan
-from uopc.tensor.random_state import get_rng_state, set_rng_state
-from uopc.tensor.tensor import Tensor
+from uopc.tensor.tensor import Tensor, get_rng_state, set_rng_state
 
 __all__ = [
     "Tensor",

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,7 @@ from uopc.tensor.lazy.handle import (
     local,
     mark_view,
     set_gradient,
+    viewed,
 )
 from uopc.tensor.lazy.ownership import is_temporary
 from uopc.tensor.lazy.values import CONSTANT, DERIVED, LEAF, LOCK, Value
@@ -186,10 +187,10 @@ class Tensor(Interop, Operations):
         gradient = gradient_of(self)
         if gradient is None or gradient._value.kind is self._value.kind:
             return gradient
-        if (shown := ignored.zeros_of(gradient)) is None:
-            reached = ignored.reached_gradient(self)
-            shown = ignored.mark_zeros(gradient.sum(0) if reached is None else reached, self)
-        return shown
+        if shown := viewed(gradient):  # What stands for it is made once.
+            return cast(Self, shown[0])
+        reached = ignored.reached_gradient(self)
+        return ignored.mark_zeros(gradient.sum(0) if reached is None else reached, self)
 
     @grad.setter
     def grad(self, gradient: Self | None) -> None:
@@ -282,6 +283,21 @@ class Tensor(Interop, Operations):
         array, dtype, requires_grad, device = state
         value = arrays.store(np.asarray(array, arrays.STORED_AS[dtype]), dtype, device_name(device))
         self._start(as_leaf(value) if requires_grad else value)
+
+
+def get_rng_state() -> Tensor:
+    """The random state, for `set_rng_state`."""
+    if TRACE.get() is not None:
+        raise RuntimeError("jit: the random state was read during a trace; read it outside")
+    return Tensor([counter.COUNTER.state], dtypes.u64)
+
+
+def set_rng_state(state: Tensor) -> None:
+    """Go on drawing random numbers from a state that `get_rng_state` gave."""
+    require_tensors("set_rng_state", [state])
+    if state.dtype is not dtypes.u64 or state.shape != (1,):
+        raise ValueError(f"set_rng_state: the state must be u64[1], got {state._value.kind}")
+    counter.set_state(state.item())
 
 
 def require_tensors(name: str, given: Iterable[object]) -> None:

@@ -90,10 +90,8 @@ def _tensor_scatter(
 def _one_hot(labels: Tensor, depth: float, values: Tensor, *, axis: int = -1) -> Tensor:
     counted("the shape of the values", values.shape, 1)
     axis, size = axis_of(axis, labels.ndim + 1), int(depth)
-    marked = (
-        _from_front(labels.long(), size).unsqueeze(axis).eq(positions(size, axis, labels.ndim + 1))
-    )
-    return marked.where(values[1], values[0])
+    column = _from_front(labels.long(), size).unsqueeze(axis)
+    return column.eq(positions(size, axis, column.ndim)).where(values[1], values[0])
 
 
 @mover("NonZero")

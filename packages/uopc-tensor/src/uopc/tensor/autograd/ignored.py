@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import Any, cast
+from typing import Any
 
 from uopc.ir import Ops, Shape, UOp
 from uopc.tensor.lazy.handle import AnyHandle, Handle, gradient_of, local, set_gradient, viewed
@@ -67,13 +67,8 @@ def _flag(vector: UOp) -> UOp:
     return vector.shrink([(vector.shape[0] - 1, vector.shape[0])]).reshape(()).ne(0)
 
 
-def zeros_of(stack: AnyHandle) -> AnyHandle | None:
-    """The tensor that shows this stack, if one is alive. It is noted as the stack's base."""
-    return cast("AnyHandle | None", next(iter(viewed(stack)), None))
-
-
 def mark_zeros(zeros: AnyHandle, parameter: Handle) -> AnyHandle:
-    """Note that these zeros show the parameter's stack, and return them."""
+    """Note that these zeros show the parameter's stack, and return them. They become its base."""
     base, stack = _Parameter(parameter), gradient_of(parameter)
     assert stack is not None
     base.stack, stack._bases, zeros._bases = stack, (weakref.ref(zeros), None), (base, None)

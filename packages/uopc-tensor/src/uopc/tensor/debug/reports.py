@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 
-from uopc.ir.abi import Kernel, Program
+from uopc.ir.abi import Kernel
 from uopc.tensor.context.config import say
-from uopc.tensor.plans.programs import source_of
 from uopc.tensor.plans.runs import Run
-
-
-def say_source(program: Program) -> None:
-    print(source_of(program.kernels), file=sys.stderr)
 
 
 def say_run(run: Run, took: float, timings: Sequence[Sequence[float]]) -> None:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 
 from uopc.tensor.context.config import Settings
 from uopc.tensor.debug import nans, reports, traces
 from uopc.tensor.debug.trials import Trial
+from uopc.tensor.plans.programs import source_of
 from uopc.tensor.plans.runs import Run
 
 
 def run_watched(run: Run, chosen: Settings, finished: bytearray) -> None:
     """Run a program. All that can refuse it comes first, so that a refusal changes nothing."""
     if chosen.debug >= 4 and run.compilation:
-        reports.say_source(run.program)
+        print(source_of(run.program.kernels), file=sys.stderr)
     if chosen.check_nan:
         nans.require_no_nan(run)
     if chosen.watcher is not None:

@@ -75,7 +75,8 @@ def export(
         file: [text.encode()] for file, text in texts.items() if file != _EXAMPLE
     }
     files[f"{name}.safetensors"] = file_format.encode(weights.values, weights.fields(saved=False))
-    if not (folder / _EXAMPLE).exists() or _is_unedited((folder / _EXAMPLE).read_bytes()):
+    example = folder / _EXAMPLE
+    if not example.exists() or _sealed(old := example.read_bytes()) == old:  # It is unedited.
         files[_EXAMPLE] = [_sealed(texts[_EXAMPLE].encode())]
     _write(folder, files)
 
@@ -99,10 +100,6 @@ def _sealed(text: bytes) -> bytes:
     """The text, with a digest of its other lines at the end of its first."""
     rest = text.partition(b"\n")[2]
     return f"/* {MARK} {hashlib.sha256(rest).hexdigest()[:_DIGEST_DIGITS]}\n".encode() + rest
-
-
-def _is_unedited(text: bytes) -> bool:
-    return _sealed(text) == text
 
 
 def _write(folder: Path, files: Mapping[str, Iterable[bytes | memoryview]]) -> None:

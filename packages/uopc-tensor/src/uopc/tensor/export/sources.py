@@ -153,9 +153,8 @@ def _tables(name: str, captured: Captured, program: Program, weights: WeightsFil
     addresses: list[tuple[str, int]] = []
     for kernel in kernels:
         error = f"{name}_{kernel.check.kind}_error".upper() if kernel.check else 0
-        launches.append(
-            (kernel.symbol, kernel.chunks, len(addresses), len(kernel.arguments), error)
-        )
+        arguments = len(addresses), len(kernel.arguments)
+        launches.append((kernel.symbol, kernel.chunks, *arguments, error))
         addresses += map(layout.address, kernel.arguments)
     counts = {
         "CHANGES_STATE": int(captured.changes_state),
@@ -181,9 +180,7 @@ def _tables(name: str, captured: Captured, program: Program, weights: WeightsFil
 
 def _weights_tables(weights: WeightsFile, addresses: Sequence[Address]) -> list[str]:
     """The tensors in the order of a saved file, and all names in the order of C's `strcmp`."""
-    offsets = {
-        name: address.offset for name, address in zip(weights.values, addresses, strict=True)
-    }
+    offsets = {name: at.offset for name, at in zip(weights.values, addresses, strict=True)}
     stored, places = [], dict.fromkeys(weights.unused, -1)
     for at, name in enumerate(file_format.in_file_order(weights.values)):
         value, need = weights.values[name], weights.needs[name]

@@ -75,11 +75,9 @@ class Check:
         if not before:
             return path
         now = _shown(miss.found)
-        return (
-            f"{path} is another object"
-            if now == before
-            else f"{path} was {before} and is now {now}"
-        )
+        if now == before:
+            return f"{path} is another object"
+        return f"{path} was {before} and is now {now}"
 
 
 class Guards:
@@ -158,10 +156,8 @@ class Guards:
                 self._line(test, "two objects that it uses are now one")
         found = ", ".join(self._places[id(value)].variable for value in wanted)
         source = ["def check(function, args, kwargs, everything=None):", " try:", *self._lines]
-        source += [
-            f"  return locals() if everything else [{found}]",
-            " except READ_ERRORS as error:",
-        ]
+        source += [f"  return locals() if everything else [{found}]"]
+        source += [" except READ_ERRORS as error:"]
         source += ["  return Miss(error.__traceback__.tb_lineno - 3, MISSING)"]
         exec(compile("\n".join(source), "<jit check>", "exec"), self._scope)
         run = self._scope.pop("check")

@@ -48,9 +48,7 @@ class Replay:
         self._constants = inputs[count:]
         self._histories = histories = Histories(graph)
         expired = [x.role == DERIVED and k not in histories.sourceless for k, x in enumerate(roots)]
-        self._roots = [
-            (x.kind, x.role, *rest) for x, rest in zip(roots, zip(expired, plan._places))
-        ]
+        self._roots = [(x.kind, x.role, expired[k], plan._places[k]) for k, x in enumerate(roots)]
         keeps_roles = all(
             inputs[slot].role == roots[root].role != DERIVED for slot, root, _ in recording.writes
         )

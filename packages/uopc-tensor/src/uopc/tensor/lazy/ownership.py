@@ -69,20 +69,17 @@ class Owners:
         return list(map(sys.getrefcount, objects)) == self._counts
 
 
-class _Probe:
-    """It counts `self` as a method that calls `is_temporary` does."""
-
-    def count(self) -> int:
-        return _count(self)
-
-
-def _count(receiver: object) -> int:
-    return sys.getrefcount(receiver)
-
-
 def _count_if_named() -> int:
-    probe = _Probe()
-    return probe.count()
+    """What `is_temporary` would count, two calls away from a variable."""
+
+    def count(receiver: object) -> int:
+        return sys.getrefcount(receiver)
+
+    def method(self: object) -> int:
+        return count(self)
+
+    named = object()
+    return method(named)
 
 
 _NAMED: Final = _count_if_named()

@@ -16,6 +16,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from uopc.ir import DType, Number, Shape, dtypes
 from uopc.tensor.autograd import ignored
@@ -76,7 +77,7 @@ class TensorBase(Handle):
     def clone(self) -> Self:
         raise NotImplementedError
 
-    def tolist(self) -> Any:
+    def numpy(self) -> NDArray[Any]:
         raise NotImplementedError
 
     def _apply(self, fn: Function, /, *others: Operand, **static: Hashable) -> Self:
@@ -93,25 +94,20 @@ class TensorBase(Handle):
         cls,
         fn: Function,
         /,
-        *numbers: Number | Scalar,
+        *operands: Operand | Value,
         device: str | None = None,
         requires_grad: bool = False,
         **static: Hashable,
     ) -> Self:
-        """The tensor `fn(*numbers, **static)`, which has no tensor among its operands."""
+        """The tensor `fn(*operands, **static)` on a device. No operand need be a tensor."""
         device = device_name(device)
-        value = apply(fn, operand_values(numbers, device), static, tracked=False, device=device)
+        values = operand_values(operands, device)
+        value = apply(fn, values, static, tracked=GRADIENTS.get(), device=device)
         return cls._of(as_leaf(value) if requires_grad else value)
 
     @classmethod
     def _draw(
-        cls,
-        fn: Function,
-        /,
-        *operands: Operand,
-        device: str | None = None,
-        requires_grad: bool = False,
-        **static: Hashable,
+        cls, fn: Function, /, *operands: Any, device: str | None = None, **static: Any
     ) -> Self:
         """The tensor `fn(key, *operands, **static)`, for a key that is new at every call.
 
@@ -119,9 +115,7 @@ class TensorBase(Handle):
         """
         beside = [operand.device for operand in operands if isinstance(operand, TensorBase)]
         device = beside[0] if beside and device is None else device_name(device)
-        values = [counter.draw(), *operand_values(operands, device)]
-        value = apply(fn, values, static, tracked=GRADIENTS.get(), device=device)
-        return cls._of(as_leaf(value) if requires_grad else value)
+        return cls._create(fn, counter.draw(), *operands, device=device, **static)
 
     def _assign(self, value: Self) -> Self:
         """Become `value`, of this shape and dtype, as `x[i] = v` and `x += v` do.
@@ -182,6 +176,8 @@ def operand_values(operands: Sequence[Any], device: str) -> list[Value]:
             values.append(operand.item() if isinstance(operand, np.generic) else operand)
         elif isinstance(operand, list | tuple | range) or hasattr(operand, "__array__"):
             listed.append(len(values))
+            values.append(operand)
+        elif type(operand) is Value:
             values.append(operand)
         else:
             raise TypeError(f"expected a tensor or a number, got a {type(operand).__name__}")

@@ -20,11 +20,15 @@ _Sizes = tuple[int, ...]
 _MIN_TURNED_INPUTS: Final = 8
 
 
-def _batched(name: str, x: UOp, w: UOp, rank: int) -> UOp:
-    """`x` with a batch axis."""
+def _batched(name: str, x: UOp, w: UOp, rank: int, groups: int, turned: bool = False) -> UOp:
+    """`x` with a batch axis, once it suits a weight for `_gathered`, or if `turned` `_spread`."""
     if len(w.shape) != rank + 2 or len(x.shape) not in (rank + 1, rank + 2) or 0 in w.shape[2:]:
         wanted = f"an input of {rank + 1} or {rank + 2} axes and a weight of {rank + 2}"
         raise ValueError(f"{name}: needs {wanted}, got {x.shape} and {w.shape}")
+    if x.shape[-rank - 1] != (w.shape[0] if turned else w.shape[1] * groups) or w.shape[0] % groups:
+        raise ValueError(
+            f"{name}: channels differ, input {x.shape}, weight {w.shape}, groups={groups}"
+        )
     return x if len(x.shape) == rank + 2 else x.reshape((1, *x.shape))
 
 
@@ -90,11 +94,7 @@ def _convolve(
     groups: int,
 ) -> UOp:
     name = f"conv{len(stride)}d"
-    images, (outputs, inputs, *taps) = _batched(name, x, w, len(stride)), w.shape
-    if images.shape[1] != inputs * groups or outputs % groups:
-        raise ValueError(
-            f"{name}: channels differ, input {x.shape}, weight {w.shape}, groups={groups}"
-        )
+    images, (_, inputs, *taps) = _batched(name, x, w, len(stride), groups), w.shape
     reach = [(size - 1) * gap for size, gap in zip(taps, dilation, strict=True)]
     margins = (
         [(n // 2, n - n // 2) for n in reach] if padding is None else [(n, n) for n in padding]
@@ -126,11 +126,7 @@ def _convolve_transposed(
     extra: _Sizes,
 ) -> UOp:
     name = f"conv_transpose{len(stride)}d"
-    images = _batched(name, x, w, len(stride))
-    if images.shape[1] != w.shape[0] or w.shape[0] % groups:
-        raise ValueError(
-            f"{name}: channels differ, input {x.shape}, weight {w.shape}, groups={groups}"
-        )
+    images = _batched(name, x, w, len(stride), groups, turned=True)
     if any(n >= max(step, gap) for n, step, gap in zip(extra, stride, dilation, strict=True)):
         raise ValueError(f"{name}: output_padding {extra} must be below the stride or the dilation")
     margins = [(-cut, n - cut) for cut, n in zip(padding, extra, strict=True)]

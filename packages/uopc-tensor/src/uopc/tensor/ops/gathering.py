@@ -120,6 +120,5 @@ class Gathering(TensorBase):
 
     def one_hot(self, n: int, dtype: DType = dtypes.i64) -> Self:
         """For each label in [0, n), a new last axis of `n` elements: 1 at the label, else 0."""
-        return self._apply(
-            _one_hot, classes=integer("one_hot", n), dtype=element_type("one_hot", dtype)
-        )
+        classes, dtype = integer("one_hot", n), element_type("one_hot", dtype)
+        return self._apply(_one_hot, classes=classes, dtype=dtype)

@@ -88,7 +88,7 @@ class Indexing(Pieces):
         The count is part of the shape, so this computes the tensor at once, and `jit` refuses it.
         So does indexing with a bool tensor.
         """
-        return self._apply(_nonzero, count=self._apply(_count_nonzero).tolist())
+        return self._apply(_nonzero, count=self._apply(_count_nonzero).numpy().item())
 
     def _items(self, key: Any) -> list[Any]:
         """The items of a key, with one `...` among them, and lists and arrays as tensors."""

@@ -41,9 +41,6 @@ class Interop(TensorBase):
     __slots__ = ()
     __array_priority__ = 1000  # Masked arrays and matrices look at this before they operate.
 
-    def numpy(self) -> NDArray[Any]:
-        raise NotImplementedError
-
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a tensor cannot become an array without a copy")

@@ -68,9 +68,8 @@ def _ranks(runs: UOp) -> UOp:
     """How many elements of its run come before each."""
     *batch, length = runs.shape
     shape = (*batch, length, length)
-    own, other = (
-        runs.reshape((*batch, *axes)).expand(shape) for axes in ((length, 1), (1, length))
-    )
+    own = runs.reshape((*batch, length, 1)).expand(shape)
+    other = runs.reshape((*batch, 1, length)).expand(shape)
     earlier = positions(shape, len(batch) + 1) < positions(shape, len(batch))
     return earlier.where(other <= own, other < own).cast(dtypes.i32).reduce(Ops.ADD, 1)
 
