@@ -6,7 +6,7 @@ import importlib
 import re
 import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from uopc.cli.terminal import escaped
@@ -40,7 +40,7 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 
 def run(arguments: Namespace) -> None:
-    given, outputs = dict(arguments.shape), dict[str, str]()
+    given, outputs = dict(arguments.shape), {}
     try:
         model = importlib.import_module("uopc.onnx").load(arguments.model)  # It needs an extra.
         if unknown := given.keys() - model.inputs.keys():
@@ -54,7 +54,7 @@ def run(arguments: Namespace) -> None:
 
         def call(*tensors: Tensor) -> list[Tensor]:
             results = model(*tensors)
-            outputs.update({name: str(result._value.kind) for name, result in results.items()})
+            outputs.update({name: result._value.kind for name, result in results.items()})
             return list(results.values())
 
         export(call, list(inputs.values()), arguments.out, arguments.name, target=arguments.target)
@@ -62,8 +62,10 @@ def run(arguments: Namespace) -> None:
         raise ValueError(str(error)) from None
     stem = escaped(str(arguments.out / arguments.name))
     print(f"wrote {stem}.c, .h and .safetensors for {arguments.target}")
-    _list("input", {name: str(tensor._value.kind) for name, tensor in inputs.items()})
-    _list("output", outputs)
+    kinds = {name: tensor._value.kind for name, tensor in inputs.items()}
+    for role, ports in (("input", kinds), ("output", outputs)):
+        for position, (name, kind) in enumerate(ports.items()):
+            print(f"{role}{position}: {escaped(name)}, {kind}")
 
 
 def _fixed(name: str, shape: Sequence[int | str | None] | None) -> tuple[int, ...]:
@@ -74,8 +76,3 @@ def _fixed(name: str, shape: Sequence[int | str | None] | None) -> tuple[int, ..
         flag = shlex.quote(f"{name}={example}")  # It is there to be pasted into a shell.
         raise ValueError(f"the input {name!r} has free sizes; fix them, as in --shape {flag}")
     return tuple(size for size in sizes if size is not None)
-
-
-def _list(role: str, described: Mapping[str, str]) -> None:
-    for position, (name, kind) in enumerate(described.items()):
-        print(f"{role}{position}: {escaped(name)}, {kind}")

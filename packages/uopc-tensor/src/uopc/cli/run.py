@@ -48,7 +48,8 @@ def run(arguments: Namespace) -> None:
     device = open_device(name)
     build = Build(graph, device, Options(opt=current().opt), frozenset())
     program = build.program
-    limit(_host_bytes(program), _memory_bytes(), "bytes, which is all of this machine's memory")
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit(_host_bytes(program), memory, "bytes, which is all of this machine's memory")
     layouts = {slot: layout for slot, layout in enumerate(program.inputs) if layout}
     params = {slot: dtype for slot, dtype in enumerate(program.scalars) if dtype}
     _require_count("input", [_type(x) for x in layouts.values()], arguments.inputs)
@@ -108,10 +109,6 @@ def _host_bytes(program: Program) -> int:
     scratch = max([kernel.scratch_bytes for kernel in program.kernels], default=0)
     working = 0 if program.target.kind == "gpu" else program.arena_bytes + scratch
     return working + sum([layout.nbytes for layout in layouts if layout])
-
-
-def _memory_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _type(layout: Layout) -> str:

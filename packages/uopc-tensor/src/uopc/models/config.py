@@ -8,13 +8,13 @@ from typing import Any, Final
 
 from uopc.tensor import Tensor
 
-Activation = Callable[[Tensor], Tensor]
+Layer = Callable[[Tensor], Tensor]
 
 _MAX_SIZE: Final = 2**31 - 1  # Positions are i32.
 _MAX_NUMBER: Final = 1e38  # Arithmetic is in f32.
 _MAX_SHOWN: Final = 80  # Characters of a value in a message.
 
-_ACTIVATIONS: Final[dict[str, Activation]] = {
+_ACTIVATIONS: Final[dict[str, Layer]] = {
     "gelu": lambda x: x.gelu("none"),
     "gelu_new": Tensor.gelu,
     "gelu_pytorch_tanh": Tensor.gelu,
@@ -79,7 +79,7 @@ class Config:
             raise ValueError(f"{self._unsupported(name, value)}; uopc has {', '.join(supported)}")
         return value
 
-    def activation(self, name: str, default: str) -> Activation:
+    def activation(self, name: str, default: str) -> Layer:
         return _ACTIVATIONS[self.choice(name, _ACTIVATIONS, default)]
 
     def require(self, **supported: object) -> None:

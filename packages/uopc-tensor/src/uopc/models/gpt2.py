@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from uopc.models.cache import Cache
-from uopc.models.config import Config
+from uopc.models.config import Config, Layer
 from uopc.models.files import Files, Weights
 from uopc.tensor import Tensor
-
-Layer = Callable[[Tensor], Tensor]
 
 
 def linear(weights: Weights, name: str, n_in: int, n_out: int) -> Layer:

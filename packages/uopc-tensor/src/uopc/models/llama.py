@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from uopc.models.cache import Cache
-from uopc.models.config import Config
+from uopc.models.config import Config, Layer
 from uopc.models.files import Files, Weights
 from uopc.tensor import Tensor
-
-Layer = Callable[[Tensor], Tensor]
 
 
 def linear(weights: Weights, n_in: int, parts: dict[str, int], has_bias: bool) -> Layer:

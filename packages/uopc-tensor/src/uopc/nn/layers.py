@@ -51,16 +51,15 @@ class _Convolution:
         self.bias = Tensor.zeros(c_out, requires_grad=True) if bias else None
         self.padding, self.stride, self.dilation, self.groups = padding, stride, dilation, groups
 
+    def __call__(self, x: Tensor) -> Tensor:
+        conv = x.conv1d if self._RANK == 1 else x.conv2d
+        return conv(self.weight, self.bias, self.padding, self.stride, self.dilation, self.groups)
+
 
 class Conv1d(_Convolution):
     """`Tensor.conv1d`, from (N, c_in, L) to (N, c_out, L'). It starts as `Conv2d` does."""
 
     _RANK = 1
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.conv1d(
-            self.weight, self.bias, self.padding, self.stride, self.dilation, self.groups
-        )
 
 
 class Conv2d(_Convolution):
@@ -71,11 +70,6 @@ class Conv2d(_Convolution):
     """
 
     _RANK = 2
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.conv2d(
-            self.weight, self.bias, self.padding, self.stride, self.dilation, self.groups
-        )
 
 
 class Embedding:

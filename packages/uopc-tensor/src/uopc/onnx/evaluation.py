@@ -8,11 +8,11 @@ Arithmetic on 16-bit floats is done in f32, and its result stays `Wide` for the 
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Final
 
 from uopc.ir import DType
@@ -45,7 +45,7 @@ def evaluate(graph: Graph, outer: Mapping[str, Value], *inputs: Value | None) ->
     return [scope[name] for name in graph.outputs]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class _Body:
     graph: Graph
     outer: Mapping[str, Value]
@@ -162,11 +162,8 @@ def _folded(node: Node, inputs: tuple[Value | None, ...]) -> dict[str, Value]:
         node.folded.clear()
     sources = [held(x) for x in inputs if x is not None]
     is_weight = any(isinstance(x, Constant) and x.is_weight for x in sources)
-    known = {name: _known(value, is_weight) for name, value in results.items()}
+    known = {}
+    for name, value in results.items():
+        constant = Constant.of(computed(held(value)), held(value).dtype, is_weight)
+        known[name] = replace(value, held=constant) if isinstance(value, Wide) else constant
     return node.folded.setdefault(inputs, known)
-
-
-def _known(value: Value, is_weight: bool) -> Value:
-    dtype = held(value).dtype
-    constant = Constant.of(computed(held(value)), dtype, is_weight)
-    return dataclasses.replace(value, held=constant) if isinstance(value, Wide) else constant

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -65,7 +64,8 @@ class Model:
         given = dict(zip(self.inputs, ordered)) | named
         if given.keys() != self.inputs.keys() or len(given) != len(ordered) + len(named):
             got = [f"{len(ordered)} by position"] * bool(ordered) + list(named)
-            raise TypeError(f"the model takes {_listed(list(self.inputs))}; got {_listed(got)}")
+            wanted, found = (", ".join(names) or "nothing" for names in (self.inputs, got))
+            raise TypeError(f"the model takes {wanted}; got {found}")
         with settings(device=self._device), budget():
             inputs = [_checked(name, port, given[name]) for name, port in self.inputs.items()]
             account_for(self._elements + sum(math.prod(filter(None, x.shape)) for x in inputs))
@@ -85,10 +85,6 @@ class Model:
             for ports in (self.inputs, self.outputs)
         ]
         return "<Model ({}) -> ({})>".format(*sides)
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names) or "nothing"
 
 
 def _described(port: Port) -> str:

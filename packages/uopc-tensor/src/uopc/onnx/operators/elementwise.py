@@ -22,40 +22,20 @@ from uopc.onnx.values import (
 from uopc.tensor import Tensor, dtypes
 
 _LEAST_NORMAL: Final = 2.0**-14  # Of f16.
+# `Tensor` has a method of the same name, in lower case.
+_NAMESAKES: Final = (
+    *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos"),
+    *("Cosh", "Exp", "Expm1", "Floor", "IsNaN", "Log", "Log1p", "Reciprocal", "Relu"),
+    *("Round", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Sqrt", "Tan", "Tanh"),
+)
 _UNARY: Final[dict[str, Callable[[Tensor], Tensor]]] = {
-    "Abs": Tensor.abs,
-    "Acos": Tensor.acos,
-    "Acosh": Tensor.acosh,
-    "Asin": Tensor.asin,
-    "Asinh": Tensor.asinh,
-    "Atan": Tensor.atan,
-    "Atanh": Tensor.atanh,
+    **{name: getattr(Tensor, name.lower()) for name in _NAMESAKES},
     "BitwiseNot": Tensor.__invert__,
-    "Ceil": Tensor.ceil,
-    "Cos": Tensor.cos,
-    "Cosh": Tensor.cosh,
     "Erf": lambda x: x.erf().cast(x.dtype),
-    "Exp": Tensor.exp,
-    "Expm1": Tensor.expm1,
-    "Floor": Tensor.floor,
     "HardSwish": lambda x: x * (x / 6 + 0.5).clamp(0, 1),
-    "IsNaN": Tensor.isnan,
-    "Log": Tensor.log,
-    "Log1p": Tensor.log1p,
     "Mish": lambda x: x * x.softplus().tanh(),
     "Neg": Tensor.__neg__,
     "Not": Tensor.logical_not,
-    "Reciprocal": Tensor.reciprocal,
-    "Relu": Tensor.relu,
-    "Round": Tensor.round,
-    "Sigmoid": Tensor.sigmoid,
-    "Sign": Tensor.sign,
-    "Sin": Tensor.sin,
-    "Sinh": Tensor.sinh,
-    "Softplus": Tensor.softplus,
-    "Sqrt": Tensor.sqrt,
-    "Tan": Tensor.tan,
-    "Tanh": Tensor.tanh,
 }
 # Each combines its inputs from the left. The standard says how many it may have.
 _COMBINING: Final[dict[str, Callable[[Tensor, Tensor], Tensor]]] = {

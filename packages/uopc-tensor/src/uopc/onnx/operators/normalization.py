@@ -16,19 +16,14 @@ _Stash = Literal[1]
 
 
 def _along_axis(
-    function: Callable[[Tensor, int], Tensor],
-    /,
-    x: Tensor,
-    *,
-    axis: int | None = None,
-    version: int,
+    rule: Callable[[Tensor, int], Tensor], /, x: Tensor, *, axis: int | None = None, version: int
 ) -> Tensor:
     if version >= 13:
-        return function(x, axis_of(-1 if axis is None else axis, x.ndim))
+        return rule(x, axis_of(-1 if axis is None else axis, x.ndim))
     axis = axis_of(1 if axis is None else axis, x.ndim)
     if axis == x.ndim - 1:
-        return function(x, axis)
-    return function(flatten(x, axis=axis), 1).reshape(x.shape)
+        return rule(x, axis)
+    return rule(flatten(x, axis=axis), 1).reshape(x.shape)
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:

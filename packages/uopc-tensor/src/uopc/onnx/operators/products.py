@@ -25,8 +25,7 @@ def _gemm(
 ) -> Tensor:
     if b.ndim != 2:
         raise ValueError(f"B must be a matrix, got the shape {b.shape}")
-    total = (a.T if transA else a) @ (b.T if transB else b)
-    total = _scaled(total, alpha)
+    total = _scaled((a.T if transA else a) @ (b.T if transB else b), alpha)
     if c is not None and beta:
         total = total + _scaled(c, beta).broadcast_to(total.shape)
     return total.cast(a.dtype)

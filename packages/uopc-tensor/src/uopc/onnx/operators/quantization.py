@@ -125,12 +125,9 @@ def _convolve_integers(
     group: int = 1,
     **window: Unpack[Window],
 ) -> Tensor:
-    return convolve(
-        _centred(x, None if x_zero is None else x_zero.reshape(())),
-        _centred(w, None if w_zero is None else _spread(w_zero, w, 0)),
-        group=group,
-        **window,
-    ).int()
+    images = _centred(x, None if x_zero is None else x_zero.reshape(()))
+    filters = _centred(w, None if w_zero is None else _spread(w_zero, w, 0))
+    return convolve(images, filters, group=group, **window).int()
 
 
 @operator("QLinearConv")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 from uopc.ir import Shape, UOp
 from uopc.tensor.ops.alignment import broadcast_shape, float_dtype, stretched
@@ -12,6 +12,7 @@ from uopc.tensor.ops.arguments import described, given, probability, real
 from uopc.tensor.ops.axes import moved, positions
 from uopc.tensor.ops.base import Operand, TensorBase
 from uopc.tensor.ops.normalization import softmax
+from uopc.tensor.ops.pieces import repeat_interleave
 from uopc.tensor.ops.products import matrix_product
 from uopc.tensor.ops.randomness import dropout
 from uopc.tensor.ops.reductions import any_
@@ -21,12 +22,9 @@ _NAME = "scaled_dot_product_attention"
 
 def _shared_heads(x: UOp, heads: int) -> UOp:
     """Keys or values with each head repeated for its group of query heads."""
-    *batch, own, length, width = x.shape
-    if not own or heads % own:
+    if not (own := x.shape[-3]) or heads % own:
         raise ValueError(f"{_NAME}: {heads} query heads do not share the {own} of {x.shape} evenly")
-    copies = x.reshape((*batch, own, 1, length, width))
-    copies = copies.expand((*batch, own, heads // own, length, width))
-    return copies.reshape((*batch, heads, length, width))
+    return repeat_interleave(x, heads // own, -3)
 
 
 def _operands(q: UOp, k: UOp, v: UOp, grouped: bool) -> tuple[UOp, UOp]:
@@ -84,10 +82,8 @@ def _attention(
     return result if sees is None else sees.expand(result.shape).where(result, 0)
 
 
-def _attention_with_dropout(key: UOp, p: UOp, *operands: UOp, causal: bool, grouped: bool) -> UOp:
-    return _attention(
-        *operands, causal=causal, grouped=grouped, thinned=lambda x: dropout(key, x, p)
-    )
+def _attention_with_dropout(key: UOp, p: UOp, *operands: UOp, **static: Any) -> UOp:
+    return _attention(*operands, thinned=lambda x: dropout(key, x, p), **static)
 
 
 class Attention(TensorBase):
@@ -117,11 +113,8 @@ class Attention(TensorBase):
             scale = max((1, *self.shape)[-1], 1) ** -0.5
         factor = real(_NAME, "scale", scale, self.dtype)
         p = probability(_NAME, "dropout_p", dropout_p, self.dtype)
-        masks = given(attn_mask)
-        causal, grouped = bool(is_causal), bool(enable_gqa)
-        if not p.value:
-            return self._apply(
-                _attention, key, value, factor, *masks, causal=causal, grouped=grouped
-            )
-        operands = (p, self, key, value, factor, *masks)
-        return self._draw(_attention_with_dropout, *operands, causal=causal, grouped=grouped)
+        operands = (key, value, factor, *given(attn_mask))
+        static = {"causal": bool(is_causal), "grouped": bool(enable_gqa)}
+        if p.value:
+            return self._draw(_attention_with_dropout, p, self, *operands, device=None, **static)
+        return self._apply(_attention, *operands, **static)

@@ -35,6 +35,11 @@ def _reduction(name: str, reduction: str) -> str:
     return one_of(name, "reduction", reduction, "mean", "sum", "none")
 
 
+def _class_settings(name: str, ignored: object, axis: object, reduction: str) -> dict[str, Any]:
+    ignored, axis = optional_integer(name, ignored), optional_integer(name, axis)
+    return {"ignored": ignored, "axis": axis, "reduction": _reduction(name, reduction)}
+
+
 def _combined(losses: UOp, reduction: str, dtype: DType, counts: UOp | None = None) -> UOp:
     """The losses reduced. A mean divides by the sum of `counts`, by default one for each."""
     rank = len(losses.shape)
@@ -207,15 +212,9 @@ class Losses(TensorBase):
         """
         name = "cross_entropy"
         smoothing = probability(name, "label_smoothing", label_smoothing, self.dtype)
-        return self._apply(
-            _cross_entropy,
-            labels,
-            *given(smoothing if smoothing.value else None, weight),
-            smooths=bool(smoothing.value),
-            ignored=optional_integer(name, ignore_index),
-            axis=optional_integer(name, axis),
-            reduction=_reduction(name, reduction),
-        )
+        extras = given(smoothing if smoothing.value else None, weight)
+        static = _class_settings(name, ignore_index, axis, reduction)
+        return self._apply(_cross_entropy, labels, *extras, smooths=bool(smoothing.value), **static)
 
     @axis_or_dim
     def nll_loss(
@@ -228,16 +227,9 @@ class Losses(TensorBase):
         axis: int | None = None,
     ) -> Self:
         """`cross_entropy` with integer labels, for input that has been through `log_softmax`."""
-        return self._apply(
-            _labelled_loss,
-            labels,
-            *given(weight),
-            name="nll_loss",
-            smooths=False,
-            ignored=optional_integer("nll_loss", ignore_index),
-            axis=optional_integer("nll_loss", axis),
-            reduction=_reduction("nll_loss", reduction),
-        )
+        name, extras = "nll_loss", given(weight)
+        static = _class_settings(name, ignore_index, axis, reduction)
+        return self._apply(_labelled_loss, labels, *extras, name=name, smooths=False, **static)
 
     def mse_loss(self, target: Operand, *, reduction: str = "mean") -> Self:
         """(x - target)², for a target of the same shape or a scalar."""

@@ -123,7 +123,8 @@ def _repeat(x: UOp, counts: tuple[int, ...]) -> UOp:
     return copies.reshape([count * n for count, n in pairs])
 
 
-def _repeat_interleave(x: UOp, count: int, axis: int | None) -> UOp:
+def repeat_interleave(x: UOp, count: int, axis: int | None) -> UOp:
+    """Each element `count` times in a row along `axis`, or if that is None after flattening."""
     if count < 0:
         raise ValueError(f"repeat_interleave: the count cannot be negative, got {count}")
     if axis is None or not x.shape:
@@ -267,7 +268,7 @@ class Pieces(TensorBase):
         """Each element `repeats` times in a row along `axis`; by default, after flattening."""
         name = "repeat_interleave"
         axis = optional_integer(name, axis)
-        return self._apply(_repeat_interleave, count=integer(name, repeats), axis=axis)
+        return self._apply(repeat_interleave, count=integer(name, repeats), axis=axis)
 
     @axis_or_dim
     def roll(self, shifts: Sizes, axis: Sizes | None = None) -> Self:

@@ -19,39 +19,39 @@ class _Window(NamedTuple):
     step: int
     padding: int
     dilation: int
+    ceil_mode: bool
 
-    def overhang(self, length: int, ceil_mode: bool) -> int:
+    def overhang(self, length: int) -> int:
         """How far the last window reaches beyond the padding. It must start within the input."""
         span = (self.size - 1) * self.dilation + 1
         room = length + 2 * self.padding - span
         last = -(-room // self.step) * self.step
-        return last - room if ceil_mode and 0 <= last < length + self.padding else 0
+        return last - room if self.ceil_mode and 0 <= last < length + self.padding else 0
 
 
 _Windows = tuple[_Window, ...]
 
 
 def _windows(
-    name: str, rank: int, k: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes
+    name: str, rank: int, k: Sizes, stride: Sizes | None, padding: Sizes, gap: Sizes, ceil: bool
 ) -> _Windows:
     sizes = per_axis(name, "k", k, rank, 1)
     steps = sizes if stride is None else per_axis(name, "stride", stride, rank, 1)
     margins = per_axis(name, "padding", padding, rank, 0)
     if any(2 * margin > size for margin, size in zip(margins, sizes, strict=True)):
         raise ValueError(f"{name}: the padding {padding} is more than half the window {k}")
-    return tuple(map(_Window, sizes, steps, margins, per_axis(name, "dilation", dilation, rank, 1)))
+    gaps = per_axis(name, "dilation", gap, rank, 1)
+    return tuple(map(_Window, sizes, steps, margins, gaps, [bool(ceil)] * rank))
 
 
-def _slid(
-    name: str, x: UOp, windows: _Windows, ceil_mode: bool, fill: Number, beyond: Number
-) -> UOp:
+def _slid(name: str, x: UOp, windows: _Windows, fill: Number, beyond: Number) -> UOp:
     """The windows as new last axes, over padding of `fill` and an overhang of `beyond`."""
     first = len(x.shape) - len(windows)
     if first < 0:
         raise ValueError(f"{name}: needs at least {len(windows)} axes, got the shape {x.shape}")
     shape, untouched = x.shape, [(0, 0)] * first
     margins = [(window.padding, window.padding) for window in windows]
-    overhangs = [(0, w.overhang(n, ceil_mode)) for w, n in zip(windows, shape[first:], strict=True)]
+    overhangs = [(0, w.overhang(n)) for w, n in zip(windows, shape[first:], strict=True)]
     if fill == beyond:
         stages = [([(a, b + c) for (a, b), (_, c) in zip(margins, overhangs, strict=True)], fill)]
     else:
@@ -66,9 +66,9 @@ def _slid(
     return x
 
 
-def _max_pool(x: UOp, windows: _Windows, ceil_mode: bool) -> UOp:
+def _max_pool(x: UOp, windows: _Windows) -> UOp:
     rank, lowest = len(windows), x.dtype.min
-    slid = _slid(f"max_pool{rank}d", x, windows, ceil_mode, lowest, lowest)
+    slid = _slid(f"max_pool{rank}d", x, windows, lowest, lowest)
     top = slid.reduce(Ops.MAX, rank)
     if not x.dtype.is_float:
         return top
@@ -80,12 +80,12 @@ def _max_pool(x: UOp, windows: _Windows, ceil_mode: bool) -> UOp:
     return UOp(Ops.DETACH, (top, from_end.eq(first).where(slid, 0).reduce(Ops.ADD, rank)))
 
 
-def _avg_pool(x: UOp, windows: _Windows, ceil_mode: bool, counts_padding: bool) -> UOp:
+def _avg_pool(x: UOp, windows: _Windows, counts_padding: bool) -> UOp:
     rank, name = len(windows), f"avg_pool{len(windows)}d"
-    total = _slid(name, working(x), windows, ceil_mode, 0, 0).reduce(Ops.ADD, rank)
-    if ceil_mode or not counts_padding:
+    total = _slid(name, working(x), windows, 0, 0).reduce(Ops.ADD, rank)
+    if windows[0].ceil_mode or not counts_padding:
         ones = UOp.const(1, total.dtype).expand(x.shape[-rank:])
-        count = _slid(name, ones, windows, ceil_mode, int(counts_padding), 0).reduce(Ops.ADD, rank)
+        count = _slid(name, ones, windows, int(counts_padding), 0).reduce(Ops.ADD, rank)
         return (total / count.expand(total.shape)).cast(float_dtype(x))
     return (total / math.prod(window.size for window in windows)).cast(float_dtype(x))
 
@@ -127,8 +127,8 @@ class Pooling(TensorBase):
         ceil_mode: bool = False,
     ) -> Self:
         """`max_pool2d` over the last axis alone."""
-        windows = _windows("max_pool1d", 1, k, stride, padding, dilation)
-        return self._apply(_max_pool, windows=windows, ceil_mode=bool(ceil_mode))
+        windows = _windows("max_pool1d", 1, k, stride, padding, dilation, ceil_mode)
+        return self._apply(_max_pool, windows=windows)
 
     def max_pool2d(
         self,
@@ -143,8 +143,8 @@ class Pooling(TensorBase):
         (..., H, W) gives H' = (H + 2 * padding - dilation * (k - 1) - 1) / stride + 1, rounded
         down, or up with `ceil_mode`. `stride` is `k` by default.
         """
-        windows = _windows("max_pool2d", 2, k, stride, padding, dilation)
-        return self._apply(_max_pool, windows=windows, ceil_mode=bool(ceil_mode))
+        windows = _windows("max_pool2d", 2, k, stride, padding, dilation, ceil_mode)
+        return self._apply(_max_pool, windows=windows)
 
     def max_pool3d(
         self,
@@ -155,8 +155,8 @@ class Pooling(TensorBase):
         ceil_mode: bool = False,
     ) -> Self:
         """`max_pool2d` over the last three axes."""
-        windows = _windows("max_pool3d", 3, k, stride, padding, dilation)
-        return self._apply(_max_pool, windows=windows, ceil_mode=bool(ceil_mode))
+        windows = _windows("max_pool3d", 3, k, stride, padding, dilation, ceil_mode)
+        return self._apply(_max_pool, windows=windows)
 
     def avg_pool1d(
         self,
@@ -167,10 +167,8 @@ class Pooling(TensorBase):
         count_include_pad: bool = True,
     ) -> Self:
         """`avg_pool2d` over the last axis alone."""
-        windows, counts = _windows("avg_pool1d", 1, k, stride, padding, 1), bool(count_include_pad)
-        return self._apply(
-            _avg_pool, windows=windows, ceil_mode=bool(ceil_mode), counts_padding=counts
-        )
+        windows = _windows("avg_pool1d", 1, k, stride, padding, 1, ceil_mode)
+        return self._apply(_avg_pool, windows=windows, counts_padding=bool(count_include_pad))
 
     def avg_pool2d(
         self,
@@ -184,10 +182,8 @@ class Pooling(TensorBase):
 
         Padding counts as zeros, or with `count_include_pad=False` not at all.
         """
-        windows, counts = _windows("avg_pool2d", 2, k, stride, padding, 1), bool(count_include_pad)
-        return self._apply(
-            _avg_pool, windows=windows, ceil_mode=bool(ceil_mode), counts_padding=counts
-        )
+        windows = _windows("avg_pool2d", 2, k, stride, padding, 1, ceil_mode)
+        return self._apply(_avg_pool, windows=windows, counts_padding=bool(count_include_pad))
 
     def adaptive_avg_pool2d(self, output_size: Sizes) -> Self:
         """Means of windows that cover (..., H, W) evenly, so that (H', W') is `output_size`."""

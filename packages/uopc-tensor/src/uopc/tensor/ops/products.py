@@ -41,9 +41,8 @@ def matrix_product(name: str, a: UOp, b: UOp, dtype: DType) -> UOp:
 
 def _matmul(a: UOp, b: UOp, swapped: bool = False) -> UOp:
     dtype = common_dtype("matmul", a, b)
-    return matrix_product("matmul", *((b, a) if swapped else (a, b)), dtype).cast(
-        total_dtype(dtype)
-    )
+    left, right = (b, a) if swapped else (a, b)
+    return matrix_product("matmul", left, right, dtype).cast(total_dtype(dtype))
 
 
 def _linear(x: UOp, weight: UOp, *bias: UOp) -> UOp:

@@ -6,7 +6,7 @@ is the narrowest type that holds both. A Python number is weak: it only raises t
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, reduce
 
 from uopc.ir import DTYPES, DType, Number, dtypes
 
@@ -31,10 +31,7 @@ def _promote_pair(a: DType, b: DType) -> DType:
 
 def promote(*types: DType) -> DType:
     """The dtype in which operands of these types meet. With none, it is bool."""
-    result = dtypes.bool
-    for dtype in types:
-        result = _promote_pair(result, dtype)
-    return result
+    return reduce(_promote_pair, types, dtypes.bool)
 
 
 def number_dtype(number: Number, beside: DType) -> DType:

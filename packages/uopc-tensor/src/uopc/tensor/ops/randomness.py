@@ -104,14 +104,8 @@ class Randomness(TensorBase):
         limits = real("uniform", "low", low, dtype), real("uniform", "high", high, dtype)
         if not 0 <= high - low < math.inf:
             raise ValueError(f"uniform: needs finite low <= high, got {low} and {high}")
-        return cls._draw(
-            _uniform,
-            *limits,
-            device=device,
-            requires_grad=requires_grad,
-            shape=new_shape("uniform", shape),
-            dtype=_float_type("uniform", dtype),
-        )
+        static = {"shape": new_shape("uniform", shape), "dtype": _float_type("uniform", dtype)}
+        return cls._draw(_uniform, *limits, device=device, requires_grad=requires_grad, **static)
 
     @classmethod
     def rand(
@@ -139,14 +133,8 @@ class Randomness(TensorBase):
         moments = real("normal", "mean", mean, dtype), real("normal", "std", std, dtype)
         if not std >= 0:
             raise ValueError(f"normal: std cannot be negative, got {std}")
-        return cls._draw(
-            _normal,
-            *moments,
-            device=device,
-            requires_grad=requires_grad,
-            shape=new_shape("normal", shape),
-            dtype=_float_type("normal", dtype),
-        )
+        static = {"shape": new_shape("normal", shape), "dtype": _float_type("normal", dtype)}
+        return cls._draw(_normal, *moments, device=device, requires_grad=requires_grad, **static)
 
     @classmethod
     def randn(

@@ -12,35 +12,25 @@ from typing import Self
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.tensor.ops.alignment import float_dtype, total_dtype, wide_dtype, working
-from uopc.tensor.ops.arguments import (
-    Axes,
-    axes_in,
-    axis_or_dim,
-    optional_integer,
-    real,
-    some_axes,
-)
+from uopc.tensor.ops.arguments import Axes, axes_in, axis_or_dim, optional_integer, real, some_axes
 from uopc.tensor.ops.axes import positions, reduced, without
 from uopc.tensor.ops.base import Scalar, TensorBase
 from uopc.tensor.ops.functions import absolute
 
 _Axes = tuple[int, ...]
+_Rule = Callable[..., UOp]
 
 
 def _count(x: UOp, axes: _Axes) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def _accumulated(x: UOp, op: Ops, axes: _Axes) -> UOp:
-    return reduced(x.cast(wide_dtype(x.dtype)), op, axes).cast(total_dtype(x.dtype))
-
-
 def _sum(x: UOp, axes: _Axes) -> UOp:
-    return _accumulated(x, Ops.ADD, axes)
+    return reduced(x.cast(wide_dtype(x.dtype)), Ops.ADD, axes).cast(total_dtype(x.dtype))
 
 
 def _prod(x: UOp, axes: _Axes) -> UOp:
-    return _accumulated(x, Ops.MUL, axes)
+    return reduced(x.cast(wide_dtype(x.dtype)), Ops.MUL, axes).cast(total_dtype(x.dtype))
 
 
 def mean(x: UOp, axes: _Axes) -> UOp:
@@ -161,12 +151,7 @@ def _logsumexp(x: UOp, axes: _Axes) -> UOp:
 
 
 def _reduce(
-    x: UOp,
-    *numbers: UOp,
-    rule: Callable[..., UOp],
-    axes: _Axes | None,
-    keepdim: bool,
-    **settings: Hashable,
+    x: UOp, *numbers: UOp, rule: _Rule, axes: _Axes | None, keepdim: bool, **settings: Hashable
 ) -> UOp:
     axes = axes_in(rule.__name__.strip("_"), axes, x.shape)
     result = rule(x, axes, *numbers, **settings)
@@ -179,12 +164,7 @@ class Reductions(TensorBase):
     __slots__ = ()
 
     def _along(
-        self,
-        rule: Callable[..., UOp],
-        axis: Axes,
-        keepdim: bool,
-        *numbers: Scalar,
-        **settings: Hashable,
+        self, rule: _Rule, axis: Axes, keepdim: bool, *numbers: Scalar, **settings: Hashable
     ) -> Self:
         name = rule.__name__.strip("_")
         if isinstance(axis, TensorBase) and name in ("max", "min"):
