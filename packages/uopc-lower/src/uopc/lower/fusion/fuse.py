@@ -258,9 +258,9 @@ def _drawback(nests: list[Nest], edges: list[_Edge], rows: int, target: Target) 
         # Two contractions that fuse must both read their operands from further away.
         times = GROWTH // 2 if writer.contracts and reader.contracts else 1
         if any(nest.contracts and not _dominates(buffer, nest, times) for nest in (writer, reader)):
-            return "the value is too small a part of what the product reads and writes"
+            return "the value is too small a part of what the contraction reads and writes"
     if not all(_packs_well(nest, rows, target) for nest in nests if nest.contracts):
-        return "a product would pack its other operand too often"
+        return "a contraction would pack its other operand too often"
     return None
 
 

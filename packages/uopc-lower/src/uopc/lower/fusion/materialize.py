@@ -138,7 +138,7 @@ def _why_cut(
         if not uses[0].once and not _is_sampled(uses):
             return "it is a reduction that is read through a broadcast, a window or an index"
         if uses[0].moved and is_matmul_like(node) and _is_batched(node):
-            return "it is a batched product, which keeps its rows in order to fuse with its inputs"
+            return "it is a batched contraction, which keeps its rows to fuse with its inputs"
     is_full = any(body_nodes[x.consumer] > MAX_BODY_NODES or x.pads > _MAX_PADS for x in uses)
     if node.op in ELEMENTWISE and is_full:
         return "the loop that reads it is already as long as compiles quickly"
@@ -200,10 +200,10 @@ def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
     if any(use.within is not None and is_matmul_like(use.within) for use in repeated):
         padded = any(node.op in (Ops.PAD, Ops.INDEX) for node in nodes)
         if len(uses) > 1 or padded or work > _MAX_REPEATED or uses[0].repeats < _PACKED_REPEATS:
-            return "it is an operand of a product, which would compute it many times"
+            return "it is an operand of a contraction, which would compute it many times"
         return None
     if any(_is_vector_operand(value, use) for use in repeated):
-        return "it is the vector of a product, which would compute it for each row of the matrix"
+        return "it is the vector of a contraction, which would compute it for each matrix row"
     if repeated and work > (_MAX_REPEATED if loads else _MAX_REPEATED_MASK):
         return "it is read through a broadcast, and would be computed for every copy"
     if options.opt == 0 or not loads:
