@@ -138,10 +138,8 @@ def _with_flag(launch: Launch) -> list[Launch]:
     clear = ShapedKernel(sink(sink(UOp.buffer(0, dtypes.u32, 1).store(0))))
     check = CheckArg(f"an index is out of range in {c_name(launch.kernel.name)}", "index")
     places = [*launch.places, flag]  # FLAG_SLOT counts from the end.
-    return [
-        launch._replace(kernel=clear, places=[flag]),
-        launch._replace(places=places, check=check),
-    ]
+    clearing = launch._replace(kernel=clear, places=[flag])
+    return [clearing, launch._replace(places=places, check=check)]
 
 
 def _by_slot(leaves: list[tuple[UOp, _Declared]]) -> tuple[_Declared | None, ...]:

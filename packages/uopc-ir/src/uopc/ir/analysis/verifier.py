@@ -87,7 +87,9 @@ def _verify_program(root: UOp, stage: str) -> list[UOp]:
         params: dict[tuple[Ops, object], UOp] = {}
         for node in scopes:
             if stage == "shaped":
-                _check_shaped(node, root)
+                require_shaped(node, "verify")
+                if node.op is Ops.SINK and node is not root:
+                    raise UOpError("verify: in a shaped graph only the root may be a SINK")
             else:
                 _check_loop_node(node, stage, pure=body is not root)
             if node.op in (Ops.PARAM, Ops.BUFFER, Ops.ALLOC, Ops.VAR):
@@ -127,12 +129,6 @@ def require_shaped(node: UOp, who: str) -> None:
     if node.op in LOOP_OPS:
         raise UOpError(f"{who}: {node.op.name} belongs in a loop program, not a shaped graph")
     require_matrices(node, who)
-
-
-def _check_shaped(node: UOp, root: UOp) -> None:
-    require_shaped(node, "verify")
-    if node.op is Ops.SINK and node is not root:
-        raise UOpError("verify: in a shaped graph only the root may be a SINK")
 
 
 def _check_loop_node(node: UOp, stage: str, *, pure: bool) -> None:
@@ -178,9 +174,7 @@ def _check_ranges(root: UOp, scopes: Scopes) -> None:
 def _check_addresses(scopes: Scopes) -> None:
     """Refuse an ungated access that is out of range for certain."""
     for node, ranges in scopes.items():
-        ungated = (node.op is Ops.LOAD and len(node.src) == 1) or (
-            node.op is Ops.STORE and len(node.src) == 2
-        )
+        ungated = (node.op, len(node.src)) in ((Ops.LOAD, 1), (Ops.STORE, 2))
         if not ungated or (address := node.src[0]).op is not Ops.INDEX or address.shape:
             continue
         if any(loop.src[0].vmin < 1 for loop in ranges):

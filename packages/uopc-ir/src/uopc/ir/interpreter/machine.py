@@ -19,7 +19,7 @@ from uopc.ir.errors import UOpError
 from uopc.ir.interpreter import arrays
 from uopc.ir.interpreter.arithmetic import NUMPY_TYPES, Array, elementwise, narrow, widen
 from uopc.ir.interpreter.memory import Memory, scratch
-from uopc.ir.interpreter.order import Nest, Order
+from uopc.ir.interpreter.order import Order
 from uopc.ir.node import UOp
 from uopc.ir.ops import CHECK_ERRORS, ELEMENTWISE, THREAD_OPS, VIEWS, Ops
 
@@ -235,35 +235,23 @@ class _Machine:
         terms: list[Array] = []
         table = np.zeros(node.shape, kind) if node.op is Ops.STAGE else None
 
-        def collect() -> None:
-            if table is not None:
-                table[tuple(values[loop] for loop in node.src[1:])] = _array(values[item])
-            elif node.op is Ops.REDUCE:
-                terms.append(_array(values[item]))
+        def passes(depth: int) -> Task:
+            loop = nest.ranges[depth]
+            for counter in range(int(_array(values[loop.src[0]]))):
+                values[loop] = NUMPY_TYPES[loop.dtype](counter)
+                yield from self._run(nest.bodies[depth], scope, frame, values)
+                if depth + 1 < len(nest.ranges):
+                    yield passes(depth + 1)
+                elif table is not None:
+                    table[tuple(values[axis] for axis in node.src[1:])] = _array(values[item])
+                elif node.op is Ops.REDUCE:
+                    terms.append(_array(values[item]))
 
-        yield self._loop(nest, 0, collect, scope, frame, values)
+        yield passes(0)
         if node.op is not Ops.REDUCE:
             return table
         stacked = np.array(terms, kind).reshape(len(terms), *node.shape)
         return arrays.reduce(np.moveaxis(stacked, 0, -1), node.arg.op, 1, node.dtype)
-
-    def _loop(
-        self,
-        nest: Nest,
-        depth: int,
-        collect: Callable[[], None],
-        scope: _Scope,
-        frame: _Frame,
-        values: Values,
-    ) -> Task:
-        loop = nest.ranges[depth]
-        for counter in range(int(_array(values[loop.src[0]]))):
-            values[loop] = NUMPY_TYPES[loop.dtype](counter)
-            yield from self._run(nest.bodies[depth], scope, frame, values)
-            if depth + 1 < len(nest.ranges):
-                yield self._loop(nest, depth + 1, collect, scope, frame, values)
-            else:
-                collect()
 
     def _input(self, node: UOp, scope: _Scope, frame: _Frame) -> Any:
         if node.op is Ops.VAR:

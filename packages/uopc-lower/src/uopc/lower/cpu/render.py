@@ -64,13 +64,9 @@ def _thread_loops(order: Order) -> list[UOp]:
 
 def _stored(effect: UOp, order: Order) -> set[UOp]:
     """The memory that a STORE writes, or a loop and the loops within it."""
-    found, stack = set(), [effect]
-    while stack:
-        node = stack.pop()
-        if node.op is Ops.STORE:
-            found.add(memory_root(node))
-        stack += order.bodies.get(node, ())
-    return found
+    if effect.op is Ops.STORE:
+        return {memory_root(effect)}
+    return {memory for node in order.bodies.get(effect, ()) for memory in _stored(node, order)}
 
 
 class _CWriter(Writer):

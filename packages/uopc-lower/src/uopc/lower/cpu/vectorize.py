@@ -169,8 +169,8 @@ class _Lanes:
 
     def access(self, node: UOp, lane: UOp) -> UOp:
         lanes, memory, index = extent(lane), self.new[node.src[0].src[0]], node.src[0].src[1]
-        old_gate = gate_of(node)
-        gate = self.new.get(old_gate, TRUE)
+        given, is_load = gate_of(node), node.op is Ops.LOAD
+        gate = self.new.get(given, TRUE)
         gate = gate if (scalar := broadcast_scalar(gate)) is None else scalar
         base, offsets = self.split(index, lane) or (None, [])
         adjacent = offsets == list(range(lanes))
@@ -181,19 +181,15 @@ class _Lanes:
             address = address.index((base // lanes).node())
         elif adjacent:
             address = memory.index(base.node())
-        elif node.op is Ops.STORE:
-            if len(set(offsets)) < lanes:
-                raise UOpError(
-                    "lower: the lanes of a VECTOR range must store to different elements"
-                )
-            address = memory.index(_spelled_out(base, offsets))
+        elif not is_load and len(set(offsets)) < lanes:
+            raise UOpError("lower: the lanes of a VECTOR range must store to different elements")
         elif not any(offsets):
             return self.uniform_load(memory.index(base.node()), gate, lanes)
-        elif (near := self.near_load(memory, base, offsets, old_gate, lane)) is not None:
+        elif is_load and (near := self.near_load(memory, base, offsets, given, lane)) is not None:
             return near
         else:
             address = memory.index(_spelled_out(base, offsets))
-        if node.op is Ops.STORE:
+        if not is_load:
             return gated(address.store(self.operand(node.src[1], lanes)), gate)
         return gated(UOp(Ops.LOAD, (address,), lanes if adjacent else None), gate)
 

@@ -1,6 +1,6 @@
 """The elementary functions on f32, as branch-free IR of cheap vector operations.
 
-`FUNCTIONS[op](*operands, fma=...)` gives an expression of the operands' shape. It is within 3 ULP
+`FUNCTIONS[op](*operands, fma)` gives an expression of the operands' shape. It is within 3 ULP
 for every input, denormals included, and treats zeros, infinities and NaN as C does. Values of 64
 bits are never compared, because C compilers do that lane by lane on vectors of twice the machine's
 width. `benchmarks/ulp.py` measures the errors.
@@ -96,13 +96,13 @@ def _scale(y: UOp, bits: UOp) -> UOp:
     return y * _as_exponent(half) * _as_exponent(bits - half)
 
 
-def _exp(x: UOp, *, fma: bool) -> UOp:
+def _exp(x: UOp, fma: bool) -> UOp:
     """2 ** n * (1 + r * _EXP(r))."""
     bits, r = _split_by_ln2(_at_most(x.maximum(-254 * _LN2), 89.0), 254, fma)
     return _scale(_polynomial(r, (1.0, *_EXP), fma), bits)
 
 
-def _exp2(x: UOp, *, fma: bool) -> UOp:
+def _exp2(x: UOp, fma: bool) -> UOp:
     """2 ** n * (1 + r * _EXP2(r)), with x = n + r."""
     x = _at_most(x.maximum(-254.0), 128.0)
     rounded = x + (_ROUNDER + 254)
@@ -118,19 +118,19 @@ def _half_expm1(x: UOp, fma: bool) -> UOp:
     return _multiply_add(power, small, power - 0.5, fma)
 
 
-def _expm1(x: UOp, *, fma: bool) -> UOp:
+def _expm1(x: UOp, fma: bool) -> UOp:
     half = _half_expm1(_at_most(x.maximum(-20.0), 89.0), fma)
     return (_magnitude(x) < 2.0**-25).where(x, half + half)
 
 
-def _tanh(x: UOp, *, fma: bool) -> UOp:
+def _tanh(x: UOp, fma: bool) -> UOp:
     """h / (h + 1), with h = (e ** 2|x| - 1) / 2. From |x| = 10 on, that rounds to 1."""
     size = _at_most(_magnitude(x), 10.0)
     half = _half_expm1(size + size, fma)
     return _times_sign(half / (half + 1.0), x)
 
 
-def _sigmoid(x: UOp, *, fma: bool) -> UOp:
+def _sigmoid(x: UOp, fma: bool) -> UOp:
     """2 ** n / (2 ** n + e ** -r), with both sides scaled so that 2 ** n is never denormal.
 
     The lowest x makes the numerator exactly 0, as in `_scale`.
@@ -161,17 +161,17 @@ def _log_of_positive(x: UOp, fma: bool) -> UOp:
     return _multiply_add(e, _LN2, _multiply_add(_polynomial(f, _LOG, fma), f * f, f, fma), fma)
 
 
-def _log(x: UOp, *, fma: bool) -> UOp:
+def _log(x: UOp, fma: bool) -> UOp:
     return _with_log_limits(x, _log_of_positive(x, fma))
 
 
-def _log2(x: UOp, *, fma: bool) -> UOp:
+def _log2(x: UOp, fma: bool) -> UOp:
     """e + f + f * _LOG2(f)."""
     e, f = _split_exponent(x)
     return _with_log_limits(x, e + _multiply_add(_polynomial(f, _LOG2, fma), f, f, fma))
 
 
-def _log1p(x: UOp, *, fma: bool) -> UOp:
+def _log1p(x: UOp, fma: bool) -> UOp:
     """log(1 + x), corrected to first order for what rounding 1 + x lost."""
     total = x + 1.0
     y = _log_of_positive(total, fma) + (x - (total - 1.0)) / total
@@ -211,15 +211,15 @@ def _sine(size: UOp, phase: float) -> UOp:
     return (y.bitcast(u64) ^ (rounded.bitcast(u64) << 63)).bitcast(f64).cast(f32)
 
 
-def _sin(x: UOp, *, fma: bool) -> UOp:
+def _sin(x: UOp, fma: bool) -> UOp:
     return _times_sign(_sine(_magnitude(x), 0.0), x)
 
 
-def _cos(x: UOp, *, fma: bool) -> UOp:
+def _cos(x: UOp, fma: bool) -> UOp:
     return _sine(_magnitude(x), 0.5)
 
 
-def _erf(x: UOp, *, fma: bool) -> UOp:
+def _erf(x: UOp, fma: bool) -> UOp:
     """x + x * _ERF_NEAR(x ** 2) below 1, then 1 - 2 ** _ERF_FAR(x - 1), which is 1 by x = 4."""
     size = _at_most(_magnitude(x), 4.0)
     near = _multiply_add(_polynomial(size * size, _ERF_NEAR, fma), size, size, fma)
@@ -230,7 +230,7 @@ def _erf(x: UOp, *, fma: bool) -> UOp:
     return _times_sign((size < 1.0).where(near, far), x)
 
 
-def _floor(x: UOp, *, fma: bool) -> UOp:
+def _floor(x: UOp, fma: bool) -> UOp:
     """For f32 and f64. From `whole` on, every float is an integer."""
     integer, whole = (u32, 2.0**23) if x.dtype is f32 else (u64, 2.0**52)
     sign = x.bitcast(integer) & (1 << (8 * integer.itemsize - 1))
@@ -254,7 +254,7 @@ def _wide_exp2(x: UOp) -> UOp:
     return _polynomial(r, (1.0, *_EXP2_WIDE)) * (rounded.bitcast(u64) << 52).bitcast(f64)
 
 
-def _pow(x: UOp, y: UOp, *, fma: bool) -> UOp:
+def _pow(x: UOp, y: UOp, fma: bool) -> UOp:
     """2 ** (y log2 |x|) in f64, to about 30 bits, so a result that f32 can hold is exact."""
     size = _magnitude(x)
     ordinary = (size > 0.0) & (size < math.inf)

@@ -44,7 +44,7 @@ def _expanded(node: UOp, src: Sources, fma: bool) -> UOp:
     if op is Ops.BITCAST:
         return src[0].bitcast(_STORED_AS.get(dtype, dtype))
     if (given := node.src[0].dtype) in HALVES:
-        src = tuple([_function(f"widen_{given}", _widen, given, bits) for bits in src])
+        src = tuple([_function(f"widen_{given}", halves.widen, given, bits) for bits in src])
     if dtype not in HALVES:
         return _cast(src[0], dtype) if op is Ops.CAST else _arithmetic(UOp(op, src), fma)
     if op is Ops.FMA:
@@ -56,27 +56,19 @@ def _expanded(node: UOp, src: Sources, fma: bool) -> UOp:
 
 
 def _function(name: str, build: Callable[..., UOp], option: object, *operands: UOp) -> UOp:
-    """A CALL of `build(option, *operands)`."""
+    """A CALL of `build(*operands, option)`."""
     types = tuple([(operand.dtype, operand.shape) for operand in operands])
     return _body(build, option, types).call(*operands, name=name)
 
 
 @lru_cache(maxsize=256)
 def _body(build: Callable[..., UOp], option: object, types: tuple[tuple[DType, Shape], ...]) -> UOp:
-    return build(option, *[UOp.param(slot, *kind) for slot, kind in enumerate(types)])
+    return build(*[UOp.param(slot, *kind) for slot, kind in enumerate(types)], option)
 
 
-def _widen(dtype: DType, bits: UOp) -> UOp:
-    return halves.widen(bits, dtype)
-
-
-def _narrow(dtype: DType, x: UOp) -> UOp:
+def _narrow(x: UOp, dtype: DType) -> UOp:
     fits_f32 = x.dtype is dtypes.f32 or x.dtype.itemsize < 4
     return halves.narrow(x.cast(dtypes.f32) if fits_f32 else halves.round_to_odd(x), dtype)
-
-
-def _elementary(option: tuple[Ops, bool], *operands: UOp) -> UOp:
-    return FUNCTIONS[option[0]](*operands, fma=option[1])
 
 
 def _across_lanes(node: UOp, vector: UOp, fma: bool) -> UOp:
@@ -92,7 +84,7 @@ def _across_lanes(node: UOp, vector: UOp, fma: bool) -> UOp:
 def _arithmetic(node: UOp, fma: bool) -> UOp:
     op, dtype, x = node.op, node.dtype, node.src[0]
     if op in FUNCTIONS and (dtype is dtypes.f32 or op is Ops.FLOOR):
-        return _function(op.name.lower(), _elementary, (op, fma), *node.src)
+        return _function(op.name.lower(), FUNCTIONS[op], fma, *node.src)
     if op is Ops.SIGMOID:
         small = (x < 0).where(x, -x).apply(Ops.EXP)
         return (x < 0).where(small, 1) / (small + 1)
@@ -127,12 +119,12 @@ def _unsigned(x: UOp) -> UOp:
     return x.bitcast(DTYPES[f"u{8 * x.dtype.itemsize}"])
 
 
-def _any_division(op: Ops, x: UOp, divisor: UOp) -> UOp:
+def _any_division(x: UOp, divisor: UOp, op: Ops) -> UOp:
     if x.dtype.min == 0:
         return divisor.ne(0).where(x.apply(op, divisor.maximum(1)), 0)
     top, bottom = (_unsigned((value < 0).where(-value, value)) for value in (x, divisor))
     size = (top // bottom.maximum(1)).bitcast(x.dtype)
-    inexact = (size * _unsigned(bottom).bitcast(x.dtype)).ne(top.bitcast(x.dtype))
+    inexact = (size * bottom.bitcast(x.dtype)).ne(top.bitcast(x.dtype))
     quotient = (x < 0).ne(divisor < 0).where(-size - inexact.cast(x.dtype), size)
     return divisor.ne(0).where(quotient if op is Ops.FLOORDIV else x - quotient * divisor, 0)
 
@@ -145,7 +137,7 @@ def _cast(x: UOp, dtype: DType) -> UOp:
     return x.cast(dtype)
 
 
-def _saturate(dtype: DType, x: UOp) -> UOp:
+def _saturate(x: UOp, dtype: DType) -> UOp:
     limit = math.ldexp(1, int(dtype.max).bit_length())
     inside = (x > dtype.min) & (x < limit)
     beyond = (x > 0).where(dtype.max, (x < 0).where(dtype.min, UOp.const(0, dtype).expand(x.shape)))

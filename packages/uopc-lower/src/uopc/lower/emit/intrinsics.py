@@ -34,8 +34,8 @@ _SHUFFLE: Final = """\
 #endif"""
 
 
-def integer(itemsize: int, *, signed: bool = True) -> DType:
-    return DTYPES[f"{'i' if signed else 'u'}{8 * itemsize}"]
+def integer(itemsize: int) -> DType:
+    return DTYPES[f"i{8 * itemsize}"]
 
 
 class Intrinsics:
@@ -66,11 +66,12 @@ class Intrinsics:
         self.declarations[f"{self.inline} {result} {name}({parameters}) {{\n{body}}}"] = None
         return name
 
-    def _x86(self, dtype: DType, lanes: int) -> tuple[str, int] | None:
-        """The suffix and the bits of the x86 instructions for a vector of floats, if it has any."""
+    def _x86(self, dtype: DType, lanes: int) -> str | None:
+        """The suffix of the x86 builtins for a vector of floats, such as "ps256", if it has any."""
         nbytes = dtype.itemsize * lanes
         if dtype.is_float and 16 <= nbytes <= _X86_BYTES.get(self.target.isa, 0):
-            return ("ps" if dtype is dtypes.f32 else "pd"), 8 * nbytes
+            kind = "ps" if dtype is dtypes.f32 else "pd"
+            return kind if nbytes == 16 else f"{kind}{8 * nbytes}"
         return None
 
     def _by_lane(self, vector: str, lanes: int, element: str) -> list[str]:
@@ -138,9 +139,9 @@ class Intrinsics:
         if not lanes:
             body = [f"return a {sign} b ? a : b;"]
         elif x86 := self._x86(dtype, lanes):
-            builtin = f"__builtin_ia32_{short}{x86[0]}{x86[1] if x86[1] > 128 else ''}"
+            builtin = f"__builtin_ia32_{short}{x86}"
             body = [f"return {builtin}(a, b);"]
-            if x86[1] == 512:
+            if x86.endswith("512"):
                 masked = f"return {builtin}_mask(a, b, a, -1, 4);"
                 body = _per_compiler(f"return {builtin}(a, b, 4);", masked)
         else:
@@ -167,10 +168,10 @@ class Intrinsics:
         nbytes = dtype.itemsize * lanes
         if x86 and (function == "sqrt" or (function == "fma" and self.target.fma)):
             stem = "sqrt" if function == "sqrt" else "vfmadd"
-            builtin = f"__builtin_ia32_{stem}{x86[0]}{x86[1] if x86[1] > 128 else ''}"
+            builtin = f"__builtin_ia32_{stem}{x86}"
             given = ", ".join(names)
             masked = f"return {builtin}_mask({'a, a' if function == 'sqrt' else given}, -1, 4);"
-            fast = masked if x86[1] == 512 else f"return {builtin}({given});"
+            fast = masked if x86.endswith("512") else f"return {builtin}({given});"
             body = _per_compiler(" ".join(body), fast)
         elif self.target.isa == "neon" and function in ("fma", "sqrt") and nbytes == 16:
             mode = "v4sf" if dtype is dtypes.f32 else "v2df"
@@ -221,9 +222,8 @@ class Intrinsics:
             else:
                 write = f"maskstoreps{bits}({place}, mask, ({floats})x)"
                 read = f"maskloadps{bits}({place}, mask)"
-            body = [
-                f"__builtin_ia32_{write};" if store else f"return ({vector})__builtin_ia32_{read};"
-            ]
+            call = f"__builtin_ia32_{write if store else read};"
+            body = [call if store else f"return ({vector}){call}"]
         if store:
             parameters = f"{element} *p, long long at, {vector} x, {mask} mask"
             return self.define("void", f"store_where_{vector}", parameters, *body)

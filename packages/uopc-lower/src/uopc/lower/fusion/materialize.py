@@ -108,7 +108,8 @@ def _through(node: UOp, source: UOp, use: Use) -> Use:
     if is_reduction(node):
         inside = Use(use.consumer, use.repeats, within=node, fraction=use.fraction)
         return inside._replace(whole=False, once=False)
-    moved = use.moved or (node.op is Ops.PERMUTE and _moves_rows(node, source))
+    moves_rows = node.op is Ops.PERMUTE and leading_rows(node) < size(source) // source.shape[-1]
+    moved = use.moved or moves_rows
     copies = 1 if node.op is Ops.PAD else max(size(node) / size(source), 1)
     whole = use.whole and node.op in REARRANGEMENTS
     once = use.once and (node.op in REARRANGEMENTS or node.op in (Ops.SHRINK, Ops.FLIP))
@@ -120,10 +121,6 @@ def _through(node: UOp, source: UOp, use: Use) -> Use:
 def _is_sampled(uses: list[Use]) -> bool:
     """Whether a gather or a stride reads so little of a value that storing it is waste."""
     return len(uses) == 1 and uses[0].fraction <= _SAMPLED
-
-
-def _moves_rows(node: UOp, source: UOp) -> bool:
-    return leading_rows(node) < size(source) // source.shape[-1]
 
 
 def _why_cut(

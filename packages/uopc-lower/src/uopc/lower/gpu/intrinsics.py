@@ -86,14 +86,13 @@ class CUDAIntrinsics(Intrinsics):
         """c + a @ b for "f16" or "bf16", on the fragments that a warp's threads hold."""
         a, b, c = self.type(dtypes.u16, 8), self.type(dtypes.u16, 4), self.type(dtypes.f32, 4)
         totals = ", ".join(f'"+f"(c.word[{at}])' for at in range(4))
-        factors = [
-            f'"r"({x}.word[{at}])' for x, words in (("a", 4), ("b", 2)) for at in range(words)
-        ]
+        words = [*[f"a.word[{at}]" for at in range(4)], "b.word[0]", "b.word[1]"]
+        factors = ", ".join(f'"r"({word})' for word in words)
         body = (
             f'asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32 "',
             '             "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"',
             f"             : {totals}",
-            f"             : {', '.join(factors)});",
+            f"             : {factors});",
             "return c;",
         )
         return self.define(c, f"mma_{half}", f"{a} a, {b} b, {c} c", *body)

@@ -116,9 +116,8 @@ def _group(nest: LoopNest, team: Team, results: Span) -> _Group:
     if team.room < THREADS * reduction.dtype.itemsize + ACCESS_BYTES:
         most = size
     least_terms = lanes if along_rows else _MIN_TERMS_PER_THREAD
+    most = min(most, summed.size // (2 * least_terms) + 1)
     while size < most and size * results.size < _capacity(team):
-        if 2 * size * least_terms > summed.size:
-            break
         size *= 2
     return _Group(summed, size, 1 if along_rows else THREADS // size, lanes)
 

@@ -60,15 +60,13 @@ class Team:
     def shared(self, dtype: DType, size: int, *anew: Linear) -> UOp:
         """Memory for the block, filled anew in each pass of some counters."""
         self.room -= size * dtype.itemsize + ACCESS_BYTES
-        return self._memory(dtype, size, AddrSpace.SHARED, anew)
+        memory = UOp.alloc(next(self._slots), dtype, size, AddrSpace.SHARED)
+        return memory.after(*ranges(self.block or ZERO, *anew))
 
     def registers(self, dtype: DType, size: int, *anew: Linear) -> UOp:
         """Memory for each thread, likewise."""
-        return self._memory(dtype, size, AddrSpace.LOCAL, (self.thread, *anew))
-
-    def _memory(self, dtype: DType, size: int, space: AddrSpace, anew: Sequence[Linear]) -> UOp:
-        memory = UOp.alloc(next(self._slots), dtype, size, space)
-        return memory.after(*ranges(self.block or ZERO, *anew))
+        memory = UOp.alloc(next(self._slots), dtype, size)
+        return memory.after(*ranges(self.block or ZERO, self.thread, *anew))
 
     def finished(self, effect: UOp, chunks: Sequence[Linear], *, uses_shared: bool) -> UOp:
         """The effect for all its chunks. One may not overwrite what the one before still reads."""

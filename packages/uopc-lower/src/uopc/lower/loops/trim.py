@@ -27,7 +27,7 @@ from uopc.lower.loops.indices import (
     least,
 )
 from uopc.lower.loops.nests import LoopNest
-from uopc.lower.loops.rebind import rebind
+from uopc.lower.loops.rebind import rebind, rebound
 from uopc.lower.passes import Sources
 
 # Shorter rows lose more to the extra loops than they gain.
@@ -74,7 +74,7 @@ def _visible(nest: LoopNest) -> Linear | None:
         # One comparison may hide the rest, as in `a & b`, or it may take all, as in `a | b`.
         for masks in [*[[mask] for mask in edges], list(edges)] if edges else ():
             known = {mask: edges[mask][1] for mask in masks}
-            if _is(rebind(value.toposort(), known)[value], _HIDDEN):
+            if _is(rebound(value, known), _HIDDEN):
                 return functools.reduce(greatest, [edges[mask][0] for mask in masks])
     return None
 
@@ -267,13 +267,11 @@ def _hidden_values(nodes: list[UOp], weights: Iterable[UOp]) -> _Hidden:
             # This is NaN if the maximum is -inf or NaN, but then so is all the rest of its softmax.
             if _is(src[1].src[1], -1) and src[1].src[0].op is Ops.LOAD:
                 hidden[node] = _HIDDEN
+        elif op is Ops.WHERE:
+            if 0 in kinds[1:] and all(_is(x, 0) or hidden.get(x) == 0 for x in src[1:]):
+                hidden[node] = 0.0
         elif (
             (op in (Ops.EXP, Ops.EXP2) and kinds[0] == _HIDDEN)
-            or (
-                op is Ops.WHERE
-                and 0 in kinds[1:]
-                and all(_is(x, 0) or hidden.get(x) == 0 for x in src[1:])
-            )
             or (op is Ops.MUL and 0 in kinds)
             or (op in (Ops.DIV, Ops.CAST) and kinds[0] == 0)
         ):

@@ -24,8 +24,7 @@ class CPUDevice(BaseDevice):
         if options.threads is not None and options.threads < 1:
             raise ValueError(f"CPUDevice: threads must be at least 1, not {options.threads}")
         self._options = options
-        self._disk = DiskCache(options.cache, "cpu-v1")
-        super().__init__(self._disk)
+        super().__init__(DiskCache(options.cache, "cpu-v1"))
         self._ready: tuple[Target, Loader] | None = None
 
     @property

@@ -5,6 +5,7 @@ Nothing here runs a program or fails: a fact that cannot be read gets a modest d
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 import os
@@ -36,14 +37,11 @@ def _numbers(path: Path) -> dict[str, int]:
 def processor() -> tuple[str, frozenset[str]]:
     """The processor's model, and its features (none if the system does not list them)."""
     fields = {}
-    try:
-        with (PROC / "cpuinfo").open(errors="replace") as file:
-            # Only the first core is read, since the kernel takes its time over each.
-            for line in iter(lambda: file.readline().strip(), ""):
-                name, _, value = line.partition(":")
-                fields[name.strip()] = value.strip()
-    except OSError:
-        pass
+    with contextlib.suppress(OSError), (PROC / "cpuinfo").open(errors="replace") as file:
+        # Only the first core is read, since the kernel takes its time over each.
+        for line in iter(lambda: file.readline().strip(), ""):
+            name, _, value = line.partition(":")
+            fields[name.strip()] = value.strip()
     system = os.uname()
     # A home folder may be shared by unlike machines, so an unknown model is named by its host.
     model = [fields[name] for name in MODEL_FIELDS if name in fields] or [system.nodename]

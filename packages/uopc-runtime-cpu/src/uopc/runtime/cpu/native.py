@@ -49,7 +49,7 @@ libc: Any = ffi.dlopen(None)
 
 # Looked up now: a first use goes through dlsym, which clears the message that dlerror would give,
 # and takes a lock of cffi's, which a finalizer or a forked child could find held.
-_dlopen, _dlsym, _dlclose, _dlerror = libc.dlopen, libc.dlsym, libc.dlclose, libc.dlerror
+_dlopen, _dlsym, close_library, _dlerror = libc.dlopen, libc.dlsym, libc.dlclose, libc.dlerror
 _fegetenv, _fesetenv = libc.fegetenv, libc.fesetenv
 posix_memalign, free = libc.posix_memalign, libc.free
 
@@ -97,7 +97,3 @@ def find_symbol(handle: Any, symbol: str) -> Any:
     if address := _dlsym(handle, symbol.encode()):
         return address
     raise CompileError(f"compiled code does not export {symbol}; check its source and CFLAGS")
-
-
-def close_library(handle: Any) -> None:
-    _dlclose(handle)

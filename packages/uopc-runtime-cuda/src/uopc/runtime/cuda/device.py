@@ -27,8 +27,7 @@ class CUDADevice(BaseDevice):
 
     def __init__(self, options: DeviceOptions = DeviceOptions()) -> None:
         self._pool = _opened.get("pool") or _opened.setdefault("pool", Pool(Driver()))
-        self._disk = DiskCache(options.cache, "cuda-v1")
-        super().__init__(self._disk)
+        super().__init__(DiskCache(options.cache, "cuda-v1"))
         self._functions = weakref.WeakValueDictionary[tuple[str, int], Function]()
 
     @property

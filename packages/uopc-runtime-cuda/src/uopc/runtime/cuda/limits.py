@@ -10,7 +10,6 @@ from uopc.ir.abi.runtime import require_loadable
 MAX_BLOCKS: Final = (1 << 31) - 1
 MAX_BLOCK_THREADS: Final = 1024
 MAX_THREAD_BYTES: Final = 512 << 10
-MAX_ARGUMENTS: Final = 32764 // 8
 
 
 def require_launchable(program: Program, target: Target) -> None:
@@ -22,7 +21,7 @@ def require_launchable(program: Program, target: Target) -> None:
             ("threads in a block", kernel.block_threads, 1, MAX_BLOCK_THREADS),
             ("bytes of shared memory", kernel.shared_bytes, 0, target.shared_bytes),
             ("bytes for each thread", kernel.scratch_bytes, 0, MAX_THREAD_BYTES),
-            ("arguments", len(kernel.arguments), 0, MAX_ARGUMENTS),
+            ("arguments", len(kernel.arguments), 0, target.max_arguments),
         ):
             if not least <= value <= most:
                 raise CompileError(

@@ -17,15 +17,15 @@ class BaseDevice(Device):
     """A device that remembers in `cache`. A subclass adds `target`, `allocate` and `load`."""
 
     def __init__(self, cache: DiskCache) -> None:
-        self._remembered = cache
+        self._disk = cache
 
     def recall(self, name: str) -> bytes | None:
         """What any process gave to `remember` under this name, if the cache still has it."""
-        return self._remembered.get(_entry(name))
+        return self._disk.get(_entry(name))
 
     def remember(self, name: str, data: bytes) -> None:
         """Keep bytes in the disk cache, if it can be written, under a hexadecimal digest."""
-        self._remembered.put(_entry(name), data)
+        self._disk.put(_entry(name), data)
 
     def run(
         self, program: Program, *arrays: object, scalars: Sequence[Number] = ()

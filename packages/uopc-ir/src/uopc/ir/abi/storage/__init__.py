@@ -3,11 +3,4 @@
 from uopc.ir.abi.storage.disk import DiskCache, cache_entries, cache_root, digest, make_cache_folder
 from uopc.ir.abi.storage.files import replacing
 
-__all__ = [
-    "DiskCache",
-    "cache_entries",
-    "cache_root",
-    "digest",
-    "make_cache_folder",
-    "replacing",
-]
+__all__ = ["DiskCache", "cache_entries", "cache_root", "digest", "make_cache_folder", "replacing"]

@@ -6,9 +6,9 @@ import importlib
 import os
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from uopc.ir.abi import (
     Argument,
@@ -35,8 +35,6 @@ H100: Final = Target(isa="sm_90", fma=True, threads=132, shared_bytes=227 << 10)
 # The sanitizer's calls are wanted, and its library is not: see dialect.h.
 _FLAGS: Final = ("-O1", "-fsanitize=thread", "-nostdlib", "-lgcc", "-w")
 _REPORT: Final = struct.Struct("8sq240s")  # As in interface.h.
-
-_Result = TypeVar("_Result")
 
 
 class _Engine:
@@ -148,7 +146,7 @@ class _Simulation:
         scalars: Sequence[Number] = (),
         finished: bytearray | None = None,
     ) -> None:
-        self._call(self._on_cpu.run, inputs, outputs, scalars, finished)
+        self.profile(inputs, outputs, scalars, finished)
 
     def profile(
         self,
@@ -157,22 +155,12 @@ class _Simulation:
         scalars: Sequence[Number] = (),
         finished: bytearray | None = None,
     ) -> list[float]:
-        return self._call(self._on_cpu.profile, inputs, outputs, scalars, finished)
-
-    def _call(
-        self,
-        function: Callable[..., _Result],
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        scalars: Sequence[Number],
-        finished: bytearray | None,
-    ) -> _Result:
         count = len(self._program.inputs)
         given: list[Any] = [*inputs[:count], *[None] * (count - len(inputs)), self._cells]
         with _ENGINE.lock:
             self._cells.write(memoryview(self._table))
             try:
-                return function(given, outputs, scalars, finished)
+                return self._on_cpu.profile(given, outputs, scalars, finished)
             finally:  # After a fault, a failed check means nothing.
                 self._cells.read(memoryview(table := bytearray(len(self._table))))
                 _, failed, message = _REPORT.unpack_from(table)
