@@ -21,6 +21,7 @@ import numpy as np
 from uopc.tensor.jit import trust
 from uopc.tensor.jit.trust import MISSING, UnprovenError, is_plain
 from uopc.tensor.lazy.handle import Handle
+from uopc.tensor.tensor import Tensor
 
 # A line costs some tens of nanoseconds. At this many, a check takes seconds to compile.
 MAX_PLACES: Final = 100_000
@@ -140,19 +141,12 @@ class Guards:
         if expression:
             self._line(expression, failure.format(self.path(owner)))
 
-    def require_of_all(
-        self, owners: Sequence[object], template: str, failure: str, key: object
-    ) -> None:
-        """The same of a tuple of objects. One loop over them is quicker than a line for each."""
-        if owners:
-            names = "".join(f"{self._places[id(owner)].variable}, " for owner in owners)
-            self._line(template.format(f"({names})", self._constant(key)), failure)
-
     def compiled(self, wanted: Sequence[object], *call: Any) -> Check:
         """The check, once the call has ended. Each place must still hold the very same object."""
-        for variables in self._distinct.values():
+        for kind, variables in self._distinct.items():
             if len(variables) > 1:
-                test = f"len({{*map(id, ({', '.join(variables)}))}}) == {len(variables)}"
+                keys = variables if kind is Tensor else [f"id({each})" for each in variables]
+                test = f"len({{{', '.join(keys)}}}) == {len(keys)}"
                 self._line(test, "two objects that it uses are now one")
         found = ", ".join(self._places[id(value)].variable for value in wanted)
         source = ["def check(function, args, kwargs, everything=None):", " try:", *self._lines]

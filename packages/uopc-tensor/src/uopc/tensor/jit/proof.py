@@ -56,7 +56,6 @@ class Proof:
             raise UnprovenError("it leaves a mode or a setting changed")
         for cell in trace.cells.values():
             self._guard(cell)
-        self._guard_roles(list(trace.cells.values()))
         try:
             template = self._template(returned)
         except RecursionError:
@@ -86,26 +85,16 @@ class Proof:
                 raise UnprovenError(f"it finds a tensor of {tensor._value.kind} by an unseen way")
             guards.pin_weakly(tensor, f"of {tensor._value.kind} that it uses")
         self._wanted.append(tensor)
+        role, change = "{0}._value.role == " + str(cell.entry.role), "requires_grad or is_leaf"
+        if cell.is_written and not viewed(tensor):  # Setting its items would now be an error.
+            role, change = role + " and not ({0}._bases and {1}({0}))", change + ", or is a view"
+        guards.require(tensor, role, "the tensor {} has changed in " + change, viewed)
         if cell.gradient_read and tensor._grad is None:
             guards.require(tensor, "{0}._grad is None", "the tensor {} now has a gradient")
         elif cell.gradient_read:
             guards.read(tensor, "{0}._grad", ".grad")
         if cell.sets_gradient and (gradient := cell.shadow._grad) is not None:
             self._require_simple(gradient, "gives a parameter a gradient")
-
-    def _guard_roles(self, cells: list[Cell]) -> None:
-        self._guards.require_of_all(
-            [cell.real for cell in cells],
-            "[tensor._value.role for tensor in {0}] == {1}",
-            "a tensor that it uses has changed in requires_grad or is_leaf",
-            [cell.entry.role for cell in cells],
-        )
-        self._guards.require_of_all(
-            [cell.real for cell in cells if cell.is_written and not viewed(cell.real)],
-            "not [tensor for tensor in {0} if tensor._bases and {1}(tensor)]",
-            "a tensor that it changes is now a view",
-            viewed,
-        )
 
     def _require_simple(self, tensor: Handle, what: str) -> None:
         """A replay makes its tensors from their elements and their histories alone."""

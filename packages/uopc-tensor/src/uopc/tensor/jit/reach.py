@@ -181,7 +181,7 @@ class Reach:
             scope = self._scopes[id(cls)] = vars(cls)
             self.guards.pin(cls, cls.__name__)
             self.guards.pin(scope, cls.__name__)
-            names = "len({0})" if cls is Tensor else "tuple({0})"
+            names = "len({0})" if trust.is_own(trust.module_of(cls)) else "tuple({0})"
             self.guards.keep(scope, names, "the list of {}'s attributes")
             if not trust.is_own(trust.module_of(cls)):
                 self.guards.keep(cls, "{0}.__mro__", "the list of {}'s bases")
@@ -233,7 +233,8 @@ class Reach:
         if base is dict:
             self.guards.keep(owner, "tuple({0})", "the list of {}'s keys")
         else:
-            self.guards.keep(owner, base.__name__ + ".__len__({0})", "the length of {}")
+            length = "len({0})" if type(owner) is base else base.__name__ + ".__len__({0})"
+            self.guards.keep(owner, length, "the length of {}")
         is_exact = type(owner).__getitem__ is base.__getitem__
         exact = "{0}[{1}]" if is_exact else base.__name__ + ".__getitem__({0}, {1})"
         keys = owner if base is dict else range(base.__len__(owner))

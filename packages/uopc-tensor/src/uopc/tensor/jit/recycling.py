@@ -5,6 +5,7 @@ While nothing else refers to a value or a gradient, nobody can tell it from a ne
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from typing import Any, Final
 
@@ -15,6 +16,7 @@ from uopc.tensor.plans.cache import Plan
 # State that a plan cannot update in place alternates between two buffers, if it is this small.
 # Beyond it, allocating costs little beside the kernel, and a spare would hold much memory.
 _SPARE_BYTES: Final = 16 << 10
+_STATE: Final = operator.attrgetter("kind", "role", "expired")
 
 
 class Recycler:
@@ -74,7 +76,7 @@ class Recycler:
             values = [gradient._value for gradient in gradients]
         except AttributeError:
             return None
-        if [(value.kind, value.role, value.expired) for value in values] != self._states:
+        if list(map(_STATE, values)) != self._states:
             return None
         held = [handles[slot]._value for slot in self._written] + values
         held += gradients + [held[position].data for position in self._reused]
@@ -85,7 +87,7 @@ class Recycler:
         row = inputs + [value.data for value in held[start : start + len(self._graded)]]
         row += self._spares
         row += map(self._plan._device.allocate, self._sizes)
-        outputs = [row[column] for column in self._columns]
+        outputs = list(map(row.__getitem__, self._columns))
         changes: list[tuple[object, str, object]] = []
         if self._moved:
             changes = [(held[position], "data", outputs[place]) for position, place in self._moved]

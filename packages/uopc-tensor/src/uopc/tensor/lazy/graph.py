@@ -36,17 +36,17 @@ class Graph:
     def add(self, roots: Iterable[Value], *, stop_at_parameters: bool = False) -> None:
         """Add roots. With `stop_at_parameters`, one that is yet to be initialized is an input."""
         order, positions, entries = self.order, self.positions, self.entries
-        roots = list(roots)
+        roots, position_of = list(roots), positions.__getitem__
         wanted = set(map(id, roots))
         stack: list[tuple[Value | None, Iterator[Value]]] = [(None, iter(roots))]
         while stack:
             value, pending = stack[-1]
             for source in pending:
-                if id(source) in positions:
+                if (key := id(source)) in positions:
                     continue
                 is_input = source.data is not None or source.step is None
                 if source.role == LEAF and stop_at_parameters and source.step is not ASSIGN:
-                    is_input = is_input or id(source) not in wanted
+                    is_input = is_input or key not in wanted
                 if not is_input:
                     stack.append((source, iter(source.sources)))
                     break
@@ -54,13 +54,13 @@ class Graph:
                     self.inputs.append(len(order))
                 else:
                     self.numbers.append(source.data)
-                positions[id(source)] = len(order)
+                positions[key] = len(order)
                 order.append(source)
                 entries.append(source.kind)
             else:
                 stack.pop()
                 if value is not None:
-                    entries.append((value.step, *[positions[id(each)] for each in value.sources]))
+                    entries.append((value.step, *map(position_of, map(id, value.sources))))
                     positions[id(value)] = len(order)
                     order.append(value)
                     self.companions += value.companions

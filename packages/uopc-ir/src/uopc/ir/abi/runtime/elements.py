@@ -50,7 +50,7 @@ class ScalarPacker:
     def pack(self, values: Sequence[Number]) -> bytes:
         if self._direct:
             try:
-                return self._pack(*[values[slot] for slot in self._dtypes])
+                return self._pack(*map(values.__getitem__, self._dtypes))
             except (IndexError, OverflowError, struct.error):
                 pass
         if len(values) <= max(self._dtypes):
