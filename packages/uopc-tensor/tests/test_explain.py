@@ -16,7 +16,7 @@ from uopc.lower import Options, lower
 from uopc.lower.explain.decisions import account
 from uopc.tensor import Tensor, custom_kernel, explain, jit, plan, settings
 from uopc.tensor.context import hooks
-from uopc.tensor.devices.registry import installed_devices, open_device
+from uopc.tensor.devices.registry import open_device
 from uopc.tensor.plans import cache
 
 
@@ -167,7 +167,6 @@ def test_the_schedule_that_a_search_chose_is_shown(facts, monkeypatch, tmp_path)
         assert searched["codes"][0][part] != default["codes"][0][part]
 
 
-@pytest.mark.skipif("cuda-sim" not in installed_devices(), reason="needs uopc-runtime-cuda")
 def test_a_gpu_plan_is_explained(facts):
     (found,) = facts(lambda x: x.sum(1), ones(4, 300, device="cuda-sim"))
     assert "__global__" in found["codes"][0]["source"] and "threads" in found["codes"][0]["loops"]

@@ -10,7 +10,6 @@ import pytest
 from uopc import nn
 from uopc.ir import Ops
 from uopc.tensor import Tensor, dtypes, jit, plan, settings
-from uopc.tensor.devices.registry import installed_devices
 
 onnx = pytest.importorskip("onnx")
 
@@ -225,8 +224,6 @@ def test_halves_are_rounded_before_they_are_made_whole(step):
 
 @pytest.mark.parametrize(("device", "expected"), [("cpu", 1), ("cuda-sim", 0)])
 def test_only_a_gpu_rounds_the_operands_of_a_product(device, expected):
-    if device not in installed_devices():
-        pytest.skip("needs uopc-runtime-cuda")
     text = "(float16[1, 2] x) => (float16[1, 1] y) { s = Add(x, b) y = MatMul(s, w) }"
     with settings(device=device):
         model = load(parsed(text, b=np.float16([1, 0]), w=np.float16([[1], [-1]])))

@@ -8,7 +8,6 @@ import pytest
 from uopc import nn
 from uopc.tensor import Tensor, no_grad
 
-pytest.importorskip("uopc.runtime.cuda")
 FAR = "cuda-sim"
 
 

@@ -11,7 +11,6 @@ import pytest
 
 from uopc import nn
 from uopc.tensor import Tensor, dtypes, settings
-from uopc.tensor.devices.registry import installed_devices
 from uopc.tensor.weights import file_format
 
 library = pytest.importorskip("safetensors.numpy")
@@ -28,7 +27,7 @@ def path(tmp_path):
     return tmp_path / "saved.safetensors"
 
 
-@pytest.mark.parametrize("device", sorted({"cpu", "cuda-sim"} & set(installed_devices())))
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
 def test_every_dtype_and_shape_survives_a_file(path, device):
     kinds = [kind for name, kind in vars(dtypes).items() if name[0] not in "_v"]
     odd = [-0.0, 1.5, np.inf, np.nan]
