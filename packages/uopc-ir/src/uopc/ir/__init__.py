@@ -27,6 +27,7 @@ from uopc.ir.ops import (
 from uopc.ir.rewrite.calls import inline_calls
 from uopc.ir.rewrite.engine import PatternMatcher, graph_rewrite
 from uopc.ir.rewrite.pattern import UPat
+from uopc.ir.sizes import Dim
 from uopc.ir.text.graphviz import to_dot
 from uopc.ir.text.parser import parse
 from uopc.ir.text.printer import to_uir
@@ -44,6 +45,7 @@ __all__ = [
     "AxisType",
     "CallArg",
     "DType",
+    "Dim",
     "Number",
     "Ops",
     "ParamArg",

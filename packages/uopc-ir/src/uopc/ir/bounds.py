@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from uopc.ir.dtype import dtypes
 from uopc.ir.ops import ELEMENTWISE, VIEWS, Ops
+from uopc.ir.sizes import capacity
 
 if TYPE_CHECKING:
     from uopc.ir.node import UOp
@@ -60,7 +61,9 @@ def _leaf(node: UOp) -> Interval | None:
         return node.arg, node.arg
     if node.op is Ops.VAR:
         return node.arg.low, node.arg.high
-    return (0, node.arg.size - 1) if node.op is Ops.ARANGE else None
+    if node.op is Ops.DIM:
+        return node.arg.low, node.arg.capacity
+    return (0, capacity(node.arg.size) - 1) if node.op is Ops.ARANGE else None
 
 
 def _derived(node: UOp, sources: list[Interval]) -> Interval | None:

@@ -2,6 +2,9 @@
 
 They run once, when a node is first built, and raise `UOpError` for a malformed one. A rule also
 returns the argument in its one canonical form, so that equal nodes are found equal.
+
+Sizes that must be equal must be the same formula. A size that only must not be negative passes if
+it might not be, and `size_conditions` lists it for the run to check.
 """
 
 from __future__ import annotations
@@ -32,6 +35,7 @@ from uopc.ir.ops import (
     VarArg,
     WindowArg,
 )
+from uopc.ir.sizes import Dim, Size, capacity, exact_quotient
 
 if TYPE_CHECKING:
     from uopc.ir.node import UOp
@@ -104,13 +108,21 @@ def _integer(op: Ops, value: Any, least: float = 0) -> int:
     return number
 
 
-def _integers(op: Ops, values: Any) -> tuple[int, ...]:
+def _size(op: Ops, value: Any) -> Size:
+    if type(value) is not Dim:
+        return _integer(op, value)
+    if value.capacity < 0:
+        raise _error(op, f"{value} is out of range")
+    return value
+
+
+def _integers(op: Ops, values: Any, each: Callable[[Ops, Any], Size] = _integer) -> Any:
     if not isinstance(values, tuple):
         raise _error(op, f"expected a tuple of integers, got {values!r}")
     plain = type(values) is tuple
     for value in values:
         plain = plain and type(value) is int and 0 <= value < 1 << 64
-    return values if plain else tuple([_integer(op, value) for value in values])
+    return values if plain else tuple([each(op, value) for value in values])
 
 
 def _dtype(op: Ops, dtype: object) -> DType:
@@ -140,12 +152,20 @@ def _var(op: Ops, src: Sources, arg: Any) -> Inferred:
     return dtype, (), None, VarArg(_text(op, name), low, high, dtype)
 
 
+@_rule(Ops.DIM)
+def _dim(op: Ops, src: Sources, arg: Any) -> Inferred:
+    _values(op, src, 0, 0)
+    if type(arg) is not Dim:
+        raise _error(op, f"the argument must be a Dim, got {arg!r}")
+    return dtypes.i64, (), None, arg
+
+
 @_rule(Ops.ARANGE)
 def _arange(op: Ops, src: Sources, arg: Any) -> Inferred:
     _values(op, src, 0, 0)
     size, dtype = _record(op, ArangeArg, arg)
-    size = _integer(op, size)
-    if not _dtype(op, dtype).is_int or size - 1 > dtype.max:
+    size = _size(op, size)
+    if not _dtype(op, dtype).is_int or capacity(size) - 1 > dtype.max:
         raise _error(op, f"needs an integer type that holds {size - 1}, got {dtype}")
     return dtype, (size,), None, ArangeArg(size, dtype)
 
@@ -154,7 +174,7 @@ def _arange(op: Ops, src: Sources, arg: Any) -> Inferred:
 def _param(op: Ops, src: Sources, arg: Any) -> Inferred:
     _values(op, src, 0, 0)
     slot, dtype, shape = _record(op, ParamArg, arg)
-    param = ParamArg(_integer(op, slot), _dtype(op, dtype), _integers(op, shape))
+    param = ParamArg(_integer(op, slot), _dtype(op, dtype), _integers(op, shape, _size))
     return dtype, param.shape, None, param
 
 
@@ -238,7 +258,7 @@ def _cast(op: Ops, src: Sources, arg: Any) -> Inferred:
 def _view(op: Ops, src: Sources, arg: Any) -> Inferred:
     _values(op, src, 1, 1)
     old = src[0].shape
-    shape = arg = _integers(op, arg)
+    shape = arg = _integers(op, arg, _size if op in (Ops.RESHAPE, Ops.EXPAND) else _integer)
     if op is Ops.RESHAPE:
         valid = math.prod(old) == math.prod(arg)
     elif op is Ops.EXPAND:
@@ -264,13 +284,13 @@ def _distinct(op: Ops, src: Sources, arg: Any) -> Inferred:
 def _resize(op: Ops, src: Sources, arg: Any) -> Inferred:
     _values(op, src, 1, 1)
     old = src[0].shape
-    pairs = tuple(_integers(op, pair) for pair in arg) if isinstance(arg, tuple) else None
+    pairs = tuple(_integers(op, pair, _size) for pair in arg) if isinstance(arg, tuple) else None
     if pairs is None or len(pairs) != len(old) or any(len(pair) != 2 for pair in pairs):
         raise _error(op, f"needs one pair for each axis of {old}, got {arg!r}")
     axes = list(zip(pairs, old, strict=True))
     if op is Ops.PAD:
         return src[0].dtype, tuple(a + size + b for (a, b), size in axes), None, pairs
-    if not all(start <= stop <= size for (start, stop), size in axes):
+    if any(min(capacity(b - a), capacity(size - b)) < 0 for (a, b), size in axes):
         raise _error(op, f"{pairs} does not lie within the shape {old}")
     return src[0].dtype, tuple(stop - start for start, stop in pairs), src[0].addrspace, pairs
 
@@ -278,16 +298,22 @@ def _resize(op: Ops, src: Sources, arg: Any) -> Inferred:
 @_rule(Ops.WINDOW, Ops.UNWINDOW)
 def _window(op: Ops, src: Sources, arg: Any) -> Inferred:
     _values(op, src, 1, 1)
-    axis, size, step, dilation = window = WindowArg(*_integers(op, _record(op, WindowArg, arg)))
+    axis, size, step, dilation = _record(op, WindowArg, arg)
+    window = WindowArg(_integer(op, axis), _size(op, size), _size(op, step), _integer(op, dilation))
+    axis, size, step, dilation = window
     old = src[0].shape
     kept = old if op is Ops.WINDOW else old[:-1]
-    if axis < len(kept) and step > 0 and dilation > 0:
+    if axis < len(kept) and capacity(step) > 0 and dilation > 0:
         length, taps = (old[axis], size) if op is Ops.WINDOW else (size, old[-1])
-        count = (length - (taps - 1) * dilation - 1) // step + 1
-        if op is Ops.WINDOW and min(taps, count) > 0:
+        room = length - (taps - 1) * dilation - 1
+        if type(step) is Dim and exact_quotient(room, step) is None:
+            raise _error(op, f"the run-time step {step} must divide {room}")
+        count = room // step + 1
+        exist = min(capacity(taps), capacity(count)) > 0
+        if op is Ops.WINDOW and exist:
             shape = (*old[:axis], count, *old[axis + 1 :], taps)
             return src[0].dtype, shape, src[0].addrspace, window
-        if op is Ops.UNWINDOW and min(taps, count) > 0 and count == old[axis]:
+        if op is Ops.UNWINDOW and exist and count == old[axis]:
             return src[0].dtype, (*kept[:axis], size, *kept[axis + 1 :]), None, window
     raise _error(op, f"{window} does not suit the shape {old}")
 
@@ -384,17 +410,23 @@ def _stage(op: Ops, src: Sources, arg: Any) -> Inferred:
 @_rule(Ops.CHECK)
 def _check(op: Ops, src: Sources, arg: Any) -> Inferred:
     _values(op, src, 2, 2)
-    message, kind = _record(op, CheckArg, arg)
+    message, kind, size = _record(op, CheckArg, arg)
     if src[1].dtype is not dtypes.bool or kind not in CHECK_ERRORS:
         raise _error(op, f"needs a bool condition and a kind among {', '.join(CHECK_ERRORS)}")
-    return src[0].dtype, src[0].shape, None, CheckArg(_text(op, message), kind)
+    check = CheckArg(_text(op, message), kind, None if size is None else _size(op, size))
+    return (
+        src[0].dtype,
+        src[0].shape,
+        None,
+        check if type(size) is Dim else CheckArg(check.text, kind),
+    )
 
 
 @_rule(Ops.BUFFER)
 def _buffer(op: Ops, src: Sources, arg: Any) -> Inferred:
     _values(op, src, 0, 0)
     slot, dtype, size = _record(op, BufferArg, arg)
-    buffer = BufferArg(_integer(op, slot), _dtype(op, dtype), _integer(op, size))
+    buffer = BufferArg(_integer(op, slot), _dtype(op, dtype), _size(op, size))
     return dtype, (buffer.size,), AddrSpace.GLOBAL, buffer
 
 
@@ -404,7 +436,7 @@ def _alloc(op: Ops, src: Sources, arg: Any) -> Inferred:
     slot, dtype, size, space = _record(op, AllocArg, arg)
     if space not in (AddrSpace.LOCAL, AddrSpace.SHARED):
         raise _error(op, f"scratch memory is LOCAL or SHARED, got {space!r}")
-    alloc = AllocArg(_integer(op, slot), _dtype(op, dtype), _integer(op, size), space)
+    alloc = AllocArg(_integer(op, slot), _dtype(op, dtype), _size(op, size), space)
     return dtype, (alloc.size,), space, alloc
 
 

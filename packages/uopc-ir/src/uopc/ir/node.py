@@ -35,6 +35,7 @@ from uopc.ir.ops import (
     VarArg,
     WindowArg,
 )
+from uopc.ir.sizes import Dim, Size, resized
 
 _KEEP: Final[Any] = object()
 _CONST, _ADD, _MUL = Ops.CONST, Ops.ADD, Ops.MUL
@@ -156,11 +157,22 @@ class UOp(_Fields):
         """
         return traversal.substitute(self, replacements, build)
 
+    def resized(self, lengths: Mapping[str, Size]) -> UOp:
+        """This graph with these sizes in place of the named lengths, in the bodies of CALLs too."""
+        new: dict[UOp, UOp] = {}
+        for node in self.toposort():
+            arg, src = resized(node.arg, lengths), tuple([new[source] for source in node.src])
+            if node.op is Ops.DIM or node.op is _CONST:
+                new[node] = _const(arg, node.dtype)
+            else:
+                new[node] = build(node.op, src, arg)
+        return new[self]
+
     # Leaves.
 
     @staticmethod
-    def const(v: Number, dtype: DType | None = None) -> UOp:
-        """A scalar: by default a bool, an f32, or an i32 (an i64 if it needs one)."""
+    def const(v: Number | Dim, dtype: DType | None = None) -> UOp:
+        """A scalar: by default a bool, an f32, or an i32 (an i64 if it needs one, or is a Dim)."""
         return _const(v, dtype)
 
     @staticmethod
@@ -169,26 +181,26 @@ class UOp(_Fields):
         return build(Ops.VAR, (), VarArg(name, low, high, dtype))
 
     @staticmethod
-    def arange(size: int, dtype: DType = dtypes.i32) -> UOp:
+    def arange(size: Size, dtype: DType = dtypes.i32) -> UOp:
         """The integers from 0 to size - 1."""
         return build(Ops.ARANGE, (), ArangeArg(size, dtype))
 
     @staticmethod
-    def param(slot: int, dtype: DType, shape: Sequence[int] = ()) -> UOp:
+    def param(slot: int, dtype: DType, shape: Sequence[Size] = ()) -> UOp:
         """Argument number `slot` of the enclosing CALL, or of the program."""
         return build(Ops.PARAM, (), ParamArg(slot, dtype, tuple(shape)))
 
     @staticmethod
-    def buffer(slot: int, dtype: DType, size: int) -> UOp:
+    def buffer(slot: int, dtype: DType, size: Size) -> UOp:
         """The program's buffer number `slot`: `size` elements of global memory."""
         return build(Ops.BUFFER, (), BufferArg(slot, dtype, size))
 
     @staticmethod
-    def alloc(slot: int, dtype: DType, size: int, space: AddrSpace = AddrSpace.LOCAL) -> UOp:
+    def alloc(slot: int, dtype: DType, size: Size, space: AddrSpace = AddrSpace.LOCAL) -> UOp:
         """`size` elements of scratch memory. Each allocation needs a `slot` of its own."""
         return build(Ops.ALLOC, (), AllocArg(slot, dtype, size, space))
 
-    def const_like(self, v: Number) -> UOp:
+    def const_like(self, v: Number | Dim) -> UOp:
         """The constant `v` with this node's dtype and shape."""
         scalar = _const(v, self.dtype)
         return scalar.expand(self.shape) if self.shape else scalar
@@ -199,17 +211,17 @@ class UOp(_Fields):
 
     # Elementwise.
 
-    def apply(self, op: Ops, *others: UOp | Number) -> UOp:
+    def apply(self, op: Ops, *others: UOp | Number | Dim) -> UOp:
         """Any elementwise operation, with this node as its first operand: `x.apply(Ops.EXP)`."""
         return build(op, (self, *map(self._like, others)))
 
-    def _like(self, other: UOp | Number) -> UOp:
+    def _like(self, other: UOp | Number | Dim) -> UOp:
         return other if isinstance(other, UOp) else self.const_like(other)
 
-    def __add__(self, other: UOp | Number) -> UOp:
+    def __add__(self, other: UOp | Number | Dim) -> UOp:
         return build(_ADD, (self, other if type(other) is UOp else self._like(other)))
 
-    def __mul__(self, other: UOp | Number) -> UOp:
+    def __mul__(self, other: UOp | Number | Dim) -> UOp:
         return build(_MUL, (self, other if type(other) is UOp else self._like(other)))
 
     def __neg__(self) -> UOp:
@@ -217,44 +229,44 @@ class UOp(_Fields):
             raise UOpError("neg: a bool has no negative; use ~")
         return self * convert(-1, self.dtype)
 
-    def __sub__(self, other: UOp | Number) -> UOp:
-        if isinstance(other, UOp) or self.dtype is dtypes.bool:
+    def __sub__(self, other: UOp | Number | Dim) -> UOp:
+        if isinstance(other, UOp | Dim) or self.dtype is dtypes.bool:
             return self + -self._like(other)
         return self + convert(-constant(other, self.dtype), self.dtype)
 
     def __invert__(self) -> UOp:
         return self.ne(True) if self.dtype is dtypes.bool else self ^ convert(-1, self.dtype)
 
-    def __radd__(self, other: Number) -> UOp:
+    def __radd__(self, other: Number | Dim) -> UOp:
         return self._like(other) + self
 
-    def __rsub__(self, other: Number) -> UOp:
+    def __rsub__(self, other: Number | Dim) -> UOp:
         return self._like(other) - self
 
-    def __rmul__(self, other: Number) -> UOp:
+    def __rmul__(self, other: Number | Dim) -> UOp:
         return self._like(other) * self
 
-    def __le__(self, other: UOp | Number) -> UOp:
+    def __le__(self, other: UOp | Number | Dim) -> UOp:
         return (self < other) | self.eq(other) if self.dtype.is_float else ~(self > other)
 
-    def __ge__(self, other: UOp | Number) -> UOp:
+    def __ge__(self, other: UOp | Number | Dim) -> UOp:
         return self._like(other) <= self
 
-    def eq(self, other: UOp | Number) -> UOp:
+    def eq(self, other: UOp | Number | Dim) -> UOp:
         """Whether the elements are equal."""
         return ~self.ne(other)
 
-    def maximum(self, other: UOp | Number) -> UOp:
+    def maximum(self, other: UOp | Number | Dim) -> UOp:
         """The greater of each pair of elements, and NaN if either is."""
         return self.apply(Ops.MAX, other)
 
-    def minimum(self, other: UOp | Number) -> UOp:
+    def minimum(self, other: UOp | Number | Dim) -> UOp:
         """The lesser of each pair of elements, and NaN if either is."""
         if self.dtype.is_float or self.dtype.min < 0 <= min(self.vmin, self._like(other).vmin):
             return -(-self).maximum(-self._like(other))
         return ~(~self).maximum(~self._like(other))
 
-    def where(self, yes: UOp | Number, no: UOp | Number) -> UOp:
+    def where(self, yes: UOp | Number | Dim, no: UOp | Number | Dim) -> UOp:
         """`yes` where this condition holds, and `no` elsewhere."""
         if isinstance(no, UOp):
             yes = no._like(yes)
@@ -274,12 +286,12 @@ class UOp(_Fields):
 
     # Shapes. A builder that would change nothing returns the node itself.
 
-    def reshape(self, shape: Sequence[int] | int, *more: int) -> UOp:
+    def reshape(self, shape: Sequence[Size] | Size, *more: Size) -> UOp:
         """The same elements, in row-major order, in another shape."""
         shape = _sizes(shape, more)
         return self if shape == self.shape else build(Ops.RESHAPE, (self,), shape)
 
-    def expand(self, shape: Sequence[int] | int, *more: int) -> UOp:
+    def expand(self, shape: Sequence[Size] | Size, *more: Size) -> UOp:
         """Broadcast to `shape`: missing leading axes are added, and axes of size 1 repeated."""
         shape = _sizes(shape, more)
         node = self.reshape((1,) * (len(shape) - len(self.shape)) + self.shape)
@@ -291,12 +303,12 @@ class UOp(_Fields):
         unchanged = order == tuple(range(len(self.shape)))
         return self if unchanged else build(Ops.PERMUTE, (self,), order)
 
-    def shrink(self, spans: Sequence[tuple[int, int]]) -> UOp:
+    def shrink(self, spans: Sequence[tuple[Size, Size]]) -> UOp:
         """The elements from start up to stop, given one (start, stop) for each axis."""
         node = build(Ops.SHRINK, (self,), tuple(map(tuple, spans)))
         return self if node.shape == self.shape else node
 
-    def pad(self, margins: Sequence[tuple[int, int]]) -> UOp:
+    def pad(self, margins: Sequence[tuple[Size, Size]]) -> UOp:
         """Zeros around the elements, given one (before, after) for each axis."""
         node = build(Ops.PAD, (self,), tuple(map(tuple, margins)))
         return self if node.shape == self.shape else node
@@ -305,11 +317,11 @@ class UOp(_Fields):
         """The elements reversed along each of `axes`."""
         return build(Ops.FLIP, (self,), tuple(sorted(axes))) if axes else self
 
-    def window(self, axis: int, size: int, step: int = 1, dilation: int = 1) -> UOp:
+    def window(self, axis: int, size: Size, step: Size = 1, dilation: int = 1) -> UOp:
         """Sliding windows along `axis`, whose elements form a new last axis."""
         return build(Ops.WINDOW, (self,), WindowArg(axis, size, step, dilation))
 
-    def index(self, *indices: UOp | int) -> UOp:
+    def index(self, *indices: UOp | Size) -> UOp:
         """Pop one leading axis for each index. On memory this gives an address."""
         nodes = [index if isinstance(index, UOp) else UOp.const(index) for index in indices]
         return build(Ops.INDEX, (self, *nodes)) if nodes else self
@@ -318,9 +330,9 @@ class UOp(_Fields):
         """Combine the last `n` axes with ADD, MAX or MUL."""
         return build(Ops.REDUCE, (self,), ReduceArg(op, n))
 
-    def check(self, ok: UOp, message: str, kind: str = "value") -> UOp:
-        """This value, but running it fails with `message` unless all of `ok` is true."""
-        return build(Ops.CHECK, (self, ok), CheckArg(message, kind))
+    def check(self, ok: UOp, message: str, kind: str = "value", size: Size | None = None) -> UOp:
+        """This value, but running it fails with `message` and `size` unless all of `ok` is true."""
+        return build(Ops.CHECK, (self, ok), CheckArg(message, kind, size))
 
     # Memory and loops.
 
@@ -328,7 +340,7 @@ class UOp(_Fields):
         """The value at this address. Where `gate` is false nothing is read, and the value is 0."""
         return build(Ops.LOAD, (self,) if gate is None else (self, gate))
 
-    def store(self, value: UOp | Number, gate: UOp | None = None) -> UOp:
+    def store(self, value: UOp | Number | Dim, gate: UOp | None = None) -> UOp:
         """The effect of writing `value` at this address, where `gate` is true."""
         return build(Ops.STORE, (self, self._like(value), *(() if gate is None else (gate,))))
 
@@ -367,6 +379,14 @@ def _const(value: Any, dtype: DType | None) -> UOp:
         entry = _table.get((implied if dtype is None else dtype, value))
         if entry is not None and (known := entry()) is not None:
             return known
+    elif type(value) is Dim:
+        if (
+            dtype
+            and not dtype.is_float
+            and not dtype.min <= value.low <= value.capacity <= dtype.max
+        ):
+            raise UOpError(f"const: {value}, which can be {value.capacity}, does not fit {dtype}")
+        return build(Ops.DIM, (), value).cast(dtype)
     value = constant(value, dtype)
     dtype = DTYPE_OF_CLASS[type(value)]
     # 0.0 equals -0.0, and NaN equals nothing.
@@ -398,7 +418,7 @@ def _from_rows(rows: Sequence[traversal.Row]) -> UOp:
     return nodes[-1]
 
 
-def _sizes(first: Any, more: tuple[int, ...]) -> tuple[int, ...]:
+def _sizes(first: Any, more: tuple[Size, ...]) -> tuple[Any, ...]:
     """The integers of a call written either `f((2, 3))` or `f(2, 3)`."""
     if type(first) is tuple and not more:
         return first
@@ -409,7 +429,7 @@ def _clipped(text: str) -> str:
     return text if len(text) <= _REPR_PART else f"{text[:_REPR_PART]}..."
 
 
-def range_(n: UOp | int, idx: int, kind: AxisType = AxisType.LOOP) -> UOp:
+def range_(n: UOp | Size, idx: int, kind: AxisType = AxisType.LOOP) -> UOp:
     """A loop counter from 0 to n - 1. Loops with a lower `idx` lie further out."""
     return build(Ops.RANGE, (n if isinstance(n, UOp) else UOp.const(n),), RangeArg(idx, kind))
 

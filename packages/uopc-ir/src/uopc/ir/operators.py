@@ -6,6 +6,7 @@ from typing import Self
 
 from uopc.ir.dtype import Number
 from uopc.ir.ops import Ops
+from uopc.ir.sizes import Dim
 
 
 class Operators:
@@ -13,59 +14,59 @@ class Operators:
 
     __slots__ = ()
 
-    def apply(self, op: Ops, *others: Self | Number) -> Self:
+    def apply(self, op: Ops, *others: Self | Number | Dim) -> Self:
         raise NotImplementedError
 
-    def _like(self, other: Self | Number) -> Self:
+    def _like(self, other: Self | Number | Dim) -> Self:
         raise NotImplementedError
 
-    def __truediv__(self, other: Self | Number) -> Self:
+    def __truediv__(self, other: Self | Number | Dim) -> Self:
         return self.apply(Ops.DIV, other)
 
-    def __floordiv__(self, other: Self | Number) -> Self:
+    def __floordiv__(self, other: Self | Number | Dim) -> Self:
         return self.apply(Ops.FLOORDIV, other)
 
-    def __mod__(self, other: Self | Number) -> Self:
+    def __mod__(self, other: Self | Number | Dim) -> Self:
         return self.apply(Ops.FLOORMOD, other)
 
-    def __and__(self, other: Self | Number) -> Self:
+    def __and__(self, other: Self | Number | Dim) -> Self:
         return self.apply(Ops.AND, other)
 
-    def __or__(self, other: Self | Number) -> Self:
+    def __or__(self, other: Self | Number | Dim) -> Self:
         return self.apply(Ops.OR, other)
 
-    def __xor__(self, other: Self | Number) -> Self:
+    def __xor__(self, other: Self | Number | Dim) -> Self:
         return self.apply(Ops.XOR, other)
 
-    def __lshift__(self, other: Self | Number) -> Self:
+    def __lshift__(self, other: Self | Number | Dim) -> Self:
         return self.apply(Ops.SHL, other)
 
-    def __rshift__(self, other: Self | Number) -> Self:
+    def __rshift__(self, other: Self | Number | Dim) -> Self:
         return self.apply(Ops.SHR, other)
 
-    def __lt__(self, other: Self | Number) -> Self:
+    def __lt__(self, other: Self | Number | Dim) -> Self:
         return self.apply(Ops.CMPLT, other)
 
-    def __gt__(self, other: Self | Number) -> Self:
+    def __gt__(self, other: Self | Number | Dim) -> Self:
         return self._like(other) < self
 
-    def __rtruediv__(self, other: Number) -> Self:
+    def __rtruediv__(self, other: Number | Dim) -> Self:
         return self._like(other) / self
 
-    def __rfloordiv__(self, other: Number) -> Self:
+    def __rfloordiv__(self, other: Number | Dim) -> Self:
         return self._like(other) // self
 
-    def __rmod__(self, other: Number) -> Self:
+    def __rmod__(self, other: Number | Dim) -> Self:
         return self._like(other) % self
 
-    def __rlshift__(self, other: Number) -> Self:
+    def __rlshift__(self, other: Number | Dim) -> Self:
         return self._like(other) << self
 
-    def __rrshift__(self, other: Number) -> Self:
+    def __rrshift__(self, other: Number | Dim) -> Self:
         return self._like(other) >> self
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
-    def ne(self, other: Self | Number) -> Self:
+    def ne(self, other: Self | Number | Dim) -> Self:
         """Whether the elements differ."""
         return self.apply(Ops.CMPNE, other)

@@ -10,8 +10,9 @@ from enum import Enum, auto
 from typing import Final, NamedTuple
 
 from uopc.ir.dtype import DType
+from uopc.ir.sizes import Size
 
-Shape = tuple[int, ...]
+Shape = tuple[Size, ...]
 
 
 class _Named(Enum):
@@ -30,6 +31,7 @@ class Ops(_Named):
     # Leaves and calls.
     CONST = auto()  # (), a number
     VAR = auto()  # (), VarArg: an unknown integer within bounds
+    DIM = auto()  # (), a Dim: its value, as an i64
     ARANGE = auto()  # (), ArangeArg: 0, 1, ... size - 1
     PARAM = auto()  # (), ParamArg: an argument of the enclosing CALL, or of the whole program
     CALL = auto()  # (body, *arguments), CallArg
@@ -145,7 +147,7 @@ class VarArg(NamedTuple):
 class ArangeArg(NamedTuple):
     """The length and integer type of an ARANGE."""
 
-    size: int
+    size: Size
     dtype: DType
 
 
@@ -177,8 +179,8 @@ class WindowArg(NamedTuple):
     """
 
     axis: int
-    size: int
-    step: int = 1
+    size: Size
+    step: Size = 1
     dilation: int = 1
 
 
@@ -190,10 +192,18 @@ class ReduceArg(NamedTuple):
 
 
 class CheckArg(NamedTuple):
-    """What a failed CHECK says, and the key in `CHECK_ERRORS` of the exception it raises."""
+    """What a failed CHECK says, and the key in `CHECK_ERRORS` of the exception it raises.
+
+    If there is a `size`, its value in that run ends the message.
+    """
 
     message: str
     kind: str = "value"
+    size: Size | None = None
+
+    @property
+    def text(self) -> str:
+        return self.message if self.size is None else f"{self.message} {self.size}"
 
 
 class BufferArg(NamedTuple):
@@ -201,7 +211,7 @@ class BufferArg(NamedTuple):
 
     slot: int
     dtype: DType
-    size: int
+    size: Size
 
 
 class AllocArg(NamedTuple):
@@ -209,7 +219,7 @@ class AllocArg(NamedTuple):
 
     slot: int
     dtype: DType
-    size: int
+    size: Size
     space: AddrSpace = AddrSpace.LOCAL
 
 

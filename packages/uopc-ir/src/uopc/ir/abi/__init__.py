@@ -32,6 +32,7 @@ from uopc.ir.abi.program import (
 )
 from uopc.ir.dtype import DType, Number, dtypes
 from uopc.ir.ops import CHECK_ERRORS, CheckArg
+from uopc.ir.sizes import Dim, Size
 
 __all__ = [
     "ALIGNMENT",
@@ -44,6 +45,7 @@ __all__ = [
     "DType",
     "Device",
     "DeviceOptions",
+    "Dim",
     "Executable",
     "HostBuffer",
     "Kernel",
@@ -52,6 +54,7 @@ __all__ = [
     "Output",
     "Program",
     "Region",
+    "Size",
     "Target",
     "dtypes",
 ]

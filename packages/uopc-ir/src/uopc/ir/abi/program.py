@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import ClassVar, Literal
 
 from uopc.ir.dtype import DType
 from uopc.ir.ops import CheckArg
+from uopc.ir.sizes import Dim, Size, resized
 
 ALIGNMENT = 64  # A cache line, and the widest vector.
 
@@ -85,7 +87,7 @@ class Argument:
 
     region: Region
     index: int = 0
-    offset: int = 0
+    offset: Size = 0
 
 
 @dataclass(frozen=True)
@@ -93,10 +95,10 @@ class Layout:
     """The element type and count of a buffer."""
 
     dtype: DType
-    size: int
+    size: Size
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Size:
         return self.dtype.itemsize * self.size
 
 
@@ -129,13 +131,13 @@ class Kernel:
     src: str
     declarations: tuple[str, ...] = ()
     arguments: tuple[Argument, ...] = ()
-    chunks: int = 1
+    chunks: Size = 1
     scratch_bytes: int = 0
     block_threads: int = 0
     shared_bytes: int = 0
-    flops: int = 0
-    bytes_moved: int = 0
-    operations: int | None = None
+    flops: Size = 0
+    bytes_moved: Size = 0
+    operations: Size | None = None
     check: CheckArg | None = None
 
 
@@ -145,6 +147,9 @@ class Program:
 
     `inputs` and `scalars` are listed by slot, with None for a slot that the graph does not use.
     A scalar is passed to kernels as the address of one element.
+
+    If there are `lengths`, they are the last scalars, each an i64, and any `Size` in the program
+    may be computed from them. None of the `conditions` may be negative.
     """
 
     target: Target
@@ -152,4 +157,44 @@ class Program:
     inputs: tuple[Layout | None, ...]
     scalars: tuple[DType | None, ...]
     outputs: tuple[Output, ...]
-    arena_bytes: int
+    arena_bytes: Size
+    lengths: tuple[Dim, ...] = ()
+    conditions: tuple[Dim, ...] = ()
+
+    def allows(self, lengths: Mapping[str, int]) -> bool:
+        """Whether the program can run with these values of its lengths."""
+        within = all(x.low <= lengths.get(repr(x), -1) <= x.capacity for x in self.lengths)
+        return within and all(condition.at(lengths) >= 0 for condition in self.conditions)
+
+    def at(self, lengths: Mapping[str, int]) -> Program:
+        """The program with an int for every size. Its kernels still take the lengths as scalars."""
+        if not self.allows(lengths):
+            raise ValueError(f"the program does not allow the lengths {dict(lengths)}")
+
+        def value(size: Size) -> Size:
+            return size.at(lengths) if isinstance(size, Dim) else size
+
+        def layout(old: Layout) -> Layout:
+            return Layout(old.dtype, value(old.size))
+
+        kernels = [
+            replace(
+                x,
+                arguments=tuple([replace(y, offset=value(y.offset)) for y in x.arguments]),
+                chunks=value(x.chunks),
+                flops=value(x.flops),
+                bytes_moved=value(x.bytes_moved),
+                operations=None if x.operations is None else value(x.operations),
+                check=x.check and CheckArg(resized(x.check, lengths).text, x.check.kind),
+            )
+            for x in self.kernels
+        ]
+        return replace(
+            self,
+            kernels=tuple(kernels),
+            inputs=tuple([x and layout(x) for x in self.inputs]),
+            outputs=tuple([Output(layout(x.layout), x.reuses) for x in self.outputs]),
+            arena_bytes=value(self.arena_bytes),
+            lengths=(),
+            conditions=(),
+        )

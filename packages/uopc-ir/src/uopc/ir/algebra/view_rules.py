@@ -18,7 +18,7 @@ def drop_idle_view(view: UOp) -> UOp | None:
     if view.op is Ops.PERMUTE:
         return x.permute(view.arg)
     if view.op is Ops.FLIP:
-        return x.flip([axis for axis in view.arg if x.shape[axis] > 1])
+        return x.flip([axis for axis in view.arg if x.shape[axis] not in (0, 1)])
     return x if view.shape == x.shape else None
 
 

@@ -4,6 +4,7 @@ Nothing here changes a graph.
 """
 
 from uopc.ir.analysis.effects import has_effect
+from uopc.ir.analysis.lengths import lengths_of, lies_within, size_conditions
 from uopc.ir.analysis.limits import require_within_limits, steps
 from uopc.ir.analysis.linear import Linear
 from uopc.ir.analysis.scopes import CLOSERS, closed_ranges, memory_root, nest_around, open_ranges
@@ -16,12 +17,15 @@ __all__ = [
     "Linear",
     "closed_ranges",
     "has_effect",
+    "lengths_of",
+    "lies_within",
     "limit",
     "memory_root",
     "nest_around",
     "open_ranges",
     "require_shaped",
     "require_within_limits",
+    "size_conditions",
     "steps",
     "uniform_value",
 ]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Final
 
+from uopc.ir.analysis.lengths import lies_within
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
 
@@ -50,5 +51,5 @@ def fails_itself(node: UOp) -> bool:
         return bool(node.src[1].vmin <= 0 <= node.src[1].vmax)
     if op is Ops.INDEX or op is Ops.SCATTER:
         indices = zip(node.src[1 if op is Ops.INDEX else 2 :], node.src[0].shape, strict=False)
-        return any(index.vmin < 0 or index.vmax >= size for index, size in indices)
+        return not all(lies_within(index, size) for index, size in indices)
     return op is Ops.CHECK

@@ -13,6 +13,7 @@ from uopc.ir.analysis.scopes import MAX_LOOP_DEPTH, closed_ranges, nest_around, 
 from uopc.ir.errors import limit
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
+from uopc.ir.sizes import capacity, hint
 
 # A training step of a hundred transformer layers has about a tenth as many nodes.
 MAX_INLINED_NODES: Final = 500_000
@@ -27,7 +28,7 @@ def require_within_limits(root: UOp) -> None:
     """Raise a `UOpError` that names the first limit that the graph is beyond."""
     nodes = root.toposort()
     for node in nodes:
-        count = math.prod(node.shape) or math.prod(filter(None, node.shape))
+        count = math.prod(filter(None, map(capacity, node.shape)))
         limit(count, MAX_COUNT, "elements in a value")
         if node.op in (Ops.BUFFER, Ops.PARAM):
             limit(node.arg.slot, MAX_SLOT, "for the number of a slot")
@@ -54,11 +55,11 @@ def steps(root: UOp) -> int:
             if node.op is Ops.CALL:
                 totals[body] += totals[node.src[0]]
             elif node.op in (Ops.REDUCE, Ops.UNWINDOW):
-                totals[body] += math.prod(node.src[0].shape)
+                totals[body] += hint(math.prod(node.src[0].shape))
             elif node.op in (Ops.SCATTER, Ops.CHECK):
-                totals[body] += math.prod(node.src[1].shape)
+                totals[body] += hint(math.prod(node.src[1].shape))
             elif node.op is Ops.WMMA:
-                totals[body] += math.prod(node.shape) * node.src[0].shape[-1]
+                totals[body] += hint(math.prod(node.shape) * node.src[0].shape[-1])
     return totals[root]
 
 

@@ -17,6 +17,7 @@ import uopc.lower
 from uopc.ir import UOp
 from uopc.ir.abi import Device, Kernel, Program
 from uopc.ir.abi.storage import digest
+from uopc.ir.analysis import lengths_of
 from uopc.lower import Measure, Options
 from uopc.tensor.context.config import current
 
@@ -65,7 +66,7 @@ def _float_mode() -> tuple[bool, ...]:
 
 def _name(graph: UOp, heading: str) -> str:
     numbers: dict[UOp, int] = {}
-    lines = [heading]
+    lines = [heading, *[f"{x} {x.low} {x.capacity} {x.hint}" for x in lengths_of(graph)]]
     for node in graph.toposort():
         numbers[node] = len(numbers)
         sources = [numbers[source] for source in node.src]

@@ -1,0 +1,32 @@
+"""Sizes that are known only at run time. A `Size` is an int or a `Dim`.
+
+These functions take either, so that code which uses them serves fixed shapes too.
+"""
+
+from uopc.ir.sizes.dims import Dim, Size, UndecidedError, assuming, equal
+from uopc.ir.sizes.relations import (
+    at_most,
+    capacity,
+    exact_quotient,
+    gcd,
+    hint,
+    lengths_in,
+    lowest,
+    resized,
+)
+
+__all__ = [
+    "Dim",
+    "Size",
+    "UndecidedError",
+    "assuming",
+    "at_most",
+    "capacity",
+    "equal",
+    "exact_quotient",
+    "gcd",
+    "hint",
+    "lengths_in",
+    "lowest",
+    "resized",
+]
