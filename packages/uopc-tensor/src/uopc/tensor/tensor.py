@@ -28,6 +28,7 @@ from uopc.tensor.lazy.handle import (
     set_gradient,
     viewed,
 )
+from uopc.tensor.lazy.lengths import wrapped
 from uopc.tensor.lazy.ownership import is_temporary
 from uopc.tensor.lazy.values import CONSTANT, DERIVED, LEAF, LOCK, Value
 from uopc.tensor.ops import Operations
@@ -62,7 +63,7 @@ class Tensor(Interop, Operations):
 
     def numel(self) -> int:
         """The number of elements."""
-        return self._value.kind.size
+        return wrapped(self._value.kind.size)  # type: ignore[no-any-return]
 
     @property
     def uop(self) -> UOp:

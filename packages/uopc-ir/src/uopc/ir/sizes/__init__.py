@@ -3,7 +3,7 @@
 These functions take either, so that code which uses them serves fixed shapes too.
 """
 
-from uopc.ir.sizes.dims import Dim, Size, UndecidedError, assuming, equal
+from uopc.ir.sizes.dims import Dim, Size, UndecidedError, assuming, equal, guess
 from uopc.ir.sizes.relations import (
     at_most,
     capacity,
@@ -25,6 +25,7 @@ __all__ = [
     "equal",
     "exact_quotient",
     "gcd",
+    "guess",
     "hint",
     "lengths_in",
     "lowest",

@@ -203,6 +203,13 @@ def equal(a: Size, b: Size) -> bool:
     return _holds(gap) and _holds(-gap)
 
 
+def guess(size: Size) -> int:
+    """The assumed value, or else the hint, on no condition: to choose between two right ways."""
+    if isinstance(size, Dim) and (assumed := _ASSUMED.get()) is not None:
+        size = size.at(assumed[0])
+    return size.hint if isinstance(size, Dim) else size
+
+
 def _assumed(size: Dim) -> int:
     assumed = _ASSUMED.get()
     if assumed is None or isinstance(value := size.at(assumed[0]), Dim):

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from uopc.ir import DType, Number, Ops, Shape, UOp, dtypes
+from uopc.tensor.lazy.lengths import SYMBOLIC, raw, wrapped
 
 # Held while following or cutting the edges between values, and while a plan overwrites its inputs.
 LOCK: Final = threading.RLock()
@@ -26,12 +27,16 @@ CONSTANT, DERIVED, LEAF = range(3)
 
 
 class Kind:
-    """A dtype, a shape and a device. Each exists once. A Python number is on no device."""
+    """A dtype, a shape and a device. Each exists once. A Python number is on no device.
 
-    __slots__ = ("__weakref__", "device", "dtype", "nbytes", "shape", "size")
+    `seen` is the shape as the user's code sees it, with a `Length` for each `Dim`.
+    """
+
+    __slots__ = ("__weakref__", "device", "dtype", "nbytes", "seen", "shape", "size")
 
     def __init__(self, dtype: DType, shape: Shape, device: str) -> None:
         self.dtype, self.shape, self.device = dtype, shape, device
+        self.seen: tuple[int, ...] = wrapped(shape)
         self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
         if self.nbytes > sys.maxsize:
@@ -196,7 +201,9 @@ _NUMBER_KINDS: Final[dict[DType, Kind]] = {}
 
 def number_value(number: Number, dtype: DType) -> Value:
     """A Python number as an operand. Lists of such numbers are equal only if their bits are."""
-    if number != number:
+    if type(number) in SYMBOLIC:
+        number = raw(number)
+    elif number != number:
         number = math.nan
     elif not number and math.copysign(1, number) < 0:
         number = _NEGATIVE_ZERO

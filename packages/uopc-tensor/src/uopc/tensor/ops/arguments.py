@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any, Final, ParamSpec, TypeAlias, TypeVar
 
-from uopc.ir import DType, Shape, UOp, dtypes
+from uopc.ir import Dim, DType, Shape, UOp, dtypes
+from uopc.tensor.lazy.lengths import Length, as_float, raw
 from uopc.tensor.ops.base import Operand, Scalar
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -21,7 +22,9 @@ _BEYOND_F32: Final = 2.0**128 - 2.0**103  # The least number that rounds to inf.
 
 
 def integer(name: str, value: Any) -> int:
-    """`value` as a plain int."""
+    """`value` as a plain int, or as a Dim if it is a run-time length."""
+    if type(value) is Length or type(value) is Dim:
+        return raw(value)  # type: ignore[no-any-return]
     try:
         return operator.index(value)
     except TypeError:
@@ -52,7 +55,7 @@ def unpacked(name: str, values: tuple[Sizes, ...]) -> tuple[int, ...]:
 def new_shape(name: str, sizes: tuple[Sizes, ...]) -> Shape:
     """The shape of a tensor to create."""
     shape = unpacked(name, sizes)
-    if min(shape, default=0) < 0:
+    if any([size < 0 for size in shape]):
         raise ValueError(f"{name}: sizes cannot be negative, got {shape}")
     return shape
 
@@ -93,7 +96,7 @@ def real(name: str, what: str, value: Any, beside: DType) -> Scalar:
     """A setting such as `eps`, as an operand in the float type that `beside` is computed in."""
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name}: {what} must be a number, got {type(value).__name__}")
-    return Scalar(float(value), dtypes.f64 if beside is dtypes.f64 else dtypes.f32)
+    return Scalar(as_float(value), dtypes.f64 if beside is dtypes.f64 else dtypes.f32)
 
 
 def probability(name: str, what: str, value: Any, beside: DType) -> Scalar:
@@ -107,7 +110,7 @@ def probability(name: str, what: str, value: Any, beside: DType) -> Scalar:
 def fitted(value: Operand, dtype: DType) -> Operand:
     """A value to be written among elements of `dtype`. A number has to fit integers and f32."""
     if isinstance(value, int | numbers.Integral) and dtype.is_int:
-        return Scalar(int(value), dtype)
+        return Scalar(value if type(value) is Length else int(value), dtype)
     if dtype is dtypes.f32 and isinstance(value, int | float) and _BEYOND_F32 <= abs(value) < inf:
         raise OverflowError(f"the number {value} does not fit f32; use dtypes.f64, or math.inf")
     return value

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Final, Self
 
 from uopc.ir import Ops, UOp, dtypes
+from uopc.tensor.lazy.lengths import as_float
 from uopc.tensor.lazy.operations import Function
 from uopc.tensor.ops.alignment import aligned, float_dtype, wide_dtype, working
 from uopc.tensor.ops.arguments import described, given
@@ -158,14 +159,14 @@ class Arithmetic(TensorBase):
         dtype = self.dtype
         if dtype.itemsize == 2 and dtype.is_float and isinstance(other, int | float | Real):
             # The number is not rounded to 16 bits first, where 1e5 would become inf.
-            number = Scalar(float(other), dtypes.f32)
+            number = Scalar(as_float(other), dtypes.f32)
             return self._apply(function, number, swapped=swapped, rounded=True)
         if swapped:
             return self._apply(function, other, swapped=True)
         return self._apply(function, other)
 
     def _update(self, name: str, result: Self) -> Self:
-        if result.dtype is not self.dtype or result.shape != self.shape:
+        if result.dtype is not self.dtype or result._sizes != self._sizes:
             result = self._apply(_stored_back, result, name=name)
         return self._assign(result)
 

@@ -8,6 +8,10 @@ lookup, and its gradient is derived from the graph it returns.
 A Python number among the operands arrives as a scalar PARAM too, and the plan later makes it a
 constant or a run-time argument. Its dtype comes from `promotion.number_dtype`, so it never widens
 the tensors beside it; `Scalar` names another. A number that shapes the graph is a static argument.
+
+A size in a shape or in a static argument may be a `Dim`, and the function then runs under
+`assuming`. `==` compares formulas, so where a size's value decides the meaning, ask with `equal` or
+`<`. Each such question that the bounds leave open narrows the sizes that the plan serves.
 """
 
 from __future__ import annotations
@@ -23,7 +27,8 @@ from uopc.tensor.autograd import ignored
 from uopc.tensor.context.modes import GRADIENTS
 from uopc.tensor.devices.registry import device_name
 from uopc.tensor.lazy import arrays
-from uopc.tensor.lazy.handle import TRACE, Handle, assign, local, mark_view, viewed
+from uopc.tensor.lazy.handle import TRACE, Handle, Tracer, assign, local, mark_view, viewed
+from uopc.tensor.lazy.lengths import Length, raw
 from uopc.tensor.lazy.operations import Function, apply
 from uopc.tensor.lazy.values import DERIVED, LEAF, Value, number_value
 from uopc.tensor.ops.promotion import number_dtype, promote
@@ -55,7 +60,12 @@ class TensorBase(Handle):
         raise NotImplementedError
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> tuple[int, ...]:
+        return self._value.kind.seen
+
+    @property
+    def _sizes(self) -> Shape:
+        """The shape as the functions of UOps see it: a run-time length is a Dim."""
         return self._value.kind.shape
 
     @property
@@ -82,7 +92,10 @@ class TensorBase(Handle):
 
     def _apply(self, fn: Function, /, *others: Operand, **static: Hashable) -> Self:
         """The tensor `fn(self, *others, **static)`. Arrays and lists become tensors first."""
-        operands = operand_values((self, *others), self._value.kind.device)
+        trace = TRACE.get()
+        operands = _values((self, *others), self._value.kind.device, trace)
+        if trace is not None:
+            static = _without_lengths(static)
         return self._of(apply(fn, operands, static, tracked=GRADIENTS.get()))
 
     def _view(self, fn: Function, /, *others: Operand, **static: Hashable) -> Self:
@@ -101,7 +114,9 @@ class TensorBase(Handle):
     ) -> Self:
         """The tensor `fn(*operands, **static)` on a device. No operand need be a tensor."""
         device = device_name(device)
-        values = operand_values(operands, device)
+        values = _values(operands, device, trace := TRACE.get())
+        if trace is not None:
+            static = _without_lengths(static)
         value = apply(fn, values, static, tracked=GRADIENTS.get(), device=device)
         return cls._of(as_leaf(value) if requires_grad else value)
 
@@ -163,7 +178,10 @@ def as_leaf(value: Value) -> Value:
 
 def operand_values(operands: Sequence[Any], device: str) -> list[Value]:
     """The value of each operand. A Python number takes its dtype from the tensors beside it."""
-    trace = TRACE.get()
+    return _values(operands, device, TRACE.get())
+
+
+def _values(operands: Sequence[Any], device: str, trace: Tracer | None) -> list[Value]:
     values: list[Any] = []
     numbers, listed = [], []
     for operand in operands:
@@ -193,6 +211,10 @@ def operand_values(operands: Sequence[Any], device: str) -> list[Value]:
     return values
 
 
+def _without_lengths(static: dict[str, Hashable]) -> dict[str, Hashable]:
+    return {name: raw(value) for name, value in static.items()}
+
+
 def _array_dtype(data: Any, beside: set[DType]) -> DType | None:
     """The dtype of an array or a list beside tensors, where its default would not do."""
     if dtypes.f64 in beside and np.asarray(data).dtype == np.float64:
@@ -212,4 +234,6 @@ def _exact_number(number: Any, dtype: DType) -> Value:
         return number_value(number, dtype)
     if dtype.is_int and not dtype.min - 1 < number < dtype.max + 1:
         raise OverflowError(f"the number {number} does not fit {dtype}")
+    if dtype.is_int and type(number) is Length:
+        return number_value(number, dtype)
     return number_value(int(number) if dtype.is_int else bool(number), dtype)
