@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.handle import TRACE, AnyHandle, Handle, Upload
 from uopc.tensor.lazy.history import watch
-from uopc.tensor.lazy.values import CONSTANT, DERIVED, KEY, LOCK, Value
+from uopc.tensor.lazy.values import CONSTANT, DERIVED, KEY, LOCK, Kind, Value
 from uopc.tensor.random.counter import STATES
 
 _Returned = TypeVar("_Returned")
@@ -65,9 +65,9 @@ class Recording:
 class Cell:
     """A tensor from outside, and its stand-in."""
 
-    def __init__(self, real: Handle) -> None:
+    def __init__(self, real: Handle, kind: Kind) -> None:
         self.real = real
-        self.entry = Value(real._value.kind, real._value.role)
+        self.entry = Value(kind, real._value.role)
         self.shadow = type(real)._of(self.entry)
         self.gradient_known = self.gradient_read = False
 
@@ -120,10 +120,13 @@ class Trace:
         if self.is_born(handle) or id(handle) in self._shadows:
             return handle
         if (cell := self.cells.get(id(handle))) is None:
-            cell = self.cells[id(handle)] = Cell(handle)
+            cell = self.cells[id(handle)] = Cell(handle, self.kind(handle))
             self._shadows[id(cell.shadow)] = cell
             self._born.pop(id(cell.shadow), None)
         return cast(AnyHandle, cell.shadow)
+
+    def kind(self, handle: Handle) -> Kind:
+        return handle._value.kind
 
     def load_gradient(self, handle: Handle, *, needed: bool) -> None:
         cell = self._shadows.get(id(handle))

@@ -12,7 +12,7 @@ from typing import Any, Final, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 from uopc.ir import DType
 from uopc.tensor.lazy.history import expire
-from uopc.tensor.lazy.values import ASSIGN, CONSTANT, LEAF, LOCK, Value
+from uopc.tensor.lazy.values import ASSIGN, CONSTANT, LEAF, LOCK, Kind, Value
 
 AnyHandle = TypeVar("AnyHandle", bound="Handle")
 # The tensors that one would share its memory with in PyTorch: the nearest, and that one's bases.
@@ -36,6 +36,8 @@ class Tracer(Protocol):
     def adopt(self, handle: Handle) -> None: ...
 
     def local(self, handle: AnyHandle) -> AnyHandle: ...
+
+    def kind(self, handle: Handle) -> Kind: ...
 
     def load_gradient(self, handle: Handle, *, needed: bool) -> None: ...
 
@@ -85,6 +87,12 @@ def local(handle: AnyHandle) -> AnyHandle:
     """The tensor to read or write in place of `handle`: itself, except in a trace."""
     trace = TRACE.get()
     return handle if trace is None else trace.local(handle)
+
+
+def current_kind(handle: Handle) -> Kind:
+    """The kind to take sizes from. A trace may put lengths in that of a tensor from outside."""
+    trace = TRACE.get()
+    return handle._value.kind if trace is None else trace.kind(handle)
 
 
 def mark_view(view: AnyHandle, base: Handle) -> AnyHandle:
