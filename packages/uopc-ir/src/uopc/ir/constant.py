@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Final
 from uopc.ir.dtype import DTYPES, DType, Number, convert, dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.ops import Ops
+from uopc.ir.sizes import Dim
 
 if TYPE_CHECKING:
     from uopc.ir.node import UOp
@@ -59,6 +60,13 @@ def uniform_value(node: UOp) -> Number | None:
     if node.op is _RESHAPE:
         node = node.src[0]
     return node.arg if node.op is _CONST else None
+
+
+def uniform_size(node: UOp) -> Dim | None:
+    """The Dim of which `const_like` makes this node, and otherwise None."""
+    for op in (_EXPAND, _RESHAPE, Ops.CAST):
+        node = node.src[0] if node.op is op else node
+    return node.arg if node.op is Ops.DIM else None
 
 
 def _plain(value: object) -> Number:

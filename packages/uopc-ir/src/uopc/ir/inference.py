@@ -306,9 +306,10 @@ def _window(op: Ops, src: Sources, arg: Any) -> Inferred:
     if axis < len(kept) and capacity(step) > 0 and dilation > 0:
         length, taps = (old[axis], size) if op is Ops.WINDOW else (size, old[-1])
         room = length - (taps - 1) * dilation - 1
-        if type(step) is Dim and exact_quotient(room, step) is None:
+        moves = exact_quotient(room, step) if type(step) is Dim else room // step
+        if moves is None:
             raise _error(op, f"the run-time step {step} must divide {room}")
-        count = room // step + 1
+        count = moves + 1
         exist = min(capacity(taps), capacity(count)) > 0
         if op is Ops.WINDOW and exist:
             shape = (*old[:axis], count, *old[axis + 1 :], taps)
@@ -414,12 +415,9 @@ def _check(op: Ops, src: Sources, arg: Any) -> Inferred:
     if src[1].dtype is not dtypes.bool or kind not in CHECK_ERRORS:
         raise _error(op, f"needs a bool condition and a kind among {', '.join(CHECK_ERRORS)}")
     check = CheckArg(_text(op, message), kind, None if size is None else _size(op, size))
-    return (
-        src[0].dtype,
-        src[0].shape,
-        None,
-        check if type(size) is Dim else CheckArg(check.text, kind),
-    )
+    if type(size) is not Dim:
+        check = CheckArg(check.text, kind)
+    return src[0].dtype, src[0].shape, None, check
 
 
 @_rule(Ops.BUFFER)

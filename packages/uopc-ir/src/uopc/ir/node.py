@@ -380,11 +380,8 @@ def _const(value: Any, dtype: DType | None) -> UOp:
         if entry is not None and (known := entry()) is not None:
             return known
     elif type(value) is Dim:
-        if (
-            dtype
-            and not dtype.is_float
-            and not dtype.min <= value.low <= value.capacity <= dtype.max
-        ):
+        dtype = dtype or dtypes.i64
+        if not (dtype.is_float or dtype.min <= value.low <= value.capacity <= dtype.max):
             raise UOpError(f"const: {value}, which can be {value.capacity}, does not fit {dtype}")
         return build(Ops.DIM, (), value).cast(dtype)
     value = constant(value, dtype)

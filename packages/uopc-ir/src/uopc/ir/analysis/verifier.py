@@ -8,12 +8,14 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Final
 
+from uopc.ir.analysis.lengths import lengths_of
 from uopc.ir.analysis.linear import Linear
 from uopc.ir.analysis.scopes import closed_ranges, memory_root, open_ranges
 from uopc.ir.dtype import dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.node import UOp, sink
 from uopc.ir.ops import LOOP_OPS, AxisType, Ops
+from uopc.ir.sizes import Dim, capacity, lengths_in
 
 Scopes = dict[UOp, frozenset[UOp]]
 
@@ -36,6 +38,7 @@ def verify(root: UOp, stage: str) -> None:
     if stage == "kernels":
         _verify_kernels(root)
         return
+    lengths_of(root)  # Refuses a name that stands for two lengths.
     if stage != "shaped" and root.dtype is not dtypes.void:
         raise UOpError(f"verify: a loop program is an effect, such as a SINK, got {root!r}")
     # The body of a pure CALL shares its caller's buffers. A loop program has its own.
@@ -146,8 +149,11 @@ def _check_loop_node(node: UOp, stage: str, *, pure: bool) -> None:
         if op is Ops.RANGE and node.arg.kind is AxisType.VECTOR:
             raise UOpError(f'verify: at the stage "loops", {_name(node)} must have become lanes')
     is_table = op is Ops.STAGE or (op is Ops.INDEX and len(node.src[0].shape) > 1)
-    if len(node.shape) > 1 and node.addrspace is None and not is_table:
-        raise UOpError(f"verify: a loop program has only scalars and vectors, got {node!r}")
+    if node.shape and node.addrspace is None and not is_table:
+        if len(node.shape) > 1:
+            raise UOpError(f"verify: a loop program has only scalars and vectors, got {node!r}")
+        if type(node.shape[0]) is Dim:
+            raise UOpError(f"verify: a vector has a fixed number of lanes, got {node!r}")
     # Memory is the first source of an access, or of more memory. Anywhere else it is misused.
     addresses = op in (Ops.LOAD, Ops.STORE, Ops.PREFETCH) or node.addrspace is not None
     operands = () if op is Ops.AFTER else node.src[addresses:]
@@ -181,10 +187,10 @@ def _check_addresses(scopes: Scopes) -> None:
             continue  # A loop that may not run can stand in for a gate.
         shape = node.shape if node.op is Ops.LOAD else node.src[1].shape
         flat = len(address.src) == 2
-        lanes = shape[0] if shape and flat else 1
+        lanes = capacity(shape[0]) if shape and flat else 1
         for index, size in zip(address.src[1:], address.src[0].shape, strict=True):
             low, high = _reached(index, ranges)
-            if lanes and (low < 0 or high + lanes > size):
+            if lanes and (low < 0 or high + lanes > capacity(size)):
                 raise UOpError(
                     f"verify: a {node.op.name} of {_name(memory_root(address))} reaches index "
                     f"{low if low < 0 else high + lanes - 1}, out of range for a size of {size}"
@@ -195,7 +201,8 @@ def _reached(index: UOp, ranges: frozenset[UOp]) -> tuple[int, int]:
     """(low, high): the index is sure to get down to low, and up to high."""
     form = Linear.of(index)
     every_pass_runs = all(loop.src[0].op is Ops.CONST for loop in ranges)
-    if every_pass_runs and form.fits() and all(term in ranges for term in form.terms):
+    is_fixed = not lengths_in((form.constant, *form.terms.values()))
+    if every_pass_runs and is_fixed and form.fits() and all(term in ranges for term in form.terms):
         return form.low, form.high
     return index.vmax, index.vmin
 

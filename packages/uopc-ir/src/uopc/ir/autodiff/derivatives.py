@@ -11,11 +11,13 @@ import math
 from collections.abc import Callable
 from typing import Final
 
+from uopc.ir.analysis.lengths import lies_within
 from uopc.ir.analysis.verifier import require_matrices
 from uopc.ir.constant import uniform_value
 from uopc.ir.dtype import dtypes
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
+from uopc.ir.sizes import Size, capacity
 
 Terms = Callable[[int], UOp | None]
 Derivative = Callable[[UOp, UOp], Terms]
@@ -36,7 +38,7 @@ def _sum(x: UOp, axes: list[int]) -> UOp:
     return x.permute(kept + axes).reduce(Ops.ADD, len(axes)) if axes else x
 
 
-def _slice(x: UOp, axis: int, start: int, stop: int) -> UOp:
+def _slice(x: UOp, axis: int, start: Size, stop: Size) -> UOp:
     return x.shrink([(start, stop) if k == axis else (0, n) for k, n in enumerate(x.shape)])
 
 
@@ -169,7 +171,7 @@ def _cat(y: UOp, g: UOp) -> Terms:
 def _index(y: UOp, g: UOp) -> Terms:
     x, *indices = y.src
     axes = list(zip(indices, x.shape, strict=False))
-    if not all(index.op is Ops.CONST and 0 <= index.arg < n for index, n in axes):
+    if not all(index.op in (Ops.CONST, Ops.DIM) and lies_within(index, n) for index, n in axes):
         return lambda _: UOp(Ops.SCATTER, (x.const_like(0), g, *indices), Ops.ADD)
     margins = [(index.arg, n - 1 - index.arg) for index, n in axes] + [(0, 0)] * len(g.shape)
     return lambda _: g.reshape((1,) * len(indices) + g.shape).pad(margins)
@@ -186,7 +188,7 @@ def _scatter(y: UOp, g: UOp) -> Terms:
             return UOp(Ops.SCATTER, (g, values.const_like(0), *indices))
         # Of several values written to one place only the last counts, so replay the writes.
         count = math.prod(indices[0].shape)
-        turn = UOp.arange(count, dtypes.i32 if count <= dtypes.i32.max else dtypes.i64)
+        turn = UOp.arange(count, dtypes.i32 if capacity(count) <= dtypes.i32.max else dtypes.i64)
         turn = turn.reshape(indices[0].shape)
         places = UOp.const(0, turn.dtype).expand(base.shape[: len(indices)])
         last = UOp(Ops.SCATTER, (places, turn, *indices)).index(*indices)
@@ -213,13 +215,15 @@ def _product_of_others(x: UOp, kept: int) -> UOp:
     """For each element, the product of all the others that share its first `kept` indices.
 
     The product is taken in halves, and the way back multiplies by each partner in turn. Nothing is
-    divided, so zeros, infinities and underflow need no care, in derivatives of any order.
+    divided, so zeros, infinities and underflow need no care, in derivatives of any order. A run-time
+    length is halved as often as its capacity needs, and the spare halvings multiply by 1.
     """
     rows, count = math.prod(x.shape[:kept]), math.prod(x.shape[kept:])
     level, partners = x.reshape((rows, count)), []
-    while (width := level.shape[1]) > 1:
-        if width % 2:
-            level = UOp(Ops.CAT, (level, UOp.const(1, x.dtype).expand((rows, 1))), 1)
+    for _ in range(max(capacity(count) - 1, 0).bit_length()):
+        width = level.shape[1]
+        if (odd := 2 * ((width + 1) // 2) - width) != 0:
+            level = UOp(Ops.CAT, (level, UOp.const(1, x.dtype).expand((rows, odd))), 1)
         pairs = level.reshape((rows, 2, (width + 1) // 2))
         partners.append((pairs.flip([1]), width))
         level = (_slice(pairs, 1, 0, 1) * _slice(pairs, 1, 1, 2)).reshape((rows, pairs.shape[2]))

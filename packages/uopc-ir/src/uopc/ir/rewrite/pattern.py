@@ -12,11 +12,12 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, Final, TypeVar
 
-from uopc.ir.constant import uniform_value
+from uopc.ir.constant import uniform_size, uniform_value
 from uopc.ir.dtype import DType, Number, convert, dtypes
 from uopc.ir.node import UOp
 from uopc.ir.operators import Operators
 from uopc.ir.ops import Ops
+from uopc.ir.sizes import Dim
 
 _Choice = TypeVar("_Choice")
 Attempt = Callable[[UOp], Any]
@@ -32,7 +33,7 @@ class UPat(Operators):
     a list, matched in any order. `name` binds the node; a name used twice means the same node.
 
     Operators build patterns as they build nodes. The commutative ones match either order, and a
-    number matches that constant in any dtype and shape, with -0.0 distinct from 0.
+    number or a `Dim` matches that constant in any dtype and shape, with -0.0 distinct from 0.
     """
 
     __slots__ = ("_test", "arg", "dtype", "name", "op", "src")
@@ -83,46 +84,48 @@ class UPat(Operators):
         fields = {name: getattr(self, name) for name in ("op", "dtype", "src", "arg", "name")}
         return f"UPat({', '.join(f'{k}={v!r}' for k, v in fields.items() if v is not None)})"
 
-    def apply(self, op: Ops, *others: UPat | Number) -> UPat:
+    def apply(self, op: Ops, *others: UPat | Number | Dim) -> UPat:
         """The pattern of `op` with this as its first source."""
         parts = [self, *map(self._like, others)]
         return UPat(op, src=parts if op in _COMMUTATIVE else tuple(parts))
 
-    def _like(self, other: UPat | Number) -> UPat:
+    def _like(self, other: UPat | Number | Dim) -> UPat:
         if isinstance(other, UPat):
             return other
+        if isinstance(other, Dim):
+            return _where(lambda node: uniform_size(node) == other, Ops.DIM, Ops.CAST)
         if not isinstance(other, int | float):
             raise TypeError(f"UPat: an operand must be a UPat or a number, got {other!r}")
         return _where(lambda node: _holds(node, other))
 
-    def __add__(self, other: UPat | Number) -> UPat:
+    def __add__(self, other: UPat | Number | Dim) -> UPat:
         return self.apply(Ops.ADD, other)
 
-    def __mul__(self, other: UPat | Number) -> UPat:
+    def __mul__(self, other: UPat | Number | Dim) -> UPat:
         return self.apply(Ops.MUL, other)
 
     def __neg__(self) -> UPat:
         return self * _where(lambda node: node.dtype is not dtypes.bool and _is_minus_one(node))
 
-    def __sub__(self, other: UPat | Number) -> UPat:
-        if isinstance(other, UPat):
-            return self + -other
+    def __sub__(self, other: UPat | Number | Dim) -> UPat:
+        if isinstance(other, UPat | Dim):
+            return self + -self._like(other)
         return self + _where(lambda node: _is_negative_of(node, other))
 
     def __invert__(self) -> UPat:
         """The negation of a bool."""
         return self.ne(_where(lambda node: uniform_value(node) is True))
 
-    def __rsub__(self, other: Number) -> UPat:
+    def __rsub__(self, other: Number | Dim) -> UPat:
         return self._like(other) - self
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def maximum(self, other: UPat | Number) -> UPat:
+    def maximum(self, other: UPat | Number | Dim) -> UPat:
         """A MAX, in either order."""
         return UPat(Ops.MAX, src=[self, self._like(other)])
 
-    def where(self, yes: UPat | Number, no: UPat | Number) -> UPat:
+    def where(self, yes: UPat | Number | Dim, no: UPat | Number | Dim) -> UPat:
         """A WHERE with this condition."""
         return self.apply(Ops.WHERE, yes, no)
 
@@ -140,9 +143,9 @@ def _choices(given: Any, kind: type[_Choice]) -> frozenset[_Choice] | None:
     return choices
 
 
-def _where(test: Callable[[UOp], bool]) -> UPat:
+def _where(test: Callable[[UOp], bool], *other_ops: Ops) -> UPat:
     """The pattern of the constants, scalar or broadcast, that pass `test`."""
-    pattern = UPat((Ops.CONST, Ops.RESHAPE, Ops.EXPAND))
+    pattern = UPat((Ops.CONST, Ops.RESHAPE, Ops.EXPAND, *other_ops))
     pattern._test = test
     return pattern
 
