@@ -47,7 +47,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("-w", "--workloads", type=words, default=[], help="parts of names, with commas between")
     add("-p", "--peers", type=words, help=f"some of {','.join(RIVALS)}, or none")
     add("-q", "--quick", action="store_true", help=f"short rounds, and {','.join(QUICK_RIVALS)}")
-    add("--seed", type=int, default=0, help="of the sweep's shapes")
+    add("--seed", type=int, default=0, help="of the sweep's shapes and the jobs' lengths")
     add("--markdown", type=Path, metavar="FILE", help="also write the report here")
     add("--chart", type=Path, metavar="FILE", help="draw the speed section as .svg or .png")
     arguments = parser.parse_args(argv)

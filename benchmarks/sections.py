@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from benchmarks import roofline
+from benchmarks import lengths, roofline
 from benchmarks.race import (
     QUIET_CORES,
     ROOT,
@@ -44,6 +44,7 @@ from uopc.ir.abi import Kernel
 
 MILLI, MEGA, GIGA = 1e3, 1e-6, 1e-9
 MEMORY_LIMIT = 6 << 30  # A T×T buffer is then an error, and not the end of the machine's memory.
+ONNX_NEEDS = ("onnx", "onnxruntime", "huggingface_hub")
 DISTURBED = "~ marks what was timed beside other work. Charts and summaries leave it out."
 
 
@@ -58,9 +59,11 @@ class Context:
     seed: int = 0
     ratios: dict[str, float] = field(default_factory=dict)
 
+    def is_chosen(self, name: str) -> bool:
+        return any(text in name for text in self.patterns or [""])
+
     def chosen(self, workloads: Iterable[Workload]) -> list[Workload]:
-        patterns = self.patterns or [""]
-        return [each for each in workloads if any(text in each.name for text in patterns)]
+        return [each for each in workloads if self.is_chosen(each.name)]
 
     def table(self, workloads: Iterable[Workload], *titles: str) -> list[Workload]:
         """Start a table with a row for each chosen workload, and return those."""
@@ -343,18 +346,61 @@ def language(context: Context) -> None:
         _include(context, "Language models", "language")
 
 
+def _lacks(context: Context, *libraries: str) -> bool:
+    if absent := [name for name in libraries if not importlib.util.find_spec(name)]:
+        context.report.write(f"\nNot installed: {', '.join(absent)}.")
+    return bool(absent)
+
+
 def imported(context: Context) -> None:
     """ONNX files: MiniLM beside onnxruntime, ResNet-18 beside PyTorch (downloads 140 MB)"""
     text = "Milliseconds per call in f32. The ratio is the peer's time ÷ uopc's."
     context.report.heading("ONNX models", text)
-    needs = ("onnx", "onnxruntime", "huggingface_hub", "safetensors")
-    if absent := [name for name in needs if not importlib.util.find_spec(name)]:
-        context.report.write(f"\nNot installed: {', '.join(absent)}.")
+    if _lacks(context, *ONNX_NEEDS, "safetensors"):
         return
     context.report.write(f"onnxruntime is version {importlib.metadata.version('onnxruntime')}.")
     _compare(context, MINILM, ["uopc", "onnxruntime"])
     if "torch" in context.rivals:
         _compare(context, RESNET, ["uopc", "torch"])
+
+
+def changing(context: Context) -> None:
+    """whole jobs whose lengths change, from an empty cache (downloads 90 MB)"""
+    report = context.report
+    report.heading(
+        "Changing lengths",
+        "Seconds for each of two passes. The first includes loading the model and compiling.\n"
+        "The ratio is the peer's time ÷ uopc's.",
+    )
+    for job in lengths.jobs(context.seed):
+        needs = ONNX_NEEDS if job.peer == "onnxruntime" else (job.peer,)
+        if not context.is_chosen(job.name) or _lacks(context, *needs):
+            continue
+        labels = {"uopc": "uopc with jit", "uopc-eager": "uopc without", job.peer: job.peer}
+        report.table(list(labels.values()), job.name, "first", "ratio", "second", "ratio")
+        passes = lengths.run_job(job, list(labels))
+        missing = [None, None]
+        for name, label in labels.items():
+            pairs = zip(passes.seconds.get(name, missing), passes.seconds.get(job.peer, missing))
+            cells = [(number(own), ratio_text(_ratio(theirs, own))) for own, theirs in pairs]
+            report.row(label, *cells[0], *cells[1])
+        for name, message in passes.problems.items():
+            report.problem(name, job.name, message)
+
+
+def general(context: Context) -> None:
+    """plans with run-time lengths, against those specialised to one size"""
+    text = "Milliseconds per call. The ratio is the specialised plan's time ÷ the other's."
+    context.report.heading("Plans with lengths", text)
+    can_load = not _lacks(context, "onnx", "huggingface_hub")
+    chosen = [x for x in lengths.COMPARISONS if can_load or x.workload.kind != "minilm"]
+    names = ("lengths", "specialised")
+    workloads = context.table([x.workload for x in chosen], *names, "ratio")
+    for comparison in (x for x in chosen if x.workload in workloads):
+        with context.noting("uopc", comparison.workload):
+            outcome = lengths.compare(comparison, context.effort)
+            ratio = outcome.ratio(names[0], names[1:])
+            _add_row(context.report, comparison.workload, names, outcome, ratio)
 
 
 SECTIONS: dict[str, Callable[[Context], None]] = {
@@ -371,4 +417,6 @@ SECTIONS: dict[str, Callable[[Context], None]] = {
     "ir": rewriting,
     "language": language,
     "onnx": imported,
+    "lengths": changing,
+    "plans": general,
 }

@@ -29,6 +29,7 @@ class Workload:
     kind: str
     shapes: tuple[Shape, ...]
     options: dict[str, int] = field(default_factory=dict)
+    seed: int = 0  # Of the inputs and labels.
 
     @property
     def trains(self) -> bool:
@@ -83,7 +84,7 @@ RESNET = tuple(Workload(f"resnet18-{batch}", "resnet", ((batch, 3, 224, 224),)) 
 
 def operands(workload: Workload) -> Iterator[Array]:
     """The inputs one by one, so that a peer which copies them never holds them all twice."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(workload.seed)
     for shape in workload.shapes:
         if workload.kind == "gpt":
             yield random.integers(VOCABULARY, size=shape, dtype=np.int32)
@@ -96,7 +97,8 @@ def operands(workload: Workload) -> Iterator[Array]:
 def labels(workload: Workload) -> list[Array]:
     [batch] = workload.shapes
     count, classes = (math.prod(batch), VOCABULARY) if workload.kind == "gpt" else (batch[0], 10)
-    return list(np.random.default_rng(1).integers(classes, size=(LABEL_SETS, count), dtype="i4"))
+    random = np.random.default_rng(workload.seed + 1)
+    return list(random.integers(classes, size=(LABEL_SETS, count), dtype="i4"))
 
 
 def weights(workload: Workload) -> dict[str, Array]:

@@ -1,6 +1,8 @@
 """The contestants. Each module has `build(workload, compiled)` and `to_numpy(result)`.
 
-`build` returns a function that runs the workload once, to its end, and returns the result.
+`build` returns a function that runs the workload once, to its end, and returns the result. For
+shapes that change, some also have `function(workload, compiled)`, whose result takes the inputs as
+arguments, and `from_numpy(array)`, which makes one.
 """
 
 from __future__ import annotations

@@ -33,7 +33,8 @@ def loss(layers: Layers, workload: Workload, weights: Mapping[str, Any], x: Any,
         x = apply(layers.conv_relu_pool, "first", x.reshape(-1, 1, 28, 28))
         x = apply(layers.conv_relu_pool, "second", x).reshape(x.shape[0], -1)
     else:
-        x = layers.embedding(x, weights["tokens.weight"]) + weights["positions.weight"]
+        x = layers.embedding(x, weights["tokens.weight"])
+        x = x + weights["positions.weight"][: x.shape[1]]
         batch, length, dim = x.shape
         for index in range(workload.options["layers"]):
             block = f"blocks.{index}"

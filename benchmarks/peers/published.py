@@ -1,8 +1,9 @@
-"""The ONNX files of the published models, and their inputs by name."""
+"""The ONNX files of the published models, and their inputs by name, in order."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import tempfile
 from collections.abc import Iterator
@@ -16,11 +17,17 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 MINILM_VOCABULARY = 30522
 
 
+@functools.cache
+def minilm_file() -> str:
+    download = importlib.import_module("huggingface_hub").hf_hub_download
+    return str(download(MINILM, "onnx/model.onnx"))
+
+
 @contextlib.contextmanager
 def onnx_file(workload: Workload) -> Iterator[str]:
     """The path of the model. MiniLM is published as such, and ResNet-18 is exported."""
     if workload.kind == "minilm":
-        yield importlib.import_module("huggingface_hub").hf_hub_download(MINILM, "onnx/model.onnx")
+        yield minilm_file()
         return
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "resnet.onnx")
@@ -33,7 +40,7 @@ def inputs(workload: Workload) -> dict[str, Array]:
     if workload.kind == "resnet":
         return {"images": next(operands(workload))}
     [(batch, length)] = workload.shapes
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(workload.seed)
     lengths = np.linspace(length, length // 2, batch)
     return {
         "input_ids": random.integers(MINILM_VOCABULARY, size=(batch, length)),

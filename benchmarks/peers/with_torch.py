@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from benchmarks import workloads
 from benchmarks.peers import models
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Array, Workload
 
 
 def matmul(a: Any, b: Any, transpose_left: int = 0, transpose_right: int = 0) -> Any:
@@ -53,21 +53,19 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def build(workload: Workload, compiled: bool) -> Callable[[], Any]:
-    def prepared(function: Callable[..., Any]) -> Any:
+def function(workload: Workload, compiled: bool) -> Callable[..., Any]:
+    def prepared(plain: Callable[..., Any]) -> Callable[..., Any]:
         if not compiled:
-            return function
+            return plain
         torch.compiler.reset()  # After a few shapes of one function, it would stop compiling.
-        return torch.compile(function, dynamic=False, fullgraph=True)
+        return torch.compile(plain, dynamic=False, fullgraph=True)
 
-    # Copied, they have the alignment that PyTorch gives its own tensors.
-    operands = [torch.tensor(array) for array in workloads.operands(workload)]
     if workload.kind == "resnet":
         network = importlib.import_module("benchmarks.peers.resnet").ResNet()
-        return partial(torch.inference_mode()(prepared(network)), *operands)
+        return torch.inference_mode()(prepared(network))
     if not workload.trains:
         operation = OPERATIONS[workload.kind]
-        return partial(prepared(lambda *xs: operation(*xs, **workload.options)), *operands)
+        return prepared(lambda *xs: operation(*xs, **workload.options))
 
     weights = {}
     for name, array in workloads.weights(workload).items():
@@ -77,16 +75,29 @@ def build(workload: Workload, compiled: bool) -> Callable[[], Any]:
         weights.values(), workloads.LEARNING_RATE, weight_decay=workloads.WEIGHT_DECAY, fused=True
     )
     forward = prepared(lambda x, y: models.loss(LAYERS, workload, weights, x, y))
-    labels = itertools.cycle([torch.tensor(array).long() for array in workloads.labels(workload)])
 
-    def step() -> Any:
-        loss = forward(*operands, next(labels))
+    def step(x: Any, y: Any) -> Any:
+        loss = forward(x, y)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         return loss
 
     return step
+
+
+def build(workload: Workload, compiled: bool) -> Callable[[], Any]:
+    operands = [torch.tensor(array) for array in workloads.operands(workload)]
+    run = function(workload, compiled)
+    if not workload.trains:
+        return partial(run, *operands)
+    labels = itertools.cycle([from_numpy(array) for array in workloads.labels(workload)])
+    return lambda: run(*operands, next(labels))
+
+
+def from_numpy(array: Array) -> Any:
+    """A copy, which has the alignment that PyTorch gives its own tensors. Labels must be i64."""
+    return torch.tensor(array, dtype=torch.int64 if array.dtype.kind == "i" else None)
 
 
 def to_numpy(result: Any) -> Any:

@@ -44,6 +44,12 @@ def attention_gradient(*operands: Tensor) -> Tensor:
     return sum(others, first)
 
 
+def convnet(x: Tensor, *filters: Tensor) -> Tensor:
+    for weight in filters:
+        x = x.conv2d(weight, padding=1).relu().max_pool2d(2)
+    return x.mean((2, 3))
+
+
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "matmul": matmul,
     "softmax": Tensor.softmax,
@@ -52,29 +58,27 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "attention": attention,
     "attention-gradient": attention_gradient,
     "conv": Tensor.conv2d,
+    "convnet": convnet,
     "sum": Tensor.sum,
 }
 
 
-def imported(workload: Workload) -> Callable[[], Tensor]:
+def imported(workload: Workload, compiled: bool) -> Callable[..., Tensor]:
     with published.onnx_file(workload) as path:
         model = importlib.import_module("uopc.onnx").load(path)
-    arrays = published.inputs(workload)
-    inputs = {name: Tensor(arrays[name], port.dtype) for name, port in model.inputs.items()}
-    run, [output] = jit(model), model.outputs
-    return lambda: run(**inputs)[output]
+    run, [output] = jit(model) if compiled else model, model.outputs
+    return lambda *inputs: run(*inputs)[output].realize()
 
 
-def build(workload: Workload, compiled: bool) -> Callable[[], Tensor]:
+def function(workload: Workload, compiled: bool) -> Callable[..., Tensor]:
     if workload.kind in ("minilm", "resnet"):
-        return imported(workload)
-    operands = [tensor.realize() for tensor in map(Tensor, workloads.operands(workload))]
+        return imported(workload, compiled)
     if not workload.trains:
 
         def operation(*inputs: Tensor) -> Tensor:
             return OPERATIONS[workload.kind](*inputs, **workload.options).realize()
 
-        return partial(jit(operation) if compiled else operation, *operands)
+        return jit(operation) if compiled else operation
 
     model: Callable[[Tensor], Tensor]
     if workload.kind == "gpt":
@@ -95,9 +99,22 @@ def build(workload: Workload, compiled: bool) -> Callable[[], Tensor]:
         optimizer.step(loss)
         return loss
 
-    step = jit(train) if compiled else train
-    labels = itertools.cycle([Tensor(array).realize() for array in workloads.labels(workload)])
-    return lambda: step(operands[0], next(labels))
+    return jit(train) if compiled else train
+
+
+def build(workload: Workload, compiled: bool) -> Callable[[], Tensor]:
+    run = function(workload, compiled)
+    if workload.kind in ("minilm", "resnet"):
+        return partial(run, *map(Tensor, published.inputs(workload).values()))
+    operands = list(map(Tensor, workloads.operands(workload)))
+    if not workload.trains:
+        return partial(run, *operands)
+    labels = itertools.cycle(list(map(Tensor, workloads.labels(workload))))
+    return lambda: run(operands[0], next(labels))
+
+
+def from_numpy(array: Array) -> Tensor:
+    return Tensor(array)
 
 
 def to_numpy(result: Tensor) -> Array:

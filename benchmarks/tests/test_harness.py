@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 
-from benchmarks import ladder, workloads
+from benchmarks import ladder, lengths, workloads
 from benchmarks.__main__ import main
 from benchmarks.race import Effort, Outcome, PeerError, Remote, disagreements, race, remotes
 from benchmarks.report import draw_chart, number
@@ -105,3 +105,16 @@ def test_every_rung_of_the_ladder_gives_the_product(monkeypatch, capsys):
     monkeypatch.setattr(ladder.roofline, "peaks", lambda threads: (1e11, 1e10))
     assert ladder.main(70) == 0
     assert capsys.readouterr().out.count("| + ") == 4
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+def test_a_job_of_changing_lengths_is_timed_twice_and_a_failure_is_noted():
+    sums = [Workload("sum", "sum", ((n, 5),), {"axis": 0}, seed=n) for n in range(3, 15)]
+    passes = lengths.run_job(lengths.Job("sums", "torch", sums), ["uopc", "torch", "numpy"])
+    assert list(passes.problems) == ["numpy"]
+    assert {name: min(x) > 0 for name, x in passes.seconds.items()} == {"uopc": True, "torch": True}
+
+
+def test_the_jobs_follow_their_seed():
+    assert lengths.jobs(1) == lengths.jobs(1) != lengths.jobs(2)
+    assert [len(job.calls) for job in lengths.jobs(0)] == [300, 200]
