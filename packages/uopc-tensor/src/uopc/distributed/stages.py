@@ -7,15 +7,16 @@ rank before the last exchange leaves the state on every rank as it was.
 
 from __future__ import annotations
 
+import copy
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Final, NamedTuple
 
 from uopc.distributed.ranks import world
 from uopc.ir import Ops, UOp, sink
-from uopc.ir.abi import Buffer, Device, Kernel, Number, Output
+from uopc.ir.abi import Buffer, Device, Kernel, Number, Output, Program
 from uopc.lower import Options
 from uopc.tensor.lazy.arrays import STORED_AS
 from uopc.tensor.lazy.graph import slots_read
@@ -71,25 +72,40 @@ class Stages:
             slot += len(made)
             left = {at: node for at, node in left.items() if at not in results}
             left = dict(zip(left, sink(*left.values()).substitute(stored).src))
-        builds = [stage.build for stage in self._stages]
-        self.recalled = all(build.recalled for build in builds)
-        self.compiled = sum(build.compiled for build in builds)
-        self._describe()
+        self.recalled = all(stage.build.recalled for stage in self._stages)
 
-    def _describe(self) -> None:
+    @property
+    def compiled(self) -> int:
+        return sum(stage.build.compiled for stage in self._stages)
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        found: dict[int | None, Output] = {}
+        for build, _, results in self._stages:
+            found |= zip(results, build.outputs, strict=True)
+        found.pop(None, None)
+        return tuple([found[at] for at in range(len(found))])
+
+    def allows(self, lengths: Mapping[str, int]) -> bool:
+        return all(stage.build.allows(lengths) for stage in self._stages)
+
+    def at(self, lengths: Mapping[str, int]) -> Stages:
+        sized = copy.copy(self)
+        sized._stages = [stage._replace(build=stage.build.at(lengths)) for stage in self._stages]
+        return sized
+
+    @property
+    def program(self) -> Program:
         kernels: list[Kernel] = []
-        outputs: dict[int | None, Output] = {}
-        for build, sums, results in self._stages:
+        for build, sums, _ in self._stages:
             kernels += build.program.kernels
-            outputs |= zip(results, build.program.outputs, strict=True)
             if sums:
                 moved = sum(x.layout.nbytes for x in build.program.outputs[: len(sums)])
                 kernels.append(Kernel(name=_MARK[:-1], symbol=_MARK, src="", bytes_moved=moved))
-        outputs.pop(None, None)
-        self.program = replace(
+        return replace(
             self._stages[-1].build.program,
             kernels=tuple(kernels),
-            outputs=tuple([outputs[at] for at in range(len(outputs))]),
+            outputs=self.outputs,
             arena_bytes=max(stage.build.program.arena_bytes for stage in self._stages),
         )
 
@@ -105,17 +121,14 @@ class Stages:
     ) -> list[float]:
         known, seconds = list(inputs[: self._slots]), list[float]()
         for build, sums, results in self._stages:
-            program = build.program
             made = [
                 self._device.allocate(output.layout.nbytes) if at is None else outputs[at]
-                for at, output in zip(results, program.outputs)
+                for at, output in zip(results, build.outputs)
             ]
             executable = build.executable(known, scalars)
             seconds += executable.profile(known, made, scalars, None if sums else finished)
             if sums:
                 seconds.append(_exchange(sums, made))
-            if build.program is not program:  # A search has just chosen other kernels.
-                self._describe()
             known += made
         if finished is not None:
             finished[0] = 1

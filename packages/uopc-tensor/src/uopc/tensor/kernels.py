@@ -10,7 +10,8 @@ from uopc.tensor.lazy.handle import local
 from uopc.tensor.lazy.operations import apply
 from uopc.tensor.lazy.values import LOCK
 from uopc.tensor.ops.base import Scalar, operand_values
-from uopc.tensor.plans.cache import Plan, plan_for
+from uopc.tensor.plans.cache import plan_for
+from uopc.tensor.plans.plan import Plan
 from uopc.tensor.tensor import Tensor, require_tensors
 
 
@@ -24,7 +25,7 @@ def plan(*tensors: Tensor) -> Plan:
     graph = Graph()
     with LOCK:
         graph.add([value for value in values if value.data is None], stop_at_parameters=True)
-    return plan_for(graph, devices.pop())
+    return plan_for(graph, devices.pop(), specialised=True)
 
 
 def custom_kernel(

@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from uopc.tensor.jit.tracing import Recording
 from uopc.tensor.lazy.ownership import Owners
-from uopc.tensor.plans.cache import Plan
+from uopc.tensor.plans.plan import Plan
 
 # State that a plan cannot update in place alternates between two buffers, if it is this small.
 # Beyond it, allocating costs little beside the kernel, and a spare would hold much memory.

@@ -12,10 +12,11 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, Final
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Final, NamedTuple
 
 from uopc.ir import DType, Number, Ops, Shape, UOp, dtypes
+from uopc.ir.sizes import Size, lowest, resized
 from uopc.tensor.lazy.lengths import SYMBOLIC, raw, wrapped
 
 # Held while following or cutting the edges between values, and while a plan overwrites its inputs.
@@ -39,11 +40,17 @@ class Kind:
         self.seen: tuple[int, ...] = wrapped(shape)
         self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
-        if self.nbytes > sys.maxsize:
+        if lowest(self.nbytes) > sys.maxsize:
             raise MemoryError(f"a tensor of {self} has more bytes than a machine can address")
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+    def at(self, lengths: Mapping[str, Size]) -> Kind:
+        """The kind when the named lengths are these."""
+        if self.seen is self.shape:
+            return self
+        return kind_of(self.dtype, resized(self.shape, lengths), self.device)
 
 
 _KINDS: Final[weakref.WeakValueDictionary[object, Kind]] = weakref.WeakValueDictionary()
@@ -58,18 +65,50 @@ def kind_of(dtype: DType, shape: Shape, device: str) -> Kind:
     return kind
 
 
+class Outline(NamedTuple):
+    """Something taken apart into the sizes in it, and the `rest`, which other sizes would share."""
+
+    rest: Hashable
+    sizes: tuple[int, ...]
+
+
 class Operation:
-    """A UOp `body` over a PARAM for each operand. A SINK has several results, read by `Pick`s."""
+    """A UOp `body` over a PARAM for each operand. A SINK has several results, read by `Pick`s.
 
-    __slots__ = ("__weakref__", "_steps", "body", "derivatives", "kind", "kinds", "name")
+    Its `recipe` says how to make it for other sizes: see `recipes`.
+    If the kinds of its `results` are given, `body` can be a function that builds it when needed.
+    """
 
-    def __init__(self, name: str, body: UOp, device: str) -> None:
-        self.name, self.body = name, body
-        self.kind = kind_of(body.dtype, body.shape, device)
-        results = body.src if body.op is Ops.SINK else ()
-        self.kinds = [kind_of(result.dtype, result.shape, device) for result in results]
+    __slots__ = (
+        *("__weakref__", "_body", "_steps", "derivatives"),
+        *("kind", "kinds", "name", "outline", "recipe"),
+    )
+
+    def __init__(
+        self,
+        name: str,
+        body: UOp | Callable[[], UOp],
+        device: str,
+        recipe: object = None,
+        results: Kind | list[Kind] | None = None,
+    ) -> None:
+        if results is None:
+            assert isinstance(body, UOp)
+            made = body.src if body.op is Ops.SINK else [body]
+            kinds = [kind_of(result.dtype, result.shape, device) for result in made]
+            results = kinds if body.op is Ops.SINK else kinds[0]
+        self.name, self._body, self.recipe = name, body, recipe
+        self.kind = results if isinstance(results, Kind) else kind_of(dtypes.void, (), device)
+        self.kinds = [] if isinstance(results, Kind) else results
+        self.outline: Outline | None = None  # `recipes` works it out on first use.
         self.derivatives: dict[object, Operation] = {}
         self._steps: list[UOp] | None = None
+
+    @property
+    def body(self) -> UOp:
+        if not isinstance(body := self._body, UOp):
+            self._body = body = body()
+        return body
 
     def apply(self, operands: Sequence[UOp]) -> UOp:
         """The body on these operands, which are put in all at once and not looked into."""
@@ -120,19 +159,22 @@ _OPERATIONS: Final[weakref.WeakValueDictionary[object, Operation]] = weakref.Wea
 _PICKS: Final[dict[int, Pick]] = {}
 
 
-def operation_of(name: str, body: UOp, device: str) -> Operation:
-    """The one operation with this body, so that plans can compare operations by identity."""
-    with LOCK:
-        if (known := _OPERATIONS.get((body, device))) is None:
-            known = _OPERATIONS[body, device] = Operation(name, body, device)
-        return known
+def interned(key: Hashable, make: Callable[[], Operation]) -> Operation:
+    """The one living operation for a key, so that plans can compare operations by identity."""
+    if (known := _OPERATIONS.get(key)) is None:
+        made = make()
+        with LOCK:
+            known = _OPERATIONS.setdefault(key, made)
+    return known
 
 
 def operation_on_used(name: str, body: UOp, device: str) -> tuple[Operation, list[int]]:
     """An operation on only the PARAMs that `body` reads, and the slots that they had."""
     used = [node for node in body.toposort(enter_calls=False) if node.op is Ops.PARAM]
     renamed = {old: UOp.param(new, old.dtype, old.shape) for new, old in enumerate(used)}
-    return operation_of(name, body.substitute(renamed), device), [old.arg.slot for old in used]
+    body = body.substitute(renamed)
+    operation = interned((body, device), lambda: Operation(name, body, device))
+    return operation, [old.arg.slot for old in used]
 
 
 def pick(index: int) -> Pick:

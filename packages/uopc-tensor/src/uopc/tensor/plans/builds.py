@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from uopc.ir import UOp
-from uopc.ir.abi import Buffer, Device, Executable
+from uopc.ir.abi import Buffer, Device, Executable, Number, Output
 from uopc.lower import Options
 from uopc.tensor.context import hooks
 from uopc.tensor.lazy.values import LOCK
@@ -15,10 +17,38 @@ from uopc.tensor.plans.programs import context, program_for
 from uopc.tensor.plans.search import choose
 
 
+class _WithLengths:
+    """An executable that is given the lengths after the `numbers` that it reads."""
+
+    def __init__(self, executable: Executable, numbers: int, lengths: list[int]) -> None:
+        self._executable, self._numbers, self._lengths = executable, numbers, lengths
+        self.compiled = executable.compiled
+
+    def run(
+        self,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        scalars: Sequence[Number] = (),
+        finished: bytearray | None = None,
+    ) -> None:
+        self._executable.run(inputs, outputs, [*scalars[: self._numbers], *self._lengths], finished)
+
+    def profile(
+        self,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        scalars: Sequence[Number] = (),
+        finished: bytearray | None = None,
+    ) -> list[float]:
+        scalars = [*scalars[: self._numbers], *self._lengths]
+        return self._executable.profile(inputs, outputs, scalars, finished)
+
+
 class Build:
     """`recalled` tells whether the disk cache held the program, and `compiled` counts new kernels.
 
     A search needs real inputs, so `program` has the default kernels until the first run.
+    A program with lengths is loaded only by `at`.
     """
 
     def __init__(
@@ -26,10 +56,35 @@ class Build:
     ) -> None:
         with hooks.ranks.host_turn(alone=False):
             self.program, self.recalled = program_for(graph, device, options, donated)
-            self._executable = device.load(self.program)
-        self.compiled = self._executable.compiled
+            self._device, self.compiled, self._is_loaded = device, 0, False
+            if not self.program.lengths:
+                self._load()
         searched = options.opt < 2 or self.recalled
         self._unsearched = None if searched else (graph, device, options, donated)
+
+    def _load(self) -> None:
+        self._executable = self._device.load(self.program)
+        self.compiled, self._is_loaded = self._executable.compiled, True
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return self.program.outputs
+
+    def allows(self, lengths: Mapping[str, int]) -> bool:
+        return self.program.allows(lengths)
+
+    def at(self, lengths: Mapping[str, int]) -> Build:
+        """The build for these values of the program's lengths."""
+        program, sized = self.program, copy.copy(self)
+        if program.lengths:
+            sized.program = program.at(lengths)
+            with nullcontext() if self._is_loaded else hooks.ranks.host_turn(alone=False):
+                sized._load()
+            values = [lengths[repr(length)] for length in program.lengths]
+            numbers = len(program.scalars) - len(values)
+            sized._executable = _WithLengths(sized._executable, numbers, values)
+            self._is_loaded = True
+        return sized
 
     def executable(self, inputs: Sequence[Buffer], numbers: Sequence[Any]) -> Executable:
         """What to run on these arguments, which it leaves as they are. A check may fail here."""

@@ -16,7 +16,8 @@ from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.handle import ASSIGNED, Handle, assign, undo_assign
 from uopc.tensor.lazy.history import watch
 from uopc.tensor.lazy.values import ASSIGN, DERIVED, LOCK, Same, Value
-from uopc.tensor.plans.cache import commit, plan_for
+from uopc.tensor.plans.cache import plan_for
+from uopc.tensor.plans.plan import commit
 
 _FAILED_CHECKS: Final[tuple[type[Exception], ...]] = (*CHECK_ERRORS.values(), FloatingPointError)
 

@@ -1,0 +1,146 @@
+"""A plan: the compiled form of a graph's roots, and how to run it on some buffers."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import operator
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from uopc.ir import Ops, UOp, sink
+from uopc.ir.abi import Buffer, Kernel
+from uopc.lower import Options
+from uopc.tensor.context import hooks
+from uopc.tensor.context.config import current
+from uopc.tensor.devices.registry import open_device
+from uopc.tensor.lazy.graph import Graph, slots_read
+from uopc.tensor.plans.builds import Build
+from uopc.tensor.plans.runs import Compilation, Recipe, Run
+
+# Attributes to set once a run has succeeded: an object, a name and a value for each.
+Changes = Sequence[tuple[object, str, object]]
+
+
+class Plan:
+    """The compiled form of some tensors.
+
+    `kernels` run in order, and each has a `name`, its `src` and its `flops`. `arena_bytes` is the
+    temporary memory that a run needs.
+    """
+
+    def __init__(
+        self,
+        results: Mapping[int, UOp],
+        roots: Sequence[int],
+        device: str,
+        donated: frozenset[int],
+        constants: dict[int, Any],
+        reason: str,
+        is_specialised: bool = True,
+    ) -> None:
+        """`results` has each root's UOp. If those have lengths, only what `_at` gives can run."""
+        started = time.perf_counter()
+        # Equal results share a buffer, and so does a result that is an input in another shape.
+        copies = {node: _input_slot(node) for node in results.values()}
+        computed = {node: at for at, node in results.items() if copies[node] is None}
+        places = {node: place for place, node in enumerate(computed)}
+        places |= {node: len(computed) + slot for node, slot in copies.items() if slot is not None}
+        self._places = [places[results[at]] for at in roots]
+        self._constants, self._is_specialised = constants, is_specialised
+        self._device = open_device(device)
+        self._build: Build | None = None
+        self._compilation: Compilation | None = None
+        if computed:
+            chosen, whole = current(), sink(*computed)
+            nodes = whole.toposort(enter_calls=False)
+            free = (donated & slots_read(nodes)).difference(copies.values())
+            # A search would tune for one size.
+            opt = chosen.opt if is_specialised else min(chosen.opt, 1)
+            options = Options(opt=opt, fuse_reduce=chosen.fuse_reduce)
+            builder = hooks.ranks.staged if hooks.ranks.are_summed(nodes) else Build
+            self._build = built = builder(whole, self._device, options, free)
+            self._recipe = Recipe((), constants, list(computed.values()), options, free)
+            seconds, recalled = time.perf_counter() - started, built.recalled and not built.compiled
+            self._compilation = Compilation(started, seconds, recalled, reason)
+        self._describe()
+
+    def _describe(self) -> None:
+        outputs = self._build.outputs if self._build else ()
+        self._outputs: list[tuple[Any, int | None]] = [(x.layout.nbytes, x.reuses) for x in outputs]
+        self._overwritten = [slot for _, slot in self._outputs if slot is not None]
+
+    def _allows(self, lengths: Mapping[str, int]) -> bool:
+        return self._build is None or self._build.allows(lengths)
+
+    def _at(self, lengths: Mapping[str, int]) -> Plan:
+        """The plan for these values of its lengths. The first one compiles the kernels."""
+        sized = copy.copy(self)
+        if self._build is not None:
+            sized._build = built = self._build.at(lengths)
+            sized._describe()
+            if made := self._compilation:
+                seconds = time.perf_counter() - made.started
+                recalled = made.recalled and not built.compiled
+                sized._compilation = made._replace(seconds=seconds, recalled=recalled)
+            self._compilation = None
+        return sized
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return self._build.program.kernels if self._build else ()
+
+    @property
+    def arena_bytes(self) -> int:
+        return operator.index(self._build.program.arena_bytes) if self._build else 0
+
+    def __repr__(self) -> str:
+        names = " ".join(kernel.name for kernel in self.kernels)
+        return f"<Plan [{names}], arena of {self.arena_bytes:,} bytes>"
+
+    def _allocate(self, inputs: list[Buffer]) -> list[Buffer]:
+        """The program's outputs and then the inputs. `_places` has each root's place among them."""
+        allocate = self._device.allocate
+        outputs = [allocate(n) if slot is None else inputs[slot] for n, slot in self._outputs]
+        return outputs + inputs
+
+    def _run(
+        self,
+        graph: Graph,
+        inputs: list[Buffer],
+        outputs: list[Buffer],
+        numbers: Sequence[Any],
+        changes: Changes,
+    ) -> None:
+        """Run, and make the changes. Even under Ctrl-C, both happen or neither does."""
+        finished = bytearray(1)
+        try:
+            if (built := self._build) is None:
+                finished[0] = 1
+            elif (chosen := current()).watched:
+                loaded = (self._device, built.executable(inputs, numbers), built.program)
+                recipe = self._recipe._replace(entries=tuple(graph.entries))
+                run = Run(graph, recipe, *loaded, inputs, outputs, numbers, self._compilation)
+                hooks.debugger.run(run, chosen, finished)
+            else:
+                built.executable(inputs, numbers).run(inputs, outputs, numbers, finished)
+            if changes:
+                commit(changes)
+        except BaseException:
+            if finished[0]:
+                commit(changes)
+            raise
+        self._compilation = None
+
+
+def commit(changes: Changes) -> None:
+    """Set the attributes. The loop runs in C, so that no signal handler can stop it halfway."""
+    deque(itertools.starmap(setattr, changes), maxlen=0)
+
+
+def _input_slot(node: UOp) -> int | None:
+    while node.op in (Ops.RESHAPE, Ops.STAGE, Ops.DETACH):
+        node = node.src[0]
+    return node.arg.slot if node.op is Ops.BUFFER else None
