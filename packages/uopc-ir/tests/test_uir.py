@@ -196,7 +196,7 @@ def test_an_error_gives_line_column_and_cause(text, column, cause):
     [
         ("", "there is no statement"),
         ("# only a comment\n", "there is no statement"),
-        ("# uir version 2\n%x = const 1", "version 2 of .uir"),
+        ("# uir version 3\n%x = const 1", "version 3 of .uir"),
         (b"%x = const 1\n# caf\xe9", "line 2, column 6: this is not UTF-8"),
         ("%i = range 4\n%j = range 4 : idx=0", "line 1 took idx=0 by default"),
         ("%0 = const 1\n" + "".join(f"%{n + 1} = stack %{n}\n" for n in range(70)), "64 axes"),
@@ -245,6 +245,8 @@ def test_the_version_1_file_still_means_the_same():
 
 
 LATER_OPERATIONS = """
+    n = length : capacity=9
+    %count = dim n - 1
     %memory = buffer 8 : dtype=u16
     %first = index %memory, 0
     %bits = load %first : shape=(8,)
@@ -254,7 +256,7 @@ LATER_OPERATIONS = """
     %added = atomic_add 1.5
     %left = ldmatrix %bits : kind=transposed
     %product = mma %left, %bits, %added : kind=bf16
-    %all = sink %apart, %other, %product
+    %all = sink %apart, %other, %product, %count
 """
 
 

@@ -162,10 +162,12 @@ class UOp(_Fields):
         new: dict[UOp, UOp] = {}
         for node in self.toposort():
             arg, src = resized(node.arg, lengths), tuple([new[source] for source in node.src])
-            if node.op is Ops.DIM or node.op is _CONST:
-                new[node] = _const(arg, node.dtype)
-            else:
-                new[node] = build(node.op, src, arg)
+            is_number = node.op is Ops.DIM or node.op is _CONST
+            try:
+                new[node] = _const(arg, node.dtype) if is_number else build(node.op, src, arg)
+            except UOpError as error:
+                values = ", ".join(f"{name} = {size}" for name, size in lengths.items())
+                raise UOpError(f"the graph does not allow {values}: {error}") from None
         return new[self]
 
     # Leaves.

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final
 
+from uopc.ir.analysis.binding import fixed
 from uopc.ir.analysis.verifier import require_matrices
 from uopc.ir.constant import uniform_value
 from uopc.ir.dtype import convert, dtypes
@@ -21,18 +22,21 @@ from uopc.ir.ops import CHECK_ERRORS, ELEMENTWISE, THREAD_OPS, VIEWS, Ops, Shape
 from uopc.ir.rewrite.calls import inline
 from uopc.ir.rewrite.engine import PatternMatcher, Trace, graph_rewrite
 from uopc.ir.rewrite.pattern import UPat
+from uopc.ir.sizes import lengths_in
 
 # Each element is a node, so a larger value would take minutes and gigabytes.
 _MAX_ELEMENTS: Final = 1 << 22
 
 
-def run(root: UOp, *, trace: Trace | None = None) -> UOp:
+def run(root: UOp, *, lengths: Mapping[str, int] | None = None, trace: Trace | None = None) -> UOp:
     """The value of a shaped graph that has no inputs, as a CONST or nested STACKs of them.
 
     It fails as compiled code would, on a CHECK, an index out of range or a zero divisor.
-    See `graph_rewrite` for `trace`.
+    `lengths` gives each run-time length's value by name. See `graph_rewrite` for `trace`.
     """
-    root = graph_rewrite(root, _DETACHING, trace=trace)
+    if not isinstance(root, UOp):
+        raise TypeError(f"run: expected a UOp, got a {type(root).__name__}")
+    root = graph_rewrite(fixed(root, lengths or {}, {}, {}, "run"), _DETACHING, trace=trace)
     return graph_rewrite(root, _RULES, trace=trace, enter_calls=False)
 
 
@@ -42,6 +46,8 @@ def to_python(value: UOp) -> Any:
         raise TypeError(f"to_python: expected a UOp, got a {type(value).__name__}")
     if value.op is Ops.SINK:
         return [to_python(part) for part in value.src]
+    if lengths_in(value.shape):
+        raise UOpError(f"to_python: {value!r} has a run-time length; evaluate it with run() first")
     kind: type = float if value.dtype.is_float else int if value.dtype.is_int else bool
     items: list[Any] = [kind(element) for element in _elements(value)]
     for axis, size in reversed(list(enumerate(value.shape))):

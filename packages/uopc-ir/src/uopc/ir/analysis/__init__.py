@@ -3,6 +3,7 @@
 Nothing here changes a graph.
 """
 
+from uopc.ir.analysis.binding import find_lengths
 from uopc.ir.analysis.effects import has_effect
 from uopc.ir.analysis.lengths import lengths_of, lies_within, size_conditions
 from uopc.ir.analysis.limits import require_within_limits, steps
@@ -16,6 +17,7 @@ __all__ = [
     "CLOSERS",
     "Linear",
     "closed_ranges",
+    "find_lengths",
     "has_effect",
     "lengths_of",
     "lies_within",

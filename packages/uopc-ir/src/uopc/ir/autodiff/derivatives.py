@@ -215,8 +215,8 @@ def _product_of_others(x: UOp, kept: int) -> UOp:
     """For each element, the product of all the others that share its first `kept` indices.
 
     The product is taken in halves, and the way back multiplies by each partner in turn. Nothing is
-    divided, so zeros, infinities and underflow need no care, in derivatives of any order. A run-time
-    length is halved as often as its capacity needs, and the spare halvings multiply by 1.
+    divided, so zeros, infinities and underflow need no care, in derivatives of any order. A
+    run-time length is halved as often as its capacity needs, and spare halvings multiply by 1.
     """
     rows, count = math.prod(x.shape[:kept]), math.prod(x.shape[kept:])
     level, partners = x.reshape((rows, count)), []

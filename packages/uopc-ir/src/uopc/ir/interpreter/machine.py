@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
+from uopc.ir.analysis.binding import fixed
 from uopc.ir.analysis.scopes import memory_root
 from uopc.ir.constant import constant
 from uopc.ir.dtype import dtypes
@@ -36,11 +37,13 @@ def interpret(
     buffers: Sequence[Any] = (),
     params: Sequence[Any] = (),
     variables: Mapping[str, int] | None = None,
+    lengths: Mapping[str, int] | None = None,
 ) -> Any:
     """Run a shaped graph or a loop program on NumPy arrays.
 
     `buffers` are arrays by BUFFER slot, each of the declared dtype and size (float32 for bf16);
     `params` are numbers or arrays by PARAM slot; `variables` gives each VAR's value by name.
+    `lengths` gives, by name, any run-time lengths that do not follow from the arrays.
 
     The result is a new array, or a list of them for a SINK of values. A loop program returns None
     and changes the buffers that it stores to, unless it fails. A failed CHECK raises its kind of
@@ -49,6 +52,7 @@ def interpret(
     """
     machine = _Machine(variables or {})
     frame = _Frame(_by_slot(buffers), _by_slot(params), {}, in_loops=False)
+    graph = fixed(graph, lengths or {}, _shapes(frame.buffers), _shapes(frame.params), "interpret")
     with np.errstate(all="ignore"):
         result = _finish(machine.scope(graph, frame))
     for slot, data in frame.written.items():
@@ -58,6 +62,10 @@ def interpret(
 
 def _by_slot(inputs: Sequence[Any]) -> dict[int, Any]:
     return {slot: value for slot, value in enumerate(inputs) if value is not None}
+
+
+def _shapes(inputs: dict[int, Any]) -> dict[int, tuple[int, ...]]:
+    return {slot: np.shape(value) for slot, value in inputs.items()}
 
 
 def _exported(value: Any) -> Any:

@@ -14,6 +14,7 @@ from uopc.ir.sizes.relations import (
     lowest,
     resized,
 )
+from uopc.ir.sizes.solving import solve
 
 __all__ = [
     "Dim",
@@ -30,4 +31,5 @@ __all__ = [
     "lengths_in",
     "lowest",
     "resized",
+    "solve",
 ]

@@ -7,7 +7,7 @@ from typing import Final
 from uopc.ir.dtype import dtypes
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
-from uopc.ir.text.printer import lines
+from uopc.ir.text.printer import declarations, lines
 
 _ESCAPES: Final = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
@@ -15,6 +15,9 @@ _ESCAPES: Final = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 def to_dot(root: UOp) -> str:
     """The graph as Graphviz source, for `dot -Tsvg`. Arrows lead from a source to its users."""
     result = ["digraph uopc {", '  node [shape=box, style=filled, fontname="monospace"];']
+    if lengths := declarations(root):
+        label = "".join([f"{text}\\l" for text in lengths])
+        result.append(f'  lengths [label="{label}", shape=note, fillcolor=white];')
     names: dict[UOp, str] = {}
     for node, name, text, named in lines(root):
         names[node] = f"n{name[1:]}"

@@ -13,8 +13,9 @@ from uopc.ir.dtype import DType, Number, convert, dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.node import UOp
 from uopc.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Ops, Shape
+from uopc.ir.sizes import Dim, capacity
 
-Operand = UOp | Number
+Operand = UOp | Number | Dim
 
 _FLOAT_ONLY: Final = TRANSCENDENTAL | {Ops.DIV, Ops.FMOD, Ops.FMA, Ops.RECIP, Ops.SQRT, Ops.FLOOR}
 _ALIKE: Final = ELEMENTWISE | {Ops.STACK, Ops.CAT, Ops.DETACH}
@@ -48,7 +49,7 @@ def sources(
     if op is Ops.STORE and len(nodes) > 1 and not isinstance(operands[1], UOp):
         nodes[1] = nodes[1].expand(nodes[0].shape)
     if op in ELEMENTWISE and len(shapes := {node.shape for node in nodes}) > 1:
-        shape = _broadcast(op, sorted(shapes))
+        shape = _broadcast(op, sorted(shapes, key=_order))
         return [node.expand(shape) for node in nodes]
     return nodes
 
@@ -65,9 +66,13 @@ def _node(operand: Operand, dtype: DType | None) -> UOp:
     if isinstance(operand, UOp):
         return operand
     node = UOp.const(operand, dtype)
-    if abs(node.arg) == math.inf and abs(operand) != math.inf:
+    if not isinstance(operand, Dim) and abs(node.arg) == math.inf != abs(operand):
         raise UOpError(f"const: {operand!r} does not fit {node.dtype}")
     return node
+
+
+def _order(shape: Shape) -> list[tuple[int, str]]:
+    return [(capacity(size), str(size)) for size in shape]
 
 
 def _broadcast(op: Ops, shapes: list[Shape]) -> Shape:

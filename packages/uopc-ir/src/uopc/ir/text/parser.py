@@ -13,8 +13,19 @@ from uopc.ir.dtype import DTYPES, DType, dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.node import UOp
 from uopc.ir.ops import CHECK_ERRORS, AddrSpace, AxisType, Ops
+from uopc.ir.sizes import Dim, capacity
+from uopc.ir.text.formulas import Formulas
 from uopc.ir.text.literals import Operand, sources
-from uopc.ir.text.syntax import MAX_RANK, ParseError, Reference, Statement, statements, suggestion
+from uopc.ir.text.syntax import (
+    LENGTH,
+    MAX_RANK,
+    ParseError,
+    Reference,
+    Statement,
+    is_number,
+    statements,
+    suggestion,
+)
 
 # Each CALL is checked against its whole body, so calls could make a short file slow to read.
 MAX_CALLED_NODES: Final = 5_000_000
@@ -40,7 +51,7 @@ _KEYS: Final = {
     Ops.CALL: ("name", "slot"),
     Ops.REDUCE: ("op", "pop"),
     Ops.SCATTER: ("op",),
-    Ops.CHECK: ("kind",),
+    Ops.CHECK: ("kind", "size"),
     Ops.BUFFER: ("slot", "space"),
     Ops.ALLOC: ("slot", "space"),
     Ops.RANGE: ("idx", "kind"),
@@ -48,6 +59,7 @@ _KEYS: Final = {
     Ops.LDMATRIX: ("kind",),
     Ops.MMA: ("kind",),
 }
+_LENGTH_KEYS: Final = dict.fromkeys(("capacity", "hint", "low"))
 # The operations whose last operand is a tuple, and what it holds.
 TUPLE_ARGUMENTS: Final = {
     Ops.RESHAPE: "the new shape",
@@ -63,6 +75,7 @@ TUPLE_ARGUMENTS: Final = {
 # The leaves, and the integers that are their operands.
 _LEAVES: Final = {
     Ops.VAR: ("low", "high"),
+    Ops.DIM: ("size",),
     Ops.ARANGE: ("size",),
     Ops.PARAM: (),
     Ops.BUFFER: ("size",),
@@ -78,8 +91,16 @@ def parse(text: str | bytes) -> UOp:
     if not isinstance(text, str | bytes):
         raise TypeError(f"parse: expected the text of a .uir file, got a {type(text).__name__}")
     reader, root = _Reader(), None
-    for statement in statements(text):
-        root = reader.define(statement)
+    for statement in statements(text, reader.formulas):
+        try:
+            if statement.op == LENGTH:
+                reader.declare(statement)
+            else:
+                root = reader.define(statement)
+        except ParseError:
+            raise
+        except UOpError as error:
+            raise statement.error(str(error)) from None
     if root is None:
         raise ParseError("there is no statement, such as %x = const 1", 1, 1)
     return root
@@ -126,29 +147,43 @@ class _Reader:
         self.defaulted: dict[tuple[Ops, int], int] = {}
         self.bodies: dict[UOp, tuple[dict[int, DType], int]] = {}
         self.called_nodes = 0
+        self.formulas = Formulas()
+
+    def _new_name(self, statement: Statement) -> str:
+        name = statement.name
+        if (line := self.lines.setdefault(name, statement.line)) != statement.line:
+            raise statement.error(f"{name} is already defined, on line {line}", 0)
+        return name
+
+    def declare(self, statement: Statement) -> None:
+        name = self._new_name(statement)
+        if not (name.isascii() and name.isidentifier()) or is_number(name):
+            cause = "the name of a length is an ASCII word that has no % and is not a number"
+            raise statement.error(cause, 0)
+        for key, item in statement.keys.items():
+            _choose(statement, "key of length", key, _LENGTH_KEYS, item.token - 2)
+        most, hint = (_value(statement, key, int) for key in ("capacity", "hint"))
+        if statement.operands or most is None:
+            raise statement.error("length takes only keys, as in ': capacity=512 hint=64 low=0'", 3)
+        self.formulas.declare(Dim(name, most, hint=hint, low=_value(statement, "low", int, 0)))
 
     def define(self, statement: Statement) -> UOp:
-        name = statement.name
-        if name in self.nodes:
-            raise statement.error(f"{name} is already defined, on line {self.lines[name]}", 0)
+        name = self._new_name(statement)
         op = _choose(statement, "operation", statement.op, _OPS, 2)
         for key, item in statement.keys.items():
             allowed = dict.fromkeys((*_KEYS.get(op, ()), "dtype", "shape"))
             _choose(statement, f"key of {statement.op}", key, allowed, item.token - 2)
         dtype, shape = _choice(statement, "dtype", DTYPES), _value(statement, "shape", tuple)
-        try:
-            node = (self._leaf if op in _LEAVES else self._operation)(statement, op, dtype)
-        except ParseError:
-            raise
-        except UOpError as error:
-            raise statement.error(str(error)) from None
-        if len(node.shape) > MAX_RANK or max(node.shape, default=0) >> 64:
+        node = (self._leaf if op in _LEAVES else self._operation)(statement, op, dtype)
+        if self.formulas.lengths:
+            self.formulas.admit(node.shape)
+        if len(node.shape) > MAX_RANK or max(map(capacity, node.shape), default=0) >> 64:
             raise statement.error(f"a shape has at most {MAX_RANK} axes, each below 2**64")
         for key, stated, found in (("dtype", dtype, node.dtype), ("shape", shape, node.shape)):
             if stated is not None and stated != found:
                 cause = f"the {key} of this {statement.op} is {found}, not {stated}"
                 raise statement.error(cause, statement.keys[key].token)
-        self.nodes[name], self.lines[name] = node, statement.line
+        self.nodes[name] = node
         return node
 
     def _number(self, statement: Statement, op: Ops, key: str) -> int:
@@ -165,12 +200,15 @@ class _Reader:
 
     def _leaf(self, statement: Statement, op: Ops, dtype: DType | None) -> UOp:
         numbers = [item.value for item in statement.operands]
-        if [type(number) for number in numbers] != [int] * len(_LEAVES[op]):
+        kinds = {int} if op is Ops.VAR else {int, Dim}
+        if len(numbers) != len(_LEAVES[op]) or not kinds.issuperset(map(type, numbers)):
             wanted = " and ".join(f"an integer {name}" for name in _LEAVES[op]) or "no operand"
             raise statement.error(f"{statement.op} takes {wanted}", 3)
         if op is Ops.VAR:
             name = _value(statement, "name", str, statement.name[1:])
             return UOp(op, (), (name, *numbers, dtype or dtypes.i32))
+        if op is Ops.DIM:
+            return UOp.const(numbers[0], dtypes.i64)
         if op is Ops.ARANGE:
             return UOp(op, (), (*numbers, dtype or dtypes.i32))
         head = (self._number(statement, op, "slot"), dtype or dtypes.f32)
@@ -195,12 +233,27 @@ class _Reader:
         src = sources(op, operands, dtype if types_literals else None, params)
         if op is Ops.CONST:
             return src[0]
+        if self.formulas.lengths:
+            self._admit(statement, op, src, given)
         if op in TUPLE_ARGUMENTS:
             return _movement(statement, op, src, given)
         if op is Ops.CHECK:
             message = "a check failed" if given is None else given
-            return UOp(op, src, (message, _choice(statement, "kind", _CHECKS) or "value"))
+            kind, size = _choice(statement, "kind", _CHECKS) or "value", statement.keys.get("size")
+            return UOp(op, src, (message, kind, size and size.value))
         return UOp(op, src, self._argument(statement, op, src, dtype))
+
+    def _admit(self, statement: Statement, op: Ops, src: list[UOp], given: Any) -> None:
+        """Measure the sizes that building the node will multiply or add."""
+        if op is Ops.RESHAPE:
+            self.formulas.admit(given or _value(statement, "shape", tuple, ()))
+        elif op in (Ops.SHRINK, Ops.PAD, Ops.WINDOW, Ops.UNWINDOW) and src and given:
+            own = [x for part in given for x in (part if isinstance(part, tuple) else [part])]
+            for size in [*own, *src[0].shape]:
+                self.formulas.admit([size], (given, src[0].shape))
+        elif op is Ops.CAT and type(axis := given[0] if given else 0) is int:
+            for total in itertools.accumulate([x for part in src for x in part.shape[axis:][:1]]):
+                self.formulas.admit([total])
 
     def _operand(self, statement: Statement, value: Any, token: int) -> Operand:
         if type(value) is Reference:
@@ -209,7 +262,7 @@ class _Reader:
                 cause = f"{value} is not defined above{suggestion(value, latest)}"
                 raise statement.error(cause, token)
             return self.nodes[value]
-        if isinstance(value, int | float):
+        if isinstance(value, int | float | Dim):
             return value
         what = "a tuple" if isinstance(value, tuple) else "a string"
         argument = TUPLE_ARGUMENTS.get(_OPS[statement.op])
@@ -256,7 +309,7 @@ def _movement(statement: Statement, op: Ops, src: list[UOp], given: Any) -> UOp:
         given = _value(statement, "shape", tuple)
     if given is None and op is Ops.CAT:
         given = (0,)
-    flat = given is not None and all(type(part) is int for part in given)
+    flat = given is not None and all(type(part) in (int, Dim) for part in given)
     has_pairs = op in (Ops.SHRINK, Ops.PAD)
     if given is None or not (flat or has_pairs) or (op is Ops.CAT and len(given) != 1):
         raise statement.error(f"{statement.op} ends with a tuple: {TUPLE_ARGUMENTS[op]}")

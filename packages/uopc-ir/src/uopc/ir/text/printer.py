@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from uopc.ir.analysis.lengths import lengths_of
+from uopc.ir.constant import uniform_size
 from uopc.ir.errors import UOpError
 from uopc.ir.node import UOp
 from uopc.ir.ops import ELEMENTWISE, Ops
+from uopc.ir.sizes import Dim
 from uopc.ir.text.literals import Operand, literal, sources
 from uopc.ir.text.parser import TUPLE_ARGUMENTS, body_params
-from uopc.ir.text.syntax import HEADER, quoted, spelled
+from uopc.ir.text.syntax import LENGTH, quoted, spelled
 
 
 class Line(NamedTuple):
@@ -24,7 +27,18 @@ class Line(NamedTuple):
 
 def to_uir(root: UOp) -> str:
     """The graph as `.uir` text, with a statement for each node and `root` last."""
-    return "".join([f"{HEADER}\n", *[f"{line.name} = {line.text}\n" for line in lines(root)]])
+    lengths = declarations(root)
+    # The oldest version that will do, so that older releases read all that they can.
+    header = f"# uir version {2 if lengths else 1}"
+    return "\n".join([header, *lengths, *[f"{x.name} = {x.text}" for x in lines(root)], ""])
+
+
+def declarations(root: UOp) -> list[str]:
+    """A statement for each length of a graph."""
+    return [
+        f"{length} = {LENGTH} : capacity={length.capacity} hint={length.hint} low={length.low}"
+        for length in lengths_of(root)
+    ]
 
 
 def lines(root: UOp) -> Iterator[Line]:
@@ -65,11 +79,14 @@ def _operand(source: UOp, user: Ops) -> Operand:
     scalar = source
     for op in (Ops.EXPAND, Ops.RESHAPE) if user in ELEMENTWISE else ():
         scalar = scalar.src[0] if scalar.op is op else scalar
-    return literal(scalar) if scalar.op is Ops.CONST else source
+    if scalar.op is Ops.CONST:
+        return literal(scalar)
+    size = None if scalar.shape else uniform_size(scalar)
+    return source if size is None else size
 
 
 def _spelled(value: object) -> str:
-    return str(value).lower()
+    return repr(value) if isinstance(value, Dim) else str(value).lower()
 
 
 def _statement(node: UOp, operands: list[str]) -> str:
@@ -91,6 +108,8 @@ def _argument(node: UOp) -> tuple[list[object], dict[str, object]]:
             return [_spelled(literal(node))], {"dtype": dtype}
         case Ops.VAR:
             return [arg.low, arg.high], {"dtype": dtype, "name": spelled(arg.name)}
+        case Ops.DIM:
+            return [arg], {}
         case Ops.ARANGE:
             return [arg.size], {"dtype": dtype}
         case Ops.PARAM:
@@ -106,7 +125,7 @@ def _argument(node: UOp) -> tuple[list[object], dict[str, object]]:
         case Ops.SCATTER:
             return [], {"op": arg.name.lower()}
         case Ops.CHECK:
-            return [quoted(arg.message)], {"kind": arg.kind}
+            return [quoted(arg.message)], {"kind": arg.kind, "size": arg.size}
         case Ops.LOAD:
             return [], {"shape": node.shape}
         case Ops.RANGE:

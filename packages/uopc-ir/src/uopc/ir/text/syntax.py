@@ -15,9 +15,11 @@ from typing import Any, Final, NamedTuple
 
 from uopc.ir.dtype import Number
 from uopc.ir.errors import UOpError
+from uopc.ir.sizes import Size
+from uopc.ir.text.formulas import Formulas, undeclared
 
-VERSION: Final = 1
-HEADER: Final = f"# uir version {VERSION}"
+VERSIONS: Final = ("1", "2")  # Version 2 adds lengths.
+LENGTH: Final = "length"  # The statement that declares one.
 
 # Far beyond any model's graph, and checked before any node is built.
 MAX_CHARACTERS: Final = 1 << 27
@@ -28,11 +30,13 @@ MAX_RANK: Final = 64  # As in NumPy.
 MAX_NESTING: Final = 2  # A tuple of pairs.
 
 _HEADER: Final = re.compile(r"\s*#\s*uir\s+version\s+([0-9]+)\s*", re.IGNORECASE)
-_TOKEN: Final = re.compile(r'[%\w.+-]+|"(?:[^"\\]++|\\.)*+"|#.*|[^\s\ufeff\u200b]')
+_TOKEN: Final = re.compile(r'[%\w.+-]+|"(?:[^"\\]++|\\.)*+"|#.*|//|[^\s\ufeff\u200b]')
 _NAME: Final = re.compile(r"%[\w.]+")
 _WORD: Final = re.compile(r"[^\W\d][\w.]*")
 _INTEGER: Final = re.compile(r"[+-]?(?:[0-9]+|(0x)[0-9a-f]+)")
 _FLOAT: Final = re.compile(r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|(inf|nan))")
+_OPERATORS: Final = ("+", "-", "*", "/", "%")
+_ENDS: Final = ("", ",", ":", ")")
 _ESCAPE: Final = re.compile(r"\\(?:u\{([0-9a-fA-F]{1,6})\}|(.))")
 _ESCAPED: Final = {"n": "\n", "t": "\t", "r": "\r", '"': '"', "\\": "\\"}
 _ESCAPES: Final = {character: "\\" + letter for letter, character in _ESCAPED.items()}
@@ -58,16 +62,20 @@ class Reference(str):
 class Item(NamedTuple):
     """An operand or a key's value, and the number of its first token on the line."""
 
-    value: Any  # A Reference, a number, a string or a tuple.
+    value: Any  # A Reference, a number, a Dim, a string or a tuple.
     token: int
 
 
 class Statement:
-    """One line: `%name = op operand, ... : key=value ...`."""
+    """One line: `%name = op operand, ... : key=value ...`, or `name = length : key=value ...`.
 
-    def __init__(self, text: str, line: int, tokens: list[str]) -> None:
+    Once `formulas` has a length, a formula may stand for an operand, in a tuple or after `size=`.
+    """
+
+    def __init__(self, text: str, line: int, tokens: list[str], formulas: Formulas) -> None:
         self._text, self.line, self._tokens, self._next = text, line, [*tokens, ""], 0
-        if not _NAME.fullmatch(tokens[0]):
+        self._formulas = formulas
+        if not _NAME.fullmatch(tokens[0]) and "".join(tokens[2:3]).lower() != LENGTH:
             raise self._expected("a statement of the form %name = op operand, ...")
         self.name = self._take()
         self._skip("=")
@@ -122,7 +130,7 @@ class Statement:
         if key in self.keys:
             raise self.error(f"{key} is given twice", start)
         self._skip("=")
-        bare = _WORD.fullmatch(self._peek())
+        bare = _WORD.fullmatch(self._peek()) and key != "size"
         self.keys[key] = Item(self._take() if bare else self._literal("a value"), start + 2)
         self._next += self._peek() == ","
 
@@ -136,9 +144,36 @@ class Statement:
 
     def _literal(self, wanted: str) -> object:
         token = self._peek()
-        if token == "(":
-            return self._tuple(1)
-        return self._string() if token[:1] == '"' and len(token) > 1 else self._number(wanted)
+        if token[:1] == '"' and len(token) > 1:
+            return self._string()
+        if self._formulas.lengths and (size := self._formula()) is not None:
+            return size
+        return self._tuple(1) if token == "(" else self._number(wanted)
+
+    def _formula(self) -> Size | None:
+        """The size that comes next, or None if that is a plain number, a tuple or nothing."""
+        tokens, start = self._tokens, self._next
+        if (first := tokens[start]) in _ENDS or len(first) > MAX_WORD:
+            return None
+        end = self._after_group(start)
+        if (first == "(" or is_number(first)) and not tokens[end].startswith(_OPERATORS):
+            return None
+        while tokens[end] not in _ENDS and tokens[end + 1] != "=":
+            end = self._after_group(end)
+        words = [self._take() for _ in range(start, end)]
+        try:
+            return self._formulas.read(words)
+        except UOpError as error:
+            raise self.error(str(error), start) from None
+
+    def _after_group(self, at: int) -> int:
+        """The number of the token after this one, or after the ')' that closes it."""
+        depth = 0
+        while token := self._tokens[at]:
+            at, depth = at + 1, depth + (token == "(") - (token == ")")
+            if not depth:
+                break
+        return at
 
     def _number(self, wanted: str) -> Number:
         token = self._peek().lower()
@@ -162,13 +197,22 @@ class Statement:
         while self._peek() != ")":
             if len(parts) == MAX_RANK:
                 raise self.error(f"a tuple has at most {MAX_RANK} elements", self._next)
-            if self._peek() != "(" and not _INTEGER.fullmatch(self._peek().lower()):
-                raise self._expected("an integer or ')'")
-            parts.append(self._tuple(depth + 1) if self._peek() == "(" else self._number(""))
+            parts.append(self._element(depth))
             if self._peek() != ")":
                 self._skip(",", "',' or ')'")
         self._skip(")")
         return tuple(parts)
+
+    def _element(self, depth: int) -> object:
+        if self._formulas.lengths and (size := self._formula()) is not None:
+            return size
+        if (token := self._peek()) == "(":
+            return self._tuple(depth + 1)
+        if token.isidentifier() and not is_number(token):
+            raise self.error(undeclared(token), self._next)
+        if not _INTEGER.fullmatch(token.lower()):
+            raise self._expected("an integer or ')'")
+        return self._number("")
 
     def _string(self) -> str:
         def unescape(match: re.Match[str]) -> str:
@@ -183,7 +227,12 @@ class Statement:
         return _ESCAPE.sub(unescape, self._take()[1:-1])
 
 
-def statements(text: str | bytes) -> Iterator[Statement]:
+def is_number(token: str) -> bool:
+    token = token.lower()
+    return token in ("true", "false") or bool(_INTEGER.fullmatch(token) or _FLOAT.fullmatch(token))
+
+
+def statements(text: str | bytes, formulas: Formulas) -> Iterator[Statement]:
     """The statements of a file, once its size and version are known to be acceptable."""
     if len(text) > MAX_CHARACTERS:
         raise ParseError(f"a file has at most {MAX_CHARACTERS} characters", 1, 1)
@@ -192,8 +241,9 @@ def statements(text: str | bytes) -> Iterator[Statement]:
         raise ParseError(f"a file has at most {MAX_LINES} lines", MAX_LINES + 1, 1)
     started = False
     for number, line in enumerate(text.split("\n"), 1):
-        if not started and (header := _HEADER.fullmatch(line)) and header[1] != str(VERSION):
-            cause = f"this is version {header[1][:20]} of .uir, and this uopc-ir reads {VERSION}"
+        if not started and (header := _HEADER.fullmatch(line)) and header[1] not in VERSIONS:
+            known = " and ".join(VERSIONS)
+            cause = f"this is version {header[1][:20]} of .uir, and this uopc-ir reads {known}"
             raise ParseError(f"{cause}; upgrade uopc-ir", number, header.start(1) + 1)
         if len(line) > MAX_LINE:
             raise ParseError(f"a line has at most {MAX_LINE} characters", number, 1)
@@ -202,7 +252,7 @@ def statements(text: str | bytes) -> Iterator[Statement]:
             tokens.pop()
         if tokens:
             started = True
-            yield Statement(line, number, tokens)
+            yield Statement(line, number, tokens, formulas)
 
 
 def _with_newlines(text: str) -> str:
