@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Final
+from typing import Final, TypeVar, cast
 
 from uopc.ir import ELEMENTWISE, TRANSCENDENTAL, Ops, UOp, dtypes
 from uopc.ir.abi import Costs, Target
+from uopc.ir.sizes import Dim, Size, hint
 
 _INSTRUCTIONS: Final = (
     dict.fromkeys(ELEMENTWISE | {Ops.PAD, Ops.UNWINDOW}, 1)
@@ -17,7 +18,11 @@ _INSTRUCTIONS: Final = (
     | dict.fromkeys((Ops.SIN, Ops.COS, Ops.POW, Ops.FMOD), 80)
 )
 
+_Size = TypeVar("_Size", int, Size)
 CACHE_LINE: Final = 64
+# Scratch memory is laid out for the capacity of run-time lengths, though only the part in use is
+# touched. Nothing is fused or packed that would reserve more than this.
+MAX_SCRATCH_BYTES: Final = 256 << 20
 # Chunks for each thread: enough that a thread which starts late or runs slowly delays little.
 CHUNKS_PER_THREAD: Final = 8
 # Such a thread delays the rest by about this part of one chunk.
@@ -29,13 +34,23 @@ def instructions(nodes: Iterable[UOp]) -> int:
     return sum([_INSTRUCTIONS.get(node.op, 0) for node in nodes])
 
 
-def size(node: UOp) -> int:
+def size(node: UOp) -> Size:
     """The number of elements."""
     return math.prod(node.shape)
 
 
-def size_in_bytes(node: UOp) -> int:
-    return size(node) * node.dtype.itemsize
+def expected_size(node: UOp) -> int:
+    """The number of elements when each run-time length has its hint. Costs go by this."""
+    return hint(size(node))
+
+
+def expected_bytes(node: UOp) -> int:
+    return expected_size(node) * node.dtype.itemsize
+
+
+def is_long(length: Size) -> bool:
+    """Whether an axis may have several elements, and so needs a loop."""
+    return isinstance(length, Dim) or length > 1
 
 
 def is_narrow(node: UOp) -> bool:
@@ -43,8 +58,8 @@ def is_narrow(node: UOp) -> bool:
     return node.dtype is dtypes.i64 and dtypes.i32.min <= node.vmin <= node.vmax <= dtypes.i32.max
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def ceil_div(a: _Size, b: int) -> _Size:
+    return cast("_Size", (a + (b - 1)) // b)
 
 
 def even_step(length: int, most: int) -> int:

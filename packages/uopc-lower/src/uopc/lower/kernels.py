@@ -10,7 +10,8 @@ from typing import NamedTuple
 from uopc.ir import ELEMENTWISE, Ops, UOp
 from uopc.ir.abi import Target
 from uopc.ir.analysis import memory_root, open_ranges
-from uopc.lower.costs import size_in_bytes
+from uopc.ir.sizes import Dim, Size
+from uopc.lower.costs import is_long, size
 from uopc.lower.cpu.choose import schedule_for_cpu
 from uopc.lower.cpu.partition import partition
 from uopc.lower.cpu.prefetch import prefetch
@@ -28,7 +29,7 @@ from uopc.lower.gpu.rows import schedule_for_gpu
 from uopc.lower.gpu.widen import widen
 from uopc.lower.graph.shapes import unreshaped
 from uopc.lower.loops.handwritten import normalize
-from uopc.lower.loops.indices import extent, volume
+from uopc.lower.loops.indices import length_of
 from uopc.lower.loops.rangeify import rangeify
 from uopc.lower.options import Options
 from uopc.lower.passes import Passes
@@ -80,7 +81,12 @@ def lower_kernel(
         source = render_c(program, target, name, heading)
     passes.done("render", program)
     flops, operations = _work(plain)
-    moved = sum([size_in_bytes(x) for x in plain.toposort() if x.op is Ops.BUFFER])
+    moved = sum([size(x) * x.dtype.itemsize for x in plain.toposort() if x.op is Ops.BUFFER])
+    # A loop's length is a factor of some size, which two negative factors could make as well.
+    counts = [length_of(x) for x in plain.toposort() if x.op is Ops.RANGE and generated]
+    source = source._replace(
+        conditions=tuple([x for x in counts if isinstance(x, Dim) and x.low < 0])
+    )
     return source.changed(flops=flops, operations=operations, bytes_moved=moved)
 
 
@@ -103,9 +109,10 @@ def lower_kernel_once(
     return lower_kernel(kernel, target, options, Passes(None), variant)
 
 
-def _work(program: UOp) -> tuple[int, int]:
+def _work(program: UOp) -> tuple[Size, Size]:
     """The most arithmetic that a program does on floats, and the most operations of any kind."""
-    flops = operations = 0
+    flops: Size = 0
+    operations: Size = 0
     scopes = open_ranges(program)
     # A reduction within another is repeated in every loop around that one, used or not.
     repeats: dict[UOp, frozenset[UOp]] = {}
@@ -121,7 +128,7 @@ def _work(program: UOp) -> tuple[int, int]:
             is_arithmetic = node.op not in (Ops.CAST, Ops.BITCAST, Ops.WHERE, Ops.LOAD, Ops.STORE)
         else:
             continue
-        passes = math.prod(map(extent, ranges.union(*[repeats.get(x, ()) for x in ranges])))
+        passes = math.prod(map(length_of, ranges.union(*[repeats.get(x, ()) for x in ranges])))
         count = passes * math.prod(node.shape) * (1 + (node.op is Ops.FMA))
         operations += count
         flops += count if is_arithmetic and node.dtype.is_float else 0
@@ -132,17 +139,17 @@ def _described(kernel: ShapedKernel, program: UOp) -> tuple[str, str]:
     """A generated kernel's name, and a line on what it computes."""
     nodes, result = program.toposort(), unreshaped(kernel.graph.src[-1].src[-1].src[1])
     # So many axes come from grouping or windowing, and not from the user.
-    shape = [n for n in result.shape if n > 1] if len(result.shape) > 4 else result.shape
+    shape = [n for n in result.shape if is_long(n)] if len(result.shape) > 4 else result.shape
     kind = "r" if any(node.op is Ops.REDUCE for node in nodes) else "e"
     steps = []
     for node in nodes:
         if node.op is Ops.REDUCE:
-            steps.append(f"{_REDUCTIONS[node.arg.op]} of {volume(node.src[1:])}")
+            steps.append(f"{_REDUCTIONS[node.arg.op]} of {math.prod(map(length_of, node.src[1:]))}")
         elif node.op in ELEMENTWISE and (node.dtype.is_float or node.dtype is result.dtype):
             steps.append(node.op.name.lower())
     results = {memory_root(node): None for node in nodes if node.op is Ops.STORE}
     written = ", ".join(f"{x.dtype}[{x.shape[0]}]" for x in results if x.op is Ops.BUFFER)
-    name = "_".join([kind, *([str(length) for length in shape] or ["1"])])
+    name = "_".join([kind, *(["n" if isinstance(x, Dim) else str(x) for x in shape] or ["1"])])
     return name, f"{name}: {', '.join(dict.fromkeys(steps)) or 'copy'} -> {written}"
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from uopc.ir import Ops, UOp, UOpError, dtypes, inline_calls, sink
 from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Target
-from uopc.ir.analysis import limit, require_within_limits
+from uopc.ir.analysis import lengths_of, limit, require_within_limits
+from uopc.ir.sizes import Dim, assuming, capacity, resized
 from uopc.lower.costs import size
 from uopc.lower.emit.writer import Lowered
 from uopc.lower.fusion.arena import plan_arena
@@ -19,6 +21,7 @@ from uopc.lower.fusion.order import order, update_in_place
 from uopc.lower.graph.calls import scalars_as_buffers, stored_slots
 from uopc.lower.graph.casts import defer_casts
 from uopc.lower.graph.crop import crop
+from uopc.lower.graph.lengths import narrowed
 from uopc.lower.graph.prepare import prepare
 from uopc.lower.graph.recompute import recompute_contractions
 from uopc.lower.graph.spread import spread_reductions
@@ -29,6 +32,7 @@ from uopc.lower.passes import Observer, Passes
 from uopc.lower.search import Candidates, Measure
 
 _Declared = TypeVar("_Declared")
+_SIZE_FIELDS = ("chunks", "flops", "bytes_moved", "operations")
 
 
 class Launch(NamedTuple):
@@ -39,6 +43,7 @@ class Launch(NamedTuple):
     check: CheckArg | None = None
     group: Group | None = None
     cut: Cut | None = None
+    lengths: tuple[tuple[str, Dim], ...] = ()  # what each of the kernel's own stands for
 
 
 class Lowering(NamedTuple):
@@ -64,6 +69,7 @@ def lower(
     its scalar PARAMs the run-time scalars, by slot. An output may overwrite an input whose slot is
     `donated`. The graph may also be a loop program: each BUFFER that it stores to is then an output
     that reuses its input. `observe(name, result, seconds)` is called after each pass.
+    If shapes hold `Dim`s, the program serves all lengths for which the graph is valid.
 
     With `opt=2`, `measure` gets a list of candidate programs for each distinct kernel, the default
     first, and returns the position of the one to use in each list.
@@ -74,6 +80,7 @@ def lower(
     return run_passes(graph, target, options, donated, Passes(observe), measure).program
 
 
+@assuming({})  # Whatever the caller assumes of the lengths, the program serves them all.
 def run_passes(
     graph: UOp,
     target: Target,
@@ -85,6 +92,7 @@ def run_passes(
     """What `lower` does."""
     require_within_limits(graph)
     graph = passes.done("inline", inline_calls(graph if graph.op is Ops.SINK else sink(graph)))
+    graph, lengths, conditions = narrowed(graph)
     leaves = graph.toposort(enter_calls=False)
     inputs = _by_slot([(x, Layout(x.dtype, size(x))) for x in leaves if x.op is Ops.BUFFER])
     scalars = _by_slot([(x, x.dtype) for x in leaves if x.op is Ops.PARAM])
@@ -93,20 +101,21 @@ def run_passes(
     else:
         launches, outputs = _kernelize(graph, target, options, donated, passes)
     launches = [step for launch in launches for step in _with_flag(launch)]
+    launches = list(map(_with_own_lengths, launches)) if lengths else launches
     lowered: dict[ShapedKernel, Lowered] = {}
     for kernel in dict.fromkeys(launch.kernel for launch in launches):
         if passes.observe is None:
             lowered[kernel] = lower_kernel_once(kernel, target, options)
         else:
             lowered[kernel] = lower_kernel(kernel, target, options, passes)
-    if options.opt == 2 and measure is not None:
+    if options.opt == 2 and measure is not None and not lengths:
         lists = {x: Candidates(x, target, options) for x in lowered if x.name is None}
         for kernel, winner in zip(lists, measure(list(lists.values())), strict=True):
             lowered[kernel] = lists[kernel].lowered(winner)
     used = [[launch.places[slot] for slot in lowered[launch.kernel].slots] for launch in launches]
     offsets, arena_bytes = plan_arena([[place.buffer for place in places] for places in used])
     layouts = [*filter(None, inputs), *[output.layout for output in outputs]]
-    largest = max([arena_bytes, *[layout.nbytes for layout in layouts]])
+    largest = max(map(capacity, [arena_bytes, *[layout.nbytes for layout in layouts]]))
     limit(largest, int(dtypes.i64.max), "bytes in a buffer")
 
     def argument(place: Place) -> Argument:
@@ -114,19 +123,40 @@ def run_passes(
         offset = offsets.get(buffer, 0) + place.offset * buffer.layout.dtype.itemsize
         return Argument(buffer.region, buffer.index, offset)
 
-    kernels = [
-        replace(lowered[x.kernel].kernel, arguments=tuple(map(argument, places)), check=x.check)
-        for x, places in zip(launches, used, strict=True)
-    ]
+    kernels = []
+    for launch, places in zip(launches, used, strict=True):
+        kernel, _, taken, required = lowered[launch.kernel]
+        names = dict(launch.lengths)
+        slots = [len(scalars) + lengths.index(x) for x in resized(taken, names)]
+        arguments = (*map(argument, places), *[Argument(Region.SCALAR, slot) for slot in slots])
+        sizes = {field: resized(getattr(kernel, field), names) for field in _SIZE_FIELDS}
+        kernels.append(replace(kernel, arguments=arguments, check=launch.check, **sizes))
+        conditions += resized(required, names)
     program = Program(
         target=target,
         kernels=tuple(kernels),
         inputs=inputs,
-        scalars=scalars,
+        scalars=(*scalars, *[dtypes.i64] * len(lengths)),
         outputs=tuple(outputs),
         arena_bytes=arena_bytes,
+        lengths=tuple(lengths),
+        conditions=tuple(dict.fromkeys(conditions)),
     )
     return Lowering(program, launches, used)
+
+
+def _with_own_lengths(launch: Launch) -> Launch:
+    kernel, lengths = _numbered(launch.kernel)
+    return launch._replace(kernel=kernel, lengths=lengths)
+
+
+@lru_cache(maxsize=1024)
+def _numbered(kernel: ShapedKernel) -> tuple[ShapedKernel, tuple[tuple[str, Dim], ...]]:
+    """A kernel with lengths named n0, n1 and so on, so that it serves others like them too."""
+    old = {f"n{number}": length for number, length in enumerate(lengths_of(kernel.graph))}
+    new = {str(x): Dim(name, x.capacity, hint=x.hint, low=x.low) for name, x in old.items()}
+    graph, rows = kernel.graph.resized(new), resized(kernel.rows, new)
+    return ShapedKernel(graph, rows, kernel.name), tuple(old.items())
 
 
 def _with_flag(launch: Launch) -> list[Launch]:

@@ -93,7 +93,7 @@ def compare_indices(a: UOp, b: UOp, result: UOp) -> UOp | None:
         return None
     gap = left - right
     if result.op is Ops.CMPNE:
-        if gap.low > 0 or gap.high < 0 or not gap.terms:
+        if gap.low > 0 or gap.high < 0 or gap.low == gap.high:
             return UOp.const(gap.low != 0)
         return None
     if gap.high < 0 or gap.low >= 0:

@@ -3,11 +3,13 @@
 This is the arithmetic under the index rules, and lowering builds its addresses with it. A `Linear`
 denotes an exact integer. The node it came from has the same value modulo its type's range, and
 exactly that value if `fits()`; `//`, `%` and `below` are only valid for such forms.
+
+The constant and the factors are sizes, so `i * n + j` has the stride n even if that is a `Dim`. As
+with any size, compare them with `==`, and never ask for their truth or order.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any, Final, Literal
 
@@ -15,6 +17,7 @@ from uopc.ir.bounds import bounds
 from uopc.ir.dtype import DType, convert
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
+from uopc.ir.sizes import Dim, Size, capacity, exact_quotient, gcd, hint, lowest
 
 # A sum with more terms or larger numbers is not taken apart, so a long chain takes linear time.
 _MAX_TERMS: Final = 48
@@ -22,6 +25,7 @@ _MAX_MAGNITUDE: Final = 1 << 192
 # How many of the nodes under a term decide its place in a sum.
 _RANKED_NODES: Final = 24
 _CONST, _ADD, _MUL, _FLOORDIV, _FLOORMOD = Ops.CONST, Ops.ADD, Ops.MUL, Ops.FLOORDIV, Ops.FLOORMOD
+_DIM, _SIZES = Ops.DIM, (Ops.CONST, Ops.DIM)
 
 
 class Linear:
@@ -29,17 +33,21 @@ class Linear:
 
     __slots__ = ("constant", "dtype", "high", "low", "terms")
 
-    def __init__(self, dtype: DType, terms: Mapping[UOp, int], constant: int = 0) -> None:
-        low = high = constant
+    def __init__(self, dtype: DType, terms: Mapping[UOp, Size], constant: Size = 0) -> None:
+        low: Any = constant
+        high: Any = constant
         for term, factor in terms.items():
+            if type(factor) is Dim or type(low) is Dim:
+                low, high = _extremes(terms, constant)
+                break
             least, most = term._bounds or bounds(term)
             low += factor * (least if factor > 0 else most)
             high += factor * (most if factor > 0 else least)
         self.dtype: Final = dtype
         self.terms: Final = terms
         self.constant: Final = constant
-        self.low: Final[int] = low
-        self.high: Final[int] = high
+        self.low: Final[int] = low.low if type(low) is Dim else low
+        self.high: Final[int] = high.capacity if type(high) is Dim else high
 
     @staticmethod
     def of(root: UOp) -> Linear:
@@ -56,49 +64,63 @@ class Linear:
         total: UOp | None = None
         terms = self.terms
         for term in sorted(terms, key=_rank) if len(terms) > 1 else terms:
-            part = term if terms[term] == 1 else term * convert(terms[term], self.dtype)
+            part = term if terms[term] == 1 else term * _wrapped(terms[term], self.dtype)
             total = part if total is None else total + part
-        constant = convert(self.constant, self.dtype)
+        constant = _wrapped(self.constant, self.dtype)
         if total is None:
             return UOp.const(constant, self.dtype)
-        return total + constant if constant else total
+        return total if constant == 0 else total + constant
 
     def fits(self) -> bool:
         """Whether every value lies within the dtype, so that the node does not wrap around."""
         return self.dtype.min <= self.low and self.high <= self.dtype.max
 
-    def __add__(self, other: Linear | int) -> Linear:
-        if isinstance(other, int):
-            return Linear(self.dtype, self.terms, self.constant + other) if other else self
+    def _is_unwieldy(self) -> bool:
+        """Whether it is too large, or has a `Dim` beyond its dtype, which could not wrap around."""
+        for size in (self.constant, *self.terms.values()):
+            if type(size) is Dim and max(size.capacity, -size.low) > self.dtype.max:
+                return True
+        return len(self.terms) > _MAX_TERMS or max(self.high, -self.low) > _MAX_MAGNITUDE
+
+    def __add__(self, other: Linear | Size) -> Linear:
+        if not isinstance(other, Linear):
+            return self if other == 0 else Linear(self.dtype, self.terms, self.constant + other)
         if not other.terms:
             return self + other.constant
         terms = dict(self.terms)
         for term, factor in other.terms.items():
-            if total := terms.get(term, 0) + factor:
+            if (total := terms.get(term, 0) + factor) != 0:
                 terms[term] = total
             else:
                 del terms[term]
         return Linear(self.dtype, terms, self.constant + other.constant)
 
-    def __mul__(self, factor: int) -> Linear:
+    def __mul__(self, factor: Size) -> Linear:
         if factor == 1:
             return self
-        terms = {term: k * factor for term, k in self.terms.items()} if factor else {}
+        terms = {term: k * factor for term, k in self.terms.items()} if factor != 0 else {}
         return Linear(self.dtype, terms, self.constant * factor)
 
-    def __sub__(self, other: Linear | int) -> Linear:
+    def __sub__(self, other: Linear | Size) -> Linear:
         return self + other * -1
 
-    def _split(self, n: int) -> tuple[Linear, Linear]:
+    def _split(self, n: Size) -> tuple[Linear, Linear]:
         """(q, r) with self = q * n + r, where q takes every multiple of n."""
-        whole = {term: k // n for term, k in self.terms.items() if k % n == 0}
-        rest = {term: k for term, k in self.terms.items() if k % n}
-        quotient, remainder = divmod(self.constant, n)
+        quotients = {term: exact_quotient(k, n) for term, k in self.terms.items()}
+        whole = {term: q for term, q in quotients.items() if q is not None}
+        rest = {term: k for term, k in self.terms.items() if term not in whole}
+        if not isinstance(n, Dim):
+            quotient = self.constant // n
+        elif (above := exact_quotient(self.constant + 1, n)) is not None:
+            quotient = above - 1  # Where a reversed axis starts.
+        else:
+            quotient = 0 if (exact := exact_quotient(self.constant, n)) is None else exact
+        remainder = self.constant - quotient * n
         return Linear(self.dtype, whole, quotient), Linear(self.dtype, rest, remainder)
 
     def _factored(self, n: int) -> tuple[int, Linear, Linear] | None:
         """(d, q, r) with self = q * d + r, where d > 1 divides n and r lies in [0, d)."""
-        for d in sorted({math.gcd(k, n) for k in self.terms.values()} - {1, n}, reverse=True):
+        for d in sorted({hint(gcd(k, n)) for k in self.terms.values()} - {1, n}, reverse=True):
             quotient, rest = self._split(d)
             if (carry := rest.low // d) == rest.high // d and (quotient + carry).fits():
                 return d, quotient + carry, rest - carry * d
@@ -106,7 +128,8 @@ class Linear:
 
     def _settled(self, n: int) -> tuple[Linear, Linear] | None:
         """(q, r) with self = q * n + r and r in [0, n), if the nearest multiples of n give such."""
-        whole = {term: q for term, k in self.terms.items() if (q := (k + (n - 1) // 2) // n)}
+        fixed = {term: k for term, k in self.terms.items() if not isinstance(k, Dim)}
+        whole = {term: q for term, k in fixed.items() if (q := (k + (n - 1) // 2) // n)}
         if not whole:
             return None
         quotient = Linear(self.dtype, whole)
@@ -116,14 +139,29 @@ class Linear:
 
     def _lone(self, op: Ops) -> tuple[UOp, int] | None:
         """(x, n) if the form is just `x op n` for a constant n > 0."""
-        if len(self.terms) == 1 and not self.constant:
+        if len(self.terms) == 1 and self.constant == 0:
             ((term, factor),) = self.terms.items()
             if factor == 1 and (n := _divisor(term, op)):
                 return term.src[0], n
         return None
 
-    def __floordiv__(self, n: int) -> Linear:
+    def _divided_by_length(self, n: Dim) -> tuple[Linear, Linear]:
+        """The quotient and the remainder. Where n is 0 they have no meaning."""
+        quotient, rest = self._split(n)
+        if rest.low >= 0 and (rest - n).high < 0:
+            return quotient, rest
+        for d in sorted({gcd(k, n): None for k in rest.terms.values()}, key=hint, reverse=True):
+            upper, small = rest._split(d)
+            if d != 1 and small.low >= 0 and (small - d).high < 0:
+                return quotient + upper // (n // d), upper % (n // d) * d + small
+        dividend, divisor = rest.node(), UOp.const(n, self.dtype)
+        divisor = divisor if n.low > 0 else divisor.maximum(1)
+        return quotient + Linear.of(dividend // divisor), Linear.of(dividend % divisor)
+
+    def __floordiv__(self, n: Size) -> Linear:
         """The floor of the quotient by n > 0."""
+        if isinstance(n, Dim):
+            return self._divided_by_length(n)[0]
         quotient, rest = self._split(n)
         if rest.low // n == rest.high // n:
             return quotient + rest.low // n
@@ -137,8 +175,10 @@ class Linear:
             return quotient + Linear.of(_divided(inner[0], n) % (inner[1] // n))
         return quotient + Linear.of(_divided(rest.node(), n))
 
-    def __mod__(self, n: int) -> Linear:
+    def __mod__(self, n: Size) -> Linear:
         """The remainder, in [0, n), of the division by n > 0."""
+        if isinstance(n, Dim):
+            return self._divided_by_length(n)[1]
         rest = self._split(n)[1]
         if rest.low // n == rest.high // n:
             return rest - rest.low // n * n
@@ -179,12 +219,17 @@ class Linear:
                     return others - Linear(self.dtype, {digit: k}) + both * factor
         return None
 
-    def below(self, limit: int) -> UOp:
+    def below(self, limit: Size) -> UOp:
         """The bool node for `self < limit`, a constant if the bounds decide it."""
+        if isinstance(limit, Dim):
+            return (self - limit).below(0)
         if self.high < limit or self.low >= limit:
             return UOp.const(self.high < limit)
+        if isinstance(self.constant, Dim):
+            return self.node() < limit
         variable, bound = self - self.constant, limit - self.constant
-        for d in sorted({abs(k) for k in self.terms.values()} - {1}, reverse=True):
+        fixed = {abs(k) for k in self.terms.values() if not isinstance(k, Dim)}
+        for d in sorted(fixed - {1}, reverse=True):
             quotient, rest = variable._split(d)
             # q * d + r < bound is q < ceil((bound - r) / d), which may not depend on r.
             if (top := -((rest.low - bound) // d)) == -((rest.high - bound) // d):
@@ -194,6 +239,28 @@ class Linear:
         if inner and inner[1] > 1 and (whole := Linear.of(inner[0])).fits():
             return whole.below(bound * inner[1])
         return variable.node() < bound if variable.fits() else self.node() < limit
+
+
+def _extremes(terms: Mapping[UOp, Size], constant: Size) -> tuple[Size, Size]:
+    """The least and the greatest value as sizes, which shows that i * n + j stays below m * n."""
+    low = high = constant
+    for term, factor in terms.items():
+        least, most = term._bounds or bounds(term)
+        if lowest(factor) < 0 < capacity(factor):
+            corners = [k * x for k in (lowest(factor), capacity(factor)) for x in (least, most)]
+            low, high = low + min(corners), high + max(corners)
+            continue
+        if term.op is Ops.RANGE and term.src[0].op is _DIM:
+            most = term.src[0].arg - 1
+        elif term.op is _FLOORMOD and term.src[1].op is _DIM and term.src[1].vmin > 0:
+            most = term.src[1].arg - 1
+        ends = factor * least, factor * most
+        low, high = low + ends[lowest(factor) < 0], high + ends[lowest(factor) >= 0]
+    return low, high
+
+
+def _wrapped(number: Size, dtype: DType) -> Any:
+    return number if isinstance(number, Dim) else convert(number, dtype)
 
 
 def _divisor(term: UOp, op: Ops) -> int:
@@ -208,13 +275,15 @@ def _divided(x: UOp, n: int) -> UOp:
 
 
 def _atom(node: UOp) -> Linear:
+    if node.op is _DIM:
+        return Linear(node.dtype, {}, node.arg)
     low, high = node._bounds or bounds(node)
     return Linear(node.dtype, {}, int(low)) if low == high else Linear(node.dtype, {node: 1})
 
 
 def _is_sum(node: UOp) -> bool:
     op = node.op
-    return op is _ADD or (op is _MUL and (node.src[1].op is _CONST or node.src[0].op is _CONST))
+    return op is _ADD or (op is _MUL and (node.src[1].op in _SIZES or node.src[0].op in _SIZES))
 
 
 def _read(root: UOp) -> Linear | Literal[False]:
@@ -235,8 +304,8 @@ def _read(root: UOp) -> Linear | Literal[False]:
             if node.op is _ADD:
                 form = left + right
             else:
-                form = left * right.constant if b.op is _CONST else right * left.constant
-            if len(form.terms) > _MAX_TERMS or max(form.high, -form.low) > _MAX_MAGNITUDE:
+                form = left * right.constant if b.op in _SIZES else right * left.constant
+            if form._is_unwieldy():
                 form = False
         object.__setattr__(stack.pop(), "_linear", form)
     known: Linear | Literal[False] = root._linear

@@ -259,11 +259,16 @@ def _product(a: Dim, b: Size) -> Size:
 def _floored(a: Size, b: Size) -> Size:
     """a // b. A factor that they share is cancelled, as if it could not be 0."""
     if isinstance(b, Dim):
-        above, below = polynomial(a), polynomial(b)
-        shared = polynomials.common_divisor(above, below)
-        a, b = (size_of(polynomials.quotient(x, shared) or {}) for x in (above, below))
+        a, b = _cancelled(a, b)
     divisor = operator.index(b)
     return _divided(a, divisor) if isinstance(a, Dim) else a // divisor
+
+
+@functools.lru_cache(maxsize=_CACHED)
+def _cancelled(a: Size, b: Dim) -> tuple[Size, ...]:
+    both = polynomial(a), polynomial(b)
+    shared = polynomials.common_divisor(*both)
+    return tuple([size_of(polynomials.quotient(x, shared) or {}) for x in both])
 
 
 @functools.lru_cache(maxsize=_CACHED)

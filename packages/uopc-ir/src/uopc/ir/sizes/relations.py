@@ -61,6 +61,11 @@ def _common_divisor(a: Size, b: Size) -> Size:
     return -found if (found.hint or found.low + found.capacity) < 0 else found
 
 
+def fixed_factor(size: Size) -> int:
+    """The greatest int of which the size is a multiple."""
+    return math.gcd(*polynomial(size).values())
+
+
 def lengths_in(tree: object) -> list[Dim]:
     """The lengths that a size depends on, or the sizes within some nested tuples."""
     if isinstance(tree, tuple):

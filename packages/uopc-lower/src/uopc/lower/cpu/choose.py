@@ -6,7 +6,7 @@ from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.abi import Target
-from uopc.lower.costs import CHUNKS_PER_THREAD
+from uopc.lower.costs import CHUNKS_PER_THREAD, MAX_SCRATCH_BYTES
 from uopc.lower.cpu.contractions import tile_choices
 from uopc.lower.cpu.dots import dot_choices
 from uopc.lower.cpu.rows import by_rows
@@ -14,7 +14,7 @@ from uopc.lower.cpu.streams import stream_choices
 from uopc.lower.cpu.traits import Setting, Traits
 from uopc.lower.loops.apply import apply
 from uopc.lower.loops.nests import LoopNest, RowKernel, chain
-from uopc.lower.loops.schedule import Choice, Schedule, plain, threaded
+from uopc.lower.loops.schedule import Choice, Schedule, packed_bytes, plain, threaded
 from uopc.lower.options import Options
 
 # A search tries no schedule that is expected to take this many times as long as the best.
@@ -46,4 +46,5 @@ def choices(nest: LoopNest, setting: Setting) -> list[Choice]:
         return [Choice(0, Schedule(tuple(threaded(plain(nest).loops, chunks))))]
     traits = Traits(nest, setting)
     found = [*tile_choices(traits), *dot_choices(traits), *stream_choices(traits)]
+    found = [choice for choice in found if packed_bytes(choice.schedule) <= MAX_SCRATCH_BYTES]
     return sorted(found, key=lambda choice: choice.cycles)

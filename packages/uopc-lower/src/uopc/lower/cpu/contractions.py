@@ -18,7 +18,14 @@ from uopc.ir import AxisType, Ops, UOp
 from uopc.lower.costs import CACHE_LINE, LATE_FRACTION, ceil_div, even_step, lanes_for
 from uopc.lower.cpu.streams import summing_loops
 from uopc.lower.cpu.traits import Part, Traits, transposing
-from uopc.lower.loops.indices import extent, volume
+from uopc.lower.loops.indices import (
+    expected,
+    extent,
+    has_lengths,
+    is_ragged,
+    passes,
+    volume,
+)
 from uopc.lower.loops.schedule import MAX_TERMS, Choice, Loop, Pack, Schedule, tiled
 
 _MAX_TILE_VECTORS: Final = 4
@@ -59,17 +66,17 @@ def _tiles(traits: Traits) -> Iterator[_Tile]:
     for wide, narrow in itertools.permutations(traits.factors, 2):
         columns = traits.free[wide]
         for axis, row_axis in itertools.product(columns, traits.free[narrow]):
-            length = ceil_div(extent(axis), traits.lanes(axis))
+            length = ceil_div(expected(axis), traits.lanes(axis))
             shapes: list[tuple[int, UOp | None, int]] = []
             for vectors in range(1, min(length, _MAX_TILE_VECTORS) + 1):
                 shapes.append((vectors, None, 1))
                 for other in [other for other in columns if other is not axis]:
-                    most = min(_MAX_TILE_VECTORS // vectors, extent(other))
+                    most = min(_MAX_TILE_VECTORS // vectors, expected(other))
                     shapes += [(vectors, other, copies) for copies in range(2, most + 1)]
             for (vectors, copy_axis, copies), packed in itertools.product(shapes, (False, True)):
                 # Other registers hold the wide vectors and a broadcast scalar. gcc wants a spare.
                 most = (traits.target.registers - 2) // (vectors * copies) - 1
-                rows = even_step(extent(row_axis), max(min(most, _MAX_TILE_ROWS), 1))
+                rows = even_step(expected(row_axis), max(min(most, _MAX_TILE_ROWS), 1))
                 yield _Tile(wide, narrow, axis, vectors, row_axis, rows, copy_axis, copies, packed)
 
 
@@ -77,7 +84,7 @@ def _counts(traits: Traits, tile: _Tile) -> dict[UOp, int]:
     """How many tiles lie along each parallel axis."""
     steps = {tile.axis: tile.vectors * traits.lanes(tile.axis), tile.row_axis: tile.rows}
     steps |= {} if tile.copy_axis is None else {tile.copy_axis: tile.copies}
-    return {axis: ceil_div(extent(axis), steps.get(axis, 1)) for axis in traits.parallel}
+    return {axis: ceil_div(expected(axis), steps.get(axis, 1)) for axis in traits.parallel}
 
 
 def _pack_cycles(traits: Traits, wide: Part, tile: _Tile) -> float:
@@ -85,7 +92,7 @@ def _pack_cycles(traits: Traits, wide: Part, tile: _Tile) -> float:
     if not tile.packed:
         return 0
     tiles = math.prod(n for axis, n in _counts(traits, tile).items() if axis in wide.axes)
-    vectors = tiles * tile.vectors * tile.copies * volume(traits.summed)
+    vectors = tiles * tile.vectors * tile.copies * passes(traits.summed)
     reading = wide.cycles(tile.axis, traits.lanes(tile.axis), walk=traits.summed[-1])
     return vectors * (reading + traits.costs.store + 1) / traits.reuses(wide)
 
@@ -100,7 +107,7 @@ def _summing_loops(traits: Traits, narrow: Part, tile: _Tile) -> tuple[list[Loop
     if 3 * accumulators <= traits.target.registers:
         return summing_loops(traits, axes, accumulators / 2)
     if narrow.stride(axes[-1]) < narrow.stride(tile.row_axis) * tile.rows:
-        is_window = narrow.stride(tile.row_axis) < narrow.stride(axes[-1]) * extent(axes[-1])
+        is_window = narrow.stride(tile.row_axis) < narrow.stride(axes[-1]) * expected(axes[-1])
         axes[-2:] = axes[-2:][:: -1 if is_window else 1]
     return summing_loops(traits, axes, math.inf)
 
@@ -123,7 +130,7 @@ def _epilogue_cycles(traits: Traits, tile: _Tile) -> float:
 
 def _jumps(traits: Traits, operand: Part) -> bool:
     """Whether each term needs new cache lines, which share few sets and pages and evict others."""
-    stride, terms = operand.stride(traits.summed[-1]), extent(traits.summed[-1])
+    stride, terms = operand.stride(traits.summed[-1]), expected(traits.summed[-1])
     return stride >= CACHE_LINE and stride * terms > traits.target.l1_bytes
 
 
@@ -135,12 +142,12 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float
     if not tile.packed:
         vector = wide.cycles(tile.axis, lanes)
         extra += vectors * (vector - traits.costs.load * len(wide.accesses))
-        vector += traits.costs.load * bool(extent(tile.axis) % (tile.vectors * lanes))
+        vector += traits.costs.load * is_ragged(tile.axis, tile.vectors * lanes)
         if _jumps(traits, wide):
             vector, extra = vector + 3 * traits.costs.load, extra + vectors * traits.costs.load
     loads = vectors * vector + tile.rows * narrow.cycles()
     step = max(multiplies + extra, loads, 1.25 * traits.costs.latency) + 0.15 * loads
-    if volume(traits.summed) * vectors * traits.target.vector_bytes > traits.target.l1_bytes:
+    if passes(traits.summed) * vectors * traits.target.vector_bytes > traits.target.l1_bytes:
         step += vectors * traits.costs.from_second_level
     if CACHE_LINE <= (apart := narrow.stride(tile.row_axis)) < math.inf:
         sets = Counter(row * apart % _WAY_BYTES // CACHE_LINE for row in range(tile.rows))
@@ -150,7 +157,7 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float
 
 def _tile_cycles(traits: Traits, tile: _Tile) -> float:
     wide, narrow = traits.factors[tile.wide], traits.factors[tile.narrow]
-    vectors, terms = tile.vectors * tile.copies, volume(traits.summed)
+    vectors, terms = tile.vectors * tile.copies, passes(traits.summed)
     step = _step_cycles(traits, wide, narrow, tile)
     overhead = _summing_loops(traits, narrow, tile)[1]
     each = _epilogue_cycles(traits, tile) + 0.25
@@ -190,12 +197,13 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     outer.sort(key=lambda axis: axis is tile.copy_axis)
     inner, _ = _summing_loops(traits, narrow, tile)
     itemsize, budget = tile.wide.dtype.itemsize, traits.target.l2_bytes // 2
-    depth, deep = volume(traits.summed), traits.summed[0]
+    depth, deep = passes(traits.summed), traits.summed[0]
     strided = narrow.stride(traits.summed[-1]) >= CACHE_LINE
     sliced: list[Loop] = []
-    if depth > MAX_TERMS and (strided or depth * width * tile.copies * itemsize * 2 > budget):
-        each = even_step(extent(deep), max(MAX_TERMS // 2 * extent(deep) // depth, 1))
-        sliced, depth = [Loop(deep, each)], depth // extent(deep) * each
+    deepest, rest = volume(traits.summed), passes(traits.summed[1:])
+    if deepest > MAX_TERMS and (strided or deepest * width * tile.copies * itemsize * 2 > budget):
+        each = even_step(extent(deep), max(MAX_TERMS // 2 // rest, 1))
+        sliced, depth = [Loop(deep, each)], rest * each
         inner[0] = replace(inner[0], fresh=True)
         budget //= 2
     fits = max(budget // (depth * width * tile.copies * itemsize), 1)
@@ -203,7 +211,8 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     # More blocks of columns read the narrow operand again, and more blocks of rows pack again.
     wanted, given = traits.chunks(cycles), math.prod(counts[axis] for axis in outer)
     columns, row_counts = counts[tile.axis], [counts[axis] for axis in row_axes]
-    reread = given * volume(row_axes + traits.summed) * itemsize / traits.costs.bytes_per_cycle
+    reread = given * passes(row_axes + traits.summed) * itemsize / traits.costs.bytes_per_cycle
+    sure = math.prod(1 if has_lengths(axis) else counts[axis] for axis in outer)  # of `given`
     hoisted = traits.reuses(wide) > 1
     repack = 0 if hoisted else _pack_cycles(traits, wide, tile)
     used, options = min(wanted, traits.threads), []
@@ -215,8 +224,8 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
         for down in _row_blocks(row_counts, tallest, used):
             stacked = math.prod(map(ceil_div, row_counts, down))
             total = cycles + reread * (blocks - 1) + repack * (stacked - 1)
-            chunk = total * across * math.prod(down) / (given * columns * math.prod(row_counts))
-            time = max(total / used, ceil_div(given * blocks * stacked, used) * chunk * 0.98)
+            chunk = total * across * math.prod(down) / (sure * columns * math.prod(row_counts))
+            time = max(total / used, ceil_div(sure * blocks * stacked, used) * chunk * 0.98)
             options.append((time + chunk * LATE_FRACTION * (used > 1), total, across, down))
     _, total, across, down = min(options)
 
@@ -225,7 +234,12 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     loops = [Loop(axis, steps.get(axis, 1), shared) for axis in outer]
     loops.append(Loop(tile.axis, across * width, shared))
     within = [Loop(axis, steps.get(axis, 1)) for axis in row_axes]
-    loops += [Loop(x.axis, each * x.step, shared) for x, each in zip(within, down, strict=True)]
+    for loop, each, count in zip(within, down, row_counts, strict=True):
+        # A block of a run-time length grows with it, unless its accumulators have to stay cached.
+        if loop.axis.src[0].op is Ops.DIM and not sliced:
+            loops.append(replace(loop, kind=shared, parts=ceil_div(count, each)))
+        else:
+            loops.append(Loop(loop.axis, each * loop.step, shared))
     if len(outer) + 1 < len(loops) and not tile.packed:
         loops.append(loops.pop(len(outer)))
     loops += [*sliced, *within, Loop(tile.axis, width), *inner, *tiled(tile.row_axis, tile.rows)]

@@ -12,10 +12,10 @@ from typing import Final
 
 from uopc.ir import UOp
 from uopc.ir.analysis import memory_root
-from uopc.lower.costs import ceil_div, even_step, size_in_bytes
+from uopc.lower.costs import ceil_div, even_step, expected_bytes
 from uopc.lower.cpu.streams import finished
 from uopc.lower.cpu.traits import Part, Traits
-from uopc.lower.loops.indices import extent, volume
+from uopc.lower.loops.indices import expected, is_ragged, passes
 from uopc.lower.loops.schedule import Choice, Loop, tiled
 
 _MAX_ROWS: Final = 8
@@ -32,7 +32,7 @@ def dot_choices(traits: Traits) -> Iterator[Choice]:
         return
     # The larger operand is read once, and the smaller again and again from the cache.
     parts = list(traits.factors.values())
-    larger = max(parts, key=lambda part: volume(part.axes & set(traits.parallel)))
+    larger = max(parts, key=lambda part: passes(part.axes & set(traits.parallel)))
     outer = sorted(traits.parallel, key=lambda axis: axis not in larger.axes)
     for axis in traits.summed:
         options = [(_cycles(traits, axis, steps, larger), steps) for steps in _tiles(traits)]
@@ -49,35 +49,35 @@ def _tiles(traits: Traits) -> Iterator[dict[UOp, int]]:
     first, second = traits.factors.values()
     lefts, rights = (list[UOp | None](axes) or [None] for axes in traits.free.values())
     for a, b, most in itertools.product(lefts, rights, range(1, _MAX_COLUMNS + 1)):
-        n = 1 if b is None else even_step(extent(b), most)
+        n = 1 if b is None else even_step(expected(b), most)
         fitting = min((traits.target.registers - 2) // n - 1, _MAX_ROWS)
-        m = 1 if a is None else even_step(extent(a), max(fitting, 1))
+        m = 1 if a is None else even_step(expected(a), max(fitting, 1))
         # An operand that meets all of the other in one tile is read just once.
-        m = 1 if _shares_pages(traits, first, a) and (b is None or n == extent(b)) else m
-        n = 1 if _shares_pages(traits, second, b) and (a is None or m == extent(a)) else n
+        m = 1 if _shares_pages(traits, first, a) and (b is None or n == expected(b)) else m
+        n = 1 if _shares_pages(traits, second, b) and (a is None or m == expected(a)) else n
         yield {axis: count for axis, count in ((a, m), (b, n)) if axis is not None}
 
 
 def _shares_pages(traits: Traits, part: Part, axis: UOp | None) -> bool:
     """Whether reading a large operand's rows side by side makes several streams within a page."""
-    nbytes = max([size_in_bytes(memory_root(access)) for access in part.accesses], default=0)
+    nbytes = max([expected_bytes(memory_root(access)) for access in part.accesses], default=0)
     is_large = nbytes > 4 * traits.target.l1_bytes
     return axis is not None and is_large and _SHORT_ROW < part.stride(axis) < _PAGE
 
 
 def _cycles(traits: Traits, axis: UOp, steps: dict[UOp, int], larger: Part) -> float:
     costs, lanes, results = traits.costs, traits.lanes(axis), math.prod(steps.values())
-    vectors = ceil_div(extent(axis), lanes)
-    masked = costs.load * bool(extent(axis) % lanes) / vectors
+    vectors = ceil_div(expected(axis), lanes)
+    masked = costs.load * is_ragged(axis, lanes) / vectors
     loads = waits = 0.0
     for operand, part in traits.factors.items():
         count = math.prod(n for x, n in steps.items() if x in part.axes)
         loads += count * (part.cycles(axis, lanes) + masked)
-        nbytes = volume(traits.free[operand] + traits.summed) * operand.dtype.itemsize
+        nbytes = passes(traits.free[operand] + traits.summed) * operand.dtype.itemsize
         if part is not larger and nbytes > traits.target.l1_bytes:
             is_near = nbytes <= traits.target.l2_bytes // 2
             waits += count * (costs.from_second_level if is_near else costs.from_beyond)
     step = max(results * (0.5 + masked), loads, costs.latency) + 0.2 * loads + waits
-    tiles = math.prod(ceil_div(extent(x), steps.get(x, 1)) for x in traits.parallel)
-    summing = volume(traits.summed) // extent(axis) * (vectors * step + 1)
+    tiles = math.prod(ceil_div(expected(x), steps.get(x, 1)) for x in traits.parallel)
+    summing = passes(traits.summed) // expected(axis) * (vectors * step + 1)
     return tiles * (summing + results * (costs.across_lanes + traits.epilogue.cycles()))

@@ -63,7 +63,11 @@ def _split(end: UOp) -> UOp:
         factor = form.terms.get(loop)
         varying = {t: k for t, k in form.terms.items() if t is not loop and scopes[t] & inner}
         fixed = {t: k for t, k in form.terms.items() if t is not loop and t not in varying}
-        if not factor or not form.fits() or any(loop in scopes[term] for term in fixed):
+        if (
+            not isinstance(factor, int)
+            or not form.fits()
+            or any(loop in scopes[term] for term in fixed)
+        ):
             continue
         # The mask holds in a whole pass when factor * loop < room.
         room = Linear(INDEX, fixed, form.constant + Linear(INDEX, varying).high) * -1

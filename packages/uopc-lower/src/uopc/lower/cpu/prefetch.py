@@ -15,7 +15,8 @@ from typing import Final, NamedTuple
 from uopc.ir import AxisType, Ops, UOp, sink
 from uopc.ir.abi import Target
 from uopc.ir.analysis import Linear, memory_root
-from uopc.lower.costs import CACHE_LINE, ceil_div, instructions, size_in_bytes
+from uopc.ir.sizes import Size, hint, lowest
+from uopc.lower.costs import CACHE_LINE, ceil_div, expected_bytes, instructions
 from uopc.lower.emit.linearize import linearize
 from uopc.lower.loops.indices import (
     IN_REGISTERS,
@@ -23,7 +24,7 @@ from uopc.lower.loops.indices import (
     ZERO,
     counter,
     counters_in,
-    extent,
+    expected,
     is_sum,
     nested,
 )
@@ -50,7 +51,7 @@ class _Footprint(NamedTuple):
     start: UOp
     span: int
     rows: int
-    pitch: int
+    pitch: Size
 
     @property
     def lines(self) -> int:
@@ -62,7 +63,7 @@ def prefetch(program: UOp, target: Target) -> UOp:
     """A generated program, in which each END closes one RANGE, with PREFETCHes added."""
     nodes = program.toposort()
     # A smaller buffer is likely to be in the second-level cache.
-    large = {x for x in nodes if x.op is Ops.BUFFER and size_in_bytes(x) >= target.l2_bytes}
+    large = {x for x in nodes if x.op is Ops.BUFFER and expected_bytes(x) >= target.l2_bytes}
     if not large:
         return program
     loops = _Loops(program, large)
@@ -96,7 +97,7 @@ class _Loops:
 
     def total(self, end: UOp) -> int:
         loop = end.src[1]
-        return self.work[end] * (1 if loop.arg.kind is AxisType.VECTOR else extent(loop))
+        return self.work[end] * (1 if loop.arg.kind is AxisType.VECTOR else expected(loop))
 
     def footprints(self, end: UOp, inner: Sequence[UOp] = ()) -> list[_Footprint]:
         """What one pass touches of the large buffers, or all passes of the loops in `inner`."""
@@ -113,12 +114,14 @@ class _Loops:
     def ask_ahead(self, end: UOp) -> None:
         loop = end.src[1]
         ahead = min(ceil_div(_LATENCY, max(self.work[end], 1)), _MAX_PASSES_AHEAD)
-        if ahead > extent(loop) // 4:
+        if ahead > expected(loop) // 4:
             return
         for touched in self.footprints(end):
             start, itemsize = Linear.of(touched.start), touched.memory.dtype.itemsize
             jump = start.terms.get(loop, 0)
-            if abs(jump) * itemsize >= max(_MIN_JUMP, 2 * touched.span * itemsize):
+            if abs(jump if isinstance(jump, int) else jump.hint) * itemsize >= max(
+                _MIN_JUMP, 2 * touched.span * itemsize
+            ):
                 # The start of a short run shares its line with the run before it.
                 last = (touched.span - 1) % (CACHE_LINE // itemsize)
                 self.ask(end, touched, start + (jump * ahead + last), touched.lines)
@@ -149,10 +152,10 @@ class _Loops:
             # Spread the requests over the outer loops of the busiest, about a line to a pass.
             at, passes, progress = end, 1, ZERO
             for level in path:
-                if passes * extent(level.src[1]) > 2 * touched.lines:
+                if passes * expected(level.src[1]) > 2 * touched.lines:
                     break
-                at, passes = level, passes * extent(level.src[1])
-                progress = progress * extent(level.src[1]) + Linear.of(level.src[1])
+                at, passes = level, passes * expected(level.src[1])
+                progress = progress * expected(level.src[1]) + Linear.of(level.src[1])
             offset = progress * ceil_div(touched.span, passes)
             self.ask(at, touched, Linear.of(start) + offset, ceil_div(touched.lines, passes))
 
@@ -183,11 +186,13 @@ def _footprint(access: UOp, loops: Sequence[UOp]) -> _Footprint | None:
         nodes = [] if term.op is Ops.RANGE else term.toposort()
         if any(node in loops or node.op is Ops.LOAD for node in nodes):
             return None
-    span, apart = 1, list[tuple[int, int]]()
-    for step, count in sorted((form.terms[x], extent(x)) for x in loops if x in form.terms):
-        if step < 0:
+    span, apart = 1, list[tuple[Size, int]]()
+    moves = [(form.terms[x], expected(x)) for x in loops if x in form.terms]
+    for step, count in sorted(moves, key=lambda move: (hint(move[0]), move[1])):
+        if lowest(step) < 0:
             return None
-        if step <= span + CACHE_LINE // memory.dtype.itemsize and not apart:
+        is_near = isinstance(step, int) and step <= span + CACHE_LINE // memory.dtype.itemsize
+        if isinstance(step, int) and is_near and not apart:
             span += step * (count - 1)
         else:
             apart.append((step, count))

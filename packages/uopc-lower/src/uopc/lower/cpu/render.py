@@ -14,12 +14,13 @@ from typing import Final
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.abi import ALIGNMENT, Target
 from uopc.ir.analysis import memory_root
+from uopc.ir.sizes import capacity
 from uopc.lower.costs import ceil_div
 from uopc.lower.cpu.accesses import Access
-from uopc.lower.emit.expressions import SUM, Code, operands
+from uopc.lower.emit.expressions import TIGHT, Code, expression, operands
 from uopc.lower.emit.linearize import Order
 from uopc.lower.emit.writer import Lowered, Writer
-from uopc.lower.loops.indices import extent
+from uopc.lower.loops.indices import INDEX, extent, index_const, length_of
 
 _MAX_LOCAL_BYTES: Final = 2048  # The widest register file.
 _MAX_STACK_BYTES: Final = 64 << 10  # of local arrays in all, since a stack may be small
@@ -32,11 +33,14 @@ def render_c(program: UOp, target: Target, name: str, heading: str) -> Lowered:
     buffers = writer.buffers()
     for position, declaration in enumerate(buffers.values()):
         writer.line(f"{declaration} = arguments[{position}];")
+    for position, length in enumerate(writer.lengths, len(buffers)):
+        kind = writer.c.type(INDEX)
+        writer.line(f"{kind} {length} = *(const {kind} *)arguments[{position}];")
     scratch_bytes = writer.allocate(node for node in order.top if node.op is Ops.ALLOC)
     writer.threads = _thread_loops(order)
     writer.body(order.top)
     parameters = "void *const *arguments, char *scratch, long long chunk"
-    chunks = math.prod(extent(end.src[1]) for end in writer.threads)
+    chunks = math.prod(length_of(end.src[1]) for end in writer.threads)
     source = writer.source(name, heading, "void ", parameters, buffers)
     return source.changed(chunks=chunks, scratch_bytes=scratch_bytes)
 
@@ -48,7 +52,7 @@ def _thread_loops(order: Order) -> list[UOp]:
     while True:
         effects = [node for node in body if node.op in (Ops.STORE, Ops.END)]
         threaded = [x for x in effects if x.op is Ops.END and x.src[1].arg.kind is AxisType.THREAD]
-        if len(threaded) != 1 or threaded[0].src[1].src[0].op is not Ops.CONST:
+        if len(threaded) != 1 or threaded[0].src[1].src[0].op not in (Ops.CONST, Ops.DIM):
             return found
         (end,) = threaded
         inside = _stored(end, order)
@@ -86,7 +90,7 @@ class _CWriter(Writer):
         """Declare the ALLOCs, and return how much scratch space they take."""
         taken = on_stack = 0
         for number, memory in enumerate(allocations):
-            dtype, size = memory.dtype, max(memory.shape[0], 1)
+            dtype, size = memory.dtype, max(capacity(memory.shape[0]), 1)
             mine = [x for x in self.accesses.values() if memory_root(x.memory) is memory]
             lanes, *others = {access.lanes * access.in_vectors for access in mine} or {0}
             element, name = self.c.type(dtype), f"local{number}"
@@ -125,9 +129,9 @@ class _CWriter(Writer):
             super().loop(end)
             return
         loop, position = end.src[1], self.threads.index(end)
-        inner = math.prod(extent(x.src[1]) for x in self.threads[position + 1 :])
-        count = self.codes[loop.src[0]].at(SUM)
-        digit = f"chunk{f' / {inner}' * (inner > 1)}{f' % {count}' * (position > 0)}"
+        inner = index_const(math.prod(length_of(x.src[1]) for x in self.threads[position + 1 :]))
+        count, step = (expression(x, [], self.c).at(TIGHT) for x in (loop.src[0], inner))
+        digit = f"chunk{f' / {step}' * (step != '1')}{f' % {count}' * (position > 0)}"
         self.line(f"{self.c.type(loop.dtype)} t{position} = {digit};")
         self.codes[loop] = Code(f"t{position}")
         self.body(self.order.bodies[end])

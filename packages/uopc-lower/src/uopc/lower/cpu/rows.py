@@ -5,16 +5,27 @@ What passes between them stays in the cache, in scratch memory that holds one bl
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from uopc.ir import AxisType, UOp
 from uopc.ir.abi import ALIGNMENT, Target
 from uopc.ir.analysis import Linear
-from uopc.lower.costs import CHUNKS_PER_THREAD, LATE_FRACTION, ceil_div, chunk_count, even_step
-from uopc.lower.cpu.traits import Part, Setting
+from uopc.ir.sizes import Size, capacity, fixed_factor, hint
+from uopc.lower.costs import CHUNKS_PER_THREAD, LATE_FRACTION, ceil_div, even_step
+from uopc.lower.cpu.traits import Part, Setting, chunks_for
 from uopc.lower.loops.apply import Counters, apply
-from uopc.lower.loops.indices import ZERO, counter, extent, volume
+from uopc.lower.loops.indices import (
+    ZERO,
+    counter,
+    expected,
+    has_lengths,
+    is_ragged,
+    least,
+    length_of,
+    passes,
+)
 from uopc.lower.loops.nests import LoopNest, RowKernel, chain
 from uopc.lower.loops.rows import in_block, in_place, scratch_of
 from uopc.lower.loops.schedule import Loop, Schedule, threaded, trips
@@ -37,24 +48,30 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
     *outer, last = kernel.rows
     count = _block_rows(kernel, target)
     work = sum([_work(nest, target) for nest in kernel.nests])
-    cycles = volume(kernel.rows) * work * 4 / target.vector_bytes
-    chunks = chunk_count(cycles, target.threads, target.costs)
+    cycles = passes(kernel.rows) * work * 4 / target.vector_bytes
+    every = {*kernel.rows, *[loop for nest in kernel.nests for loop in nest.loops]}
+    chunks = chunks_for(cycles, every, target.threads, target.costs)
     loops = [*map(Loop, outer), Loop(last, count)]
-    if chunks > volume(outer) and any(nest.shares_an_operand(last) for nest in kernel.nests):
+    if chunks > _surely(outer) and any(nest.shares_an_operand(last) for nest in kernel.nests):
         each = _blocks_per_chunk(kernel, count, min(chunks, target.threads))
         loops[:-1] = [Loop(axis, 1, AxisType.THREAD) for axis in outer]
-        loops.insert(-1, Loop(last, each * count, AxisType.THREAD))
+        parts = ceil_div(expected(last), each * count) * has_lengths(last)
+        loops.insert(-1, Loop(last, count if parts else each * count, AxisType.THREAD, parts=parts))
     else:
-        loops = threaded(loops, chunks)
-    rows, within = Counters(loops, first_idx + 1), counter(count, first_idx)
+        loops = threaded(loops, chunks, inside=int(count * cycles / passes(kernel.rows)))
+    rows = Counters(loops, first_idx + 1)
+    start, left = Linear.of(rows.positions[last]), ZERO + count
+    if has_lengths(last) and is_ragged(last, count):
+        left = least(left, ZERO + length_of(last) - start)
+    within = counter(left.node(), first_idx)
 
     def block_of(memory: UOp) -> UOp:
-        return UOp.alloc(memory.arg.slot, memory.dtype, _pitch(memory) * count)
+        return UOp.alloc(memory.arg.slot, memory.dtype, _pitch(memory, capacity) * count)
 
-    start = Linear.of(rows.positions[last])
     offset = Linear.of(within) if count > 1 else ZERO
     nests = in_block(kernel, rows.positions, start, offset, block_of)
-    setting = Setting(target, threads=1, rows=within, blocks=trips(loops)[-1])
+    blocks = max(trips(loops, expected)[-1], min(trips(loops)[-1], 2))
+    setting = Setting(target, threads=1, rows=within, blocks=blocks)
     nests = in_place(trim(nests, multiple=target.vector_bytes))
     ranges = rows.where([True] * len(loops))
     # Each block fills the scratch memory anew, even with values that do not depend on its rows.
@@ -66,41 +83,46 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
 def _blocks_per_chunk(kernel: RowKernel, block_rows: int, threads: int) -> int:
     """The length of chunk that ends soonest, given that each packs the shared operands anew."""
     *outer, last = kernel.rows
-    blocks = ceil_div(extent(last), block_rows)
+    blocks = ceil_div(expected(last), block_rows)
 
     def rows_of_slowest(each: int) -> float:
-        rounds = ceil_div(volume(outer) * ceil_div(blocks, each), threads)
+        rounds = ceil_div(_surely(outer) * ceil_div(blocks, each), threads)
         return rounds * (each * block_rows + _PACK_ROWS) + LATE_FRACTION * each * block_rows
 
     splits = range(1, min(blocks, CHUNKS_PER_THREAD * threads) + 1)
     return min([ceil_div(blocks, split) for split in splits], key=rows_of_slowest)
 
 
+def _surely(loops: Sequence[UOp]) -> int:
+    """The passes that threads can count on sharing."""
+    return math.prod([fixed_factor(length_of(loop)) for loop in loops])
+
+
 def _work(nest: LoopNest, target: Target) -> float:
     """Roughly the cycles of a nest for one row, with no vectors."""
     summed = [axis for reduction in nest.reductions for axis in reduction.src[1:]]
-    return volume([*nest.axes, *summed]) * Part(nest.nodes, nest, target.costs).cycles()
+    return passes([*nest.axes, *summed]) * Part(nest.nodes, nest, target.costs).cycles()
 
 
 def _block_rows(kernel: RowKernel, target: Target) -> int:
     *outer, last = kernel.rows
     allocations = scratch_of(in_place(kernel.nests))
-    row_bytes = sum([_pitch(memory) * memory.dtype.itemsize for memory in allocations])
+    row_bytes = sum([_pitch(memory, hint) * memory.dtype.itemsize for memory in allocations])
     most = min(_BLOCK_ROWS, target.l1_bytes // 2 // row_bytes)
     contracts = any(nest.shares_an_operand(last) for nest in kernel.nests)
     if contracts:
         fitting = target.l2_bytes // 2 // row_bytes // _MIN_CONTRACTION_ROWS
         most = min(_CONTRACTION_ROWS, max(fitting, 1) * _MIN_CONTRACTION_ROWS)
-    most = max(min(most, ceil_div(extent(last), ceil_div(target.threads, volume(outer)))), 1)
-    if contracts and extent(last) > 8 * most:
+    most = max(min(most, ceil_div(expected(last), ceil_div(target.threads, _surely(outer)))), 1)
+    if has_lengths(last) or (contracts and expected(last) > 8 * most):
         return most  # Whole register tiles are worth more than the few rows that are repeated.
-    even = even_step(extent(last), most)
-    return next((n for n in range(most, most * 5 // 8, -1) if extent(last) % n == 0), even)
+    even = even_step(expected(last), most)
+    return next((n for n in range(most, most * 5 // 8, -1) if expected(last) % n == 0), even)
 
 
-def _pitch(memory: UOp) -> int:
+def _pitch(memory: UOp, measure: Callable[[Size], int]) -> int:
     """The distance between rows of scratch memory: whole cache lines, unless a row is shorter."""
-    length, line = memory.shape[0], ALIGNMENT // memory.dtype.itemsize
+    length, line = measure(memory.shape[0]), ALIGNMENT // memory.dtype.itemsize
     if length < line:
         return length
     lines = ceil_div(length, line)

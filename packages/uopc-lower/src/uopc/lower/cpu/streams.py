@@ -12,7 +12,7 @@ from typing import Final
 from uopc.ir import AxisType, UOp
 from uopc.lower.costs import CACHE_LINE, ceil_div
 from uopc.lower.cpu.traits import Traits
-from uopc.lower.loops.indices import extent, volume
+from uopc.lower.loops.indices import expected, extent, passes, volume
 from uopc.lower.loops.schedule import Choice, Loop, Schedule, threaded, tiled
 
 # A reduction of this few terms, such as a pooling window, is unrolled.
@@ -51,25 +51,25 @@ def summing_loops(traits: Traits, axes: list[UOp], cycles: float) -> tuple[list[
     unrolled = axes[len(rolled) :]
     loops = [*map(Loop, rolled), *[Loop(axis, extent(axis)) for axis in unrolled]]
     loops += [Loop(axis, 1, AxisType.UPCAST) for axis in unrolled]
-    return loops, traits.costs.loop_entry * volume(rolled[:-1]) if rolled else 0
+    return loops, traits.costs.loop_entry * passes(rolled[:-1]) if rolled else 0
 
 
 def _scalar(traits: Traits) -> Choice:
     step = traits.term.cycles()
     inner, overhead = summing_loops(traits, traits.summed, step)
-    summing = volume(traits.summed) * max(step, traits.costs.latency / 2) * bool(inner)
+    summing = passes(traits.summed) * max(step, traits.costs.latency / 2) * bool(inner)
     each = summing + traits.epilogue.cycles()
     loops = [*map(Loop, traits.ordered + traits.parallel), *inner]
-    return finished(traits, loops, volume(traits.nest.axes) * (each + overhead + 0.5))
+    return finished(traits, loops, passes(traits.nest.axes) * (each + overhead + 0.5))
 
 
 def _map(traits: Traits, axis: UOp) -> Choice:
     lanes, body = traits.lanes(axis), traits.epilogue
     others = [other for other in traits.parallel if other is not axis]
-    vectors = ceil_div(extent(axis), lanes)
+    vectors = ceil_div(expected(axis), lanes)
     along = [x for x in others if any(strides.get(x) == 1 for strides in body.accesses.values())]
     each = body.cycles(axis, lanes, walk=along[-1] if along and not traits.ordered else None)
-    cycles = volume(others + traits.ordered) * (vectors * (each + 0.5) + 1)
+    cycles = passes(others + traits.ordered) * (vectors * (each + 0.5) + 1)
     inner = [Loop(axis, lanes), *tiled(axis, 1, lanes)]
     if traits.ordered:
         chunks = min(traits.chunks(cycles), traits.threads)
@@ -92,35 +92,35 @@ def _copies(traits: Traits, vectors: int, cycles: float) -> int:
 
 def _dot(traits: Traits, axis: UOp) -> Choice:
     lanes = traits.lanes(axis)
-    vectors, step = ceil_div(extent(axis), lanes), traits.term.cycles(axis, lanes) + 0.5
+    vectors, step = ceil_div(expected(axis), lanes), traits.term.cycles(axis, lanes) + 0.5
     copies = _copies(traits, vectors, traits.term.along(axis).cycles(axis, lanes) + 0.5)
     others = [other for other in traits.summed if other is not axis]
     summing = ceil_div(vectors, copies) * max(copies * step, traits.costs.latency / 2) + 1
-    each = volume(others) * summing + copies + traits.costs.across_lanes
-    cycles = volume(traits.parallel) * (each + traits.epilogue.cycles())
+    each = passes(others) * summing + copies + traits.costs.across_lanes
+    cycles = passes(traits.parallel) * (each + traits.epilogue.cycles())
     loops = [*map(Loop, traits.parallel + others), Loop(axis, copies * lanes)]
     return finished(traits, loops + tiled(axis, copies, lanes), cycles)
 
 
 def _columns(traits: Traits, axis: UOp) -> Choice:
-    lanes, terms = traits.lanes(axis), volume(traits.summed)
-    vectors, step = ceil_div(extent(axis), lanes), traits.term.cycles(axis, lanes) + 0.5
+    lanes, terms = traits.lanes(axis), passes(traits.summed)
+    vectors, step = ceil_div(expected(axis), lanes), traits.term.cycles(axis, lanes) + 0.5
     copies = 1 if terms <= MAX_UNROLLED_TERMS else _copies(traits, vectors, step)
     inner, overhead = summing_loops(traits, traits.summed, copies * step)
     others = [other for other in traits.parallel if other is not axis]
     epilogue, tile = traits.epilogue.cycles(axis, lanes), copies * lanes
     each = terms * max(copies * step, traits.costs.latency / 2) + overhead + copies * epilogue
-    cycles = volume(others) * ceil_div(vectors, copies) * each
+    cycles = passes(others) * ceil_div(vectors, copies) * each
     outer = [Loop(axis, tile)]
     rows = traits.summed[-1]
-    far_apart = traits.term.stride(rows) * extent(rows) > traits.target.l1_bytes
-    if far_apart and vectors >= 4 * copies and extent(rows) >= 4 * _ROWS_AT_ONCE:
-        blocks = ceil_div(min(traits.chunks(cycles), traits.threads), volume(others))
-        blocks *= ceil_div(extent(axis), blocks * _COLUMNS_AT_ONCE)
-        width = ceil_div(extent(axis), blocks * tile) * tile
+    far_apart = traits.term.stride(rows) * expected(rows) > traits.target.l1_bytes
+    if far_apart and vectors >= 4 * copies and expected(rows) >= 4 * _ROWS_AT_ONCE:
+        blocks = ceil_div(min(traits.chunks(cycles), traits.threads), passes(others))
+        blocks *= ceil_div(expected(axis), blocks * _COLUMNS_AT_ONCE)
+        width = ceil_div(expected(axis), blocks * tile) * tile
         outer = [Loop(axis, width), *inner[:-1], Loop(rows, _ROWS_AT_ONCE), *outer]
         inner = [Loop(rows, fresh=True)]
-        loops = threaded([*map(Loop, others), *outer], blocks * volume(others))
+        loops = threaded([*map(Loop, others), *outer], blocks * passes(others))
         loops += inner + tiled(axis, copies, lanes)
         return Choice(cycles, Schedule(tuple(traits.blocked(loops)), unroll_epilogue=False))
     loops = [*map(Loop, others), *outer, *inner, *tiled(axis, copies, lanes)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from uopc.ir import AddrSpace, AxisType, Ops, UOp
 from uopc.ir.abi import Costs, Target
 from uopc.lower.costs import chunk_count, instructions, is_narrow, lanes_for
 from uopc.lower.cpu.transpose import transposes
-from uopc.lower.loops.indices import extent, is_sum
+from uopc.lower.loops.indices import expected, is_sum, passes, volume
 from uopc.lower.loops.nests import LoopNest
 from uopc.lower.loops.schedule import Loop, blocked
 
@@ -18,6 +19,12 @@ from uopc.lower.loops.schedule import Loop, blocked
 def transposing(lanes: int, costs: Costs) -> float:
     """The cycles for each vector of a square block that is transposed."""
     return math.log2(lanes) + costs.store + 2 * costs.load
+
+
+def chunks_for(cycles: float, loops: Collection[UOp], threads: int, costs: Costs) -> int:
+    """Chunks for some expected work. Every thread gets one, if longer lengths would repay that."""
+    at_most = chunk_count(cycles * volume(loops) / passes(loops), threads, costs)
+    return max(chunk_count(cycles, threads, costs), min(at_most, threads))
 
 
 class Part:
@@ -114,11 +121,11 @@ class Traits:
     def lanes(self, axis: UOp) -> int:
         """The lanes of a vector along `axis`: a register's worth, or fewer if it is that short."""
         most = max(self.target.vector_bytes // self._widest.get(axis, 4), 2)
-        return lanes_for(extent(axis), most)
+        return lanes_for(expected(axis), most)
 
     def chunks(self, cycles: float) -> int:
         """Into how many chunks to split work of so many cycles."""
-        return chunk_count(cycles, self.threads, self.costs)
+        return chunks_for(cycles, self.nest.loops, self.threads, self.costs)
 
     def blocked(self, loops: list[Loop]) -> list[Loop]:
         """The loops, with a long sum in blocks if the order of its terms changes how it rounds."""

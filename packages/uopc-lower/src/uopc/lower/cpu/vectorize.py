@@ -10,6 +10,7 @@ from typing import Final
 
 from uopc.ir import ELEMENTWISE, AddrSpace, AxisType, Ops, UOp, UOpError, convert, dtypes
 from uopc.ir.analysis import Linear, open_ranges
+from uopc.ir.sizes import Size, lowest
 from uopc.lower.costs import is_narrow
 from uopc.lower.emit.vectors import broadcast_scalar, shuffle
 from uopc.lower.loops.gates import TRUE, gate_of, gated
@@ -134,17 +135,20 @@ class _Lanes:
         flipped, lanes = shared.fits(), extent(lane)
         own, shared = (own * -1, shared) if flipped else (own, shared * -1)
         low, high = own.low - 1, own.high + 1
+        factors = [k for k in own.terms.values() if isinstance(k, int)]
+        if len(factors) < len(own.terms):
+            return None
         if not (own.terms and shared.fits() and _NARROW.min <= low <= high <= _NARROW.max):
             return None
         # In an i32, parts of the sum may wrap around.
-        parts = [(self.operand(term, lanes, narrow=True), k) for term, k in own.terms.items()]
+        parts = [(self.operand(term, lanes, narrow=True), k) for term, k in zip(own.terms, factors)]
         first, *others = [x if k == 1 else x * convert(k, _NARROW) for x, k in parts]
         scalars = [Linear(INDEX, {self.new[term]: k}) for term, k in shared.terms.items()]
         clamped = sum(scalars, ZERO + shared.constant).node().maximum(low).minimum(high)
         operands = [sum(others, first), clamped.cast(_NARROW).expand((lanes,))]
         return operands[::-1] if flipped else operands
 
-    def split(self, index: UOp, lane: UOp) -> tuple[Linear, list[int]] | None:
+    def split(self, index: UOp, lane: UOp) -> tuple[Linear, list[Size]] | None:
         """An index as a scalar and a constant offset for each lane. An i64 may wrap around."""
         form = Linear.of(index)
         if index.dtype is not INDEX and not form.fits():
@@ -162,7 +166,7 @@ class _Lanes:
         if node.op is not Ops.CMPLT or not node.src[0].dtype.is_int:
             return None
         left, right = (self.split(x, lane) if Linear.of(x).fits() else None for x in node.src)
-        if left and right and left[1] == list(range(extent(lane))) and not any(right[1]):
+        if left and right and left[1] == list(range(extent(lane))) and set(right[1]) == {0}:
             count = right[0] - left[0]
             return count if count.fits() else None
         return None
@@ -183,7 +187,7 @@ class _Lanes:
             address = memory.index(base.node())
         elif not is_load and len(set(offsets)) < lanes:
             raise UOpError("lower: the lanes of a VECTOR range must store to different elements")
-        elif not any(offsets):
+        elif set(offsets) == {0}:
             return self.uniform_load(memory.index(base.node()), gate, lanes)
         elif is_load and (near := self.near_load(memory, base, offsets, given, lane)) is not None:
             return near
@@ -197,14 +201,16 @@ class _Lanes:
         if not gate.shape:
             return gated(address.load(), gate).expand((lanes,))
         index = address.src[1]
-        safe = index.vmin >= 0 and index.vmax < address.src[0].shape[0]
+        safe = index.vmin >= 0 and index.vmax < lowest(address.src[0].shape[0])
         value = address.load() if safe else address.load(gate.reduce(Ops.MAX, 1))
         return gate.where(value.expand((lanes,)), 0)
 
     def near_load(
-        self, memory: UOp, base: Linear, offsets: list[int], gate: UOp, lane: UOp
+        self, memory: UOp, base: Linear, steps: list[Size], gate: UOp, lane: UOp
     ) -> UOp | None:
         """Elements that one or two vectors cover, read without touching any outside their span."""
+        if len(offsets := [step for step in steps if isinstance(step, int)]) < len(steps):
+            return None
         lanes, low = len(offsets), min(offsets)
         span = max(offsets) - low + 1
         if span > 2 * lanes:
@@ -238,9 +244,9 @@ class _Lanes:
 def _whole_vectors(memory: UOp, base: Linear, lanes: int) -> bool:
     """Whether scratch memory can be an array of vectors here, which gcc can keep in registers."""
     numbers = (memory.shape[0], base.constant, *base.terms.values())
-    return memory.addrspace is AddrSpace.LOCAL and not any(number % lanes for number in numbers)
+    return memory.addrspace is AddrSpace.LOCAL and all(x % lanes == 0 for x in numbers)
 
 
-def _spelled_out(base: Linear, offsets: list[int]) -> UOp:
+def _spelled_out(base: Linear, offsets: list[Size]) -> UOp:
     start = base.node()
-    return UOp(Ops.STACK, [start + offset if offset else start for offset in offsets])
+    return UOp(Ops.STACK, [start if offset == 0 else start + offset for offset in offsets])

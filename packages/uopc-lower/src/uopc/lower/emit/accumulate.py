@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.analysis import Linear, open_ranges
+from uopc.ir.sizes import Size, capacity
 from uopc.lower.graph.contraction import loop_contraction
 from uopc.lower.graph.prepare import identity
 from uopc.lower.loops.indices import INDEX, ZERO, by_depth, nested, volume
@@ -50,6 +51,8 @@ def accumulate(program: UOp, *, fma: bool) -> UOp:
     def accumulated(node: UOp, src: Sources) -> UOp | None:
         if node.op is Ops.STAGE:
             return scratch(node)
+        if node.op is Ops.ALLOC:
+            return node.replace(arg=node.arg._replace(size=capacity(node.arg.size)))
         if _accumulates(node):
             only_staged = node in staged and node not in used
             return node if only_staged else scratch(node).index(ZERO.node()).load()
@@ -66,7 +69,7 @@ def _accumulates(node: UOp) -> bool:
     return len(node.src) > 2 or node.src[1].arg.kind is not AxisType.VECTOR
 
 
-def _flat(indices: Sequence[UOp], shape: Sequence[int]) -> UOp:
+def _flat(indices: Sequence[UOp], shape: Sequence[Size]) -> UOp:
     total = ZERO
     for index, length in zip(indices, shape, strict=True):
         total = total * length + Linear.of(index.cast(INDEX))

@@ -43,9 +43,10 @@ class Code(NamedTuple):
 
 def lanes_of(node: UOp) -> int:
     """The lanes of a vector, or 0 for a scalar."""
-    if len(node.shape) > 1 or (node.shape and node.shape[0] & (node.shape[0] - 1)):
+    lanes, *others = node.shape or (0,)
+    if others or not isinstance(lanes, int) or lanes & (lanes - 1):
         raise UOpError(f"lower: a vector has a power of two of lanes, got the shape {node.shape}")
-    return node.shape[0] if node.shape else 0
+    return lanes
 
 
 def literal(value: Number, dtype: DType) -> Code:
@@ -85,6 +86,8 @@ def expression(node: UOp, given: list[Code], c: Intrinsics) -> Code:
     texts = ", ".join(code.text for code in given)
     if op is Ops.CONST:
         return literal(node.arg, dtype)
+    if op is Ops.DIM:
+        return Code(str(node.arg).replace("//", "/"), TIGHT if node.arg.name else SUM)
     if op in _OPERATORS or op is Ops.MAX:
         return _binary(node, given, c)
     if op in (Ops.CAST, Ops.BITCAST):

@@ -16,6 +16,7 @@ from typing import Any, Final, NamedTuple
 from uopc.ir import DTYPES, ELEMENTWISE, AxisType, Ops, UOp, dtypes
 from uopc.ir.abi import Kernel, Target
 from uopc.ir.analysis import memory_root, uniform_value
+from uopc.ir.sizes import Dim, lengths_in
 from uopc.lower.emit.expressions import SUM, Code, expression, lanes_of, operands
 from uopc.lower.emit.intrinsics import Intrinsics
 from uopc.lower.emit.linearize import EFFECTS, Order, linearize
@@ -34,13 +35,18 @@ _LETTERS: Final = {AxisType.REDUCE: "k", AxisType.UPCAST: "u"}
 
 
 class Lowered(NamedTuple):
-    """A kernel without its arguments, which are to be the BUFFERs with these `slots`."""
+    """A kernel without its arguments, which are to be the BUFFERs with these `slots`.
+
+    The addresses of its `lengths` follow them.
+    """
 
     kernel: Kernel
     slots: tuple[int, ...]
+    lengths: tuple[Dim, ...] = ()
+    conditions: tuple[Dim, ...] = ()
 
     def changed(self, **fields: Any) -> Lowered:
-        return Lowered(replace(self.kernel, **fields), self.slots)
+        return self._replace(kernel=replace(self.kernel, **fields))
 
 
 def _unrolled(order: Order) -> set[UOp]:
@@ -86,6 +92,8 @@ class Writer:
         self.c = self.intrinsics(target)
         self.order = linearize(root, self.sources)
         self.nodes = [x for body in (self.order.top, *self.order.bodies.values()) for x in body]
+        sizes = tuple([node.arg for node in self.nodes if node.op is Ops.DIM])
+        self.lengths = tuple(sorted(lengths_in(sizes), key=str))
         self.calls = Counter(node.src[0] for node in self.nodes if node.op is Ops.CALL)
         self.unrolled = _unrolled(self.order)
         self.codes: dict[UOp, Code] = {}
@@ -123,7 +131,7 @@ class Writer:
         symbol = f"{name}_{hashlib.blake2b(whole.encode(), digest_size=6).hexdigest()}"
         text = f"// {heading}\n{start}{symbol}{text}"
         kernel = Kernel(name=name, symbol=symbol, src=text, declarations=declarations)
-        return Lowered(kernel, tuple(slots))
+        return Lowered(kernel, tuple(slots), self.lengths)
 
     def body(self, nodes: list[UOp]) -> None:
         # For each value, how many effects come before each of its uses.
@@ -149,7 +157,9 @@ class Writer:
                 short = once and len(code.text) <= _MAX_INLINED_TEXT
                 if short and reads:
                     reading.add(node)
-                is_constant = uniform_value(node) is not None
+                is_constant = uniform_value(node) is not None or (
+                    node.op is Ops.DIM and node.arg.name
+                )
                 self.codes[node] = code if short or is_constant else self.named(node, code)
             effects += node.op in EFFECTS
 

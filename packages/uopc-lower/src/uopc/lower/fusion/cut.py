@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.abi import Layout, Region
+from uopc.ir.sizes import Size, hint
 from uopc.lower.costs import is_narrow, size
 from uopc.lower.fusion.materialize import ASSEMBLED, RESULT, candidates, why_store
 from uopc.lower.graph.calls import scalars_as_buffers, stored_slots
@@ -30,12 +31,16 @@ class Buffer:
     sealed: bool = False
     reason: str = RESULT  # why its value is stored
 
+    @property
+    def expected_bytes(self) -> int:
+        return hint(self.layout.nbytes)
+
 
 class Place(NamedTuple):
     """What a BUFFER stands for: a buffer, from an offset in elements."""
 
     buffer: Buffer
-    offset: int = 0
+    offset: Size = 0
 
 
 @dataclass
@@ -51,9 +56,10 @@ class Cut:
     origins: dict[UOp, UOp] = field(default_factory=dict)
     next_slot: int = 0
 
-    def declare(self, buffer: Buffer, offset: int = 0, length: int | None = None) -> UOp:
+    def declare(self, buffer: Buffer, offset: Size = 0, length: Size | None = None) -> UOp:
         """A new BUFFER node for a buffer, or for a part of it."""
-        node = UOp.buffer(self.next_slot, buffer.layout.dtype, length or buffer.layout.size)
+        length = buffer.layout.size if length is None else length
+        node = UOp.buffer(self.next_slot, buffer.layout.dtype, length)
         self.next_slot += 1
         self.places[node] = Place(buffer, offset)
         return node
@@ -61,7 +67,7 @@ class Cut:
     def store(self, value: UOp, reason: str, sealed: bool = False) -> UOp:
         """Write a value to a new buffer, and return the BUFFER."""
         array = self.declare(Buffer(Layout(value.dtype, size(value)), sealed=sealed, reason=reason))
-        if size(value):
+        if size(value) != 0:
             self.writes.append(array.store(value.reshape(array.shape)))
         return array
 
@@ -133,7 +139,8 @@ def _assemble(result: Cut, node: UOp, src: tuple[UOp, ...]) -> UOp:
     # Each part of a CAT gets a BUFFER that starts where it does, so equal parts share a kernel.
     buffer = Buffer(Layout(node.dtype, size(node)), sealed=True, reason=reason)
     pitch = math.prod(node.shape[node.arg :])
-    rows, offset = size(node) // pitch, 0
+    rows = size(node) // pitch
+    offset: Size = 0
     for part in src:
         width = size(part) // rows
         window = result.declare(buffer, offset, (rows - 1) * pitch + width).window(0, width, pitch)

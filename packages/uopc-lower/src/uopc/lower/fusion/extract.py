@@ -14,6 +14,7 @@ from typing import NamedTuple
 from uopc.ir import Ops, UOp, sink
 from uopc.ir.abi import Target
 from uopc.ir.analysis import memory_root
+from uopc.ir.sizes import Size, UndecidedError
 from uopc.lower.costs import size
 from uopc.lower.fusion.cut import Buffer, Cut, Place
 from uopc.lower.fusion.fuse import Group
@@ -23,7 +24,7 @@ class ShapedKernel(NamedTuple):
     """A SINK of nests, each a SINK of shaped STOREs, to be run row by row. Or a loop program."""
 
     graph: UOp
-    rows: int = 1
+    rows: Size = 1
     name: str | None = None  # of a loop program
 
 
@@ -77,11 +78,14 @@ def _from_slices(graph: UOp, cut: Cut, alignment: int) -> UOp:
         if any(reader.op is not Ops.SHRINK for reader in readers[array]):
             continue
         axes = list(zip(*[reader.arg for reader in readers[array]]))
-        starts = [min(axis)[0] for axis in axes]
-        shape = [max(stop for _, stop in axis) - start for axis, start in zip(axes, starts)]
+        try:
+            starts = [min(start for start, _ in axis) for axis in axes]
+            shape = [max(stop for _, stop in axis) - start for axis, start in zip(axes, starts)]
+        except UndecidedError:
+            continue
         strides = [math.prod(array.shape[axis + 1 :]) for axis in range(len(shape))]
         offset = sum([start * stride for start, stride in zip(starts, strides)])
-        if offset * node.dtype.itemsize % alignment:
+        if offset * node.dtype.itemsize % alignment != 0:
             continue
         # How many elements the box spans, from each of its axes on.
         spans = [

@@ -9,7 +9,6 @@ Each refusal is kept with its reason, in words for users.
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,7 +17,8 @@ from typing import Final
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import Region, Target
 from uopc.ir.analysis import memory_root
-from uopc.lower.costs import row_bytes, size
+from uopc.ir.sizes import Size, capacity, gcd, hint
+from uopc.lower.costs import MAX_SCRATCH_BYTES, expected_size, row_bytes, size
 from uopc.lower.fusion.cut import Buffer, Cut
 from uopc.lower.fusion.materialize import MAX_BODY_NODES
 from uopc.lower.graph.calls import stored_slots
@@ -43,7 +43,7 @@ class Nest:
     writes: list[UOp]
     position: int
     buffers: set[Buffer]
-    reads: dict[Buffer, int]
+    reads: dict[Buffer, Size]
     nodes: int = 0
     reduction: UOp | None = None
     operands: set[Buffer] = field(default_factory=set)  # what the reduction reads
@@ -58,7 +58,8 @@ class Nest:
 
     @property
     def work(self) -> int:
-        return size(self.reduction.src[0] if self.reduction is not None else self.writes[0].src[1])
+        terms = self.writes[0].src[1] if self.reduction is None else self.reduction.src[0]
+        return expected_size(terms)
 
 
 _Edge = tuple[Nest, Nest, Buffer]  # a writer, a reader, and what passes between them
@@ -69,7 +70,7 @@ class Group:
     """The nests of one kernel. With more than one, they run together over `rows` rows."""
 
     nests: list[Nest]
-    rows: int
+    rows: Size
     fusable: bool
     producers: dict[Group, None] = field(default_factory=dict)
     consumers: dict[Group, None] = field(default_factory=dict)
@@ -213,7 +214,7 @@ def _join_nests(producer: Group, group: Group) -> str | None:
     for buffer in shared:
         del second.reads[buffer]
     for buffer, rows in first.reads.items():
-        second.reads[buffer] = math.gcd(rows, second.reads.get(buffer, 0))
+        second.reads[buffer] = gcd(rows, second.reads.get(buffer, 0))
     return None
 
 
@@ -225,21 +226,26 @@ def _join_rows(producer: Group, group: Group, target: Target) -> str | None:
         for reader in group.nests
         for buffer in writer.buffers & reader.reads.keys()
     ]
-    rows = math.gcd(producer.rows, group.rows, *[reader.reads[x] for _, reader, x in edges])
+    rows = gcd(producer.rows, group.rows, *[reader.reads[x] for _, reader, x in edges])
     written, read = producer.buffers | group.buffers, producer.reads | group.reads
     if len(nests) > _MAX_NESTS:
         return "the kernel would have too many loop nests"
     if sum([x.nodes for x in nests]) > MAX_BODY_NODES and all(x.reduction is None for x in nests):
         return "the kernel would be longer than compiles quickly"
+    # Scratch memory has room for a row at its capacity. On a GPU that must fit in shared memory.
+    passed = [capacity(buffer.layout.nbytes // rows) for buffer in written & read]
+    count = hint(rows)
     if target.kind == "gpu":
         if len(written | read) > target.max_arguments:
             return "the kernel would take more arrays than a GPU allows"
-        if sum([buffer.layout.nbytes for buffer in written & read]) > rows * row_bytes(target):
+        if sum(passed) > row_bytes(target):
             return "a row would not fit in shared memory"
-        if 4 * rows < target.threads and sum([nest.work for nest in nests]) > rows * _SHORT_ROW:
+        if 4 * count < target.threads and sum([x.work for x in nests]) > count * _SHORT_ROW:
             return "they share too few rows"
-    elif max(x.layout.nbytes for x in written & read) > rows * target.l2_bytes // 2:
+    elif max(x.expected_bytes for x in written & read) > count * target.l2_bytes // 2:
         return "a row would not fit in the cache"
+    elif max(passed) * _MAX_NESTS > MAX_SCRATCH_BYTES:
+        return "a row at its capacity would not fit in scratch memory"
     # Only within one kernel can all loops over masked scores stop early, which outweighs the rest.
     scores = {size(nest.writes[0].src[1]) for nest in nests if nest.hides_scores}
     shortens = any(buffer.layout.size in scores for _, _, buffer in edges)
@@ -249,10 +255,11 @@ def _join_rows(producer: Group, group: Group, target: Target) -> str | None:
     return None
 
 
-def _drawback(nests: list[Nest], edges: list[_Edge], rows: int, target: Target) -> str | None:
+def _drawback(nests: list[Nest], edges: list[_Edge], rows: Size, target: Target) -> str | None:
     """Why sharing rows would leave too few threads, or a contraction too little reuse."""
     vectors = sum([nest.work for nest in nests]) * 4 // target.vector_bytes
-    if target.kind == "cpu" and rows < max(target.threads, 2) and vectors > 2 * target.costs.chunk:
+    are_few = hint(rows) < max(target.threads, 2)
+    if target.kind == "cpu" and are_few and vectors > 2 * target.costs.chunk:
         return "they share too few rows"
     for writer, reader, buffer in edges:
         # Two contractions that fuse must both read their operands from further away.
@@ -270,17 +277,17 @@ def _dominates(buffer: Buffer, contraction: Nest, times: int) -> bool:
     # If it is like the contraction's results, so is all else that the epilogue reads and writes.
     alike = results if buffer.layout.size == results else None
     buffers = (contraction.buffers | contraction.reads.keys()) - {buffer}
-    if alike and buffer not in contraction.operands:
+    if alike is not None and buffer not in contraction.operands:
         buffers &= contraction.operands  # A mask that the epilogue reads costs as much either way.
     others = [x for x in buffers if not x.layout.size == contraction.reads.get(x, alike) == alike]
-    return buffer.layout.nbytes >= times * sum([x.layout.nbytes for x in others])
+    return buffer.expected_bytes >= times * sum([x.expected_bytes for x in others])
 
 
-def _packs_well(contraction: Nest, rows: int, target: Target) -> bool:
+def _packs_well(contraction: Nest, rows: Size, target: Target) -> bool:
     """Whether each operand that does not follow the rows can be packed once for many of them."""
     for buffer, followed in contraction.reads.items():
-        packs = math.gcd(followed, rows)
-        nbytes = buffer.layout.nbytes // packs
-        if 1 < rows // packs < _MIN_ROWS_PER_PACK and nbytes > target.l1_bytes // 8:
+        packs = gcd(followed, rows)
+        nbytes = buffer.expected_bytes // hint(packs)
+        if 1 < hint(rows // packs) < _MIN_ROWS_PER_PACK and nbytes > target.l1_bytes // 8:
             return False
     return True

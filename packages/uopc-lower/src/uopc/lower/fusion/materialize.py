@@ -8,11 +8,13 @@ everything before it is settled. Every cut comes with its reason, in words for u
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
 from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, REARRANGEMENTS, Ops, UOp
-from uopc.lower.costs import instructions, size
+from uopc.ir.sizes import hint
+from uopc.lower.costs import expected_size, instructions, is_long, size
 from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
 from uopc.lower.graph.shapes import is_length_mask, is_reduction, leading_rows
 from uopc.lower.options import Options
@@ -108,12 +110,15 @@ def _through(node: UOp, source: UOp, use: Use) -> Use:
     if is_reduction(node):
         inside = Use(use.consumer, use.repeats, within=node, fraction=use.fraction)
         return inside._replace(whole=False, once=False)
-    moves_rows = node.op is Ops.PERMUTE and leading_rows(node) < size(source) // source.shape[-1]
+    moves_rows = node.op is Ops.PERMUTE and hint(leading_rows(node)) < hint(
+        math.prod(source.shape[:-1])
+    )
     moved = use.moved or moves_rows
-    copies = 1 if node.op is Ops.PAD else max(size(node) / size(source), 1)
+    growth = expected_size(node) / expected_size(source)
+    copies = 1 if node.op is Ops.PAD else max(growth, 1)
     whole = use.whole and node.op in REARRANGEMENTS
     once = use.once and (node.op in REARRANGEMENTS or node.op in (Ops.SHRINK, Ops.FLIP))
-    fraction = use.fraction * size(node) / size(source)
+    fraction = use.fraction * growth
     pads = use.pads + (node.op is Ops.PAD)
     return Use(use.consumer, use.repeats * copies, whole, once, moved, use.within, fraction, pads)
 
@@ -152,7 +157,7 @@ def _might_cut(node: UOp, uses: list[Use]) -> bool:
 def _is_batched(node: UOp) -> bool:
     """Whether the first long axis of a contraction is a batch axis."""
     found = shaped_contraction(node)
-    first = next((axis for axis, length in enumerate(node.shape) if length > 1), None)
+    first = next((axis for axis, length in enumerate(node.shape) if is_long(length)), None)
     return found is not None and not found.is_viewed and first in found.batch
 
 
@@ -208,7 +213,9 @@ def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
     reductions = [use.within for use in uses if use.within is not None and not use.moved]
     along_rows = not all(map(is_matmul_like, reductions))
     byte = _CACHED if along_rows else 1
-    read = sum([min(size(load) / size(value), 1) * load.dtype.itemsize for load in loads])
+    read = sum(
+        [min(expected_size(load) / expected_size(value), 1) * load.dtype.itemsize for load in loads]
+    )
     once = work * _INSTRUCTION + read * byte
     if once + (_WRITE + len(uses)) * value.dtype.itemsize * byte < once * len(uses):
         return "several loops read it, and loading it costs less than computing it in each"

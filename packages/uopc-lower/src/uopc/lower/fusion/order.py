@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import ALIGNMENT, Region
+from uopc.ir.sizes import capacity
 from uopc.lower.fusion.cut import Buffer, Cut
 from uopc.lower.fusion.fuse import Group
 
@@ -62,7 +63,7 @@ def order(groups: list[Group]) -> list[Group]:
     unread = Counter(buffer for buffers in reads.values() for buffer in buffers)
     waiting = {group: len(group.producers) for group in groups}
     # A few numbers cost nothing to keep, and updates that free much memory may wait for them.
-    tiny = {x for x in groups if sum([buffer.layout.nbytes for buffer in x.buffers]) <= ALIGNMENT}
+    tiny = {x for x in groups if sum([capacity(y.layout.nbytes) for y in x.buffers]) <= ALIGNMENT}
     ready = sorted([group for group in groups if not group.producers], key=lambda x: x not in tiny)
     kept = {x: _temporary_bytes(filter(unread.get, x.buffers)) for x in groups}
 
@@ -87,4 +88,4 @@ def order(groups: list[Group]) -> list[Group]:
 
 
 def _temporary_bytes(buffers: Iterable[Buffer]) -> int:
-    return sum([buffer.layout.nbytes for buffer in buffers if buffer.region is Region.ARENA])
+    return sum([buffer.expected_bytes for buffer in buffers if buffer.region is Region.ARENA])

@@ -11,7 +11,7 @@ from typing import Final
 
 from uopc.ir import AddrSpace, UOp
 from uopc.ir.abi import Target
-from uopc.lower.costs import ceil_div, row_bytes, size_in_bytes
+from uopc.lower.costs import ceil_div, expected_bytes, row_bytes
 from uopc.lower.gpu.contractions import tiled_contraction
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP
 from uopc.lower.gpu.streams import stream
@@ -53,7 +53,7 @@ def schedule_for_gpu(kernel: RowKernel, options: Options, target: Target, rank: 
 
 
 def _nbytes(nests: Sequence[LoopNest]) -> int:
-    return sum([size_in_bytes(memory) for memory in scratch_of(nests)])
+    return sum([expected_bytes(memory) for memory in scratch_of(nests)])
 
 
 def _block_rows(kernel: RowKernel, target: Target) -> int:

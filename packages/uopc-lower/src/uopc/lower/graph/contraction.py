@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 from uopc.ir import VIEWS, Ops, UOp
-from uopc.lower.costs import size
+from uopc.lower.costs import expected_size, is_long
 from uopc.lower.graph.shapes import under_views, varies
 
 Axis = TypeVar("Axis", int, UOp)
@@ -91,7 +91,9 @@ def shaped_contraction(node: UOp) -> Contraction[int] | None:
         return None
     term, rank = node.src[0], len(node.shape)
     axes = range(rank), range(rank, len(term.shape))
-    repeats = any(length > 1 and not varies(term, axis) for axis, length in enumerate(node.shape))
+    repeats = any(
+        is_long(length) and not varies(term, axis) for axis, length in enumerate(node.shape)
+    )
     if repeats and term.op in VIEWS and node.arg.op is Ops.ADD and node.dtype.is_float:
         return Contraction(node, (term, term.const_like(1)), *axes, varies)
     if (multiplication := under_views(term)).op is not Ops.MUL:
@@ -136,7 +138,7 @@ def _is_broadcast(factor: UOp) -> bool:
     source = factor
     while source.op in VIEWS or source.op is Ops.CAST:
         source = source.src[0]
-        if size(source) < size(factor):
+        if expected_size(source) < expected_size(factor):
             return True
     return False
 

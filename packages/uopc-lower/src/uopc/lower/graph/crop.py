@@ -2,7 +2,8 @@
 
 A walk from the results back finds the boxes of each value that its readers need. A walk forward
 then builds each such box from boxes of the sources. A value that is mostly needed stays whole, and
-so a graph without small slices does not change.
+so a graph without small slices does not change. So does a value whose boxes would differ in more
+than their numbers from one run-time length to another.
 """
 
 from __future__ import annotations
@@ -12,14 +13,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, Ops, Shape, UOp
-from uopc.lower.costs import size
+from uopc.ir.sizes import Size, UndecidedError, at_most, exact_quotient, hint
+from uopc.lower.costs import expected_size, is_long
 
 # Parts that lie far apart, such as the corners, are computed apart if they are no more than these.
 _MAX_BOXES: Final = 4
 # A box is kept apart from others, or from the whole, if that saves this factor of the work.
 _SAVING: Final = 2
 
-_Box = tuple[tuple[int, int], ...]  # (start, stop) for each axis
+_Box = tuple[tuple[Size, Size], ...]  # (start, stop) for each axis
 
 
 class _Recipe(NamedTuple):
@@ -32,19 +34,24 @@ class _Recipe(NamedTuple):
 def crop(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
     """The graph with its slices moved towards its inputs. `images` gets what each node became."""
     nodes = graph.toposort(enter_calls=False)
-    if not any(x.op is Ops.SHRINK and _SAVING * size(x) < size(x.src[0]) for x in nodes):
+    if not any(
+        x.op is Ops.SHRINK and _SAVING * expected_size(x) < expected_size(x.src[0]) for x in nodes
+    ):
         return graph
     needed: dict[UOp, list[_Box]] = {graph: [()]}
     recipes: dict[UOp, dict[_Box, _Recipe]] = {}
     for node in reversed(nodes):
-        recipes[node] = {box: _recipe(node, box) for box in _cover(node, needed.pop(node, []))}
+        try:
+            recipes[node] = {box: _recipe(node, box) for box in _cover(node, needed.pop(node, []))}
+        except UndecidedError:
+            recipes[node] = {_whole(node.shape): _recipe(node, _whole(node.shape))}
         for recipe in recipes[node].values():
             for source, box in recipe.parts:
                 needed.setdefault(source, []).append(box)
     made: dict[UOp, dict[_Box, UOp]] = {}
 
     def part(node: UOp, box: _Box) -> UOp:
-        outer = next(outer for outer in made[node] if _hull([outer, box]) == outer)
+        outer = next((outer for outer in made[node] if _contains(outer, box)), _whole(node.shape))
         return _within(made[node][outer], outer, box)
 
     for node in nodes:
@@ -66,7 +73,11 @@ def _shape(box: _Box) -> Shape:
 
 
 def _volume(*boxes: _Box) -> int:
-    return sum([math.prod(_shape(box)) for box in boxes])
+    return sum([hint(math.prod(_shape(box))) for box in boxes])
+
+
+def _contains(outer: _Box, box: _Box) -> bool:
+    return all(at_most(a, start) and at_most(stop, b) for (a, b), (start, stop) in zip(outer, box))
 
 
 def _hull(boxes: Iterable[_Box]) -> _Box:
@@ -88,9 +99,13 @@ def _cover(node: UOp, boxes: list[_Box]) -> list[_Box]:
                 break
         else:
             cover = [*cover, box] if len(cover) < _MAX_BOXES else [_hull([*cover, box])]
-    if cover and (not _can_crop(node) or _SAVING * _volume(*cover) >= size(node)):
+    if cover and (not _can_crop(node) or _SAVING * _volume(*cover) >= expected_size(node)):
         return [_whole(node.shape)]
-    return cover
+    # Views are followed by the first and last elements of a stretch, which therefore must exist.
+    spans = [x for box in cover for x, whole in zip(box, _whole(node.shape)) if x != whole]
+    is_known = all(at_most(start + 1, stop) for start, stop in spans)
+    is_known &= all(any(_contains(outer, box) for outer in cover) for box in boxes)
+    return cover if is_known else [_whole(node.shape)]
 
 
 def _can_crop(node: UOp) -> bool:
@@ -112,7 +127,7 @@ def _recipe(node: UOp, box: _Box) -> _Recipe:
     if op is Ops.RESHAPE:
         return _reshaped(node, box)
     if op is Ops.EXPAND:
-        inner = tuple([span if length > 1 else (0, 1) for span, length in zip(box, old)])
+        inner = tuple([span if is_long(length) else (0, 1) for span, length in zip(box, old)])
         return _Recipe([(x, inner)], lambda x: x.expand(shape))
     if op is Ops.PAD:
         return _padded(node, box)
@@ -136,7 +151,7 @@ def _recipe(node: UOp, box: _Box) -> _Recipe:
     return _Recipe(list(zip(node.src, boxes, strict=True)), lambda *new: node.replace(src=new))
 
 
-def _along(box: _Box, axis: int, start: int, stop: int) -> _Box:
+def _along(box: _Box, axis: int, start: Size, stop: Size) -> _Box:
     return (*box[:axis], (start, stop), *box[axis + 1 :])
 
 
@@ -200,7 +215,8 @@ def _reshaped(node: UOp, box: _Box) -> _Recipe:
     while len(inner) < len(old) or len(outer) < len(new):
         was, now = _run(old[len(inner) :], new[len(outer) :])
         slab, start, stop = _slab(box[len(outer) :][: len(now)], now)
-        source, first, last = _slab(_spanned(start, stop, was), was)
+        spanned = _whole(was) if slab == _whole(now) else _spanned(start, stop, was)
+        source, first, last = _slab(spanned, was)
         inner, outer = inner + source, outer + slab
         lengths.append(last - first)
         stretches.append((start - first, stop - first))
@@ -217,21 +233,26 @@ def _run(old: Shape, new: Shape) -> tuple[Shape, Shape]:
     """The fewest leading axes of two shapes that have equally many elements."""
     i, j = min(len(old), 1), min(len(new), 1)
     while (a := math.prod(old[:i])) != (b := math.prod(new[:j])):
-        i, j = (i + 1, j) if a < b else (i, j + 1)
+        i, j = (i + 1, j) if _is_less(a, b) else (i, j + 1)
     return old[:i], new[:j]
 
 
-def _spanned(start: int, stop: int, shape: Shape) -> _Box:
+def _is_less(a: Size, b: Size) -> bool:
+    """For two products of sizes, of which neither is 0."""
+    return exact_quotient(b, a) is not None or (exact_quotient(a, b) is None and a < b)
+
+
+def _spanned(start: Size, stop: Size, shape: Shape) -> _Box:
     """The positions of the first and the last element of a stretch, as if they spanned a box."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return tuple([(start // k % n, (stop - 1) // k % n + 1) for k, n in zip(strides, shape)])
 
 
-def _slab(box: Sequence[tuple[int, int]], shape: Shape) -> tuple[_Box, int, int]:
+def _slab(box: Sequence[tuple[Size, Size]], shape: Shape) -> tuple[_Box, Size, Size]:
     """The least box around one whose elements follow each other, and where they start and stop."""
     axis = next((at for at, (start, stop) in enumerate(box) if stop - start != 1), len(box))
     slab = (*box[: axis + 1], *_whole(shape[axis + 1 :]))
-    start = 0
+    start: Size = 0
     for (position, _), length in zip(slab, shape, strict=True):
         start = start * length + position
-    return slab, start, start + _volume(slab)
+    return slab, start, start + math.prod(_shape(slab))

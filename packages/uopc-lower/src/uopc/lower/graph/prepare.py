@@ -24,8 +24,9 @@ from uopc.ir import (
     sink,
 )
 from uopc.ir.abi import CheckArg
-from uopc.ir.analysis import require_shaped
-from uopc.lower.costs import size
+from uopc.ir.analysis import lies_within, require_shaped
+from uopc.ir.sizes import Dim, Size, capacity, lowest
+from uopc.lower.costs import expected_size, size
 from uopc.lower.passes import Sources, rebuild
 
 # Up to this many parts, a CAT is a choice between them that fuses into its reader.
@@ -34,7 +35,7 @@ _FUSED_CAT_PARTS: Final = 2
 _MAX_SCATTERED_IN_F32: Final = 1 << 14
 _SUMS: Final = (Ops.REDUCE, Ops.UNWINDOW, Ops.SCATTER)
 
-Require = Callable[[UOp, str, str], None]
+Require = Callable[[UOp, CheckArg], None]
 
 
 def identity(op: Ops, dtype: DType) -> Number:
@@ -49,9 +50,9 @@ def prepare(graph: UOp, images: dict[UOp, UOp] | None = None) -> tuple[UOp, list
     """
     conditions: dict[UOp, CheckArg] = {}
 
-    def require(ok: UOp, message: str, kind: str) -> None:
-        if not ok.vmin and size(ok):
-            conditions.setdefault(ok, CheckArg(message, kind))
+    def require(ok: UOp, check: CheckArg) -> None:
+        if not ok.vmin and size(ok) != 0:
+            conditions.setdefault(ok, check)
 
     def guarded(node: UOp, src: Sources) -> UOp:
         _refuse_unshaped(node)
@@ -84,20 +85,23 @@ def _guarded(node: UOp, require: Require) -> UOp:
     if node.op is Ops.DETACH:
         return node.src[0]
     if node.op is Ops.CHECK:
-        require(node.src[1], *node.arg)
+        require(node.src[1], node.arg)
         return node.src[0]
     if node.op in (Ops.FLOORDIV, Ops.FLOORMOD):
-        require(node.src[1].ne(0), "integer division by zero", "division")
+        require(node.src[1].ne(0), CheckArg("integer division by zero", "division"))
     if node.op not in (Ops.INDEX, Ops.SCATTER):
         return node
     first = 1 if node.op is Ops.INDEX else 2
     indices = []
     for index, length in zip(node.src[first:], node.src[0].shape, strict=False):
-        if index.vmin < 0 or index.vmax >= length:
-            index = index.cast(dtypes.i64) if length > index.dtype.max else index
-            message = f"an index is out of range for an axis of size {length}"
-            require(~(index < 0) & (index < length), message, "index")
-            index = index.maximum(0).minimum(max(length - 1, 0))
+        if not lies_within(index, length):
+            last = 0 if length == 0 else length - 1
+            fits = index.dtype.min <= lowest(last) and capacity(length) <= index.dtype.max
+            index = index if fits else index.cast(dtypes.i64)
+            check = CheckArg("an index is out of range for an axis of size", "index", length)
+            check = check if isinstance(length, Dim) else CheckArg(check.text, check.kind)
+            require(~(index < 0) & (index < length), check)
+            index = index.maximum(0).minimum(last)
         indices.append(index)
     return node.replace(src=(*node.src[:first], *indices))
 
@@ -106,12 +110,12 @@ def drop_empty(x: UOp) -> UOp | None:
     """Nothing is computed for an empty value, or read from one."""
     if x.dtype is dtypes.void:
         return None
-    if not size(x):
+    if size(x) == 0:
         return None if x.op is Ops.EXPAND and x is x.const_like(0) else x.const_like(0)
-    if x.op is Ops.CALL or all(size(source) for source in x.src):
+    if x.op is Ops.CALL or all(size(source) != 0 for source in x.src):
         return None
     if x.op is Ops.CAT:
-        return x.replace(src=[part for part in x.src if size(part)])
+        return x.replace(src=[part for part in x.src if size(part) != 0])
     if x.op in (Ops.SCATTER, Ops.WMMA):
         return x.src[0 if x.op is Ops.SCATTER else 2]
     return x.const_like(identity(x.arg.op, x.dtype) if x.op is Ops.REDUCE else 0)
@@ -128,7 +132,7 @@ def cat_as_choice(x: UOp) -> UOp | None:
         return None
     result, start = None, 0
     for part in x.src:
-        margins = [(0, 0)] * len(x.shape)
+        margins: list[tuple[Size, Size]] = [(0, 0)] * len(x.shape)
         margins[x.arg] = (start, x.shape[x.arg] - start - part.shape[x.arg])
         inside = UOp.const(True).expand(part.shape).pad(margins)
         result = part.pad(margins) if result is None else inside.where(part.pad(margins), result)
@@ -158,7 +162,8 @@ def accumulate_wide(x: UOp) -> UOp | None:
 def scatter_in_f64(x: UOp) -> UOp | None:
     """A scatter cannot add in blocks, so a long one adds in f64, unless its target is larger."""
     base, values, *indices = x.src
-    if x.arg is None or size(indices[0]) <= _MAX_SCATTERED_IN_F32 or size(base) > size(values):
+    is_short = capacity(size(indices[0])) <= _MAX_SCATTERED_IN_F32
+    if x.arg is None or is_short or expected_size(base) > expected_size(values):
         return None
     return x.replace(src=(base.cast(dtypes.f64), values.cast(dtypes.f64), *indices)).cast(x.dtype)
 

@@ -10,13 +10,15 @@ along with it.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, VIEWS, Ops, UOp, dtypes
-from uopc.lower.costs import size, size_in_bytes
+from uopc.ir.sizes import Size, exact_quotient, hint
+from uopc.lower.costs import expected_bytes, expected_size, is_long, size
 from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
 from uopc.lower.graph.shapes import varies
 from uopc.lower.passes import Sources, rebuild
@@ -32,8 +34,17 @@ _REGROUPINGS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND})
 class _Axis(NamedTuple):
     """A run of a node's elements, `step` apart in their flat order. A RESHAPE leaves it alone."""
 
-    step: int
-    length: int
+    step: Size
+    length: Size
+
+
+def _divides(a: Size, b: Size) -> bool:
+    """Among the steps of one node's axes, this is a <= b."""
+    return exact_quotient(b, a) is not None
+
+
+def _outermost_first(axes: Iterable[_Axis]) -> list[_Axis]:
+    return sorted(axes, key=functools.cmp_to_key(lambda a, b: _divides(a.step, b.step) - 0.5))
 
 
 _Order = tuple[_Axis, ...]  # Axes that are longer than 1 and span a node, in the order wanted.
@@ -124,19 +135,23 @@ def _compared_with_own_sums(nodes: list[UOp], roots: dict[UOp, _Roots]) -> set[U
 
 
 def _is_huge(node: UOp) -> bool:
-    if size_in_bytes(node) < _MIN_BYTES or not is_matmul_like(node):
+    if expected_bytes(node) < _MIN_BYTES or not is_matmul_like(node):
         return False
     found = shaped_contraction(node)
-    if found is None or found.is_viewed or size(found.term) > _MAX_TERMS * size(node):
+    if (
+        found is None
+        or found.is_viewed
+        or expected_size(found.term) > _MAX_TERMS * expected_size(node)
+    ):
         return False
-    return size(node) >= GROWTH * sum(map(_elements_read, found.factors))
+    return expected_size(node) >= GROWTH * sum(map(_elements_read, found.factors))
 
 
 def _elements_read(factor: UOp) -> int:
-    fewest = size(factor)
+    fewest = expected_size(factor)
     while factor.op in VIEWS:
         factor = factor.src[0]
-        fewest = min(fewest, size(factor))
+        fewest = min(fewest, expected_size(factor))
     return fewest
 
 
@@ -148,7 +163,7 @@ def _huge_masks(nodes: list[UOp]) -> set[UOp]:
         if node.op in (Ops.REDUCE, Ops.CALL) or not summed.isdisjoint(node.src):
             summed.add(node)
         elif node.op in ELEMENTWISE:
-            masks |= {node} if size(node) * dtypes.f32.itemsize >= _MIN_BYTES else set()
+            masks |= {node} if expected_size(node) * dtypes.f32.itemsize >= _MIN_BYTES else set()
         elif node.op in _REGROUPINGS and node.src[0] in masks:
             masks.add(node)
     return masks
@@ -162,14 +177,14 @@ def _follows(node: UOp) -> bool:
 
 
 def _axes(node: UOp) -> _Order:
-    return tuple([_axis(node, at) for at, length in enumerate(node.shape) if length > 1])
+    return tuple([_axis(node, at) for at, length in enumerate(node.shape) if is_long(length)])
 
 
 def _axis(node: UOp, at: int) -> _Axis:
     return _Axis(math.prod(node.shape[at + 1 :]), node.shape[at])
 
 
-def _lengths(order: Sequence[_Axis]) -> list[int]:
+def _lengths(order: Sequence[_Axis]) -> list[Size]:
     return [axis.length for axis in order]
 
 
@@ -181,7 +196,7 @@ def _term_order(total: UOp, roots: dict[UOp, _Roots]) -> _Order:
     def rank(at: int) -> int:
         return 2 if at >= len(total.shape) else not any(varies(x, at) for x in huge)
 
-    long = [at for at, length in enumerate(term.shape) if length > 1]
+    long = [at for at, length in enumerate(term.shape) if is_long(length)]
     return tuple([_axis(term, at) for at in sorted(long, key=rank)])
 
 
@@ -194,13 +209,16 @@ def _parts(view: UOp, order: _Order) -> list[_Axis] | None:
     for step, length in order:
         for at in range(len(view.shape)):
             own = _axis(view, at)
-            low, high = max(step, own.step), min(step * length, own.step * own.length)
-            if low >= high:
+            top, own_top = step * length, own.step * own.length
+            if own.length == 1 or _divides(top, own.step) or _divides(own_top, step):
                 continue
-            if high % low:
+            low = own.step if _divides(step, own.step) else step
+            high = own_top if _divides(own_top, top) else top
+            cuts = [(own.step, low), (step, low), (low, high), (high, top), (high, own_top)]
+            if not all(itertools.starmap(_divides, cuts)):
                 return None
             source = _axis(view.src[0], view.arg[at] if view.op is Ops.PERMUTE else at)
-            parts.append(_Axis(low // own.step * source.step * (source.length > 1), high // low))
+            parts.append(_Axis(low // own.step * source.step * is_long(source.length), high // low))
     return parts
 
 
@@ -208,7 +226,7 @@ def _source_order(node: UOp, order: _Order) -> _Order | None:
     if node.op not in (Ops.PERMUTE, Ops.EXPAND):
         return order
     parts = _parts(node, order)
-    return None if parts is None else tuple([part for part in parts if part.step])
+    return None if parts is None else tuple([part for part in parts if part.step != 0])
 
 
 def _over(node: UOp, sources: list[UOp], order: _Order) -> UOp:
@@ -217,7 +235,7 @@ def _over(node: UOp, sources: list[UOp], order: _Order) -> UOp:
         return node.replace(src=sources)
     (copy,) = sources
     if node.op is Ops.EXPAND and (parts := _parts(node, order)):
-        copy = copy.reshape([length if step else 1 for step, length in parts])
+        copy = copy.reshape([1 if step == 0 else length for step, length in parts])
         copy = copy.expand(_lengths(parts))
     return copy.reshape(_lengths(order))
 
@@ -225,13 +243,13 @@ def _over(node: UOp, sources: list[UOp], order: _Order) -> UOp:
 def _total(node: UOp, term: UOp, order: _Order) -> UOp:
     """A REDUCE, made from its term in a new order."""
     terms = size(node.src[0]) // size(node)
-    kept = [axis for axis in order if axis.step >= terms]
+    kept = [axis for axis in order if _divides(terms, axis.step)]
     summed = len(order) - len(kept)
     # A sum of whole matrices has no rows to pass through the cache, until it is taken row by row.
-    if summed > 1 and terms * term.dtype.itemsize >= _MIN_BYTES and not is_matmul_like(node):
+    if summed > 1 and hint(terms) * term.dtype.itemsize >= _MIN_BYTES and not is_matmul_like(node):
         term, summed = term.reduce(node.arg.op, 1), summed - 1
     total = term.reduce(node.arg.op, summed)
-    return total.permute([kept.index(x) for x in sorted(kept, reverse=True)]).reshape(node.shape)
+    return total.permute([kept.index(x) for x in _outermost_first(kept)]).reshape(node.shape)
 
 
 def _straightened(view: UOp) -> UOp:
@@ -244,7 +262,7 @@ def _straightened(view: UOp) -> UOp:
 
 
 def _ordered(node: UOp, order: _Order) -> UOp:
-    present = sorted(order, reverse=True)
+    present = _outermost_first(order)
     return node.reshape(_lengths(present)).permute([present.index(axis) for axis in order])
 
 
@@ -258,7 +276,7 @@ def _contraction(node: UOp, order: _Order, number: int) -> UOp:
     found = shaped_contraction(node)
     assert found is not None
     terms = size(found.term) // size(node)
-    summed = [axis for axis in _axes(found.term) if axis.step < terms]
+    summed = [axis for axis in _axes(found.term) if not _divides(terms, axis.step)]
     whole = (*[_Axis(step * terms, length) for step, length in order], *summed)
     left, right = (_ordered(factor, whole) for factor in found.factors)
     left = _distinct(left, number)

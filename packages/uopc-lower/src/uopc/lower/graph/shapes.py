@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 
 from uopc.ir import VIEWS, Ops, UOp, dtypes
-from uopc.lower.costs import size
+from uopc.ir.sizes import Size, at_most, gcd, hint
+from uopc.lower.costs import expected_size, is_long, size
 
 
 def is_reduction(node: UOp) -> bool:
     """Whether each element combines several. An UNWINDOW does if its windows can overlap."""
     if node.op is Ops.UNWINDOW:
-        return bool(node.src[0].shape[-1] > node.arg.step or node.arg.dilation > 1)
+        return not at_most(node.src[0].shape[-1], node.arg.step) or node.arg.dilation > 1
     return node.op is Ops.REDUCE
 
 
 def varies(node: UOp, axis: int) -> bool:
     """Whether the elements may differ along an axis. They do not if it comes from an EXPAND."""
-    while node.shape[axis] > 1:
+    while is_long(node.shape[axis]):
         source = node.src[0] if node.src else node
         if node.op is Ops.PERMUTE:
             axis = node.arg[axis]
@@ -38,9 +39,9 @@ def is_length_mask(value: UOp) -> bool:
     if value.dtype is not dtypes.bool or not value.shape:
         return False
     nodes = value.toposort()
-    sizes = [size(node) for node in nodes if node.op is Ops.BUFFER]
+    sizes = [expected_size(node) for node in nodes if node.op is Ops.BUFFER]
     counts = any(node.op is Ops.ARANGE and size(node) == value.shape[-1] for node in nodes)
-    return counts and bool(sizes) and max(sizes) * value.shape[-1] <= size(value)
+    return counts and bool(sizes) and max(sizes) * hint(value.shape[-1]) <= expected_size(value)
 
 
 def hides_scores(value: UOp) -> bool:
@@ -66,11 +67,11 @@ def unreshaped(node: UOp) -> UOp:
     return node
 
 
-def leading_rows(node: UOp) -> int:
+def leading_rows(node: UOp) -> Size:
     """The most equal blocks that a node and its source split into, block i reading only block i."""
     op, old = node.op, node.src[0].shape
     if op is Ops.PERMUTE:
-        order = [axis for axis in node.arg if old[axis] > 1]
+        order = [axis for axis in node.arg if is_long(old[axis])]
         changed = [min(a, b) for a, b in zip(order, sorted(order), strict=True) if a != b]
     elif op is Ops.FLIP:
         changed = list(node.arg)
@@ -83,12 +84,12 @@ def leading_rows(node: UOp) -> int:
     return math.prod(old[: min(changed, default=len(old))])
 
 
-def rows_read(value: UOp) -> dict[UOp, int]:
+def rows_read(value: UOp) -> dict[UOp, Size]:
     """For each BUFFER under `value`: into how many rows both split, row i reading only row i."""
     rows = {value: size(value)}
     for node in reversed(value.toposort()):
         for position, source in enumerate(node.src):
             gathered = size(source) if position else 1
             kept = gathered if node.op is Ops.INDEX else leading_rows(node)
-            rows[source] = math.gcd(rows[node], kept, rows.get(source, 0))
+            rows[source] = gcd(rows[node], kept, rows.get(source, 0))
     return {node: count for node, count in rows.items() if node.op is Ops.BUFFER}

@@ -10,7 +10,8 @@ from typing import Final
 
 from uopc.ir import Ops, UOp
 from uopc.ir.abi import Target
-from uopc.lower.costs import chunk_count, size, size_in_bytes
+from uopc.ir.sizes import Size, hint
+from uopc.lower.costs import chunk_count, expected_bytes, expected_size, is_long
 from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
 from uopc.lower.passes import Sources, rebuild
 
@@ -38,34 +39,34 @@ def spread_reductions(graph: UOp, target: Target, images: dict[UOp, UOp] | None 
 
 
 def _spread(node: UOp, target: Target) -> UOp:
-    source, results, contracts = node.src[0], size(node), is_matmul_like(node)
+    source, results, contracts = node.src[0], expected_size(node), is_matmul_like(node)
     down_columns = source.op is Ops.PERMUTE or contracts
-    terms = size(source) // max(results, 1)
+    terms = expected_size(source) // max(results, 1)
     on_gpu = target.kind == "gpu"
     if on_gpu:
         most = _gpu_parts(target, results, terms, contracts=contracts, down_columns=down_columns)
     elif results >= target.threads * (_RESULTS_PER_THREAD if down_columns else 1):
         return node
     else:
-        vectors = size_in_bytes(source) / target.vector_bytes
+        vectors = expected_bytes(source) / target.vector_bytes
         cycles = vectors if contracts else 2 * vectors
         most = min(chunk_count(cycles, target.threads, target.costs), terms // _MIN_PART_LENGTH)
-    kept, popped = node.shape, [n for n in source.shape[len(node.shape) :] if n > 1]
+    kept, popped = node.shape, [n for n in source.shape[len(node.shape) :] if is_long(n)]
     is_narrow = down_columns and not contracts and len(popped) == 1 and results < _FEW_COLUMNS
-    is_long = terms >= _INTERLEAVED * _MIN_PART_LENGTH * max(most, 1)
-    turns = _INTERLEAVED if is_narrow and is_long and not on_gpu else 1
+    is_deep = terms >= _INTERLEAVED * _MIN_PART_LENGTH * max(most, 1)
+    turns = _INTERLEAVED if is_narrow and is_deep and not on_gpu else 1
     if most < 2 and turns == 1:
         return node
     most, length, rest = max(most, 1), popped[0] // turns, popped[1:]
     # An even split of at least half as many parts is better than a remainder.
     even = range(most, most // 2, -1 if on_gpu else -min(target.threads, most))
-    parts = next((n for n in even if length % n == 0), min(most, length))
+    parts = next((n for n in even if length % n == 0), min(most, hint(length)))
     if (found := shaped_contraction(node)) is not None and not found.multiplies:
         source = UOp(Ops.MUL, found.factors)  # A slice shows no broadcast.
     source = source.reshape((*kept, *popped))
     axis, covered = len(kept), (length - length % parts) * turns
 
-    def span(start: int, stop: int) -> UOp:
+    def span(start: Size, stop: Size) -> UOp:
         box = [(start, stop) if at == axis else (0, n) for at, n in enumerate(source.shape)]
         return source.shrink(box)
 

@@ -2,18 +2,28 @@
 
 Every size works. A plain loop counts only the passes that remain. A vector that runs past the end
 of its axis is masked. An unrolled tile that would do so moves back, and skips repeated stores.
+Along a run-time length there may be no room to, so it repeats its last element and stores none.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from uopc.ir import AxisType, Ops, RangeArg, UOp, sink
 from uopc.ir.analysis import Linear
+from uopc.ir.sizes import Size
 from uopc.lower.costs import ceil_div
 from uopc.lower.graph.prepare import identity
 from uopc.lower.loops.gates import TRUE, both
-from uopc.lower.loops.indices import IN_REGISTERS, ZERO, counter, counters_in, extent, least
+from uopc.lower.loops.indices import (
+    IN_REGISTERS,
+    ZERO,
+    counter,
+    counters_in,
+    has_lengths,
+    least,
+    length_of,
+)
 from uopc.lower.loops.nests import LoopNest
 from uopc.lower.loops.rebind import rebind, rebound
 from uopc.lower.loops.schedule import Loop, Pack, Schedule
@@ -24,16 +34,22 @@ class Counters:
     """The RANGEs of a list of loops, and where they put each axis. A single pass needs no RANGE."""
 
     def __init__(
-        self, loops: Sequence[Loop], first_idx: int, *, unrolled: bool = True, in_full: bool = False
+        self,
+        loops: Sequence[Loop],
+        first_idx: int,
+        *,
+        unrolled: bool = True,
+        lengths: Mapping[UOp, Size] | None = None,
     ) -> None:
-        """With `in_full`, an axis whose length varies takes its greatest."""
+        """`lengths` replace the counts of some axes."""
         self.loops = loops
         self.ranges: list[UOp | None] = [None] * len(loops)
         self.positions: dict[UOp, UOp] = {}
         self.masks: dict[UOp, UOp] = {}
+        self.clamped: dict[UOp, UOp] = {}  # positions that need no mask to read from
         self.is_new = TRUE  # false for the elements of a tile that the tile before it covered
         for axis in dict.fromkeys(loop.axis for loop in loops):
-            length = ZERO + extent(axis) if in_full else Linear.of(axis.src[0])
+            length = ZERO + lengths[axis] if lengths and axis in lengths else Linear.of(axis.src[0])
             self._split(axis, length, first_idx, unrolled)
 
     def _split(self, axis: UOp, length: Linear, first_idx: int, unrolled: bool) -> None:
@@ -41,26 +57,36 @@ class Counters:
         tile = min(loop.step for loop in mine.values() if loop.kind not in IN_REGISTERS)
         is_vector = any(loop.kind is AxisType.VECTOR for loop in mine.values())
         numbers = (length.constant, *length.terms.values())
-        overruns = length.low < 1 or any(number % tile for number in numbers)
-        can_move = not length.terms and length.low >= tile and not is_vector
-        base, span, nominal = ZERO, extent(axis), None
+        overruns = any(number % tile != 0 for number in numbers)
+        can_move = length.low == length.high >= tile and not is_vector
+        base, span, nominal = ZERO, length.high, None
+        remaining, may_be_empty = length, length.low < 1
         for at, loop in mine.items():
             count, kind = ZERO + ceil_div(span, loop.step), loop.kind
+            if loop.parts:
+                self.ranges[at] = made = counter(loop.parts, first_idx + at, kind)
+                steps, part = ceil_div(length_of(axis), loop.step), Linear.of(made)
+                base, end = ((part + n) * steps // loop.parts * loop.step for n in (0, 1))
+                remaining, may_be_empty = end, True
+                continue
             if kind not in IN_REGISTERS:
-                count = least(count, (length - base + (loop.step - 1)) // loop.step)
+                left = (remaining - base + (loop.step - 1)) // loop.step
+                count = left if remaining is not length else least(count, left)
                 kind = AxisType.REDUCE if loop.sums else kind
             elif overruns and can_move and not loop.sums:
                 nominal, base, overruns = base, least(base, length - tile), False
-            if count.high > 1:
+            if count.high > 1 or may_be_empty:
                 kind = AxisType.LOOP if kind is AxisType.UPCAST and not unrolled else kind
                 self.ranges[at] = made = counter(count.node(), first_idx + at, kind)
                 base += Linear.of(made) * loop.step
-            span = loop.step
+            span, remaining, may_be_empty = loop.step, length, False
         self.positions[axis] = base.node()
         if nominal is not None:
             self.is_new = both(self.is_new, (nominal - base).below(1))
         elif overruns:
             self.masks[axis] = (base - length).below(0)
+            if has_lengths(axis) and not is_vector and axis.arg.kind is not AxisType.REDUCE:
+                self.clamped[axis] = least(base, length - 1).node()
 
     def where(self, chosen: Sequence[bool]) -> list[UOp]:
         """The RANGEs of the chosen loops."""
@@ -71,16 +97,17 @@ def apply(nest: LoopNest, schedule: Schedule, first_idx: int) -> UOp:
     """The nest as an effect, in RANGEs from `first_idx` up."""
     loops = schedule.loops
     inner = Counters(loops, first_idx)
-    new = dict(inner.positions)
+    new = inner.positions | inner.clamped
     for pack in schedule.packs:
         # A pack ahead of all loops is made in full, so that it can leave the loops around them too.
-        filling = inner if pack.level else Counters(loops, first_idx, in_full=True)
+        filling = inner if pack.level else Counters(loops, first_idx, lengths=nest.shortened)
         new[pack.value] = _packed(pack, filling, inner)
 
     def reduced(node: UOp, src: Sources) -> UOp | None:
         return _reduced(node, src[0], inner) if node.op is Ops.REDUCE else None
 
-    new = rebind(sink(*nest.reductions).toposort()[:-1], new, inner.masks, reduced)
+    masks = {axis: mask for axis, mask in inner.masks.items() if axis not in inner.clamped}
+    new = rebind(sink(*nest.reductions).toposort()[:-1], new, masks, reduced)
     outer, parallel = inner, [loop.axis in nest.axes for loop in loops]
     results = {node: new[node] for node in nest.reductions}
     if not schedule.unroll_epilogue:

@@ -6,6 +6,7 @@ from typing import Final
 
 from uopc.ir import Ops, UOp
 from uopc.ir.analysis import Linear
+from uopc.ir.sizes import Size
 
 TRUE: Final = UOp.const(True)
 FALSE: Final = UOp.const(False)
@@ -18,7 +19,7 @@ def both(a: UOp, b: UOp) -> UOp:
     return a if b is TRUE or a is FALSE else a & b
 
 
-def in_range(position: Linear, length: int) -> UOp:
+def in_range(position: Linear, length: Size) -> UOp:
     """The gate for 0 <= position < length."""
     return both((position * -1).below(1), position.below(length))
 

@@ -14,6 +14,7 @@ from typing import Final, NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.analysis import Linear, closed_ranges, has_effect, nest_around, open_ranges
+from uopc.ir.sizes import Size, capacity, lowest
 from uopc.lower.loops.gates import TRUE, both
 from uopc.lower.loops.indices import INDEX, ZERO
 
@@ -31,7 +32,7 @@ class Span(NamedTuple):
     """An index, which must be at least 0 and below `size`."""
 
     position: UOp
-    size: int
+    size: Size
 
 
 def unchecked(gate: UOp) -> UOp:
@@ -53,7 +54,9 @@ def guarded(gate: UOp, spans: Iterable[Span], used: UOp) -> UOp:
         if _may_exceed(index, -1, 0, gate):
             doubts.append(~(index < 0))
         if _may_exceed(index, 1, size - 1, gate):
-            doubts.append(index < size if size > 0 else UOp.const(False).expand(index.shape))
+            doubts.append(
+                index < size if capacity(size) > 0 else UOp.const(False).expand(index.shape)
+            )
     if not doubts:
         return gate
     fine = functools.reduce(operator.and_, doubts)
@@ -61,16 +64,17 @@ def guarded(gate: UOp, spans: Iterable[Span], used: UOp) -> UOp:
     return both(gate, UOp(Ops.GUARD, (fine, used)).expand(gate.shape))
 
 
-def _may_exceed(index: UOp, sign: int, limit: int, gate: UOp) -> bool:
+def _may_exceed(index: UOp, sign: int, limit: Size, gate: UOp) -> bool:
     """Whether `sign * index` can be above the limit. Multiples of what is known are taken off."""
-    if max(sign * index.vmin, sign * index.vmax) <= limit:
+    if max(sign * index.vmin, sign * index.vmax) <= lowest(limit):
         return False
     if index.shape:
         return True
     excess = _exact(index) * sign - limit
     for fact in _facts(gate, excess):
-        times = max([excess.terms.get(term, 0) // k for term, k in fact.terms.items()], default=0)
-        if times > 0 and (less := excess - fact * times).high < excess.high:
+        ratios = [excess.terms.get(x, 0) // k for x, k in fact.terms.items() if isinstance(k, int)]
+        times = max(ratios, key=lowest, default=0)
+        if times != 0 and lowest(times) >= 0 and (less := excess - fact * times).high < excess.high:
             excess = less
     return excess.high > 0
 
@@ -95,7 +99,7 @@ def _facts(gate: UOp, index: Linear) -> Iterator[Linear]:
 
 def _exact(integer: UOp) -> Linear:
     """A sum with the integer's value, seen through casts. What may wrap around stays one term."""
-    total, pending = ZERO, [(integer, 1)]
+    total, pending = ZERO, list[tuple[UOp, Size]]([(integer, 1)])
     for node, factor in pending:
         form = Linear.of(node)
         if _keeps_value(node):

@@ -11,6 +11,7 @@ from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp, UOpError, inline_calls, simplify, sink, verify
 from uopc.ir.analysis import Linear, limit, memory_root, open_ranges
+from uopc.ir.sizes import Size, capacity
 from uopc.lower.loops.gates import TRUE, gate_of, gated
 from uopc.lower.loops.guards import Span, Uses, guarded
 from uopc.lower.loops.indices import INDEX, ZERO, as_index
@@ -32,7 +33,7 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
                 f"lower: {node.op.name} is made by the pass launch; use an earlier stage"
             )
         if len(node.shape) == 1 and node.addrspace is None and node.op not in _TABLES:
-            limit(node.shape[0], MAX_VECTOR_LANES, "lanes in a vector")
+            limit(capacity(node.shape[0]), MAX_VECTOR_LANES, "lanes in a vector")
     program = simplify(program, exact=True)
     uses = Uses(program)
     # Counts come first, since the check of a load that is hoisted out of a loop needs its count.
@@ -125,7 +126,7 @@ def _flat(address: UOp) -> tuple[UOp, list[Span]]:
     while node.src:
         if node.op is Ops.INDEX and not (gathers or node.src[1].shape):
             spans += map(Span, node.src[1:], node.src[0].shape)
-            stride = 1
+            stride: Size = 1
             for axis, length in reversed(list(enumerate(node.src[0].shape))):
                 if axis + 1 < len(node.src):
                     offset += _index(node.src[axis + 1]) * stride

@@ -5,12 +5,14 @@ Indices are i64, which is what a CPU adds to an address. Vectors of them are nar
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp, dtypes, fold, range_
 from uopc.ir.analysis import CLOSERS, Linear, open_ranges
+from uopc.ir.sizes import Dim, Size, hint
 
 INDEX: Final = dtypes.i64
 ZERO: Final = Linear(INDEX, {})
@@ -18,13 +20,13 @@ IN_REGISTERS: Final = frozenset({AxisType.UPCAST, AxisType.VECTOR})
 _INDEX_OPS: Final = frozenset({Ops.ADD, Ops.MUL, Ops.MAX, Ops.FLOORDIV, Ops.FLOORMOD, Ops.CAST})
 
 
-def index_const(value: int) -> UOp:
+def index_const(value: Size) -> UOp:
     return UOp.const(value, INDEX)
 
 
-def counter(count: int | UOp, idx: int, kind: AxisType = AxisType.LOOP) -> UOp:
+def counter(count: Size | UOp, idx: int, kind: AxisType = AxisType.LOOP) -> UOp:
     """A RANGE of the index type."""
-    return range_(index_const(count) if isinstance(count, int) else count, idx, kind)
+    return range_(count if isinstance(count, UOp) else index_const(count), idx, kind)
 
 
 def extent(loop: UOp) -> int:
@@ -33,8 +35,41 @@ def extent(loop: UOp) -> int:
 
 
 def volume(axes: Iterable[UOp]) -> int:
-    """How many passes the loops make together."""
+    """The most passes that the loops make together."""
     return math.prod(map(extent, axes))
+
+
+def length_of(loop: UOp) -> Size:
+    """The passes of a loop that always makes the same number in one run."""
+    count = loop.src[0]
+    return count.arg if count.op is Ops.DIM else extent(loop)
+
+
+def expected(loop: UOp) -> int:
+    """The most passes that a loop makes when each run-time length has its hint."""
+    count = loop.src[0]
+    return _at_hints(count) if count.src else hint(length_of(loop))
+
+
+@functools.lru_cache(maxsize=1024)
+def _at_hints(count: UOp) -> int:
+    hints = {x: index_const(x.arg.hint) for x in count.toposort() if x.op is Ops.DIM}
+    return max(int(count.substitute(hints).vmax), bool(hints))
+
+
+def passes(axes: Iterable[UOp]) -> int:
+    """How many passes the loops are expected to make together."""
+    return math.prod(map(expected, axes))
+
+
+def has_lengths(loop: UOp) -> bool:
+    """Whether a loop's count depends on a run-time length."""
+    return any(node.op is Ops.DIM for node in loop.src[0].toposort())
+
+
+def is_ragged(loop: UOp, step: int) -> bool:
+    """Whether the last step along a loop may be a short one."""
+    return length_of(loop) % step != 0 or (loop.src[0].op is not Ops.DIM and has_lengths(loop))
 
 
 def greatest(a: Linear, b: Linear) -> Linear:
@@ -65,13 +100,16 @@ def counters_in(node: UOp) -> set[UOp]:
 
 
 def strides(index: UOp) -> dict[UOp, float | None]:
-    """How far an index moves with each RANGE in it, on average, or None if irregularly."""
+    """How far an index moves with each RANGE in it, on average, or None if irregularly.
+
+    A stride that is a run-time length counts as its hint, but never as that of adjacent elements.
+    """
     result: dict[UOp, float | None] = {}
     terms = Linear.of(index).terms
     for term, factor in terms.items():
         halved = term.op is Ops.FLOORDIV and term.src[1].op is Ops.CONST and term.src[1].arg == 2
         if term.op is Ops.RANGE:
-            result.setdefault(term, factor)
+            result.setdefault(term, factor if isinstance(factor, int) else _expected_stride(factor))
         elif halved and factor == 1 and term.src[0].op is Ops.RANGE and term.src[0] not in terms:
             result.setdefault(term.src[0], 0.5)
         else:
@@ -79,9 +117,13 @@ def strides(index: UOp) -> dict[UOp, float | None]:
     return result
 
 
-def lane_offsets(terms: Mapping[UOp, int], lane: UOp) -> list[int] | None:
+def _expected_stride(stride: Dim) -> int:
+    return max(stride.hint, 3) if stride.hint >= 0 else min(stride.hint, -3)
+
+
+def lane_offsets(terms: Mapping[UOp, Size], lane: UOp) -> list[Size] | None:
     """The sum of the terms for each value of `lane`, or None if they depend on anything else."""
-    offsets = [0] * extent(lane)
+    offsets: list[Size] = [0] * extent(lane)
     for term, factor in terms.items():
         values = {lane: list(range(len(offsets)))}
         for node in term.toposort() if term is not lane else ():
@@ -117,7 +159,7 @@ def is_sum(node: UOp) -> bool:
     """Whether the node is an inner node of a linear form of indices."""
     if node.dtype is not INDEX or node.shape:
         return False
-    is_multiple = node.op is Ops.MUL and Ops.CONST in (node.src[0].op, node.src[1].op)
+    is_multiple = node.op is Ops.MUL and any(x.op in (Ops.CONST, Ops.DIM) for x in node.src)
     return node.op is Ops.ADD or is_multiple
 
 

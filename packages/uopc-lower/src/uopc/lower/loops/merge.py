@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from uopc.ir import Ops, UOp, sink
 from uopc.ir.analysis import CLOSERS, Linear
-from uopc.lower.loops.indices import INDEX, counter, extent, index_const, is_sum, volume
+from uopc.lower.loops.indices import INDEX, counter, index_const, is_sum, length_of
 from uopc.lower.loops.nests import LoopNest, RowKernel
 from uopc.lower.loops.rebind import rebind
 from uopc.lower.passes import Sources
@@ -33,7 +34,9 @@ def merge_loops(kernel: RowKernel) -> RowKernel:
         runs: list[list[UOp]] = []
         for loop in loops:
             outer = runs[-1][-1] if runs else loop
-            together = all(form.get(outer, 0) == form.get(loop, 0) * extent(loop) for form in forms)
+            together = all(
+                form.get(outer, 0) == form.get(loop, 0) * length_of(loop) for form in forms
+            )
             if runs and together and outer.arg.kind is loop.arg.kind:
                 runs[-1].append(loop)
             else:
@@ -41,7 +44,7 @@ def merge_loops(kernel: RowKernel) -> RowKernel:
         for *outers, last in runs:
             if outers:
                 replacements.update(dict.fromkeys(outers, index_const(0)))
-                replacements[last] = counter(volume((*outers, last)), *last.arg)
+                replacements[last] = counter(math.prod(map(length_of, (*outers, last))), *last.arg)
         return tuple([replacements.get(run[-1], run[-1]) for run in runs])
 
     rows, axes = merged(kernel.rows), [merged(nest.axes) for nest in kernel.nests]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from uopc.ir import AddrSpace, Ops, UOp, sink
 from uopc.ir.analysis import open_ranges
+from uopc.ir.sizes import Size
 from uopc.lower.graph.contraction import Contraction, loop_contraction
 from uopc.lower.loops.gates import both, gate_of, gated
 from uopc.lower.loops.indices import strides
@@ -15,10 +16,14 @@ from uopc.lower.loops.indices import strides
 
 @dataclass(frozen=True)
 class LoopNest:
-    """A SINK of STOREs, run for every value of `axes`. Axes of kind REDUCE must run in order."""
+    """A SINK of STOREs, run for every value of `axes`. Axes of kind REDUCE must run in order.
+
+    `shortened` has the whole length of an axis that stops early.
+    """
 
     axes: tuple[UOp, ...]
     body: UOp
+    shortened: Mapping[UOp, Size] = field(default_factory=dict)
 
     @cached_property
     def scopes(self) -> dict[UOp, frozenset[UOp]]:

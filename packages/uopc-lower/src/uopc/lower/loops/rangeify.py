@@ -6,16 +6,19 @@ counter, so that addresses are linear. `merge_loops` then undoes the splits that
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, AxisType, Ops, ReduceArg, Shape, UOp, WindowArg, sink
 from uopc.ir.analysis import Linear
-from uopc.lower.costs import ceil_div, size
+from uopc.ir.sizes import Size, exact_quotient, gcd
+from uopc.lower.costs import is_long, size
 from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.graph.contraction import shaped_contraction
 from uopc.lower.loops.gates import FALSE, TRUE, both, gated, in_range
-from uopc.lower.loops.indices import INDEX, ZERO, as_index, counter, extent
+from uopc.lower.loops.indices import INDEX, ZERO, as_index, counter, length_of
 from uopc.lower.loops.merge import merge_loops
 from uopc.lower.loops.nests import LoopNest, RowKernel
 from uopc.lower.loops.rebind import tidy
@@ -38,7 +41,7 @@ class _SplitError(Exception):
 
 def rangeify(kernel: ShapedKernel) -> RowKernel:
     """The kernel as nests of scalar loads and stores."""
-    splits: dict[Hashable, list[int]] = {}
+    splits: dict[Hashable, list[Size]] = {}
     while True:
         try:
             return merge_loops(_Pusher(splits).kernel(kernel))
@@ -49,39 +52,45 @@ def rangeify(kernel: ShapedKernel) -> RowKernel:
 class _Pusher:
     """One attempt to push indices down. `splits` outlives it, and holds how each loop is split."""
 
-    def __init__(self, splits: dict[Hashable, list[int]]) -> None:
+    def __init__(self, splits: dict[Hashable, list[Size]]) -> None:
         self.splits = splits
         self.origins: dict[UOp, tuple[Hashable, int]] = {}
         self.values: dict[_Element, UOp] = {}
         self.innermost: set[UOp] = set()
         self.row = ZERO
-        self.row_count = 1
+        self.row_count: Size = 1
         self.reductions = 0
 
-    def loops(self, key: Hashable, count: int, kind: AxisType) -> tuple[list[UOp], Linear]:
+    def loops(self, key: Hashable, count: Size, kind: AxisType) -> tuple[list[UOp], Linear]:
         """The RANGEs that count to `count` together, and the number that they stand for."""
         ranges, position = [], ZERO
-        for part, length in enumerate(self.splits.setdefault(key, [count] * (count > 1))):
+        for part, length in enumerate(self.splits.setdefault(key, [count] * is_long(count))):
             ranges.append(counter(length, len(self.origins), kind))
             self.origins[ranges[-1]] = (key, part)
             position = position * length + Linear.of(ranges[-1])
         return ranges, position
 
-    def divide(self, form: Linear, divisor: int) -> tuple[Linear, Linear]:
+    def divide(self, form: Linear, divisor: Size) -> tuple[Linear, Linear]:
         """Quotient and remainder, first splitting any loop that straddles the divisor."""
         for term, factor in form.terms.items():
-            inner, rest = divmod(divisor, abs(factor))
-            if term not in self.origins or rest or not 1 < inner < extent(term):
+            inner = exact_quotient(divisor, gcd(factor))
+            if term not in self.origins or inner is None or inner == 1:
                 continue
-            too_short = inner <= _MAX_UNSPLIT and term in self.innermost and factor == 1
-            if extent(term) % inner == 0 and not too_short:
+            outer = exact_quotient(length_of(term), inner)
+            too_short = (
+                isinstance(inner, int)
+                and inner <= _MAX_UNSPLIT
+                and term in self.innermost
+                and factor == 1
+            )
+            if outer is not None and outer != 1 and not too_short:
                 key, part = self.origins[term]
-                self.splits[key][part : part + 1] = [extent(term) // inner, inner]
+                self.splits[key][part : part + 1] = [outer, inner]
                 raise _SplitError
         return form // divisor, form % divisor
 
     def unravel(self, flat: Linear, shape: Shape) -> list[Linear]:
-        index, leading = [], next((axis for axis, n in enumerate(shape) if n > 1), 0)
+        index, leading = [], next((axis for axis, n in enumerate(shape) if is_long(n)), 0)
         for axis, length in reversed(list(enumerate(shape))):
             if length == 1 or axis == leading:
                 index.append(ZERO if length == 1 else flat)
@@ -93,15 +102,14 @@ class _Pusher:
     def reshape(self, index: Sequence[Linear], old: Shape, new: Shape) -> list[Linear]:
         """Only axes that the reshape regroups are flattened together."""
         result: list[Linear] = []
-        flat, count = ZERO, 1
+        flat = ZERO
+        count: Size = 1
         for position, length in zip(index, old, strict=True):
-            if length > 1:
+            if is_long(length):
                 flat, count = flat * length + position, count * length
-            stop, taken = len(result), 1
-            while taken < count:
-                taken, stop = taken * new[stop], stop + 1
-            if taken == count:
-                result += self.unravel(flat.joined(), new[len(result) : stop])
+            taken = list(itertools.accumulate(new[len(result) :], operator.mul, initial=1))
+            if count in taken:
+                result += self.unravel(flat.joined(), new[len(result) :][: taken.index(count)])
                 flat, count = ZERO, 1
         return result + [ZERO] * (len(new) - len(result))
 
@@ -167,7 +175,7 @@ class _Pusher:
         if op is Ops.RESHAPE:
             index = self.reshape(index, node.shape, old)
         elif op is Ops.EXPAND:
-            index = [i if n > 1 else ZERO for i, n in zip(index, old, strict=True)]
+            index = [i if is_long(n) else ZERO for i, n in zip(index, old, strict=True)]
         elif op is Ops.PERMUTE:
             index = [index[arg.index(axis)] for axis in range(len(old))]
         elif op is Ops.SHRINK:
@@ -177,7 +185,7 @@ class _Pusher:
         elif op is Ops.PAD:
             index = [i - before for i, (before, _) in zip(index, arg, strict=True)]
             for i, length, margins in zip(index, old, arg, strict=True):
-                inside = both(inside, in_range(i, length)) if any(margins) else inside
+                inside = both(inside, in_range(i, length)) if margins != (0, 0) else inside
         elif op is Ops.WINDOW:
             tap = index.pop()
             index[arg.axis] = index[arg.axis] * arg.step + tap * arg.dilation
@@ -191,7 +199,7 @@ class _Pusher:
                 index.append(position)
         return index, inside, ranges
 
-    def reduction_loops(self, count: int) -> tuple[list[UOp], Linear]:
+    def reduction_loops(self, count: Size) -> tuple[list[UOp], Linear]:
         self.reductions += 1
         return self.loops(("reduce", self.reductions, count), count, AxisType.REDUCE)
 
@@ -200,7 +208,7 @@ class _Pusher:
     ) -> tuple[Linear, Linear, UOp, list[UOp]]:
         """The windows and taps that cover a position, where they exist, and the loop over them."""
         if arg.dilation == 1:
-            ranges, back = self.reduction_loops(ceil_div(old[-1], arg.step))
+            ranges, back = self.reduction_loops((old[-1] + arg.step - 1) // arg.step)
             latest, offset = self.divide(at, arg.step)
             window, tap = latest - back, offset + back * arg.step
             exists = tap.below(old[-1])
@@ -215,7 +223,7 @@ class _Pusher:
     ) -> UOp:
         """The scalar expression for an element, given those of its sources."""
         node, index, gate = element
-        if node.op is Ops.CONST:
+        if node.op in (Ops.CONST, Ops.DIM):
             return node
         if node.op is Ops.ARANGE:
             return tidy(index[0].cast(node.dtype))

@@ -5,11 +5,12 @@ What passes between the nests lies in scratch memory that holds one block.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 from uopc.ir import Ops, UOp
 from uopc.ir.analysis import Linear
-from uopc.lower.loops.indices import ZERO, least, volume
+from uopc.lower.loops.indices import ZERO, least, length_of
 from uopc.lower.loops.nests import LoopNest, RowKernel
 from uopc.lower.loops.rebind import rebind
 from uopc.lower.passes import Sources
@@ -26,9 +27,11 @@ def in_block(
 
     `outer` places the other axes. `block_of` gives the memory for all rows of an ALLOC.
     """
-    count, total = within.high + 1, volume(kernel.rows[-1:])
-    # A last block that would be short moves back, and skips the stores that it repeats.
-    row = (least(start, ZERO + (total - count)) if total % count else start) + within
+    count, total = within.high + 1, math.prod(map(length_of, kernel.rows[-1:]))
+    # A last block that would be short moves back, and skips the stores that it repeats. With a
+    # run-time length there may be no room for that, and `within` has to count the rows that remain.
+    moves = isinstance(total, int) and total % count
+    row = (least(start, ZERO + (total - count)) if moves else start) + within
     positions = outer | dict.fromkeys(kernel.rows[-1:], row.node())
 
     def in_scratch(node: UOp, src: Sources) -> UOp | None:

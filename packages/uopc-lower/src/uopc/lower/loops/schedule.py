@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
 
 from uopc.ir import AxisType, Ops, UOp
+from uopc.ir.sizes import fixed_factor
 from uopc.lower.costs import ceil_div, even_step
-from uopc.lower.loops.indices import IN_REGISTERS, extent
+from uopc.lower.loops.indices import (
+    IN_REGISTERS,
+    counters_in,
+    expected,
+    extent,
+    has_lengths,
+    length_of,
+)
 from uopc.lower.loops.nests import LoopNest
 
 # One accumulator takes at most this many terms. A longer sum is a sum of such blocks.
 MAX_TERMS: Final = 512
 _BLOCK_TERMS: Final = 256
+# A pass that holds this many passes of inner loops is worth sharing among threads by itself.
+_LONG_PASS: Final = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -22,12 +32,15 @@ class Loop:
     """A loop that moves along `axis` by `step`, within one step of that axis's previous loop.
 
     A `fresh` loop of a reduction starts new accumulators, which are then added to the outer ones.
+    A loop with `parts` makes that many passes, among which it divides its steps evenly, so that
+    threads share a run-time length whatever it is. The next loop of its axis has the same step.
     """
 
     axis: UOp
     step: int = 1
     kind: AxisType = AxisType.LOOP
     fresh: bool = False
+    parts: int = 0
 
     @property
     def sums(self) -> bool:
@@ -64,14 +77,24 @@ class Choice(NamedTuple):
     schedule: Schedule
 
 
-def trips(loops: Sequence[Loop]) -> list[int]:
-    """The most passes that each loop makes."""
+def trips(loops: Sequence[Loop], length: Callable[[UOp], int] = extent) -> list[int]:
+    """The most passes that each loop makes, given the length of each axis."""
     spans: dict[UOp, int] = {}
     counts = []
     for loop in loops:
-        counts.append(ceil_div(spans.get(loop.axis, extent(loop.axis)), loop.step))
-        spans[loop.axis] = loop.step
+        span = spans.get(loop.axis) or length(loop.axis)
+        counts.append(loop.parts or ceil_div(span, loop.step))
+        spans[loop.axis] = ceil_div(span, loop.parts) if loop.parts else loop.step
     return counts
+
+
+def packed_bytes(schedule: Schedule) -> int:
+    """The scratch memory that the packs take."""
+    total, counts = 0, list(zip(schedule.loops, trips(schedule.loops)))
+    for value, level, *_ in schedule.packs:
+        used = counters_in(value)
+        total += value.dtype.itemsize * math.prod(n for x, n in counts[level:] if x.axis in used)
+    return total
 
 
 def tiled(axis: UOp, copies: int, lanes: int = 1) -> list[Loop]:
@@ -104,18 +127,29 @@ def blocked(loops: Sequence[Loop], reduction: UOp) -> list[Loop]:
     return result
 
 
-def threaded(loops: Sequence[Loop], chunks: int) -> list[Loop]:
-    """The loops with their leading ones spread over about `chunks` chunks."""
-    result, have = list(loops), 1
-    for position, count in enumerate(trips(loops)):
+def threaded(loops: Sequence[Loop], chunks: int, inside: int = 1) -> list[Loop]:
+    """The loops with their leading ones spread over about `chunks` chunks.
+
+    `inside` is how many passes other loops make within these.
+    """
+    result, have, counts = list(loops), 1, trips(loops, expected)
+    for position, count in enumerate(counts):
         loop = loops[position]
         is_outermost = all(other.axis is not loop.axis for other in loops[:position])
         if have >= chunks or loop.sums or loop.kind in IN_REGISTERS or not is_outermost:
             break
         need = ceil_div(chunks, have)
         each = ceil_div(count, need)
+        if has_lengths(loop.axis):
+            others = [x for x in loops[position + 1 :] if x.axis is not loop.axis and not x.sums]
+            if not others or math.prod(counts[position + 1 :]) * inside < _LONG_PASS:
+                result.insert(position, replace(loop, kind=AxisType.THREAD, parts=need))
+                break
+            # There may be a single pass, so each is a chunk, and is divided further.
+            result[position] = replace(loop, kind=AxisType.THREAD)
+            have *= max(fixed_factor(length_of(loop.axis)) // loop.step, 1)
         # A few passes that do not divide evenly are better shared out one by one.
-        if each == 1 or (count % need and each <= 3):
+        elif each == 1 or (count % need and each <= 3):
             result[position], have = replace(loop, kind=AxisType.THREAD), have * count
         else:
             result.insert(position, Loop(loop.axis, loop.step * each, AxisType.THREAD))

@@ -11,10 +11,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Final
 
 from uopc.ir import Ops, UOp, sink
 from uopc.ir.analysis import Linear, memory_root
+from uopc.ir.sizes import Size, lowest
 from uopc.lower.loops.gates import FALSE, TRUE
 from uopc.lower.loops.indices import (
     INDEX,
@@ -23,8 +25,8 @@ from uopc.lower.loops.indices import (
     counters_in,
     extent,
     greatest,
-    index_const,
     least,
+    length_of,
 )
 from uopc.lower.loops.nests import LoopNest
 from uopc.lower.loops.rebind import rebind, rebound
@@ -43,18 +45,19 @@ _Hidden = dict[UOp, float]
 def trim(nests: Sequence[LoopNest], multiple: int) -> list[LoopNest]:
     """The nests of one block of rows, stopping at a column that is a multiple of `multiple`."""
     for position, nest in enumerate(nests):
-        if not nest.axes or (columns := extent(nest.axes[-1])) < _MIN_COLUMNS or not _scores(nest):
+        if not nest.axes or extent(nest.axes[-1]) < _MIN_COLUMNS or not _scores(nest):
             continue
+        columns = length_of(nest.axes[-1])
         # The gradient's transposed scores are hidden at the start, which a mirror makes the end.
         for seen in filter(None, (nests, _mirrored(nests, columns))):
             if (visible := _visible(seen[position])) is None:
                 continue
             steps = greatest((visible + (multiple - 1)) // multiple, ZERO + 1)
-            if columns % multiple:
+            if columns % multiple != 0:
                 stop = least(steps * multiple, ZERO + columns)
             else:
                 stop = least(steps, ZERO + columns // multiple) * multiple
-            if stop.low < columns and _rows_agree(seen):
+            if (stop - columns).low < 0 and _rows_agree(seen):
                 return _trimmed(seen, columns, visible, stop)
     return list(nests)
 
@@ -108,13 +111,13 @@ def _edge(mask: UOp, nest: LoopNest, column: UOp) -> tuple[Linear, UOp] | None:
         return None
     form = left - right
     factor = form.terms.get(column, 0)
-    if abs(factor) != 1 or not form.fits():
+    if factor not in (1, -1) or not form.fits():
         return None
-    edge = (form - Linear.of(column) * factor) * -factor + (factor < 0)
+    edge = (form - Linear.of(column) * factor) * -factor + (factor == -1)
     if any(column in counters_in(term) for term in edge.terms):
         return None
     inner = Linear(INDEX, {t: k for t, k in edge.terms.items() if counters_in(t) & nest.loops})
-    return edge - inner + inner.high, TRUE if factor < 0 else FALSE
+    return edge - inner + inner.high, TRUE if factor == -1 else FALSE
 
 
 def _is_data(integer: UOp) -> bool:
@@ -134,7 +137,9 @@ def _limit(limit: UOp, index: Linear, nest: LoopNest, column: UOp) -> Linear | N
     ):
         return None
     for row in rows:
-        each = [rebind(nodes, {row: index_const(at)})[limit] for at in range(extent(row))]
+        last = Linear.of(row.src[0]) - 1  # The last block of a run-time length has fewer rows.
+        places = [least(ZERO + at, last).node() for at in range(extent(row))]
+        each = [rebind(nodes, {row: at})[limit] for at in places]
         limit = functools.reduce(UOp.maximum, dict.fromkeys(each))
     # Beyond these bounds it compares alike, and within them no sum of indices wraps around.
     return least(Linear.of(limit.cast(INDEX).maximum(index.low - 1)), ZERO + (index.high + 1))
@@ -145,7 +150,7 @@ def _is(node: UOp, value: float) -> bool:
 
 
 def _trimmed(
-    nests: Sequence[LoopNest], columns: int, visible: Linear, stop: Linear
+    nests: Sequence[LoopNest], columns: Size, visible: Linear, stop: Linear
 ) -> list[LoopNest]:
     """Going forward finds what the hidden columns hold, and going back which of that is read."""
     scratch: _Hidden = {}
@@ -170,7 +175,7 @@ def _trimmed(
 
 
 def _plan(
-    nest: LoopNest, columns: int, visible: Linear, scratch: _Hidden
+    nest: LoopNest, columns: Size, visible: Linear, scratch: _Hidden
 ) -> tuple[UOp | None, list[UOp]]:
     """The axis on which a nest can stop early, and its stores in the hidden columns.
 
@@ -217,7 +222,7 @@ def _rows_agree(nests: Sequence[LoopNest]) -> bool:
     return len(pitches) == len({memory for memory, _ in pitches})
 
 
-def _mirrored(nests: Sequence[LoopNest], columns: int) -> list[LoopNest] | None:
+def _mirrored(nests: Sequence[LoopNest], columns: Size) -> list[LoopNest] | None:
     """The nests with their columns in reverse, if only scratch memory is written along those."""
     result = []
     axes = [_column(nest, columns) for nest in nests]
@@ -242,18 +247,20 @@ def _column_of(access: UOp, axes: Sequence[UOp]) -> UOp | None:
     """The column of a scratch access, if its only other index is the block's row."""
     form = Linear.of(access.src[0].src[1])
     along = [term for term, factor in form.terms.items() if factor == 1]
-    if memory_root(access).op is not Ops.ALLOC or form.constant or len(along) != 1:
+    if memory_root(access).op is not Ops.ALLOC or form.constant != 0 or len(along) != 1:
         return None
     (column,) = along
     others = form.terms.keys() - {column}
-    is_row = others <= set(axes[:1]) and all(form.terms[x] >= extent(column) for x in others)
+    is_row = others <= set(axes[:1]) and all(
+        lowest(form.terms[x]) >= extent(column) for x in others
+    )
     return column if column.op is Ops.RANGE and is_row else None
 
 
-def _column(nest: LoopNest, columns: int) -> UOp | None:
+def _column(nest: LoopNest, columns: Size) -> UOp | None:
     """The one loop of that length along which a nest reads or writes scratch memory."""
     found = {_column_of(access, nest.axes) for access in _scratch_accesses(nest)}
-    axes = [axis for axis in nest.loops if axis in found and extent(axis) == columns]
+    axes = [axis for axis in nest.loops if axis in found and length_of(axis) == columns]
     return axes[0] if len(axes) == 1 else None
 
 
@@ -282,7 +289,8 @@ def _hidden_values(nodes: list[UOp], weights: Iterable[UOp]) -> _Hidden:
 def _resized(nest: LoopNest, axis: UOp, start: Linear, stop: Linear) -> LoopNest:
     """The nest with one of its axes running from `start` to `stop`."""
     part = axis.replace(src=((stop - start).node(),))
-    return _moved(nest, axis, part, start + Linear.of(part), {})
+    moved = _moved(nest, axis, part, start + Linear.of(part), {})
+    return replace(moved, shortened={part: length_of(axis) - start.low})
 
 
 def _moved(nest: LoopNest, axis: UOp, loop: UOp, at: Linear, kept: dict[UOp, UOp]) -> LoopNest:

@@ -1,0 +1,101 @@
+"""One program serves every value of its run-time lengths, and computes what fixed shapes would."""
+
+import math
+
+import numpy as np
+import pytest
+from lowering import attention, conv2d, device, layer_norm, matmul, over, softmax, swapped, target
+
+from uopc.ir import Dim, Ops, UOp, dtypes, gradient, sink
+from uopc.ir.interpreter import interpret
+from uopc.lower import lower
+
+B, T = Dim("b", 512, hint=64), Dim("t", 1024, hint=128)
+
+
+def floats(*shapes):
+    return [
+        UOp.buffer(slot, dtypes.f32, math.prod(shape)).reshape(shape)
+        for slot, shape in enumerate(shapes)
+    ]
+
+
+def total(x):
+    return x.reduce(Ops.ADD, len(x.shape))
+
+
+def trained(function):
+    def both(*inputs):
+        result = function(*inputs)
+        return sink(result, *gradient(total((result * result + 1) * result), list(inputs)))
+
+    return both
+
+
+def heads(x):
+    b, t, _ = x.shape
+    return x.reshape((b, t, 2, 16)).permute((0, 2, 1, 3))
+
+
+def block(x, w):
+    q, k, v = (heads(matmul(layer_norm(x), w.expand((x.shape[0], 32, 32)))) for _ in range(3))
+    return attention(q, k * 0.5, v).permute((0, 2, 1, 3)).reshape(x.shape) + x
+
+
+def two_layers(x, w):
+    pooled = conv2d(x, w, padding=1).maximum(0).window(2, 2, 2).window(3, 2, 2).reduce(Ops.MAX, 2)
+    return conv2d(pooled, w, padding=1, stride=2)
+
+
+def last_row(x, w):
+    return matmul(x, w).shrink([(x.shape[0] - 1, x.shape[0]), (0, 24)])
+
+
+CASES = {
+    "map": (lambda x, y: x * y.expand(x.shape) + 1, [(B, T), (T,)]),
+    "transpose": (lambda x: swapped(x) * 2, [(B, T)]),
+    "flip": (lambda x: x.flip([0, 1]).reshape((T, B)) + 1, [(B, T)]),
+    "regroup": (lambda x: swapped(swapped(x).reshape((B, T))), [(B, T)]),
+    "sum": (total, [(B, T, 40)]),
+    "mean of rows": (lambda x: over(x, Ops.ADD, 1) / (T + 1), [(B, T)]),
+    "sum of columns": (lambda x: over(x, Ops.ADD, 0, 1), [(B, T, 24)]),
+    "softmax": (trained(softmax), [(B, T)]),
+    "layer norm": (trained(layer_norm), [(B, T, 40)]),
+    "product": (trained(matmul), [(B * T, 48), (48, 40)]),
+    "product of lengths": (trained(matmul), [(B, T), (T, B + 1)]),
+    "attention": (trained(attention), [(2, T, 16)] * 3),
+    "block": (trained(block), [(B, T, 32), (32, 32)]),
+    "convolution": (trained(conv2d), [(2, 3, B, T), (8, 3, 3, 3)]),
+    "two layers": (trained(two_layers), [(1, 4, B, T), (4, 4, 3, 3)]),
+    "two parts": (lambda x, y: UOp(Ops.CAT, (x, y), 1) * 2, [(3, B), (3, T)]),
+    "three parts": (lambda x, y: UOp(Ops.CAT, (x, y, x), 1), [(B, 5), (B, T)]),
+    "shifted": (lambda x: x.shrink([(0, B), (1, T)]) - x.shrink([(0, B), (0, T - 1)]), [(B, T)]),
+    "last row": (last_row, [(T, 48), (48, 24)]),
+    "positions": (lambda x: x.index(T - 1 - UOp.arange(T)), [(T, 3)]),
+}
+SIZES = [(0, 5), (3, 0), (1, 1), (2, 3), (3, 7), (7, 16), (5, 49), (17, 33), (4, 150)]
+
+
+def built(name):
+    function, shapes = CASES[name]
+    result = function(*floats(*shapes))
+    return result if result.op is Ops.SINK else sink(result)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_program_agrees_with_the_interpreter_at_every_length(name):
+    graph, random = built(name), np.random.default_rng(0)
+    program = lower(graph, target(threads=2))
+    every = [{"b": b, "t": t} for b, t in SIZES]
+    allowed = [lengths for lengths in every if program.allows(lengths)]
+    assert len(allowed) >= len(SIZES) - 4
+    for lengths in allowed:
+        fixed = graph.resized(lengths)
+        shapes = [[n if type(n) is int else n.at(lengths) for n in x] for x in CASES[name][1]]
+        arrays = [random.standard_normal(math.prod(shape)).astype("f") for shape in shapes]
+        values = [lengths[str(length)] for length in program.lengths]
+        outputs = device().run(program.at(lengths), *arrays, scalars=values)
+        for got, wanted in zip(outputs, interpret(fixed, arrays), strict=True):
+            scale = np.abs(wanted).max(initial=0)
+            got = np.frombuffer(got, "f").reshape(wanted.shape)
+            np.testing.assert_allclose(got, wanted, 1e-4, 1e-4 * scale + 1e-6, err_msg=str(lengths))
