@@ -165,4 +165,5 @@ def compare(cases):
             scale = float(np.abs(want[np.isfinite(want)]).max(initial=0.1))
             np.testing.assert_allclose(got, want, tolerance, tolerance * scale, err_msg=what)
 
+    test.cases = cases
     return test

@@ -22,13 +22,14 @@ from uopc.tensor.lazy.graph import expression
 from uopc.tensor.lazy.handle import (
     TRACE,
     assign,
+    current_kind,
     gradient_of,
     local,
     mark_view,
     set_gradient,
     viewed,
 )
-from uopc.tensor.lazy.lengths import wrapped
+from uopc.tensor.lazy.lengths import holds_lengths, wrapped
 from uopc.tensor.lazy.ownership import is_temporary
 from uopc.tensor.lazy.values import CONSTANT, DERIVED, LEAF, LOCK, Value
 from uopc.tensor.ops import Operations
@@ -57,13 +58,15 @@ class Tensor(Interop, Operations):
         if isinstance(data, Tensor):
             same = data.detach().cast(dtype or data.dtype).to(device or data.device)
             value = local(same)._value
+        elif TRACE.get() is not None and holds_lengths(data):
+            value = self._of_numbers(data, dtype, device)._value
         else:
             value = arrays.upload(data, dtype, device_name(device))
         self._start(as_leaf(value) if requires_grad else value)
 
     def numel(self) -> int:
         """The number of elements."""
-        return wrapped(self._value.kind.size)  # type: ignore[no-any-return]
+        return wrapped(current_kind(self).size)  # type: ignore[no-any-return]
 
     @property
     def uop(self) -> UOp:
@@ -132,10 +135,10 @@ class Tensor(Interop, Operations):
             self._require_own("assign")  # As in `x[0].assign(v)`, nobody could see the change.
         if not isinstance(value, Tensor):
             value = self._elements("assign", value)
-        if value._value.kind is not self._value.kind:
-            fits = all(n in (1, m) for n, m in zip(value.shape[::-1], self.shape[::-1]))
+        if (new := current_kind(value)) is not (own := current_kind(self)):
+            pairs = zip(value.shape[::-1], self.shape[::-1])
+            fits = all(n in (m, 1) for n, m in pairs)
             if not fits or value.ndim > self.ndim or value.dtype is not self.dtype:
-                new, own = value._value.kind, self._value.kind
                 raise ValueError(f"assign: a tensor of {own} cannot take a value of {new}")
             value = value.detach().to(self.device).broadcast_to(self.shape)
         assign(local(self), local(value)._value)
@@ -186,7 +189,7 @@ class Tensor(Interop, Operations):
     def grad(self) -> Self | None:
         """The sum of the gradients that `backward` has found, or None."""
         gradient = gradient_of(self)
-        if gradient is None or gradient._value.kind is self._value.kind:
+        if gradient is None or current_kind(gradient) is current_kind(self):
             return gradient
         if shown := viewed(gradient):  # What stands for it is made once.
             return cast(Self, shown[0])
@@ -225,7 +228,7 @@ class Tensor(Interop, Operations):
 
     def _require_alike(self, name: str, other: Tensor) -> None:
         require_tensors(name, [other])
-        if (given := other._value.kind) is not (own := self._value.kind):
+        if (given := current_kind(other)) is not (own := current_kind(self)):
             raise ValueError(
                 f"{name}: the gradient must be {own} on {own.device}, got {given} on {given.device}"
             )
@@ -233,7 +236,7 @@ class Tensor(Interop, Operations):
     # Python's protocols.
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not self.ndim:
             raise TypeError("len: a tensor of shape () has no length")
         return self.shape[0]
 

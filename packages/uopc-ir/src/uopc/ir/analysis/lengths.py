@@ -47,10 +47,17 @@ def size_conditions(graph: UOp) -> list[Dim]:
 
 
 def lies_within(index: UOp, size: Size) -> bool:
-    """Whether every element of an index is known to lie in [0, size)."""
+    """Whether every element of an index is known to lie in [0, size).
+
+    One that is raised to 0 counts, since `size_conditions` lets nothing index an empty axis.
+    """
     if not isinstance(size, Dim):
         return bool(index.vmin >= 0 and index.vmax < size)
-    return index.vmin >= 0 and any(at_most(x + 1, size) for x in _extremes(index, 1, _MAX_DEPTH))
+    while index.op in VIEWS:
+        index = index.src[0]
+    parts = [x for x in index.src if x.vmax > 0] if index.op is Ops.MAX else [index]
+    bounds = [_extremes(part, 1, _MAX_DEPTH) for part in parts]
+    return index.vmin >= 0 and all(any(at_most(x + 1, size) for x in found) for found in bounds)
 
 
 def _extremes(node: UOp, sign: int, depth: int) -> list[Size]:

@@ -3,7 +3,7 @@
 These functions take either, so that code which uses them serves fixed shapes too.
 """
 
-from uopc.ir.sizes.dims import Dim, Size, UndecidedError, assuming, equal, guess
+from uopc.ir.sizes.dims import Dim, Size, UndecidedError, assuming, assumptions, equal, guess
 from uopc.ir.sizes.relations import (
     at_most,
     capacity,
@@ -22,6 +22,7 @@ __all__ = [
     "Size",
     "UndecidedError",
     "assuming",
+    "assumptions",
     "at_most",
     "capacity",
     "equal",

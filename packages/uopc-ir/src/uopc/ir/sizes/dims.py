@@ -203,10 +203,14 @@ def equal(a: Size, b: Size) -> bool:
     return _holds(gap) and _holds(-gap)
 
 
+def assumptions() -> Mapping[str, int] | None:
+    """The lengths that the innermost `assuming` was given."""
+    return None if (assumed := _ASSUMED.get()) is None else assumed[0]
+
+
 def guess(size: Size) -> int:
     """The assumed value, or else the hint, on no condition: to choose between two right ways."""
-    if isinstance(size, Dim) and (assumed := _ASSUMED.get()) is not None:
-        size = size.at(assumed[0])
+    size = size.at(assumptions() or {}) if isinstance(size, Dim) else size
     return size.hint if isinstance(size, Dim) else size
 
 

@@ -3,7 +3,8 @@
 A `Length` acts as an int and a `LazyFloat` as a float. Arithmetic on them stays a formula, and a
 comparison of Lengths records a condition. Whatever needs the number itself *pins* it: it gets the
 assumed value, on the condition that the length has just that value. Neither is a subclass of what
-it stands for, since C code would then read the number without asking.
+it stands for, since C code would then read the number without asking. One that outlives its
+`assuming` acts as the number that it stood for.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from uopc.ir.sizes import Dim, Size, equal, lowest
+from uopc.ir.sizes import Dim, Size, assumptions, equal, lowest
 
 _Binary = Callable[[Any, Any], Any]
 _PLAIN: Final = (int, bool, float)
@@ -60,6 +61,9 @@ def _operator(function: _Binary, swapped: bool = False) -> _Binary:
         if not isinstance(other, numbers.Number):
             return NotImplemented
         a, b = (other, self) if swapped else (self, other)
+        a, b = (x if type(x) not in SYMBOLIC or x._is_open else raw(x) for x in (a, b))
+        if type(a) not in SYMBOLIC and type(b) not in SYMBOLIC:
+            return function(a, b)
         if type(other) in SYMBOLIC or (type(other) in _PLAIN and other == other):
             whole = isinstance(a, int) and isinstance(b, int) and function is not operator.truediv
             if (result := (_on_integers if whole else _on_floats)(function, a, b)) is not None:
@@ -76,8 +80,15 @@ def _both_ways(function: _Binary) -> tuple[_Binary, _Binary]:
 class _Symbolic:
     """What the two kinds share. An operation that neither has a formula for pins."""
 
-    __slots__ = ("_raw",)
-    _raw: Any
+    __slots__ = ("_assumed", "_raw")
+
+    def __init__(self, formula: Dim | Formula) -> None:
+        self._raw: Any = formula
+        self._assumed = assumptions()
+
+    @property
+    def _is_open(self) -> bool:
+        return self._assumed is None or self._assumed is assumptions()
 
     __add__, __radd__ = _both_ways(operator.add)
     __sub__, __rsub__ = _both_ways(operator.sub)
@@ -104,13 +115,13 @@ class _Symbolic:
 
     def __getattr__(self, name: str) -> Any:
         getattr(self.__class__, name)  # Asking for what a number lacks pins nothing.
-        return getattr(_value(self._raw), name)
+        return getattr(_value(raw(self)), name)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return self.__class__, (_value(self._raw),)
+        return self.__class__, (_value(raw(self)),)
 
     def __array__(self, dtype: Any = None, copy: object = None) -> Any:
-        return np.array(_value(self._raw), dtype)
+        return np.array(_value(raw(self)), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         # As an array it would widen the others, which a Python number does not.
@@ -123,9 +134,6 @@ class Length(_Symbolic):
     __slots__ = ()
     __class__ = int  # type: ignore[assignment]
 
-    def __init__(self, size: Dim) -> None:
-        self._raw = size
-
     __and__, __rand__ = _both_ways(operator.and_)
     __or__, __ror__ = _both_ways(operator.or_)
     __xor__, __rxor__ = _both_ways(operator.xor)
@@ -135,13 +143,13 @@ class Length(_Symbolic):
     __ceil__ = __floor__ = __trunc__ = _Symbolic.__pos__
 
     def __invert__(self) -> Any:
-        return wrapped(-1 - self._raw)
+        return wrapped(-1 - raw(self))
 
     def __abs__(self) -> Any:
-        return self if self._raw >= 0 else -self
+        return self if raw(self) >= 0 else -self
 
     def __round__(self, digits: int | None = None) -> Any:
-        return self if digits is None or digits >= 0 else round(_value(self._raw), digits)
+        return self if digits is None or digits >= 0 else round(_value(raw(self)), digits)
 
 
 class LazyFloat(_Symbolic):
@@ -151,24 +159,26 @@ class LazyFloat(_Symbolic):
     __class__ = float  # type: ignore[assignment]
 
     def __init__(self, formula: Formula, low: float, high: float) -> None:
-        self._raw, self._bounds = formula, (low, high)
+        super().__init__(formula)
+        self._bounds = low, high
 
     __round__, __trunc__ = _pinning(round), _pinning(math.trunc)
 
     def __abs__(self) -> Any:
-        return self if self._bounds[0] > 0 else abs(_value(self._raw))
+        return self if self._bounds[0] > 0 else abs(_value(raw(self)))
 
     def __floor__(self) -> Any:
         ratio = self._ratio()
-        return wrapped(ratio[0] // ratio[1]) if ratio else math.floor(_value(self._raw))
+        return wrapped(ratio[0] // ratio[1]) if ratio else math.floor(_value(raw(self)))
 
     def __ceil__(self) -> Any:
         ratio = self._ratio()
-        return wrapped(-(-ratio[0] // ratio[1])) if ratio else math.ceil(_value(self._raw))
+        return wrapped(-(-ratio[0] // ratio[1])) if ratio else math.ceil(_value(raw(self)))
 
     def _ratio(self) -> tuple[Dim, int] | None:
         above, below = self._raw.left, self._raw.right
-        if self._raw.function is operator.truediv and (type(above), type(below)) == (Dim, int):
+        divides = self._is_open and self._raw.function is operator.truediv
+        if divides and (type(above), type(below)) == (Dim, int):
             return (above, below) if max(-above.low, above.capacity) < _EXACT_IN_FLOAT else None
         return None
 
@@ -243,8 +253,17 @@ def as_float(number: Any) -> float:
     return float(number)
 
 
+def holds_lengths(data: object) -> bool:
+    """Whether this is a Length or a LazyFloat, or nested lists with one among their numbers."""
+    if isinstance(data, list | tuple):
+        return any(map(holds_lengths, data))
+    return type(data) in SYMBOLIC
+
+
 def raw(value: Any) -> Any:
     """The Dim of a Length and the Formula of a LazyFloat, also within nested tuples."""
     if isinstance(value, tuple):
         return tuple.__new__(type(value), map(raw, value))
-    return value._raw if type(value) in SYMBOLIC else value
+    if type(value) not in SYMBOLIC:
+        return value
+    return value._raw if value._is_open else value._raw.at(value._assumed)

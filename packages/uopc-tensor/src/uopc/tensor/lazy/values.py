@@ -17,7 +17,7 @@ from typing import Any, Final, NamedTuple
 
 from uopc.ir import DType, Number, Ops, Shape, UOp, dtypes
 from uopc.ir.sizes import Size, lowest, resized
-from uopc.tensor.lazy.lengths import SYMBOLIC, raw, wrapped
+from uopc.tensor.lazy.lengths import SYMBOLIC, raw
 
 # Held while following or cutting the edges between values, and while a plan overwrites its inputs.
 LOCK: Final = threading.RLock()
@@ -28,16 +28,12 @@ CONSTANT, DERIVED, LEAF = range(3)
 
 
 class Kind:
-    """A dtype, a shape and a device. Each exists once. A Python number is on no device.
+    """A dtype, a shape and a device. Each exists once. A Python number is on no device."""
 
-    `seen` is the shape as the user's code sees it, with a `Length` for each `Dim`.
-    """
-
-    __slots__ = ("__weakref__", "device", "dtype", "nbytes", "seen", "shape", "size")
+    __slots__ = ("__weakref__", "device", "dtype", "nbytes", "shape", "size")
 
     def __init__(self, dtype: DType, shape: Shape, device: str) -> None:
         self.dtype, self.shape, self.device = dtype, shape, device
-        self.seen: tuple[int, ...] = wrapped(shape)
         self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
         if lowest(self.nbytes) > sys.maxsize:

@@ -1,31 +1,59 @@
-"""Bringing operands to one dtype and shape, since the IR neither promotes nor broadcasts."""
+"""Bringing operands to one dtype and shape, since the IR neither promotes nor broadcasts.
+
+The IR also takes sizes for equal only if they are one formula. Those that are equal in value alone,
+as n and 2 * (n // 2) may be, are given one formula here, on the condition that they stay equal.
+"""
 
 from __future__ import annotations
 
 from uopc.ir import DType, Shape, UOp, dtypes
+from uopc.ir.sizes import Size, equal
 from uopc.tensor.ops.promotion import promote
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    """Whether two shapes are equal in value. Their formulas may still differ."""
+    return a == b or (len(a) == len(b) and all(map(equal, a, b)))
+
+
+def respelled(x: UOp, shape: Shape) -> UOp:
+    """`x` with the formulas of `shape`, which equals its own in value."""
+    return x if x.shape == shape else x.shrink([(0, size) for size in shape])
+
+
+def joint_size(a: Size, b: Size) -> Size | None:
+    """The size that two broadcast to, if they do."""
+    if a == 1 or b == 1:
+        return b if a == 1 else a
+    if equal(a, b):
+        return b if type(b) is int else a
+    return a if equal(b, 1) else b if equal(a, 1) else None
 
 
 def broadcast_shape(name: str, *shapes: Shape) -> Shape:
     """The shape that these broadcast to, by NumPy's rule."""
-    rank = max(map(len, shapes))
-    result = []
-    for sizes in zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes], strict=True):
-        others = set(sizes) - {1}
-        if len(others) > 1:
-            raise ValueError(
-                f"{name}: the shapes {' and '.join(map(str, shapes))} do not broadcast"
-            )
-        result.append(others.pop() if others else 1)
+    result: list[Size] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if (joint := joint_size(result[axis], size)) is None:
+                listed = " and ".join(map(str, shapes))
+                raise ValueError(f"{name}: the shapes {listed} do not broadcast")
+            result[axis] = joint
     return tuple(result)
+
+
+def broadcastable(name: str, x: UOp, shape: Shape) -> UOp:
+    """`x`, with each of its sizes written either as 1 or as in `shape`."""
+    pairs = list(zip(reversed(x.shape), reversed(shape)))[::-1]
+    sizes = tuple([new if old != 1 and equal(old, new) else 1 for old, new in pairs])
+    if not same_shape(x.shape, sizes):
+        raise ValueError(f"{name}: the shape {x.shape} does not broadcast to {shape}")
+    return respelled(x, sizes)
 
 
 def stretched(name: str, x: UOp, shape: Shape) -> UOp:
     """`x` broadcast to exactly `shape`."""
-    pairs = zip(reversed(x.shape), reversed(shape))
-    if len(x.shape) > len(shape) or any(old not in (1, new) for old, new in pairs):
-        raise ValueError(f"{name}: the shape {x.shape} does not broadcast to {shape}")
-    return x.expand(shape)
+    return x if x.shape == shape else broadcastable(name, x, shape).expand(shape)
 
 
 def stored_as(name: str, x: UOp, dtype: DType) -> UOp:
@@ -48,7 +76,7 @@ def aligned(name: str, *operands: UOp, dtype: DType | None = None) -> list[UOp]:
     """The operands in one shape and one dtype, by default the one they promote to."""
     shape = broadcast_shape(name, *[x.shape for x in operands])
     dtype = dtype or common_dtype(name, *operands)
-    return [x.cast(dtype).expand(shape) for x in operands]
+    return [stretched(name, x.cast(dtype), shape) for x in operands]
 
 
 def float_dtype(*operands: UOp) -> DType:

@@ -55,7 +55,7 @@ def unpacked(name: str, values: tuple[Sizes, ...]) -> tuple[int, ...]:
 def new_shape(name: str, sizes: tuple[Sizes, ...]) -> Shape:
     """The shape of a tensor to create."""
     shape = unpacked(name, sizes)
-    if any([size < 0 for size in shape]):
+    if any(size < 0 for size in shape):
         raise ValueError(f"{name}: sizes cannot be negative, got {shape}")
     return shape
 
@@ -63,7 +63,7 @@ def new_shape(name: str, sizes: tuple[Sizes, ...]) -> Shape:
 def per_axis(name: str, what: str, values: Any, count: int, least: int) -> tuple[int, ...]:
     """One integer for each of `count` axes, given either that or one for them all."""
     found = integers(name, values)
-    if len(found) not in (1, count) or min(found) < least:
+    if len(found) not in (1, count) or any(value < least for value in found):
         wanted = "an integer" + (f" or {count} integers" if count > 1 else "")
         raise ValueError(f"{name}: {what} must be {wanted} of at least {least}, got {values!r}")
     return found * (count // len(found))
@@ -111,7 +111,11 @@ def fitted(value: Operand, dtype: DType) -> Operand:
     """A value to be written among elements of `dtype`. A number has to fit integers and f32."""
     if isinstance(value, int | numbers.Integral) and dtype.is_int:
         return Scalar(value if type(value) is Length else int(value), dtype)
-    if dtype is dtypes.f32 and isinstance(value, int | float) and _BEYOND_F32 <= abs(value) < inf:
+    if (
+        dtype is dtypes.f32
+        and isinstance(value, int | float)
+        and (_BEYOND_F32 <= value < inf or -_BEYOND_F32 >= value > -inf)
+    ):
         raise OverflowError(f"the number {value} does not fit f32; use dtypes.f64, or math.inf")
     return value
 

@@ -5,12 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from numbers import Real
-from typing import Final, Self
+from typing import Final, Self, cast
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.tensor.lazy.lengths import as_float
 from uopc.tensor.lazy.operations import Function
-from uopc.tensor.ops.alignment import aligned, float_dtype, wide_dtype, working
+from uopc.tensor.ops.alignment import (
+    aligned,
+    float_dtype,
+    respelled,
+    same_shape,
+    wide_dtype,
+    working,
+)
 from uopc.tensor.ops.arguments import described, given
 from uopc.tensor.ops.base import Operand, Scalar, TensorBase
 
@@ -144,10 +151,10 @@ def _clamp(x: UOp, *limits: UOp, below: bool, above: bool) -> UOp:
 def _stored_back(old: UOp, new: UOp, name: str) -> UOp:
     """The result of `old += ...`, which may be narrowed but cannot change in kind or shape."""
     kinds = [(x.dtype.is_float, x.dtype.is_int) for x in (old, new)]
-    if kinds[0] != kinds[1] or old.shape != new.shape:
-        error = TypeError if old.shape == new.shape else ValueError
+    if not (fits := same_shape(old.shape, new.shape)) or kinds[0] != kinds[1]:
+        error = TypeError if fits else ValueError
         raise error(f"{name}: the result, {described(new)}, does not fit {described(old)}")
-    return new.cast(old.dtype)
+    return respelled(new, old.shape).cast(old.dtype)
 
 
 class Arithmetic(TensorBase):
@@ -244,8 +251,9 @@ class Arithmetic(TensorBase):
 
         An integer to a negative integer power fails when the plan runs.
         """
-        if type(exponent) is int and 0 <= exponent <= _MAX_MULTIPLIED:
-            return self._apply(_whole_power, exponent=exponent)
+        is_whole = isinstance(exponent, int) and type(exponent) is not bool
+        if is_whole and 0 <= (whole := cast(int, exponent)) <= _MAX_MULTIPLIED:
+            return self._apply(_whole_power, exponent=int(whole))
         return self._operate(_pow, exponent)
 
     def fmod(self, other: Operand) -> Self:

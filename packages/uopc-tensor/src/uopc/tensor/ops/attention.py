@@ -7,7 +7,14 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from uopc.ir import Shape, UOp
-from uopc.tensor.ops.alignment import broadcast_shape, float_dtype, stretched
+from uopc.ir.sizes import Size
+from uopc.tensor.ops.alignment import (
+    broadcast_shape,
+    broadcastable,
+    float_dtype,
+    same_shape,
+    stretched,
+)
 from uopc.tensor.ops.arguments import described, given, probability, real
 from uopc.tensor.ops.axes import moved, positions
 from uopc.tensor.ops.base import Operand, TensorBase
@@ -20,7 +27,7 @@ from uopc.tensor.ops.reductions import any_
 _NAME = "scaled_dot_product_attention"
 
 
-def _shared_heads(x: UOp, heads: int) -> UOp:
+def _shared_heads(x: UOp, heads: Size) -> UOp:
     """Keys or values with each head repeated for its group of query heads."""
     if not (own := x.shape[-3]) or heads % own:
         raise ValueError(f"{_NAME}: {heads} query heads do not share the {own} of {x.shape} evenly")
@@ -30,7 +37,7 @@ def _shared_heads(x: UOp, heads: int) -> UOp:
 def _operands(q: UOp, k: UOp, v: UOp, grouped: bool) -> tuple[UOp, UOp]:
     """The keys and the values, once they are known to suit the queries."""
     rank = min(len(x.shape) for x in (q, k, v))
-    if rank < 2 + grouped or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+    if rank < 2 + grouped or not same_shape(k.shape[-2:], (v.shape[-2], q.shape[-1])):
         wanted = "(..., L, E), (..., S, E) and (..., S, V)"
         raise ValueError(f"{_NAME}: needs {wanted}, got {q.shape}, {k.shape} and {v.shape}")
     if grouped:
@@ -48,7 +55,7 @@ def _masked(scores: UOp, mask: UOp, causal: bool) -> tuple[UOp, UOp]:
     """The masked scores, and which queries see a key. The others see key 0, to give no NaN."""
     if mask.dtype.is_int:
         raise TypeError(f"{_NAME}: the mask must be bool or float, got {described(mask)}")
-    stretched(_NAME, mask, scores.shape)
+    mask = broadcastable(_NAME, mask, scores.shape)
     mask = mask.expand(broadcast_shape(_NAME, mask.shape, scores.shape[-2:] if causal else (1, 1)))
     visible = mask.ne(-math.inf) if mask.dtype.is_float else mask
     sees = any_(visible & ~_future(mask.shape) if causal else visible, (len(mask.shape) - 1,))
@@ -79,7 +86,7 @@ def _attention(
         scores = _future(scores.shape).where(-math.inf, scores)
     weights = softmax(scores, (len(scores.shape) - 1,))
     result = matrix_product(_NAME, thinned(weights) if thinned else weights, v, dtype).cast(dtype)
-    return result if sees is None else sees.expand(result.shape).where(result, 0)
+    return result if sees is None else stretched(_NAME, sees, result.shape).where(result, 0)
 
 
 def _attention_with_dropout(key: UOp, p: UOp, *operands: UOp, **static: Any) -> UOp:

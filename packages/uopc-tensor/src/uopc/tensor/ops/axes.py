@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from uopc.ir import DType, Number, Ops, Shape, UOp, dtypes
+from uopc.ir import Dim, DType, Number, Ops, Shape, UOp, dtypes
+from uopc.ir.analysis import lies_within
+from uopc.ir.sizes import Size, capacity, lowest
 
 
-def position_dtype(size: int) -> DType:
-    """The narrowest integer type to count `size` places in."""
-    return dtypes.i32 if size <= dtypes.i32.max else dtypes.i64
+def position_dtype(*sizes: Size) -> DType:
+    """The narrowest integer type to count the places of any of these sizes in."""
+    return dtypes.i32 if max(map(capacity, sizes)) <= dtypes.i32.max else dtypes.i64
 
 
 def along(vector: UOp, axis: int, shape: Shape) -> UOp:
@@ -22,7 +24,7 @@ def positions(shape: Shape, axis: int) -> UOp:
     return along(UOp.arange(shape[axis], position_dtype(shape[axis])), axis, shape)
 
 
-def narrowed(x: UOp, axis: int, start: int, stop: int) -> UOp:
+def narrowed(x: UOp, axis: int, start: Size, stop: Size) -> UOp:
     """The elements from `start` up to `stop` along one axis."""
     return x.shrink([(start, stop) if k == axis else (0, n) for k, n in enumerate(x.shape)])
 
@@ -44,11 +46,22 @@ def from_rows(rows: UOp, axis: int, shape: Shape) -> UOp:
     return moved(rows, len(shape) - 1, axis) if shape else rows.reshape(())
 
 
-def padded(x: UOp, margins: Sequence[tuple[int, int]], fill: UOp | Number) -> UOp:
+def padded(x: UOp, margins: Sequence[tuple[Size, Size]], fill: UOp | Number) -> UOp:
     """`x` within margins of `fill`, a number or a value of the padded shape."""
-    if not any(map(any, margins)):
+    if all(before == after == 0 for before, after in margins):
         return x
     return UOp.const(True).expand(x.shape).pad(margins).where(x.pad(margins), fill)
+
+
+def outward(margins: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
+    """The margins with 0 in place of each negative one."""
+    return [(max(before, 0), max(after, 0)) for before, after in margins]
+
+
+def inward(shape: Shape, margins: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
+    """The spans of a shape that are left once the negative margins are taken off it."""
+    axes = zip(shape, margins, outward(margins), strict=True)
+    return [(low - before, n + after - high) for n, (before, after), (low, high) in axes]
 
 
 def reduced(x: UOp, op: Ops, axes: Sequence[int]) -> UOp:
@@ -65,23 +78,35 @@ def without(x: UOp, axes: Sequence[int]) -> UOp:
     return x.reshape([n for axis, n in enumerate(x.shape) if axis not in axes])
 
 
-def confined(index: UOp, size: int) -> UOp:
+def confined(index: UOp, size: Size) -> UOp:
     """`index` with bounds that prove it to lie within `size`, so that lowering adds no check."""
+    if isinstance(size, Dim):
+        return index if lies_within(index, size) else index.minimum(size - 1).maximum(0)
     if index.vmin < 0:
         index = index.maximum(0)
     return index.minimum(max(size - 1, 0)) if index.vmax >= size else index
 
 
-def checked_index(name: str, index: UOp, size: int, *, wraps: bool, what: str = "an index") -> UOp:
+def _is_between(index: UOp, low: Size, high: Size) -> UOp:
+    """Where low <= index < high, for a `low` that is at most 0."""
+    dtype = index.dtype
+    if isinstance(high, int) and isinstance(low, int):
+        valid = index >= max(low, dtype.min)
+        return valid & (index <= min(high - 1, dtype.max) if high else False)
+    if dtype is dtypes.u64:
+        return index < UOp.const(high).cast(dtype).expand(index.shape)
+    wide = index.cast(dtypes.i64)
+    return (wide >= low) & (wide < high)
+
+
+def checked_index(name: str, index: UOp, size: Size, *, wraps: bool, what: str = "an index") -> UOp:
     """An index into `size` places that fails the run if it is none. -1 is the last if it wraps."""
     if not index.dtype.is_int:
         raise TypeError(f"{name}: {what} must be an integer, got a tensor of {index.dtype}")
-    lowest = -size if wraps else 0
-    if index.vmin < lowest or index.vmax >= size:
-        valid = index >= max(lowest, index.dtype.min)
-        valid &= index <= min(size - 1, index.dtype.max) if size else False
-        message = f"{name}: {what} is out of range for an axis of size {size}"
-        index = index.check(valid, message, "index")
+    low = -size if wraps else 0
+    if index.vmin < capacity(low) or index.vmax >= lowest(size):
+        message = f"{name}: {what} is out of range for an axis of size"
+        index = index.check(_is_between(index, low, size), message, "index", size)
     # What the cast would change has failed the check, so the rest can be done in few bits.
     index = index.cast(position_dtype(size))
     if wraps and index.vmin < 0:

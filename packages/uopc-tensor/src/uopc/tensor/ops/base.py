@@ -28,7 +28,7 @@ from uopc.tensor.context.modes import GRADIENTS
 from uopc.tensor.devices.registry import device_name
 from uopc.tensor.lazy import arrays
 from uopc.tensor.lazy.handle import TRACE, Handle, Tracer, assign, local, mark_view, viewed
-from uopc.tensor.lazy.lengths import Length, raw
+from uopc.tensor.lazy.lengths import Length, raw, wrapped
 from uopc.tensor.lazy.operations import Function, apply
 from uopc.tensor.lazy.values import DERIVED, LEAF, Value, number_value
 from uopc.tensor.ops.promotion import number_dtype, promote
@@ -61,12 +61,15 @@ class TensorBase(Handle):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._value.kind.seen
+        if (trace := TRACE.get()) is None:
+            return self._value.kind.shape  # type: ignore[return-value]
+        return wrapped(trace.kind(self).shape)  # type: ignore[no-any-return]
 
     @property
     def _sizes(self) -> Shape:
         """The shape as the functions of UOps see it: a run-time length is a Dim."""
-        return self._value.kind.shape
+        trace = TRACE.get()
+        return (self._value.kind if trace is None else trace.kind(self)).shape
 
     @property
     def dtype(self) -> DType:
@@ -138,8 +141,8 @@ class TensorBase(Handle):
         Gradients flow through to `value`, unless this tensor is a leaf that requires one.
         """
         target, source = local(self), local(value)._value
-        if source.kind is not target._value.kind:
-            raise ValueError(f"assign: a tensor of {self._value.kind} cannot become {source.kind}")
+        if source.kind is not (own := target._value.kind):
+            raise ValueError(f"assign: a tensor of {own} cannot become {source.kind}")
         if source.role and target._value.role != LEAF:
             target._value = source.alias(DERIVED)
         else:

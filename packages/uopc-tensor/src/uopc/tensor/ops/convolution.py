@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Final, Self
 
 from uopc.ir import Ops, UOp, WindowArg
+from uopc.ir.sizes import Size, hint
 from uopc.tensor.ops.alignment import common_dtype, total_dtype
 from uopc.tensor.ops.arguments import Sizes, given, one_of, per_axis
-from uopc.tensor.ops.axes import along, moved
+from uopc.tensor.ops.axes import along, inward, moved, outward
 from uopc.tensor.ops.base import Operand, TensorBase
 from uopc.tensor.ops.products import contracted
 
@@ -77,11 +78,11 @@ def _turned(w: UOp, groups: int) -> UOp:
     return moved(flipped, 2, 1).reshape((groups * inputs, outputs // groups, *taps))
 
 
-def _resized(images: UOp, margins: Sequence[tuple[int, int]]) -> UOp:
+def _resized(images: UOp, margins: Sequence[tuple[Size, Size]]) -> UOp:
     """The images with margins of zeros. A negative one crops."""
     pairs = [(0, 0), (0, 0), *margins]
-    images = images.pad([(max(before, 0), max(after, 0)) for before, after in pairs])
-    return images.shrink([(max(-a, 0), n + min(b, 0)) for (a, b), n in zip(pairs, images.shape)])
+    images = images.pad(outward(pairs))
+    return images.shrink(inward(images.shape, pairs))
 
 
 def _convolve(
@@ -106,8 +107,8 @@ def _convolve(
         )
     filters = w.cast(common_dtype(name, x, w, *bias))
     total = _gathered(padded, filters, stride, dilation, groups)
-    fills_tiles = inputs >= _MIN_TURNED_INPUTS or groups > 1
-    if total.dtype.is_float and max(stride) == 1 and fills_tiles and all(images.shape):
+    fills_tiles = hint(inputs) >= _MIN_TURNED_INPUTS or groups > 1
+    if total.dtype.is_float and max(stride) == 1 and fills_tiles and 0 not in images.shape:
         # The same function in its other form, whose gradient is a plain convolution again.
         full = _spread(images, _turned(filters, groups), stride, dilation, groups)
         carrier = _resized(full, [(a - n, b - n) for (a, b), n in zip(margins, reach, strict=True)])

@@ -6,7 +6,9 @@ import math
 import numbers
 from typing import Any, Self
 
-from uopc.ir import DType, Number, Shape, UOp, dtypes
+from uopc.ir import DType, Number, Ops, Shape, UOp, dtypes
+from uopc.ir.sizes import Size, capacity
+from uopc.tensor.lazy.lengths import as_float
 from uopc.tensor.ops.arguments import Sizes, element_type, fitted, integer, new_shape
 from uopc.tensor.ops.axes import position_dtype, positions
 from uopc.tensor.ops.base import Scalar, TensorBase
@@ -18,7 +20,7 @@ def _number(name: str, value: Any) -> Number:
         value = value.item()
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
-    return value if isinstance(value, int) else float(value)
+    return value if isinstance(value, int) else as_float(value)
 
 
 def _default_dtype(*values: Number) -> DType:
@@ -30,14 +32,15 @@ def _default_dtype(*values: Number) -> DType:
 def _element(name: str, value: Number, dtype: DType) -> Scalar:
     if dtype.is_float:
         fitted(value, dtype)  # It raises beyond the range of f32.
-        return Scalar(float(value), dtype)
-    if not dtype.min <= value <= dtype.max or value != int(value):
+        return Scalar(as_float(value), dtype)
+    whole = isinstance(value, int)
+    if not dtype.min <= value <= dtype.max or not (whole or value == int(value)):
         raise ValueError(f"{name}: {value} does not fit {dtype}; give another dtype")
-    return Scalar(int(value) if dtype.is_int else bool(value), dtype)
+    return Scalar(value if whole else int(value), dtype)
 
 
 def _wrapped(value: int) -> int:
-    return (value + 2**63) % 2**64 - 2**63
+    return value if -(2**63) <= value < 2**63 else (value + 2**63) % 2**64 - 2**63
 
 
 def _full(value: UOp, shape: Shape) -> UOp:
@@ -48,22 +51,35 @@ def _constant(value: int, shape: Shape, dtype: DType) -> UOp:
     return UOp.const(value, dtype).expand(shape)
 
 
-def _count_up(size: int, dtype: DType) -> UOp:
-    return UOp.arange(size, dtype if dtype.is_int else position_dtype(size)).cast(dtype)
+def _listed(*numbers: UOp, shape: Shape) -> UOp:
+    parts = [number.reshape((1,)) for number in numbers]
+    return (UOp(Ops.CAT, parts, 0) if len(parts) > 1 else parts[0]).reshape(shape)
 
 
-def _progression(start: UOp, step: UOp, size: int, dtype: DType) -> UOp:
+def _count_up(size: Size, dtype: DType) -> UOp:
+    holds_all = dtype.is_int and capacity(size) - 1 <= dtype.max
+    return UOp.arange(size, dtype if holds_all else position_dtype(size)).cast(dtype)
+
+
+def _progression(start: UOp, step: UOp, size: Size, dtype: DType) -> UOp:
     return (_count_up(size, start.dtype) * step.expand((size,)) + start.expand((size,))).cast(dtype)
 
 
-def _linspace(start: UOp, stop: UOp, size: int, dtype: DType) -> UOp:
-    points = _progression(start, (stop - start) / max(size - 1, 1), size, dtype)
-    is_last = positions((size,), 0).eq(max(size - 1, 1))
+def _gaps(size: Size, dtype: DType) -> UOp:
+    """How many gaps lie between `size` points, but at least one."""
+    if isinstance(size, int):
+        return UOp.const(max(size - 1, 1), dtype)
+    return UOp.const(size - 1, dtype).maximum(1)
+
+
+def _linspace(start: UOp, stop: UOp, size: Size, dtype: DType) -> UOp:
+    points = _progression(start, (stop - start) / _gaps(size, start.dtype), size, dtype)
+    is_last = positions((size,), 0).eq(_gaps(size, position_dtype(size)).expand((size,)))
     return is_last.where(stop.cast(dtype).expand((size,)), points)
 
 
 def _eye(shape: Shape, dtype: DType) -> UOp:
-    rows, columns = (positions(shape, axis).cast(position_dtype(max(shape))) for axis in (0, 1))
+    rows, columns = (positions(shape, axis).cast(position_dtype(*shape)) for axis in (0, 1))
     return rows.eq(columns).cast(dtype)
 
 
@@ -71,6 +87,20 @@ class Creation(TensorBase):
     """Constants and ranges. A shape may be spread out or given as one tuple."""
 
     __slots__ = ()
+
+    @classmethod
+    def _of_numbers(cls, data: Any, dtype: DType | None, device: str | None) -> Self:
+        """`Tensor(data)` for a number or nested lists, where lengths are to stay lazy."""
+        shape: Shape = ()
+        flat = [data]
+        while flat and all(isinstance(part, list | tuple) for part in flat):
+            if len({len(part) for part in flat}) > 1:
+                raise ValueError("Tensor: the nested lists have unequal lengths")
+            shape, flat = (*shape, len(flat[0])), [x for part in flat for x in part]
+        values = [_number("Tensor", value) for value in flat]
+        dtype = element_type("Tensor", dtype or _default_dtype(*values))
+        elements = [_element("Tensor", value, dtype) for value in values]
+        return cls._create(_listed, *elements, device=device, shape=shape)
 
     @classmethod
     def full(
@@ -135,11 +165,12 @@ class Creation(TensorBase):
         limits = (0, start, step) if stop is None else (start, stop, step)
         start, stop, step = (_number("arange", value) for value in limits)
         dtype = element_type("arange", dtype or _default_dtype(0, start, stop, step))
-        if not step or not all(map(math.isfinite, (start, stop, step))):
+        if not step or not all(-math.inf < value < math.inf for value in (start, stop, step)):
             raise ValueError(f"arange: cannot go from {start} to {stop} in steps of {step}")
         whole = _default_dtype(0, start, stop, step) is dtypes.i64
-        size = max(int(-((start - stop) // step)) if whole else math.ceil((stop - start) / step), 0)
-        for value in (start, start + step, start + (size - 1) * step)[:size]:
+        size = max(-((start - stop) // step) if whole else math.ceil((stop - start) / step), 0)
+        extremes = (start, start + step, start + (size - 1) * step)
+        for value in extremes[:size] if type(size) is int else extremes:
             _element("arange", value, dtype)
         if counts:
             return cls._create(
@@ -147,9 +178,9 @@ class Creation(TensorBase):
             )
         # Each element fits its dtype, so integer terms may wrap around on the way to it.
         terms = [
-            Scalar(_wrapped(int(value)) if dtype.is_int else value, dtypes.i64)
+            Scalar(_wrapped(+value) if dtype.is_int else value, dtypes.i64)
             if whole
-            else Scalar(float(value), dtypes.f64)
+            else Scalar(as_float(value), dtypes.f64)
             for value in (start, step)
         ]
         return cls._create(
@@ -168,7 +199,7 @@ class Creation(TensorBase):
         device: str | None = None,
     ) -> Self:
         """`steps` evenly spaced numbers from `start` to `stop`, both included."""
-        ends = [Scalar(float(_number("linspace", end)), dtypes.f64) for end in (start, stop)]
+        ends = [Scalar(as_float(_number("linspace", end)), dtypes.f64) for end in (start, stop)]
         (size,) = new_shape("linspace", (integer("linspace", steps),))
         dtype = element_type("linspace", dtype)
         return cls._create(

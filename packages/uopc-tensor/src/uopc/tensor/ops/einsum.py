@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import Final, NamedTuple, Self
 
 from uopc.ir import DType, Ops, UOp
-from uopc.tensor.ops.alignment import common_dtype, total_dtype, wide_dtype
+from uopc.ir.sizes import Size, equal, hint
+from uopc.tensor.ops.alignment import common_dtype, joint_size, total_dtype, wide_dtype
 from uopc.tensor.ops.base import TensorBase
 from uopc.tensor.ops.pieces import diagonal
 from uopc.tensor.ops.products import contracted
@@ -58,14 +59,14 @@ def _parsed(equation: str, operands: Sequence[UOp]) -> tuple[list[_Term], list[s
     return terms, wanted
 
 
-def _sizes(terms: Sequence[_Term]) -> dict[str, int]:
-    sizes: dict[str, int] = {}
+def _sizes(terms: Sequence[_Term]) -> dict[str, Size]:
+    sizes: dict[str, Size] = {}
     for value, labels in terms:
         for label, size in zip(labels, value.shape, strict=True):
-            known = sizes.get(label, 1)
-            if 1 != size != known != 1 or size != value.shape[labels.index(label)]:
+            joint = joint_size(sizes.get(label, 1), size)
+            if joint is None or not equal(size, value.shape[labels.index(label)]):
                 raise ValueError(f"the sizes of {label if label.isalpha() else '...'} differ")
-            sizes[label] = size if known == 1 else known
+            sizes[label] = joint
     return sizes
 
 
@@ -101,7 +102,7 @@ def _einsum(*operands: UOp, equation: str) -> UOp:
     terms = [_alone(term, needed(k), dtype) for k, term in enumerate(terms)]
     while len(terms) > 1:
         pairs = itertools.combinations(range(len(terms)), 2)
-        pair = min(pairs, key=lambda pair: math.prod(sizes[label] for label in labels_of(pair)))
+        pair = min(pairs, key=lambda pair: math.prod(hint(sizes[x]) for x in labels_of(pair)))
         labels, later = labels_of(pair), needed(*pair)
         kept = [x for x in dict.fromkeys(wanted + labels) if x in later and x in labels]
         summed = [label for label in labels if label not in later]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Self
 
 from uopc.ir import DType, Ops, UOp, dtypes
+from uopc.ir.sizes import Size
 from uopc.tensor.ops.alignment import wide_dtype
 from uopc.tensor.ops.arguments import (
     axis_in,
@@ -14,7 +15,7 @@ from uopc.tensor.ops.arguments import (
     integer,
     optional_integer,
 )
-from uopc.tensor.ops.axes import checked_index, coordinates, moved, positions
+from uopc.tensor.ops.axes import checked_index, confined, coordinates, moved, positions
 from uopc.tensor.ops.base import Operand, TensorBase
 from uopc.tensor.ops.selection import written
 
@@ -26,7 +27,8 @@ def _coordinates(name: str, x: UOp, index: UOp, axis: int) -> list[UOp]:
         raise ValueError(
             f"{name}: the index {index.shape} does not suit {x.shape} along axis {axis}"
         )
-    return coordinates(checked_index(name, index, x.shape[axis], wraps=False), axis)
+    places = coordinates(checked_index(name, index, x.shape[axis], wraps=False), axis)
+    return list(map(confined, places, x.shape))
 
 
 def _gather(x: UOp, index: UOp, axis: int) -> UOp:
@@ -64,12 +66,13 @@ def _embedding(index: UOp, table: UOp, padding_idx: int | None) -> UOp:
     if padding_idx is not None:
         if not -table.shape[0] <= padding_idx < table.shape[0]:
             raise IndexError(f"embedding: padding_idx {padding_idx} is no row of {table.shape}")
-        is_padding = index.eq(padding_idx % table.shape[0]).reshape((*index.shape, 1))
+        row = padding_idx + table.shape[0] if padding_idx < 0 else padding_idx
+        is_padding = index.eq(row).reshape((*index.shape, 1))
         rows = is_padding.expand(rows.shape).where(UOp(Ops.DETACH, (rows,)), rows)
     return rows.cast(table.dtype)
 
 
-def marked(name: str, labels: UOp, classes: int) -> UOp:
+def marked(name: str, labels: UOp, classes: Size) -> UOp:
     """For each label, a new last axis that is true at the label alone."""
     shape = (*labels.shape, classes)
     place = positions(shape, len(labels.shape))
@@ -77,7 +80,7 @@ def marked(name: str, labels: UOp, classes: int) -> UOp:
     return labels.reshape((*labels.shape, 1)).expand(shape).eq(place)
 
 
-def _one_hot(labels: UOp, classes: int, dtype: DType) -> UOp:
+def _one_hot(labels: UOp, classes: Size, dtype: DType) -> UOp:
     if classes < 1:
         raise ValueError(f"one_hot: needs at least one class, got {classes}")
     return marked("one_hot", labels, classes).cast(dtype)

@@ -7,8 +7,11 @@ import operator
 from collections.abc import Iterator
 from typing import Any, Final, Self
 
-from uopc.ir import Ops, UOp, dtypes
+from uopc.ir import Ops, Shape, UOp, dtypes
+from uopc.ir.sizes import Size, guess
 from uopc.tensor.context.modes import GRADIENTS
+from uopc.tensor.lazy.lengths import Length, raw, wrapped
+from uopc.tensor.ops.alignment import stretched
 from uopc.tensor.ops.arguments import fitted
 from uopc.tensor.ops.axes import confined, narrowed, position_dtype
 from uopc.tensor.ops.base import Operand, Scalar, TensorBase
@@ -41,7 +44,7 @@ def _nonzero(x: UOp, count: int) -> UOp:
 def _fill_masked(x: UOp, value: UOp, mask: UOp) -> UOp:
     fill = written("index assignment", value, x, x.shape)
     mask = mask.reshape(mask.shape + (1,) * len(x.shape[len(mask.shape) :]))
-    return mask.expand(x.shape).where(fill, x)
+    return stretched("index assignment", mask, x.shape).where(fill, x)
 
 
 def _is_mask(item: object) -> bool:
@@ -107,7 +110,7 @@ class Indexing(Pieces):
         return items if ellipses else [*items, Ellipsis]
 
     def _parsed(self, items: list[Any]) -> tuple[Key, list[Operand]]:
-        shape = self.shape
+        shape = self._sizes
         used = sum([item.ndim if _is_mask(item) else item is not None for item in items]) - 1
         if used > len(shape):
             raise IndexError(f"index: {used} indices are too many for the shape {shape}")
@@ -132,7 +135,7 @@ class Indexing(Pieces):
                     picks[position] = len(entries)
                 span, start = _span(item, axis, shape)
                 if self._moves(span, start, shape[axis]):
-                    operands.append(Scalar(span.low or 0, position_dtype(shape[axis])))
+                    operands.append(Scalar(wrapped(span.low), position_dtype(shape[axis])))
                     span = span._replace(low=None)
                 entries.append(span)
                 axis += 1
@@ -147,30 +150,52 @@ class Indexing(Pieces):
         indices: Self = mask.nonzero()
         return indices.unbind(1)
 
-    def _moves(self, span: Span, start: int | None, length: int) -> bool:
+    def _moves(self, span: Span, start: Size | None, length: Size) -> bool:
         """Whether to take the offset at run time. Where a gradient is wanted, a view is faster."""
-        if start is None or start < 0 or not 0 < span.width * _MAX_FIXED_SLICES < length:
+        if start is None or start < 0:
             return False
-        return not (GRADIENTS.get() and self.requires_grad)
+        taken, room = span.taken, length - span.width * _MAX_FIXED_SLICES
+        if type(room) is not int or type(taken) is not int:
+            taken, room = guess(taken), guess(room)  # Either way is right at every length.
+        return taken > 0 and room > 0 and not (GRADIENTS.get() and self.requires_grad)
 
 
-def _span(item: Any, axis: int, shape: tuple[int, ...]) -> tuple[Span, int | None]:
+def _index(value: Any) -> Size:
+    return raw(value) if type(value) is Length else operator.index(value)  # type: ignore[no-any-return]
+
+
+def _edge(at: Size, length: Size, after: bool) -> Size:
+    """The edge before or after the place that a slice's bound names, kept within the axis."""
+    return max(at + length + after, 0) if at < 0 else min(at + after, length)
+
+
+def _sliced(start: Size | None, stop: Size | None, step: int, length: Size) -> Span:
+    if not step:
+        raise ValueError("index: slice step cannot be zero")
+    lower, upper = (start, stop) if step > 0 else (stop, start)
+    low = 0 if lower is None else _edge(lower, length, step < 0)
+    high = length if upper is None else _edge(upper, length, step < 0)
+    span = Span(low, -(-max(high - low, 0) // abs(step)), step)
+    return span if step > 0 else span._replace(low=high - span.width)
+
+
+def _span(item: Any, axis: int, shape: Shape) -> tuple[Span, Size | None]:
     """The places that a slice or an integer selects, and the start as it was written."""
+    length = shape[axis]
     try:
         if isinstance(item, slice):
-            start = None if item.start is None else operator.index(item.start)
-            places = range(*slice(start, item.stop, item.step).indices(shape[axis]))
-            if len(places) < 2:
-                return Span(places[0] if places else 0, len(places)), start
-            return Span(min(places[0], places[-1]), len(places), places.step), start
+            start = None if item.start is None else _index(item.start)
+            stop = None if item.stop is None else _index(item.stop)
+            step = 1 if item.step is None else operator.index(item.step)
+            if start is None and stop is None and step == 1:
+                return Span(0, length), None
+            return _sliced(start, stop, step, length), start
         if isinstance(item, bool):
             raise TypeError
-        at = operator.index(item)
+        at = _index(item)
     except TypeError:
         wanted = "integers, slices of them, None, ... and integer or bool arrays"
         raise TypeError(f"index: takes {wanted}, got {item!r}") from None
-    except ValueError as error:
-        raise ValueError(f"index: {error}") from None
-    if not -shape[axis] <= at < shape[axis]:
+    if not -length <= at < length:
         raise IndexError(f"index: {at} is out of range for axis {axis} of the shape {shape}")
-    return Span(at % shape[axis], 1, dropped=True), at
+    return Span(at + length if at < 0 else at, 1, dropped=True), at

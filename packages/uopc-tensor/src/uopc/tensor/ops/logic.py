@@ -70,8 +70,8 @@ def _isfinite(x: UOp) -> UOp:
 
 def _where(condition: UOp, yes: UOp, no: UOp) -> UOp:
     shape = broadcast_shape("where", condition.shape, yes.shape, no.shape)
-    yes, no = (x.expand(shape) for x in aligned("where", yes, no))
-    return condition.expand(shape).where(yes, no)
+    yes, no = (stretched("where", x, shape) for x in aligned("where", yes, no))
+    return stretched("where", condition, shape).where(yes, no)
 
 
 def _truth(x: UOp) -> UOp:
@@ -85,7 +85,7 @@ def _masked_fill(x: UOp, mask: UOp, value: UOp) -> UOp:
         raise TypeError(f"masked_fill: cannot put a float into {described(x)}; cast it first")
     shape = broadcast_shape("masked_fill", x.shape, mask.shape)
     fill = stretched("masked_fill", stored_as("masked_fill", value, x.dtype), shape)
-    return mask.expand(shape).where(fill, x.expand(shape))
+    return stretched("masked_fill", mask, shape).where(fill, stretched("masked_fill", x, shape))
 
 
 def _is_data(other: object) -> bool:

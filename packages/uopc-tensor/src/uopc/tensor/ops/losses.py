@@ -9,8 +9,16 @@ import math
 from typing import Any, Final, Self
 
 from uopc.ir import DType, Ops, UOp
+from uopc.ir.sizes import Size
 from uopc.tensor.ops.activations import softplus
-from uopc.tensor.ops.alignment import float_dtype, stretched, wide_dtype, working
+from uopc.tensor.ops.alignment import (
+    float_dtype,
+    respelled,
+    same_shape,
+    stretched,
+    wide_dtype,
+    working,
+)
 from uopc.tensor.ops.arguments import (
     axis_in,
     axis_or_dim,
@@ -56,9 +64,11 @@ def _class_rows(name: str, x: UOp, labels: UOp, axis: int | None) -> UOp:
     rank = len(x.shape)
     axes = [axis_in(name, axis, x.shape)] if axis is not None else {min(1, rank - 1), rank - 1}
     if labels.dtype.is_float:
-        fitting = [k for k in axes if rank and labels.shape == x.shape]
+        fitting = [k for k in axes if rank and same_shape(labels.shape, x.shape)]
     else:
-        fitting = [k for k in axes if rank and labels.shape == x.shape[:k] + x.shape[k + 1 :]]
+        fitting = [
+            k for k in axes if rank and same_shape(labels.shape, x.shape[:k] + x.shape[k + 1 :])
+        ]
     if not fitting:
         wanted = "integer labels need its shape less the class axis, and probabilities all of it"
         raise ValueError(f"{name}: {x.shape} does not suit {labels.dtype} {labels.shape}; {wanted}")
@@ -73,7 +83,7 @@ def _class_weights(name: str, rows: UOp, weights: tuple[UOp, ...]) -> UOp | None
     return weights[0].cast(rows.dtype).expand(rows.shape) if weights else None
 
 
-def _targets(name: str, labels: UOp, classes: int, ignored: int | None) -> tuple[UOp, UOp]:
+def _targets(name: str, labels: UOp, classes: Size, ignored: int | None) -> tuple[UOp, UOp]:
     """Which samples count, and the class of each as a mask."""
     kept = UOp.const(True).expand(labels.shape)
     dtype = labels.dtype
@@ -96,6 +106,7 @@ def _labelled_loss(
     """The loss of `cross_entropy` or `nll_loss`. `extras` may be a smoothing, then a weight."""
     rows = _class_rows(name, x, labels, axis)
     last, classes = len(rows.shape) - 1, rows.shape[-1]
+    labels = respelled(labels, rows.shape[:-1])
     weights = _class_weights(name, rows, extras[smooths:])
     kept, hit = _targets(name, labels, classes, ignored)
     offset = UOp.const(0, rows.dtype).expand(labels.shape)
@@ -118,7 +129,7 @@ def _soft_cross_entropy(
     x: UOp, targets: UOp, *extras: UOp, smooths: bool, axis: int | None, reduction: str
 ) -> UOp:
     rows, wanted = (_class_rows("cross_entropy", each, targets, axis) for each in (x, targets))
-    wanted = wanted.cast(rows.dtype)
+    wanted = respelled(wanted, rows.shape).cast(rows.dtype)
     if smooths:
         smoothing = extras[0].cast(rows.dtype).expand(rows.shape)
         wanted = wanted * (1 - smoothing) + smoothing / rows.shape[-1]
@@ -139,10 +150,11 @@ def _cross_entropy(x: UOp, labels: UOp, *extras: UOp, ignored: int | None, **sta
 def _paired(name: str, x: UOp, target: UOp) -> tuple[UOp, UOp, DType]:
     """Both in the dtype to compute in, and that of the loss."""
     # Broadcasting (n, 1) against (n,) would give a plausible loss over n × n pairs.
-    if target.shape not in (x.shape, ()):
+    if target.shape and not same_shape(target.shape, x.shape):
         raise ValueError(f"{name}: the prediction {x.shape} and the target {target.shape} differ")
     dtype = float_dtype(x, target)
-    return x.cast(wide_dtype(dtype)), target.cast(wide_dtype(dtype)).expand(x.shape), dtype
+    wide = wide_dtype(dtype)
+    return x.cast(wide), stretched(name, target.cast(wide), x.shape), dtype
 
 
 def _mse_loss(x: UOp, target: UOp, reduction: str) -> UOp:

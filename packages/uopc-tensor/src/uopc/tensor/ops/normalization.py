@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Self
 
-from uopc.ir import Ops, UOp
+from uopc.ir import Ops, Shape, UOp
 from uopc.tensor.ops.alignment import float_dtype, wide_dtype, working
 from uopc.tensor.ops.arguments import Sizes, axes_in, axis_or_dim, integer, integers, real
 from uopc.tensor.ops.axes import along, reduced
@@ -60,7 +60,7 @@ def _affine(x: UOp, terms: list[UOp], ops: tuple[Ops, ...]) -> UOp:
 
 
 def _trailing_norm(
-    x: UOp, eps: UOp, *terms: UOp, ops: tuple[Ops, ...], shape: tuple[int, ...] | None, name: str
+    x: UOp, eps: UOp, *terms: UOp, ops: tuple[Ops, ...], shape: Shape | None, name: str
 ) -> UOp:
     shape = x.shape[-1:] if shape is None else shape
     for wanted in (shape, *[term.shape for term in terms]):

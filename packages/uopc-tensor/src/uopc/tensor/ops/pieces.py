@@ -7,8 +7,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias
 
-from uopc.ir import Ops, UOp
-from uopc.tensor.ops.alignment import common_dtype, stored_as
+from uopc.ir import Ops, Shape, UOp
+from uopc.ir.sizes import Size, capacity, equal, guess
+from uopc.tensor.lazy.lengths import wrapped
+from uopc.tensor.ops.alignment import common_dtype, respelled, same_shape, stored_as
 from uopc.tensor.ops.arguments import (
     Sizes,
     axis_in,
@@ -21,14 +23,23 @@ from uopc.tensor.ops.arguments import (
     one_of,
     optional_integer,
 )
-from uopc.tensor.ops.axes import confined, moved, narrowed, padded, position_dtype, positions
+from uopc.tensor.ops.axes import (
+    confined,
+    inward,
+    moved,
+    narrowed,
+    outward,
+    padded,
+    position_dtype,
+    positions,
+)
 from uopc.tensor.ops.base import Operand, TensorBase
 
 Pairs: TypeAlias = Sequence[Sequence[int] | None]
-_Pairs: TypeAlias = tuple[tuple[int, ...] | None, ...]
+_Pairs: TypeAlias = tuple[Shape | None, ...]
 
 
-def _pairs(name: str, pairs: Any, shape: tuple[int, ...]) -> _Pairs:
+def _pairs(name: str, pairs: Any, shape: Shape) -> _Pairs:
     if isinstance(pairs, tuple | list) and len(pairs) == len(shape):
         found = tuple([None if pair is None else integers(name, pair) for pair in pairs])
         if all(pair is None or len(pair) == 2 for pair in found):
@@ -45,30 +56,31 @@ def _shrink(x: UOp, spans: _Pairs) -> UOp:
     return x.shrink(whole)
 
 
-def _cropped(x: UOp, margins: _Pairs) -> tuple[UOp, list[tuple[int, int]]]:
+def _cropped(x: UOp, margins: _Pairs) -> tuple[UOp, list[tuple[Size, Size]]]:
     """`x` less its negative margins, and the positive ones."""
-    pairs = [pair or (0, 0) for pair in margins]
-    spans = [(max(-before, 0), n + min(after, 0)) for (before, after), n in zip(pairs, x.shape)]
+    pairs = [(pair[0], pair[1]) if pair else (0, 0) for pair in margins]
+    spans = inward(x.shape, pairs)
     if any(start > stop for start, stop in spans):
         raise ValueError(f"pad: {margins} removes more than the shape {x.shape} holds")
-    return x.shrink(spans), [(max(before, 0), max(after, 0)) for before, after in pairs]
+    return x.shrink(spans), outward(pairs)
 
 
 def _pad(x: UOp, *fill: UOp, margins: _Pairs) -> UOp:
-    x, outward = _cropped(x, margins)
+    x, added = _cropped(x, margins)
     if not fill:
-        return x.pad(outward)
+        return x.pad(added)
     if fill[0].shape or (fill[0].dtype.is_float and not x.dtype.is_float):
         raise TypeError(f"pad: cannot fill {described(x)} with {described(fill[0])}")
-    return padded(x, outward, stored_as("pad", fill[0], x.dtype).expand(x.pad(outward).shape))
+    return padded(x, added, stored_as("pad", fill[0], x.dtype).expand(x.pad(added).shape))
 
 
 def _pad_from_edges(x: UOp, margins: _Pairs, mode: str) -> UOp:
-    x, outward = _cropped(x, margins)
-    for axis, ((before, after), n) in enumerate(zip(outward, x.shape)):
-        if not before + after:
+    x, added = _cropped(x, margins)
+    for axis, ((before, after), n) in enumerate(zip(added, x.shape)):
+        if before == after == 0:
             continue
-        if not n or max(before, after) > {"reflect": n - 1, "circular": n}.get(mode, math.inf):
+        widest = n - 1 if mode == "reflect" else n
+        if not n or (mode != "replicate" and (before > widest or after > widest)):
             raise ValueError(f"pad: the shape {x.shape} is too small to {mode}-pad by {margins}")
         total = before + n + after
         at = UOp.arange(total, position_dtype(2 * total)) - before
@@ -80,11 +92,11 @@ def _pad_from_edges(x: UOp, margins: _Pairs, mode: str) -> UOp:
     return x
 
 
-def _piece(x: UOp, axis: int, start: int, stop: int) -> UOp:
+def _piece(x: UOp, axis: int, start: Size, stop: Size) -> UOp:
     return narrowed(x, axis, start, stop)
 
 
-def _layer(x: UOp, axis: int, at: int) -> UOp:
+def _layer(x: UOp, axis: int, at: Size) -> UOp:
     return narrowed(x, axis, at, at + 1).reshape(x.shape[:axis] + x.shape[axis + 1 :])
 
 
@@ -98,23 +110,24 @@ def _cat(*parts: UOp, axis: int) -> UOp:
         raise ValueError("cat: a scalar has no axis to join along; use stack")
     first = parts[0].shape
     axis = axis_in("cat", axis, first)
-    for x in parts:
-        others = x.shape[:axis] + x.shape[axis + 1 :]
-        if len(x.shape) != len(first) or others != first[:axis] + first[axis + 1 :]:
+    shapes = [first[:axis] + x.shape[axis : axis + 1] + first[axis + 1 :] for x in parts]
+    for x, shape in zip(parts, shapes, strict=True):
+        if len(x.shape) != len(first) or not same_shape(x.shape, shape):
             raise ValueError(f"cat: {first} and {x.shape} may differ only along axis {axis}")
-    return _joined("cat", parts, axis)
+    return _joined("cat", list(map(respelled, parts, shapes)), axis)
 
 
 def _stack(*parts: UOp, axis: int) -> UOp:
     first = parts[0].shape
     axis = axis_in("stack", axis, first, new=1)
     for x in parts:
-        if x.shape != first:
+        if not same_shape(x.shape, first):
             raise ValueError(f"stack: the shapes {first} and {x.shape} differ")
-    return _joined("stack", [x.reshape((*first[:axis], 1, *first[axis:])) for x in parts], axis)
+    layer = (*first[:axis], 1, *first[axis:])
+    return _joined("stack", [respelled(x, first).reshape(layer) for x in parts], axis)
 
 
-def _repeat(x: UOp, counts: tuple[int, ...]) -> UOp:
+def _repeat(x: UOp, counts: Shape) -> UOp:
     if len(counts) < len(x.shape):
         raise ValueError(f"repeat: needs a count for each axis of {x.shape}, got {counts}")
     pairs = list(zip(counts, (1,) * (len(counts) - len(x.shape)) + x.shape, strict=True))
@@ -123,7 +136,7 @@ def _repeat(x: UOp, counts: tuple[int, ...]) -> UOp:
     return copies.reshape([count * n for count, n in pairs])
 
 
-def repeat_interleave(x: UOp, count: int, axis: int | None) -> UOp:
+def repeat_interleave(x: UOp, count: Size, axis: int | None) -> UOp:
     """Each element `count` times in a row along `axis`, or if that is None after flattening."""
     if count < 0:
         raise ValueError(f"repeat_interleave: the count cannot be negative, got {count}")
@@ -135,42 +148,53 @@ def repeat_interleave(x: UOp, count: int, axis: int | None) -> UOp:
     return copies.reshape((*before, n * count, *after))
 
 
-def _roll(x: UOp, shifts: tuple[int, ...], axes: tuple[int, ...] | None) -> UOp:
+def _roll(x: UOp, shifts: tuple[Size, ...], axes: tuple[int, ...] | None) -> UOp:
     if axes is None:
         return _roll(x.reshape((math.prod(x.shape),)), shifts, (0,)).reshape(x.shape)
     if len(shifts) != len(axes):
         raise ValueError(f"roll: needs one shift for each axis, got {shifts} for {axes}")
     for shift, axis in zip(shifts, axes, strict=True):
         axis = axis_in("roll", axis, x.shape)
-        if x.shape and (n := x.shape[axis]) and (cut := -shift % n):
+        n = x.shape[axis] if x.shape else 1
+        cut = -shift if guess(shift) < 0 else n - shift
+        if not 0 <= cut <= n:
+            cut = cut % n if n else 0
+        if cut not in (0, n):
             x = UOp(Ops.CAT, (narrowed(x, axis, cut, n), narrowed(x, axis, 0, cut)), axis)
     return x
 
 
-def _triangle(x: UOp, diagonal: int, name: str) -> UOp:
+def _triangle(x: UOp, diagonal: Size, name: str) -> UOp:
     if len(x.shape) < 2:
         raise ValueError(f"{name}: needs a matrix, got the shape {x.shape}")
     matrix = x.shape[-2:]
-    dtype = position_dtype(sum(matrix))
+    rows, columns = map(capacity, matrix)
+    if isinstance(diagonal, int):
+        diagonal, dtype = min(max(diagonal, -rows), columns), position_dtype(rows + columns)
+    else:
+        dtype = position_dtype(rows + diagonal, columns, -diagonal)
     row, column = (positions(matrix, axis).cast(dtype) for axis in (0, 1))
-    line = row + min(max(diagonal, -matrix[0]), matrix[1])
+    line = row + diagonal
     return (line < column if name == "tril" else column < line).expand(x.shape).where(0, x)
 
 
-def _diagonal(x: UOp, offset: int, a: int, b: int) -> UOp:
+def _diagonal(x: UOp, offset: Size, a: int, b: int) -> UOp:
     a, b = axis_in("diagonal", a, x.shape), axis_in("diagonal", b, x.shape)
     if a == b:
         raise ValueError(f"diagonal: needs two different axes of the shape {x.shape}")
     return diagonal(x, a, b, offset)
 
 
-def diagonal(x: UOp, a: int, b: int, offset: int = 0) -> UOp:
+def diagonal(x: UOp, a: int, b: int, offset: Size = 0) -> UOp:
     """The elements whose index along `b` is that along `a` plus `offset`, as a new last axis."""
-    top, left = max(-offset, 0), max(offset, 0)
+    left = max(offset, 0)
+    top = left - offset
     count = max(min(x.shape[a] - top, x.shape[b] - left), 0)
-    at = UOp.arange(count, position_dtype(max(x.shape)))
+    at = UOp.arange(count, position_dtype(*x.shape))
     others = [axis for axis in range(len(x.shape)) if axis not in (a, b)]
-    indices = (at + top, at + left) if count else (at, at)
+    indices = (
+        (at, at) if count == 0 else map(confined, (at + top, at + left), (x.shape[a], x.shape[b]))
+    )
     return moved(x.permute([a, b, *others]).index(*indices), 0, len(others))
 
 
@@ -181,7 +205,7 @@ class Pieces(TensorBase):
 
     def shrink(self, spans: Pairs) -> Self:
         """The block given by a (start, stop) for each axis, first axis first. None keeps all."""
-        return self._view(_shrink, spans=_pairs("shrink", spans, self.shape))
+        return self._view(_shrink, spans=_pairs("shrink", spans, self._sizes))
 
     def pad(self, margins: Pairs, value: Operand | None = None, mode: str = "constant") -> Self:
         """With a (before, after) margin for each axis, first axis first. A negative one crops.
@@ -189,7 +213,7 @@ class Pieces(TensorBase):
         Margins hold `value`, by default zero. The modes "reflect", "replicate" and "circular"
         fill them from the tensor itself.
         """
-        pairs = _pairs("pad", margins, self.shape)
+        pairs = _pairs("pad", margins, self._sizes)
         mode = one_of("pad", "mode", mode, "constant", "reflect", "replicate", "circular")
         if mode == "constant":
             fill = () if value is None else (fitted(value, self.dtype),)
@@ -198,21 +222,24 @@ class Pieces(TensorBase):
             raise ValueError(f"pad: the mode {mode!r} takes no value")
         return self._apply(_pad_from_edges, margins=pairs, mode=mode)
 
-    def _length(self, name: str, axis: int) -> tuple[int, int]:
-        if not self.shape:
+    def _length(self, name: str, axis: int) -> tuple[int, Size]:
+        if not (shape := self._sizes):
             raise ValueError(f"{name}: a scalar has no axis to cut along")
-        axis = axis_in(name, integer(name, axis), self.shape)
-        return axis, self.shape[axis]
+        axis = axis_in(name, integer(name, axis), shape)
+        return axis, shape[axis]
 
     @axis_or_dim
     def split(self, sizes: Sizes, axis: int = 0) -> tuple[Self, ...]:
         """Consecutive parts along `axis`: of the listed sizes, or all of one size but the last."""
         axis, length = self._length("split", axis)
-        counts = integers("split", sizes)
-        if not isinstance(sizes, Sequence) and counts[0] > 0:
-            whole, rest = divmod(length, counts[0])
-            counts = counts * whole + (rest,) * (rest > 0 or not length)
-        if sum(counts) != length or min(counts, default=0) < 0:
+        counts: Shape = integers("split", sizes)
+        if not isinstance(sizes, Sequence) and (each := counts[0]) > 0:
+            whole = max(guess(length) - 1, 0) // guess(each)
+            rest = length - whole * each
+            # True as it stands, and the condition on which there are just as many parts.
+            if rest <= each and (not whole or rest > 0):
+                counts = (each,) * whole + (rest,)
+        if not equal(sum(counts), length) or any(count < 0 for count in counts):
             raise ValueError(f"split: cannot cut axis {axis} of {self.shape} into parts of {sizes}")
         edges = itertools.pairwise([0, *itertools.accumulate(counts)])
         return tuple([self._view(_piece, axis=axis, start=a, stop=b) for a, b in edges])
@@ -221,9 +248,10 @@ class Pieces(TensorBase):
     def chunk(self, chunks: int, axis: int = 0) -> tuple[Self, ...]:
         """At most `chunks` parts along `axis`, each of size ceil(length / chunks) but the last."""
         axis, length = self._length("chunk", axis)
-        if integer("chunk", chunks) < 1:
+        if (chunks := integer("chunk", chunks)) < 1:
             raise ValueError(f"chunk: needs at least one chunk, got {chunks}")
-        return self.split(-(-length // chunks) if length else [0] * chunks, axis)
+        each = wrapped(-(-length // chunks))
+        return self.split([each] * chunks if length % chunks == 0 else each, axis)
 
     @axis_or_dim
     def unbind(self, axis: int = 0) -> tuple[Self, ...]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple, Self
 
-from uopc.ir import Number, Ops, UOp, dtypes
+from uopc.ir import Dim, Number, Ops, Shape, UOp, dtypes
+from uopc.ir.sizes import Size
 from uopc.tensor.ops.alignment import float_dtype, working
 from uopc.tensor.ops.arguments import Sizes, per_axis
 from uopc.tensor.ops.axes import along, confined, moved, padded, positions
@@ -15,18 +16,23 @@ from uopc.tensor.ops.base import TensorBase
 class _Window(NamedTuple):
     """How one axis is pooled."""
 
-    size: int
-    step: int
+    size: Size
+    step: Size
     padding: int
     dilation: int
     ceil_mode: bool
 
-    def overhang(self, length: int) -> int:
+    def overhang(self, length: Size) -> Size:
         """How far the last window reaches beyond the padding. It must start within the input."""
+        if not self.ceil_mode:
+            return 0
         span = (self.size - 1) * self.dilation + 1
         room = length + 2 * self.padding - span
+        if isinstance(room, Dim):
+            # The furthest that it can. What is too little for another window is never read.
+            return min(self.step, span - self.padding) - 1
         last = -(-room // self.step) * self.step
-        return last - room if self.ceil_mode and 0 <= last < length + self.padding else 0
+        return last - room if 0 <= last < length + self.padding else 0
 
 
 _Windows = tuple[_Window, ...]
@@ -90,12 +96,15 @@ def _avg_pool(x: UOp, windows: _Windows, counts_padding: bool) -> UOp:
     return (total / math.prod(window.size for window in windows)).cast(float_dtype(x))
 
 
-def _bin_means(x: UOp, axis: int, bins: int) -> UOp:
+def _bin_means(x: UOp, axis: int, bins: Size) -> UOp:
     """Bin i is the mean from floor(i * length / bins) up to ceil((i + 1) * length / bins)."""
     length = x.shape[axis]
     if length % bins == 0:
         return x.window(axis, length // bins, length // bins).reduce(Ops.ADD, 1) / (length // bins)
-    grid = (bins, min(length // bins + 2, length))
+    grid = (
+        bins,
+        min(length // bins + 2, length) if isinstance(length, int) else length // bins + 2,
+    )
     which = positions(grid[:1], 0).cast(dtypes.i64)
     start, stop = which * length // bins, (which * length + (length + bins - 1)) // bins
     at = along(start, 0, grid) + positions(grid, 1).cast(dtypes.i64)
@@ -105,8 +114,8 @@ def _bin_means(x: UOp, axis: int, bins: int) -> UOp:
     return moved(total / along((stop - start).cast(x.dtype), 0, total.shape), 0, axis)
 
 
-def _adaptive_avg_pool2d(x: UOp, sizes: tuple[int, ...]) -> UOp:
-    if len(x.shape) < 2 or 0 in x.shape[-2:]:
+def _adaptive_avg_pool2d(x: UOp, sizes: Shape) -> UOp:
+    if len(x.shape) < 2 or not all(x.shape[-2:]):
         raise ValueError(f"adaptive_avg_pool2d: needs two last axes with elements, got {x.shape}")
     rank = len(x.shape)
     rows = _bin_means(working(x), rank - 1, sizes[1])

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Self
 
 from uopc.ir import DType, Ops, UOp
+from uopc.ir.sizes import equal
 from uopc.tensor.ops.alignment import (
     broadcast_shape,
     common_dtype,
+    joint_size,
     stretched,
     total_dtype,
     wide_dtype,
@@ -19,7 +21,7 @@ from uopc.tensor.ops.base import Operand, TensorBase
 def contracted(a: UOp, b: UOp, count: int, dtype: DType) -> UOp:
     """The sum of `a * b` over their last `count` axes, left in the wide form of `dtype`."""
     shape, wide = broadcast_shape("contract", a.shape, b.shape), wide_dtype(dtype)
-    terms = a.cast(wide).expand(shape) * b.cast(wide).expand(shape)
+    terms = stretched("contract", a.cast(wide), shape) * stretched("contract", b.cast(wide), shape)
     return terms.reduce(Ops.ADD, count) if count else terms
 
 
@@ -27,9 +29,9 @@ def matrix_product(name: str, a: UOp, b: UOp, dtype: DType) -> UOp:
     """`a @ b`, left in the wide form of `dtype`."""
     if not a.shape or not b.shape:
         raise ValueError(f"{name}: a scalar is no matrix, {a.shape} @ {b.shape}; use *")
-    if a.shape[-1] != b.shape[-min(len(b.shape), 2)]:
+    if not equal(a.shape[-1], b.shape[-min(len(b.shape), 2)]):
         raise ValueError(f"{name}: inner sizes differ, {a.shape} @ {b.shape}")
-    if any(1 != m != n != 1 for m, n in zip(a.shape[-3::-1], b.shape[-3::-1])):
+    if None in map(joint_size, a.shape[-3::-1], b.shape[-3::-1]):
         raise ValueError(f"{name}: batch sizes do not broadcast, {a.shape} @ {b.shape}")
     if len(b.shape) > 1:
         b = moved(b, len(b.shape) - 2, len(b.shape) - 1)

@@ -6,7 +6,9 @@ import math
 from typing import Self
 
 from uopc.ir import DType, Ops, Shape, UOp, dtypes
+from uopc.ir.sizes import Size
 from uopc.tensor.context.modes import is_training
+from uopc.tensor.lazy.lengths import wrapped
 from uopc.tensor.ops.alignment import float_dtype, wide_dtype, working
 from uopc.tensor.ops.arguments import (
     Sizes,
@@ -46,7 +48,7 @@ def _randint(key: UOp, low: UOp, count: UOp, shape: Shape, dtype: DType) -> UOp:
     return (sampling.integers(key, shape, count) + low.cast(dtypes.i64).expand(shape)).cast(dtype)
 
 
-def _randperm(key: UOp, n: int) -> UOp:
+def _randperm(key: UOp, n: Size) -> UOp:
     keys = sampling.uniform(key, (n,), dtypes.f64)
     return first_in_order(keys, n, descending=False).cast(dtypes.i64)
 
@@ -59,7 +61,7 @@ def dropout(key: UOp, x: UOp, p: UOp) -> UOp:
     return dropped.where(0, wide * scale.expand(x.shape)).cast(float_dtype(x))
 
 
-def _multinomial(key: UOp, weights: UOp, count: int, replacement: bool) -> UOp:
+def _multinomial(key: UOp, weights: UOp, count: Size, replacement: bool) -> UOp:
     if not weights.shape or not weights.dtype.is_float:
         raise TypeError(f"multinomial: needs rows of floats, got {described(weights)}")
     *batch, length = weights.shape
@@ -192,7 +194,8 @@ class Randomness(TensorBase):
             raise TypeError(f"randint: needs an integer dtype, got {dtype}")
         if not dtype.min <= low < high <= dtype.max + 1:
             raise ValueError(f"randint: [{low}, {high}) is empty or does not fit {dtype}")
-        limits = Scalar(low, dtype), Scalar((high - low) % 2**64, dtypes.u64)
+        count = 0 if high - low == 2**64 else high - low
+        limits = Scalar(wrapped(low), dtype), Scalar(wrapped(count), dtypes.u64)
         return cls._draw(
             _randint, *limits, device=device, shape=new_shape("randint", (shape,)), dtype=dtype
         )

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from typing import Self
 
 from uopc.ir import Ops, UOp, dtypes
+from uopc.ir.sizes import Size, lowest
 from uopc.tensor.ops.alignment import float_dtype, total_dtype, wide_dtype, working
 from uopc.tensor.ops.arguments import Axes, axes_in, axis_or_dim, optional_integer, real, some_axes
 from uopc.tensor.ops.axes import positions, reduced, without
@@ -21,7 +22,7 @@ _Axes = tuple[int, ...]
 _Rule = Callable[..., UOp]
 
 
-def _count(x: UOp, axes: _Axes) -> int:
+def _count(x: UOp, axes: _Axes) -> Size:
     return math.prod(x.shape[axis] for axis in axes)
 
 
@@ -46,10 +47,12 @@ def centre(x: UOp, axes: _Axes) -> UOp:
     The rounding error of their sum would be all their deviation, so it adds up distances from the
     first of them.
     """
-    if not axes or not _count(x, axes):
+    if not axes or _count(x, axes) == 0:
         return mean(x, axes)
+    # A length of 0 has no first element, so a zero follows it.
+    spare = [(0, int(axis in axes and lowest(n) < 1)) for axis, n in enumerate(x.shape)]
     spans = [(0, 1 if axis in axes else n) for axis, n in enumerate(x.shape)]
-    first = x.apply(Ops.DETACH).shrink(spans)
+    first = x.apply(Ops.DETACH).pad(spare).shrink(spans)
     return first + mean(x - first.expand(x.shape), axes)
 
 
@@ -133,7 +136,8 @@ def _argmin(x: UOp, axes: _Axes) -> UOp:
 
 def any_(x: UOp, axes: _Axes) -> UOp:
     """Whether some element along `axes` is nonzero. They stay with size 1."""
-    return reduced(x.cast(dtypes.bool), Ops.MAX if _count(x, axes) else Ops.ADD, axes)
+    may_be_empty = any(lowest(x.shape[axis]) < 1 for axis in axes)
+    return reduced(x.cast(dtypes.bool), Ops.ADD if may_be_empty else Ops.MAX, axes)
 
 
 def _all(x: UOp, axes: _Axes) -> UOp:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Final, Self
 
 from uopc.ir import Ops, UOp
+from uopc.ir.sizes import capacity, lowest
 from uopc.tensor.ops.alignment import total_dtype, wide_dtype
 from uopc.tensor.ops.arguments import axis_in, axis_or_dim, integer
 from uopc.tensor.ops.axes import as_rows, from_rows, narrowed, padded, positions
@@ -29,14 +30,16 @@ def _scan_block(rows: UOp, op: Ops) -> UOp:
 def scan(rows: UOp, op: Ops) -> UOp:
     """Each element combined, by ADD or MUL, with all those before it along the last axis."""
     *batch, length = rows.shape
-    if length <= 2 * _BLOCK:
+    if capacity(length) <= 2 * _BLOCK:
         return _scan_block(rows, op)
     last, count, neutral = len(batch), -(-length // _BLOCK), int(op is Ops.MUL)
     unpadded = [(0, 0)] * last
     blocks = padded(rows, [*unpadded, (0, count * _BLOCK - length)], neutral)
     blocks = blocks.reshape((*batch, count, _BLOCK))
-    totals = narrowed(blocks, last, 0, count - 1).reduce(op, 1)
-    before = padded(scan(totals, op), [*unpadded, (1, 0)], neutral).reshape((*batch, count, 1))
+    # The last block's total is not needed, but there may be no block to leave out.
+    totals = narrowed(blocks, last, 0, count - 1 if lowest(count) > 0 else count).reduce(op, 1)
+    before = padded(scan(totals, op), [*unpadded, (1, 0)], neutral)
+    before = narrowed(before, last, 0, count).reshape((*batch, count, 1))
     scanned = before.expand(blocks.shape).apply(op, _scan_block(blocks, op))
     return narrowed(scanned.reshape((*batch, count * _BLOCK)), last, 0, length)
 

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 from typing import Final, NamedTuple
 
 from uopc.ir import Ops, Shape, UOp
+from uopc.ir.sizes import Size
 from uopc.tensor.ops.alignment import broadcast_shape, stored_as, stretched
 from uopc.tensor.ops.arguments import described
 from uopc.tensor.ops.axes import along, checked_index, confined, padded, position_dtype
@@ -21,14 +22,22 @@ ARRAY: Final = "array"  # an axis indexed by the next operand
 class Span(NamedTuple):
     """`taken` places, `step` apart. The lowest is `low`, or if that is None the next operand."""
 
-    low: int | None
-    taken: int
+    low: Size | None
+    taken: Size
     step: int = 1
     dropped: bool = False  # as by an integer
 
     @property
-    def width(self) -> int:
-        return (self.taken - 1) * abs(self.step) + 1 if self.taken else 0
+    def width(self) -> Size:
+        return 0 if self.taken == 0 else (self.taken - 1) * abs(self.step) + 1
+
+    def simplified(self) -> Span:
+        """The same places. Fewer than two have no step, and none have no offset."""
+        if self.taken not in (0, 1):
+            return self
+        return self._replace(
+            low=0 if self.taken == 0 and self.low is not None else self.low, step=1
+        )
 
 
 class Key(NamedTuple):
@@ -48,27 +57,25 @@ class _Selection:
         arrays: dict[int, UOp] = {}
         runs: dict[int, UOp] = {}
         self.fixed: dict[int, Span] = {}
-        axes = [entry for entry in key.entries if entry != NEW_AXIS]
+        axes = [x.simplified() if isinstance(x, Span) else x for x in key.entries if x != NEW_AXIS]
         scattered = _scattered_axes(axes, old) if writes else 0
+        self.spans: list[tuple[Size, Size]] = [(0, length) for length in old]
         for axis, (entry, length) in enumerate(zip(axes, old, strict=True)):
             if not isinstance(entry, Span):
                 arrays[axis] = checked_index(name, next(remaining), length, wraps=True)
             elif entry.low is None:
-                runs[axis] = _run(confined(next(remaining), length - entry.width + 1), entry)
+                runs[axis] = _run(next(remaining), entry, length)
             elif axis < scattered:
-                runs[axis] = _run(UOp.const(entry.low, position_dtype(length)), entry)
+                runs[axis] = _run(UOp.const(entry.low, position_dtype(length)), entry, length)
             else:
-                self.fixed[axis] = entry
+                self.fixed[axis], self.spans[axis] = entry, (entry.low, entry.low + entry.width)
         shared = broadcast_shape(name, (), *[index.shape for index in arrays.values()])
         joint = shared + tuple([run.shape[0] for run in runs.values()])
         self.indices = [
-            index.expand(shared).reshape(shared + (1,) * len(runs)).expand(joint)
+            stretched(name, index, shared).reshape(shared + (1,) * len(runs)).expand(joint)
             for index in arrays.values()
         ] + [along(run, axis, joint) for axis, run in enumerate(runs.values(), len(shared))]
         self.indexed_first = [*arrays, *runs, *self.fixed]
-        self.spans = [(0, length) for length in old]
-        for axis, span in self.fixed.items():
-            self.spans[axis] = (span.low or 0, (span.low or 0) + span.width)
         # Each axis has a label: its number in the source, or its place among the arrays' axes.
         gathered: list[Hashable] = [(ARRAY, axis) for axis in range(len(shared))]
         labels: list[Hashable] = []
@@ -96,9 +103,13 @@ def _scattered_axes(entries: Sequence[Span | str], shape: Shape) -> int:
     return partial[-1] + 1
 
 
-def _run(low: UOp, span: Span) -> UOp:
+def _run(low: UOp, span: Span, length: Size) -> UOp:
+    """The places of a span that starts at `low`, and is known to lie within `length`."""
+    if isinstance(length, int) and isinstance(span.width, int):
+        low = confined(low, length - span.width + 1)
     first = 0 if span.step > 0 else span.width - 1
-    return UOp.arange(span.taken, low.dtype) * span.step + (low + first).expand((span.taken,))
+    places = UOp.arange(span.taken, low.dtype) * span.step + (low + first).expand((span.taken,))
+    return confined(places, length)
 
 
 def _inverse(order: Sequence[int]) -> list[int]:

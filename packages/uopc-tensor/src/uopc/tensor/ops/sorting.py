@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Final, Generic, NamedTuple, Self, TypeVar
 
-from uopc.ir import Ops, UOp, dtypes
+from uopc.ir import Ops, Shape, UOp, dtypes
+from uopc.ir.sizes import Size, capacity, hint
 from uopc.tensor.ops.alignment import working
 from uopc.tensor.ops.arguments import axis_in, axis_or_dim, integer
 from uopc.tensor.ops.axes import (
@@ -30,6 +31,8 @@ _Tensor = TypeVar("_Tensor")
 
 # Up to this length, comparing all pairs in vectors is faster than merging.
 _MAX_COUNTED: Final = 128
+# A run-time length may make a run this long before it takes a plan with one more merge.
+_MAX_RUN: Final = 4 * _MAX_COUNTED
 
 
 class Sorted(NamedTuple, Generic[_Tensor]):
@@ -39,14 +42,14 @@ class Sorted(NamedTuple, Generic[_Tensor]):
     indices: _Tensor
 
 
-def leading_count(rows: UOp, holds: Callable[[UOp], UOp], shape: tuple[int, ...]) -> UOp:
+def leading_count(rows: UOp, holds: Callable[[UOp], UOp], shape: Shape) -> UOp:
     """Binary searches, `shape[-1]` in each row: for how many elements a condition holds.
 
     It holds up to some point of the row, and nowhere after.
     """
     length = rows.shape[-1]
     count = UOp.const(0, position_dtype(length)).expand(shape)
-    while length:
+    while capacity(length):
         # The answer lies between count and count + length, before this step and after it.
         half = (length + 1) // 2
         count = holds(picked(rows, count + (half - 1))).where(count + half, count)
@@ -87,15 +90,23 @@ def _merged_ranks(runs: UOp) -> UOp:
     return (positions(pairs.shape, len(batch) + 1) + passed).reshape(runs.shape)
 
 
-def _placed(values: UOp, ranks: UOp, k: int) -> UOp:
+def _placed(values: UOp, ranks: UOp, k: Size) -> UOp:
     """The first `k` of each run, with every value at its rank."""
     last, length = len(values.shape) - 1, values.shape[-1]
     places = coordinates(confined(ranks, length), last)
     ordered = UOp(Ops.SCATTER, (values.const_like(0), values, *places))
-    return narrowed(ordered, last, 0, min(k, length))
+    return narrowed(ordered, last, 0, k)
 
 
-def first_in_order(rows: UOp, k: int, descending: bool) -> UOp:
+def _run_count(length: Size) -> int:
+    """Into how many runs to divide a row. Any power of two would give the same result."""
+    count = 1 << ((hint(length) - 1) // _MAX_COUNTED).bit_length()
+    while length > count * _MAX_RUN:
+        count *= 2
+    return count
+
+
+def first_in_order(rows: UOp, k: Size, descending: bool) -> UOp:
     """The indices of the first `k` elements of each row, once it is sorted stably."""
     *batch, length = rows.shape
     keys = ~_keys(rows) if descending else _keys(rows)
@@ -103,20 +114,23 @@ def first_in_order(rows: UOp, k: int, descending: bool) -> UOp:
         return UOp.const(0).expand((*batch, 0))
     if k == 1:
         return argmax(~keys, (len(batch),))
-    count = 1 << ((length - 1) // _MAX_COUNTED).bit_length()
+    count = _run_count(length)
     width = -(-length // count)
     keys = padded(keys, [(0, 0)] * len(batch) + [(0, count * width - length)], keys.dtype.max)
     order = positions(keys.shape, len(batch)).reshape((*batch, count, width))
     keys = keys.reshape(order.shape)
     ranks = UOp(Ops.STAGE, (_ranks(keys),))
     while count > 1:
-        count, width = count // 2, 2 * min(k, width)
-        keys, order = (_placed(x, ranks, k).reshape((*batch, count, width)) for x in (keys, order))
+        kept = min(k, width) if isinstance(k, int) else width
+        count, width = count // 2, 2 * kept
+        keys, order = (
+            _placed(x, ranks, kept).reshape((*batch, count, width)) for x in (keys, order)
+        )
         ranks = UOp(Ops.STAGE, (_merged_ranks(keys),))
     return _placed(order, ranks, k).reshape((*batch, k))
 
 
-def _argsort(x: UOp, axis: int, k: int | None, descending: bool, name: str) -> UOp:
+def _argsort(x: UOp, axis: int, k: Size | None, descending: bool, name: str) -> UOp:
     axis = axis_in(name, axis, x.shape)
     rows = as_rows(x, axis)
     if k is not None and not int(not x.shape) <= k <= rows.shape[-1]:

@@ -6,7 +6,8 @@ import math
 from typing import Self, overload
 
 from uopc.ir import Ops, Shape, UOp
-from uopc.tensor.ops.alignment import stretched
+from uopc.ir.sizes import Size, equal
+from uopc.tensor.ops.alignment import respelled, stretched
 from uopc.tensor.ops.arguments import (
     Axes,
     Sizes,
@@ -22,17 +23,29 @@ from uopc.tensor.ops.axes import moved, without
 from uopc.tensor.ops.base import TensorBase
 
 
-def _inferred(name: str, old: Shape, new: tuple[int, ...]) -> Shape:
+def _inferred(name: str, old: Shape, new: Shape) -> Shape:
     """`new` with its -1 worked out, so that it holds as many elements as `old`."""
     count, known = math.prod(old), math.prod(n for n in new if n != -1)
     shape = tuple([count // known if n == -1 and known else n for n in new])
-    if new.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != count:
+    if new.count(-1) > 1 or any(n < 0 for n in shape) or not equal(math.prod(shape), count):
         raise ValueError(f"{name}: cannot arrange the {count} elements of {old} as {new}")
     return shape
 
 
-def _reshape(x: UOp, shape: tuple[int, ...]) -> UOp:
-    return x.reshape(_inferred("reshape", x.shape, shape))
+def _rearranged(x: UOp, shape: Shape) -> UOp:
+    """`x` in a shape that holds as many elements, if perhaps by another formula."""
+    if math.prod(shape) == math.prod(x.shape):
+        return x.reshape(shape)
+    # The leading axes that both have stay apart, which spares lowering a division by a length.
+    kept = next((k for k, (m, n) in enumerate(zip(shape, x.shape)) if m != n), 0)
+    if not equal(math.prod(shape[kept:]), math.prod(x.shape[kept:])):
+        kept = 0
+    rows = x.reshape((*shape[:kept], math.prod(x.shape[kept:])))
+    return respelled(rows, (*shape[:kept], math.prod(shape[kept:]))).reshape(shape)
+
+
+def _reshape(x: UOp, shape: Shape) -> UOp:
+    return _rearranged(x, _inferred("reshape", x.shape, shape))
 
 
 def _flatten(x: UOp, start: int, end: int) -> UOp:
@@ -42,14 +55,16 @@ def _flatten(x: UOp, start: int, end: int) -> UOp:
     return x.reshape((*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
 
 
-def _unflatten(x: UOp, axis: int, sizes: tuple[int, ...]) -> UOp:
+def _unflatten(x: UOp, axis: int, sizes: Shape) -> UOp:
     axis = axis_in("unflatten", axis, x.shape)
     parts = _inferred("unflatten", x.shape[axis : axis + 1], sizes)
-    return x.reshape(x.shape[:axis] + parts + x.shape[axis + 1 :])
+    return _rearranged(x, x.shape[:axis] + parts + x.shape[axis + 1 :])
 
 
 def _squeeze(x: UOp, axes: tuple[int, ...] | None) -> UOp:
-    return without(x, [axis for axis in axes_in("squeeze", axes, x.shape) if x.shape[axis] == 1])
+    ones = [axis for axis in axes_in("squeeze", axes, x.shape) if equal(x.shape[axis], 1)]
+    sizes = tuple([1 if axis in ones else n for axis, n in enumerate(x.shape)])
+    return without(respelled(x, sizes), ones)
 
 
 def _unsqueeze(x: UOp, axis: int) -> UOp:
@@ -78,10 +93,10 @@ def _movedim(x: UOp, source: int, destination: int) -> UOp:
     return moved(x, source, destination) if x.shape else x
 
 
-def _expand(x: UOp, shape: tuple[int, ...], name: str) -> UOp:
+def _expand(x: UOp, shape: Shape, name: str) -> UOp:
     old = (-1,) * (len(shape) - len(x.shape)) + x.shape
     sizes = tuple([own if n == -1 else n for n, own in zip(shape, old)])
-    if min(sizes, default=0) < 0:
+    if any(n < 0 for n in sizes):
         raise ValueError(f"{name}: the shape {x.shape} does not broadcast to {shape}")
     return stretched(name, x, sizes)
 
@@ -90,7 +105,7 @@ def _flip(x: UOp, axes: tuple[int, ...] | None) -> UOp:
     return x.flip(axes_in("flip", axes, x.shape))
 
 
-def _unfold(x: UOp, axis: int, size: int, step: int) -> UOp:
+def _unfold(x: UOp, axis: int, size: Size, step: Size) -> UOp:
     axis = axis_in("unfold", axis, x.shape)
     if not x.shape or step < 1 or not 0 < size <= x.shape[axis]:
         raise ValueError(f"unfold: axis {axis} of {x.shape} has no windows of {size}, step {step}")
@@ -107,12 +122,12 @@ class Views(TensorBase):
     __slots__ = ()
 
     @overload
-    def size(self) -> Shape: ...
+    def size(self) -> tuple[int, ...]: ...
 
     @overload
     def size(self, dim: int) -> int: ...
 
-    def size(self, dim: int | None = None) -> Shape | int:
+    def size(self, dim: int | None = None) -> tuple[int, ...] | int:
         """The shape, or the length of one axis."""
         if dim is None:
             return self.shape
@@ -122,7 +137,7 @@ class Views(TensorBase):
 
     def dim(self) -> int:
         """The number of axes."""
-        return len(self.shape)
+        return self.ndim
 
     def reshape(self, *shape: Sizes) -> Self:
         """The elements in row-major order, in another shape. One size may be -1: what is left."""

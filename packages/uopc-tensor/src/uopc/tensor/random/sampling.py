@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from uopc.ir import DType, Ops, Shape, UOp, dtypes
+from uopc.ir.sizes import capacity
 
 ROUNDS = 13  # The fewest with which its authors found that it passes BigCrush.
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -26,7 +27,7 @@ def _joined(low: UOp, high: UOp) -> UOp:
 def bits(key: UOp, shape: Shape) -> tuple[UOp, UOp]:
     """Two independent arrays of random u32."""
     size = math.prod(shape)
-    if size <= dtypes.i32.max:
+    if capacity(size) <= dtypes.i32.max:
         low = UOp.arange(size).cast(dtypes.u32)
         high = low.const_like(0)
     else:
