@@ -5,12 +5,22 @@ import pytest
 
 from uopc.cli import main
 from uopc.tensor import Tensor
+from uopc.tensor.plans import builds, cache
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     """A test draws the same numbers whichever tests ran before it."""
     Tensor.manual_seed(0)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """A list that grows whenever a plan is made, starting from an empty plan cache."""
+    made, original = [], builds.program_for
+    cache.forget_plans()
+    monkeypatch.setattr(builds, "program_for", lambda *args: made.append(None) or original(*args))
+    return made
 
 
 @pytest.fixture

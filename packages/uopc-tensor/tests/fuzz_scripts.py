@@ -9,6 +9,7 @@ Each line runs on the eager model and then on real tensors, and whatever it show
 import argparse
 import contextlib
 import itertools
+import math
 import random
 import sys
 from unittest import mock
@@ -19,8 +20,11 @@ from fuzz_model import Model, ModelSGD
 from uopc import nn
 from uopc.ir import Ops
 from uopc.ir.abi import Layout, Output, Program
+from uopc.ir.analysis import lengths_of, size_conditions
 from uopc.ir.interpreter import interpret
+from uopc.ir.sizes import resized
 from uopc.tensor import Tensor, dtypes, jit, settings
+from uopc.tensor.lazy.arrays import STORED_AS
 from uopc.tensor.plans import builds, cache
 
 PARAMETERS, STATE, RESULTS, LOCALS = ["p", "q"], ["s", "t"], ["a", "b", "c"], ["u", "v"]
@@ -221,19 +225,24 @@ class Interpreted:
         self.buffers = {x.arg.slot: x for x in graph.toposort() if x.op is Ops.BUFFER}
         spare, outputs = {slot: self.buffers[slot].arg[1:] for slot in sorted(donated)}, []
         for result in graph.src:
-            layout = result.dtype, int(np.prod(result.shape))
+            layout = result.dtype, math.prod(result.shape)
             slot = next((slot for slot in spare if spare[slot] == layout), None)
             spare.pop(slot, None)
             outputs.append(Output(Layout(*layout), slot))
-        fields = {"kernels": (), "inputs": (), "scalars": (), "arena_bytes": 0}
+        self.lengths = tuple(lengths_of(graph))
+        slots = [x.arg.slot for x in graph.toposort(enter_calls=False) if x.op is Ops.PARAM]
+        scalars = (None,) * (1 + max(slots, default=-1)) + (dtypes.i64,) * len(self.lengths)
+        fields = {"kernels": (), "inputs": (), "scalars": scalars, "arena_bytes": 0}
+        fields |= {"lengths": self.lengths, "conditions": tuple(size_conditions(graph))}
         self.program = Program(target=self, outputs=tuple(outputs), **fields)
 
     def run(self, inputs, outputs, scalars, finished):
-        arrays = [None] * len(inputs)
+        lengths = dict(zip(map(repr, reversed(self.lengths)), reversed(scalars)))
+        graph, arrays = self.graph.resized(lengths) if lengths else self.graph, [None] * len(inputs)
         for slot, node in self.buffers.items():
-            arrays[slot] = np.empty(node.shape, f"{node.dtype.name[0]}{node.dtype.itemsize}")
+            arrays[slot] = np.empty(resized(node.shape, lengths), STORED_AS[node.dtype])
             inputs[slot].read(memoryview(arrays[slot]))
-        for buffer, result in zip(outputs, interpret(self.graph, arrays, scalars)):
+        for buffer, result in zip(outputs, interpret(graph, arrays, scalars)):
             buffer.write(memoryview(result.tobytes()))
         finished[0] = 1
 
@@ -246,9 +255,12 @@ def interpreted():
     with (
         mock.patch.object(builds, "program_for", program_for),
         mock.patch("uopc.runtime.cpu.CPUDevice.load", lambda self, program: program.target),
-        mock.patch.dict(cache._PLANS, clear=True),
     ):
-        yield
+        cache.forget_plans()
+        try:
+            yield
+        finally:
+            cache.forget_plans()
 
 
 def failure_of(lines, *rest):

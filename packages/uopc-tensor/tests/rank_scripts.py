@@ -51,6 +51,10 @@ def training():
         return distributed.average((x - distributed.average(x)).square())
 
     found["variance"] = [variance(Tensor([own * k, 1.0])).tolist() for k in (2, 4)]
+    # The ranks' sizes differ, so one has a plan with a length while the other has none.
+    sizes = [3 + k * distributed.rank() for k in range(4)]
+    sums = [Tensor(np.ones(size, "f")).exp().log().sum() for size in sizes]
+    found["lengths"] = [distributed.average(total).item() for total in sums]
     with settings(opt=2, search_seconds=1):
         found["half"] = distributed.average(Tensor([6e4 - own * 2e4], dtypes.f16)).tolist()
     try:

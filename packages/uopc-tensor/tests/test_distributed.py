@@ -68,6 +68,7 @@ def test_two_ranks_follow_one_with_the_whole_batch(launch, tmp_path):
     assert first.pop("builds") + second.pop("builds") == 1
     assert first == second
     assert (first["variance"], first["half"]) == ([[1, 0], [4, 0]], [np.float16(5e4)])
+    assert first["lengths"] == pytest.approx([3, 3.5, 4, 4.5])
     assert first["new kernel"] == pytest.approx(math.sin(3))
     assert first["threads"] == max(machine.cores() // 2, 1)
     assert "averages over the ranks" in first["export"]

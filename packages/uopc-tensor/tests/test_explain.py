@@ -201,7 +201,7 @@ def test_the_page_holds_no_weight_and_no_data(facts, wrap):
         return re.sub(r'"seconds": [^,]+,', "", json.dumps(found))
 
     first = page(271.828)
-    cache._PLANS.clear()
+    cache.forget_plans()
     assert first == page(314.159)
 
 

@@ -63,7 +63,7 @@ def test_the_examples_hold(page, tmp_path, monkeypatch, capsys):
     if page in NEEDS:
         pytest.importorskip(NEEDS[page])
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cache, "_PLANS", type(cache._PLANS)())  # As in a new process.
+    cache.forget_plans()  # As in a new process.
     text, names, printed = (ROOT / page).read_text(encoding="utf-8"), {}, ""
     for block in FENCED.finditer(text):
         if block[1] == "python":

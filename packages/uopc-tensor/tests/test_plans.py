@@ -11,16 +11,7 @@ import uopc.lower
 from uopc import nn
 from uopc.examples.mnist import MLP
 from uopc.tensor import Tensor, jit, plan, settings
-from uopc.tensor.plans import builds, cache
-
-
-@pytest.fixture
-def compiles(monkeypatch):
-    """A list that grows whenever a plan is made, starting from an empty plan cache."""
-    made, original = [], builds.program_for
-    monkeypatch.setattr(cache, "_PLANS", type(cache._PLANS)())
-    monkeypatch.setattr(builds, "program_for", lambda *args: made.append(None) or original(*args))
-    return made
+from uopc.tensor.plans import cache
 
 
 def ones(*shape):
@@ -110,7 +101,7 @@ def test_a_lowered_program_is_found_on_disk_unless_damaged(compiles, monkeypatch
     lowered, original = [], uopc.lower.lower
 
     def run(**changes):
-        cache._PLANS.clear()
+        cache.forget_plans()
         with settings(cache=tmp_path, **changes):
             assert (ones(2) * 3).tolist() == [3, 3]
         return len(lowered)

@@ -37,7 +37,7 @@ class Script:
         self.forget_plans()
 
     def forget_plans(self):
-        self.monkeypatch.setattr(cache, "_PLANS", type(cache._PLANS)())
+        cache.forget_plans()
 
     def offer(self, *edits):
         """Give every kernel these candidates, each a function of the default's source."""

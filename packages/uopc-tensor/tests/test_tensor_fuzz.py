@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import fuzz_lengths
 import pytest
 from fuzz_scripts import failure_of, interpreted, random_script, run, shrunk
 
@@ -32,3 +33,14 @@ def test_overwriting_memory_that_is_still_in_use_is_noticed():
             error = failure_of(lines, 3, 0.0)
             assert isinstance(error, AssertionError)
             assert shrunk(lines, (3, 0.0), error) == [lines[1], *lines[3:]]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_changing_lengths_on_compiled_kernels(seed):
+    fuzz_lengths.run(*fuzz_lengths.random_case(seed), jitted=seed % 2)
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+def test_changing_lengths_on_the_interpreter(jitted):
+    for seed in range(100 + jitted, 116, 2):
+        fuzz_lengths.run(*fuzz_lengths.random_case(seed), jitted=jitted, compiled=False)

@@ -90,7 +90,7 @@ def test_a_step_that_would_make_a_nan_is_not_taken(jitted):
 
 
 def test_a_profile_is_a_chrome_trace_after_every_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_PLANS", type(cache._PLANS)())
+    cache.forget_plans()
     path, x = tmp_path / "trace.json", Tensor([[1.0, 2.0]])
     path.write_text('[\n{"name": "an earlier profile"}\n]\n')
     os.utime(path, (0, 0))
@@ -199,7 +199,7 @@ def test_a_new_trace_says_which_mode_or_state_changed(capsys):
 
 
 def test_a_new_graph_is_compared_with_the_nearest_plan(capsys, monkeypatch):
-    monkeypatch.setattr(cache, "_PLANS", type(cache._PLANS)())
+    cache.forget_plans()
     with settings(debug=1):
         Y.exp().sin().cos().realize(), Y.exp().sin().tanh().realize()
     assert "a new graph, with tanh in place of cos at step 4 of 4" in capsys.readouterr().err

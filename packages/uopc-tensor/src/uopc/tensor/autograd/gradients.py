@@ -18,22 +18,22 @@ from uopc.tensor.autograd.ignored import empty_stack, reached_gradient, run_time
 from uopc.tensor.autograd.transfers import copied
 from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
+from uopc.tensor.lazy.graph import Entries
 from uopc.tensor.lazy.handle import TRACE, Handle, local, set_gradient
-from uopc.tensor.lazy.operations import apply
+from uopc.tensor.lazy.operations import apply, is_symbolic
+from uopc.tensor.lazy.recipes import composed, kind_at, on_slots
 from uopc.tensor.lazy.values import (
     CONSTANT,
     DERIVED,
     LEAF,
     LOCK,
-    Kind,
     Operation,
     Pick,
     Same,
-    Step,
     Value,
-    operation_on_used,
     pick,
 )
+from uopc.tensor.plans.deferring import deferred
 from uopc.tensor.plans.realize import realize, realize_parameters
 
 _MAX_STRUCTURES: Final = 256
@@ -43,25 +43,17 @@ _EXPIRED: Final = (
 )
 
 
-class _Node(NamedTuple):
-    """A value in a history, without its identity. One that is not derived has no step."""
-
-    kind: Kind
-    step: Step | None = None
-    sources: tuple[int, ...] = ()
-
-
 class _Part(NamedTuple):
     """The values on its own device that one was derived from, each after its sources."""
 
     order: list[Value]
-    structure: tuple[Any, ...]
+    structure: Entries
     positions: dict[Value, int]
     copies: dict[Value, Value]  # Those that came from another device, and their origins.
 
 
-# Each one's position, if the loss reads it, and its kind.
-_Targets = tuple[tuple[int | None, Kind], ...]
+# Each one's position in the structure. Those that the loss does not read come after the root.
+_Targets = tuple[int, ...]
 
 
 def backward(
@@ -119,16 +111,18 @@ def _gradients(
 ) -> list[Value]:
     """The lazy gradient of each wanted value. Any of them is computed with the `companions`."""
     order, nodes, positions, _ = part
-    targets = tuple([(positions.get(value), value.kind) for value in wanted])
-    operation, read = _differentiate(nodes, targets, seed is not None)
+    if unread := [value for value in wanted if value not in positions]:
+        positions = positions | {value: at for at, value in enumerate(unread, len(order))}
+        nodes += tuple([value.kind for value in unread])
+    targets = tuple(map(positions.__getitem__, wanted))
+    arguments = (nodes, len(order) - 1, targets, seed is not None)
+    operation, read = _differentiate(*arguments)
     order = order if seed is None else [*order, seed]
     role = DERIVED if differentiable else CONSTANT
     whole = Value(operation.kind, role, None, operation, tuple([order[at] for at in read]))
     whole.companions = companions
     if current().lines:
-        hooks.debugger.note(
-            whole, order, functools.partial(_blame, nodes, targets, seed is not None)
-        )
+        hooks.debugger.note(whole, order, functools.partial(_blame, read, *arguments))
     return [Value(kind, role, None, pick(k), (whole,)) for k, kind in enumerate(operation.kinds)]
 
 
@@ -223,11 +217,11 @@ def _history(root: Value) -> _Part:
                 break
             positions[source] = len(order)
             order.append(source)
-            nodes.append((source.kind,))
+            nodes.append(source.kind)
         else:
             stack.pop()
             if value is not None:
-                nodes.append((value.kind, value.step, tuple([positions[s] for s in value.sources])))
+                nodes.append((value.step, *map(positions.__getitem__, value.sources)))
                 positions[value] = len(order)
                 order.append(value)
     return _Part(order, tuple(nodes), positions, copies)
@@ -235,39 +229,41 @@ def _history(root: Value) -> _Part:
 
 @functools.lru_cache(maxsize=_MAX_STRUCTURES)
 def _differentiate(
-    structure: tuple[Any, ...], targets: _Targets, seeded: bool
-) -> tuple[Operation, list[int]]:
+    structure: Entries, root: int, targets: _Targets, seeded: bool
+) -> tuple[Operation, tuple[int, ...]]:
     """The operation that gives the targets' gradients, and the positions of its operands.
 
-    The root is the last node. If `seeded`, its own gradient is at the position after it.
+    If `seeded`, the root's own gradient is at the position after it.
     """
-    body, _ = _sweep(structure, targets, seeded)
-    return operation_on_used("backward", body, structure[-1][0].device)
+    make, device = composed if is_symbolic() else deferred, kind_at(structure, root).device
+    return make("backward", _body, structure, root, targets, seeded, device=device)
 
 
-def _blame(structure: tuple[Any, ...], targets: _Targets, seeded: bool) -> list[tuple[UOp, int]]:
+def _body(structure: Entries, root: int, targets: _Targets, seeded: bool) -> UOp:
+    return _sweep(structure, root, targets, seeded)[0]
+
+
+def _blame(read: Sequence[int], *arguments: Any) -> list[tuple[UOp, int]]:
     """Each term of the gradients in that operation, with the node that gave it."""
-    body, terms = _sweep(structure, targets, seeded)
+    body, terms = _sweep(*arguments)
     used = set(body.toposort(enter_calls=False))
     terms = [(term, at) for term, at in terms if term in used]
-    # The body comes first, so that its PARAMs get the numbers that they have in the operation.
-    both, _ = operation_on_used("backward", sink(*body.src, *[term for term, _ in terms]), "")
-    renamed = both.body.src[len(body.src) :]
+    renamed = on_slots(sink(*[term for term, _ in terms]), read).src
     return [(new, at) for new, (_, at) in zip(renamed, terms)]
 
 
 def _sweep(
-    structure: tuple[Any, ...], targets: _Targets, seeded: bool
+    structure: Entries, root: int, targets: _Targets, seeded: bool
 ) -> tuple[UOp, list[tuple[UOp, int]]]:
     """A SINK of the targets' gradients, and each term of them with the node that gave it."""
-    nodes = [_Node(*node) for node in structure]
-    moving = {at for at, _ in targets if at is not None}
-    for at, node in enumerate(nodes):
-        if not moving.isdisjoint(node.sources):
+    derived = {at: entry for at, entry in enumerate(structure) if type(entry) is tuple}
+    moving = set(targets)
+    for at, entry in derived.items():
+        if not moving.isdisjoint(entry[1:]):
             moving.add(at)
 
-    def operand(at: int) -> UOp:
-        kind = nodes[min(at, len(nodes) - 1)].kind
+    def operand(at: int, like: int | None = None) -> UOp:
+        kind = kind_at(structure, at if like is None else like)
         return UOp.param(at, kind.dtype, kind.shape)
 
     # For each node, the gradient of each of its results.
@@ -278,12 +274,10 @@ def _sweep(
         terms = found.setdefault(at, {})
         terms[result] = terms[result] + term if result in terms else term
 
-    last = len(nodes) - 1
-    add(last, 0, operand(last + 1) if seeded else operand(last).const_like(1))
-    for at in reversed(range(len(nodes))):
-        _, step, sources = nodes[at]
+    add(root, 0, operand(root + 1, root) if seeded else operand(root).const_like(1))
+    for at, (step, *sources) in reversed(derived.items()):
         slots = tuple([slot for slot, source in enumerate(sources) if source in moving])
-        if at not in found or not slots or step is None:
+        if at not in found or not slots:
             continue
         if isinstance(step, Pick | Same):
             add(sources[0], step.index if isinstance(step, Pick) else 0, found[at][0])
@@ -297,9 +291,8 @@ def _sweep(
                 add(sources[slot], 0, term)
                 given += (term, at), (found[sources[slot]][0], at)
 
-    zeros = [UOp.const(0, kind.dtype).expand(kind.shape) for _, kind in targets]
-    body = sink(*[found[at][0] if at in found else zero for (at, _), zero in zip(targets, zeros)])
-    return body, given
+    totals = [found[at][0] if at in found else operand(at).const_like(0) for at in targets]
+    return sink(*totals), given
 
 
 def _derivative(

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from uopc.ir import UOp
-from uopc.ir.sizes import Dim, assuming, lengths_in
+from uopc.ir.sizes import Dim, UndecidedError, assuming, lengths_in
 from uopc.tensor.context import hooks
 from uopc.tensor.context.config import LINES_ASKED, current
 from uopc.tensor.lazy.values import CONSTANT, DERIVED, Kind, Operation, Value, interned, pick
@@ -44,6 +44,10 @@ def symbolic(lengths: Mapping[str, int]) -> Iterator[dict[Dim, None]]:
             yield conditions
     finally:
         _SCOPED.reset(token)
+
+
+def is_symbolic() -> bool:
+    return _SCOPED.get() is not None
 
 
 def apply(
@@ -88,6 +92,10 @@ def _found(key: tuple[Any, ...], recipe: Applied, kinds: Sequence[Kind]) -> Oper
     scoped = _SCOPED.get()
     if scoped is not None and lengths_in((*recipe.static.values(), *[x.shape for x in kinds])):
         if key not in scoped:
+            if not getattr(recipe.function, "__module__", "").startswith("uopc."):
+                # It may compare sizes with ==, which for Dims does not ask about their values.
+                name = getattr(recipe.function, "__name__", "an operation")
+                raise UndecidedError(f"{name} is not one of uopc's, and may need fixed shapes")
             scoped[key] = build_operation(recipe, kinds)
         return scoped[key]
     operation = interned(key, lambda: build_operation(recipe, kinds))

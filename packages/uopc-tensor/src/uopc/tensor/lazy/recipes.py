@@ -72,7 +72,7 @@ def composed(
 
     def make() -> Operation:
         body = function(entries, *arguments)
-        read = tuple([x.arg.slot for x in _params(body)])
+        read = tuple(sorted([x.arg.slot for x in _params(body)]))
         recipe = Composed(function, entries, arguments, read)
         return Operation(name, on_slots(body, read), device, recipe)
 
@@ -188,6 +188,19 @@ def _sized_names(annotated: Any) -> frozenset[str]:
     except (NameError, TypeError):
         return frozenset()
     return frozenset([name for name, hint in hints.items() if allows_dim(hint)])
+
+
+def size_named(entries: Entries, position: int) -> str:
+    """What the size at a position in the entries' outline is, for a message."""
+    for entry in entries:
+        if position < (count := len(outline((entry,)).sizes)):
+            break
+        position -= count
+    if isinstance(entry, Kind):
+        return f"axis {position} of {entry}"
+    if isinstance(recipe := entry[0].recipe, Composed):
+        return size_named(recipe.entries, position)
+    return f"an argument of {entry[0].name}"
 
 
 # Putting together.

@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 from uopc.ir import DType, Number, Ops, Shape, UOp, dtypes
-from uopc.ir.sizes import Size, lowest, resized
+from uopc.ir.sizes import Dim, Size, lowest, resized
 from uopc.tensor.lazy.lengths import SYMBOLIC, raw
 
 # Held while following or cutting the edges between values, and while a plan overwrites its inputs.
@@ -44,7 +44,7 @@ class Kind:
 
     def at(self, lengths: Mapping[str, Size]) -> Kind:
         """The kind when the named lengths are these."""
-        if self.seen is self.shape:
+        if Dim not in map(type, self.shape):
             return self
         return kind_of(self.dtype, resized(self.shape, lengths), self.device)
 

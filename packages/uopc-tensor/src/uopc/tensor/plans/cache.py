@@ -1,24 +1,96 @@
-"""Compiled plans, and the bounded cache that finds one by the structure of an expression.
+"""The bounded caches that find a plan by the structure of an expression, and what is compiled.
 
 A Python number is compiled in as a constant until it is seen with a second value. From then on it
-is a run-time argument, so it costs one recompile at most.
+is a run-time argument, so it costs one recompile at most. Likewise a graph's first size gets a
+specialised plan, and its second a general one, with lengths for the sizes that changed.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from typing import Any, Final
+from collections.abc import Hashable, Sequence
+from typing import Any, Final, NamedTuple
 
 from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
-from uopc.tensor.lazy.graph import Graph, number_kinds, plan_nodes
+from uopc.tensor.lazy.graph import Entries, Graph, number_kinds, plan_nodes
+from uopc.tensor.lazy.recipes import outline, size_named
 from uopc.tensor.lazy.values import KEY, LOCK
+from uopc.tensor.plans.families import Family, family_for
+from uopc.tensor.plans.fitting import Pattern, Row
+from uopc.tensor.plans.general import GeneralPlan
 from uopc.tensor.plans.plan import Plan
 
 # A program uses a handful of plans. This leaves room for many shapes, in some tens of megabytes.
 MAX_PLANS: Final = 256
+# The keys of the sizes that general plans have served hold this many entries in all, in about a
+# hundred megabytes at most. Finding another size takes only a second walk of its graph.
+MAX_SIZED_ENTRIES: Final = 1 << 19
+# What the tables of a plan at one size weigh, in entries.
+_TABLE_ENTRIES: Final = 128
 
-_PLANS: Final[OrderedDict[tuple[Any, ...], Plan]] = OrderedDict()
+_Key = tuple[Entries, tuple[int, ...], frozenset[int], str]
+_Constants = dict[int, Any]
+
+
+class _Call(NamedTuple):
+    key: _Key
+    numbers: Sequence[Any]
+    device: str
+
+
+class _General:
+    """A graph with Dims, and its plan. That is replaced when one of its `constants` changes."""
+
+    plan: GeneralPlan
+    constants: _Constants
+
+    def __init__(self, entries: Entries, pattern: Pattern) -> None:
+        self._entries, self._conditions = entries, pattern.conditions
+        self.numbers: Sequence[Any] = ()  # Those of its latest call.
+
+    def compile(
+        self, call: _Call, constants: _Constants, lengths: dict[str, int], reason: str
+    ) -> None:
+        _, roots, donated, _ = call.key
+        graph = (self._entries, roots, call.device, donated)
+        plan = GeneralPlan(*graph, constants, self._conditions, lengths, reason)
+        plan.at(lengths)  # Whatever fails to compile fails here.
+        with LOCK:
+            self.plan, self.constants = plan, constants
+
+
+class _Plans(Family[_General]):
+    """`constants` are the numbers that have been the same at every size."""
+
+    constants: _Constants | None = None
+
+
+class _Sized(dict[_Key, tuple[_Plans, _General, dict[str, int]]]):
+    """The general plan and the lengths for each key. The oldest make room for new ones."""
+
+    _weight = 0
+
+    def add(self, key: _Key, *found: Any) -> None:
+        with LOCK:
+            self._weight += (key not in self) * (len(key[0]) + _TABLE_ENTRIES)
+            self[key] = found  # type: ignore[assignment]
+            while self._weight > MAX_SIZED_ENTRIES and self:
+                del self[oldest := next(iter(self))]
+                self._weight -= len(oldest[0]) + _TABLE_ENTRIES
+
+
+_PLANS: Final[OrderedDict[_Key, Plan]] = OrderedDict()
+_FAMILIES: Final[dict[Hashable, _Plans]] = {}
+_SIZED: Final = _Sized()
+
+
+def forget_plans() -> None:
+    """Empty the caches, as they are in a new process."""
+    with LOCK:
+        for cache in (_PLANS, _FAMILIES, _SIZED):
+            cache.clear()
+        _SIZED._weight = 0
 
 
 def plan_for(
@@ -31,23 +103,127 @@ def plan_for(
     with LOCK:
         if (known := _PLANS.get(key)) is not None:
             _PLANS.move_to_end(key)
-        is_asked = chosen.watched and known is None
-        reason = hooks.debugger.why_new(key, reversed(_PLANS)) if is_asked else ""
-    if known is None:
-        kinds = number_kinds(key[0])
-        constants = {slot: numbers[slot] for slot, kind in enumerate(kinds) if kind is not KEY}
-    else:
-        old = known._constants
-        if [numbers[slot] for slot in old] == list(old.values()):
-            return known
-        constants = {slot: old[slot] for slot in old if [old[slot]] == [numbers[slot]]}
-        slot = min(old.keys() - constants.keys())
-        reason = f"the number {old[slot]} became {numbers[slot]}, and is now a run-time argument"
-    made = plan_nodes(key[0], constants)
-    results = {at: made[at] for at in graph.roots}
-    plan = Plan(results, graph.roots, device, donated, constants, reason)
+    if known is not None and _are_same(known._constants, numbers):
+        return known
+    call = _Call(key, numbers, device)
+    specialised = specialised or chosen.watcher is not None
+    if known is None and not specialised and (sized := _SIZED.get(key)) is not None:
+        return _from_general(call, *sized)
+    return _new_plan(call, known, specialised)
+
+
+def _new_plan(call: _Call, stale: Plan | None, specialised: bool) -> Plan:
+    """For a size that is new, or whose specialised plan is `stale` since a number changed."""
+    key, numbers, _ = call
+    rest, row = outline(key[0])
+    family = family_for(_FAMILIES, (rest, *key[1:]), _Plans)
+    for pattern, general in () if specialised else family.members:
+        lengths = pattern.match(row)
+        if lengths is None or not general.plan.allows(lengths):
+            continue
+        if stale is None or _are_same(general.constants, numbers):
+            with LOCK:
+                _PLANS.pop(key, None)
+            _SIZED.add(key, family, general, lengths)
+            return _from_general(call, family, general, lengths)
+    every = _every_constant(call)
+    family.constants = _unchanged(every if family.constants is None else family.constants, numbers)
+    if stale is not None:
+        old = stale._constants
+        return _specialised(call, _unchanged(old, numbers), _number_change(old, numbers))
+    reason = _why_new(key)
+    # The sizes of a plan that was only looked at say nothing of those that will be run.
+    if not specialised:
+        family.note(row)
+    if not specialised and any(other != row for other in family.rows):
+        try:
+            general, lengths = _generalised(call, family, row, reason)
+        except Exception as error:  # The specialised plan will raise whatever is a real error.
+            reason += f"; it gets no run-time lengths, since {error}"
+        else:
+            _SIZED.add(key, family, general, lengths)
+            return _from_general(call, family, general, lengths)
+    return _specialised(call, every, reason)
+
+
+def _generalised(
+    call: _Call, family: _Plans, row: Row, reason: str
+) -> tuple[_General, dict[str, int]]:
+    entries, pattern = family.generalised(call.key[0], row)
+    general, lengths = _General(entries, pattern), pattern.values(row)
+    if current().watched:
+        reason = _length_change(call.key[0], family, pattern, row, reason)
+    general.compile(call, family.constants or {}, lengths, reason)
+    family.add(pattern, general)
+    return general, lengths
+
+
+def _from_general(call: _Call, family: _Plans, general: _General, lengths: dict[str, int]) -> Plan:
+    numbers = call.numbers
+    family.touch()
     with LOCK:
-        _PLANS[key] = plan
+        plan, constants = general.plan, general.constants
+        before, general.numbers = general.numbers, numbers
+    if not _are_same(constants, numbers):
+        family.constants = _unchanged(family.constants or {}, numbers)
+        reason = _number_change(constants, numbers)
+        try:
+            general.compile(call, _unchanged(constants, numbers), lengths, reason)
+        except Exception as error:
+            reason += f"; it gets no run-time lengths, since {error}"
+            return _specialised(call, _unchanged(constants, numbers), reason)
+        return _from_general(call, family, general, lengths)
+    if (sized := plan.for_call(lengths)) is not None:
+        return sized
+    constants = _unchanged(_every_constant(call), before)
+    return _specialised(call, constants, "its sizes have settled, so it gets a plan of their own")
+
+
+def _specialised(call: _Call, constants: _Constants, reason: str) -> Plan:
+    entries, roots, donated, _ = call.key
+    made = plan_nodes(entries, constants)
+    plan = Plan({at: made[at] for at in roots}, roots, call.device, donated, constants, reason)
+    with LOCK:
+        _PLANS[call.key] = plan
         while len(_PLANS) > MAX_PLANS:
             _PLANS.popitem(last=False)
     return plan
+
+
+def _every_constant(call: _Call) -> _Constants:
+    kinds = number_kinds(call.key[0])
+    return {slot: call.numbers[slot] for slot, kind in enumerate(kinds) if kind is not KEY}
+
+
+def _are_same(constants: _Constants, numbers: Sequence[Any]) -> bool:
+    return [numbers[slot] for slot in constants] == list(constants.values())
+
+
+def _unchanged(constants: _Constants, numbers: Sequence[Any]) -> _Constants:
+    return {slot: old for slot, old in constants.items() if [old] == [numbers[slot]]}
+
+
+def _number_change(constants: _Constants, numbers: Sequence[Any]) -> str:
+    slot = min(constants.keys() - _unchanged(constants, numbers).keys())
+    return f"the number {constants[slot]} became {numbers[slot]}, and is now a run-time argument"
+
+
+def _why_new(key: _Key) -> str:
+    with LOCK:
+        return hooks.debugger.why_new(key, reversed(_PLANS)) if current().watched else ""
+
+
+def _length_change(entries: Entries, family: _Plans, new: Pattern, row: Row, reason: str) -> str:
+    """Which sizes are lengths in a new pattern, and why the earlier ones did not do."""
+    for old, _ in reversed(family.members):
+        if not old.describes(row, old.values(row)):
+            reason = "its sizes changed in a new way"
+        elif outgrown := old.outgrown(row):
+            reason = f"the length {outgrown[0]} outgrew its capacity of {outgrown[0].capacity}"
+        else:
+            reason = "an operation works in another way at these sizes"
+    made = [
+        f"{size_named(entries, at)} became the length {length}, up to {length.capacity * times}"
+        for length, (at, times) in new.lengths.items()
+    ]
+    return "; ".join([reason, *made])

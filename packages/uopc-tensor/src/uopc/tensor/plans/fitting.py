@@ -82,7 +82,7 @@ class Fitting:
     def _near(self, beside: Sequence[Kind]) -> dict[_History, Size]:
         """The sizes of these kinds, and then the products of their neighbouring axes."""
         near: dict[_History, Size] = {}
-        shapes = list(dict.fromkeys([kind.shape for kind in beside if kind.seen is not kind.shape]))
+        shapes = [kind.shape for kind in dict.fromkeys(beside) if Dim in map(type, kind.shape)]
         for width in range(1, 1 + max(map(len, shapes), default=0)):
             for shape in shapes:
                 for first in range(len(shape) - width + 1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Final
 
@@ -106,9 +107,11 @@ class GeneralPlan:
                 spans[name] = (length.low, min(length.capacity, SHORT))
                 sizes[name] = Dim(name, spans[name][1], hint=most, low=length.low)
         reason = f"the length{'s' * (len(seen) > 1)} {', '.join(seen)} stayed at {SHORT} or less"
-        plan = self._compiled(sizes, lengths, reason)
-        with LOCK:
-            self._short, self._sizes = [*self._short, (spans, plan)], {}
+        with contextlib.suppress(Exception):  # The plan for all lengths serves these too.
+            plan = self._compiled(sizes, lengths, reason)
+            first = {tuple(lengths.items()): plan._at(lengths)}
+            with LOCK:
+                self._short, self._sizes = [*self._short, (spans, plan)], first
 
     def _compiled(self, sizes: dict[str, Size], lengths: Mapping[str, int], reason: str) -> Plan:
         """The plan with `sizes` in place of some lengths."""
