@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Final, TypeVar, cast
+from typing import Final, TypeVar
 
 from uopc.ir import ELEMENTWISE, TRANSCENDENTAL, Ops, UOp, dtypes
 from uopc.ir.abi import Costs, Target
@@ -59,7 +59,7 @@ def is_narrow(node: UOp) -> bool:
 
 
 def ceil_div(a: _Size, b: int) -> _Size:
-    return cast("_Size", (a + (b - 1)) // b)
+    return (a + (b - 1)) // b
 
 
 def even_step(length: int, most: int) -> int:

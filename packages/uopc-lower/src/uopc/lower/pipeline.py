@@ -125,12 +125,12 @@ def run_passes(
 
     kernels = []
     for launch, places in zip(launches, used, strict=True):
-        kernel, _, taken, required = lowered[launch.kernel]
+        source, _, taken, required = lowered[launch.kernel]
         names = dict(launch.lengths)
         slots = [len(scalars) + lengths.index(x) for x in resized(taken, names)]
         arguments = (*map(argument, places), *[Argument(Region.SCALAR, slot) for slot in slots])
-        sizes = {field: resized(getattr(kernel, field), names) for field in _SIZE_FIELDS}
-        kernels.append(replace(kernel, arguments=arguments, check=launch.check, **sizes))
+        sizes = {field: resized(getattr(source, field), names) for field in _SIZE_FIELDS}
+        kernels.append(replace(source, arguments=arguments, check=launch.check, **sizes))
         conditions += resized(required, names)
     program = Program(
         target=target,

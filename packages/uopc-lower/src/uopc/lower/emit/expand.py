@@ -16,6 +16,7 @@ from uopc.ir import DTYPES, ELEMENTWISE, HALVES, DType, Ops, Shape, UOp, dtypes,
 from uopc.ir.analysis import uniform_value
 from uopc.lower.emit import halves
 from uopc.lower.emit.elementary import FUNCTIONS
+from uopc.lower.emit.expressions import lanes_of
 from uopc.lower.emit.vectors import shuffle
 from uopc.lower.passes import Sources, rebuild
 
@@ -73,7 +74,7 @@ def _narrow(x: UOp, dtype: DType) -> UOp:
 
 def _across_lanes(node: UOp, vector: UOp, fma: bool) -> UOp:
     """Combine the lanes pairwise, in as many steps as their count has bits."""
-    lanes = width = vector.shape[0]
+    lanes = width = lanes_of(vector)
     like = UOp.param(0, node.dtype, (lanes,))
     while (width := width // 2) >= 1:
         swapped = shuffle([vector], [lane ^ width for lane in range(lanes)])

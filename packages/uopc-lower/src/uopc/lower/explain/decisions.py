@@ -12,6 +12,7 @@ from typing import NamedTuple
 from uopc.ir import VIEWS, Ops, Shape, UOp, inline_calls, sink
 from uopc.ir.abi import Layout, Program, Region, Target
 from uopc.ir.analysis import memory_root
+from uopc.ir.sizes import Size
 from uopc.lower.costs import size
 from uopc.lower.explain.outlines import outline
 from uopc.lower.fusion.cut import Buffer
@@ -42,7 +43,7 @@ class Block:
 
     layout: Layout
     region: Region
-    place: int
+    place: Size
     reason: str
     shape: Shape
     writers: list[int] = field(default_factory=list)

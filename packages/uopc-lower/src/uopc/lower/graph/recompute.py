@@ -44,7 +44,10 @@ def _divides(a: Size, b: Size) -> bool:
 
 
 def _outermost_first(axes: Iterable[_Axis]) -> list[_Axis]:
-    return sorted(axes, key=functools.cmp_to_key(lambda a, b: _divides(a.step, b.step) - 0.5))
+    def compared(a: _Axis, b: _Axis) -> int:
+        return 1 if _divides(a.step, b.step) else -1
+
+    return sorted(axes, key=functools.cmp_to_key(compared))
 
 
 _Order = tuple[_Axis, ...]  # Axes that are longer than 1 and span a node, in the order wanted.

@@ -107,7 +107,7 @@ class _Pusher:
         for position, length in zip(index, old, strict=True):
             if is_long(length):
                 flat, count = flat * length + position, count * length
-            taken = list(itertools.accumulate(new[len(result) :], operator.mul, initial=1))
+            taken = list(itertools.accumulate((1, *new[len(result) :]), operator.mul))
             if count in taken:
                 result += self.unravel(flat.joined(), new[len(result) :][: taken.index(count)])
                 flat, count = ZERO, 1
