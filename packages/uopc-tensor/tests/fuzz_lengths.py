@@ -62,7 +62,7 @@ STEPS = [
     "x = x.layer_norm()",
     "x = x - x.mean({0}, keepdim=True)",
     "x = x * x.sum({0}, keepdim=True).tanh()",
-    "x = x - x.amax({0}, keepdim=True)",
+    "x = x - x.max({0}, keepdim=True)",
     "x = x.cumsum({0}).tanh()",
     "x = (x @ x.transpose(1, 2)).tanh()",
     "x = x.tril()",

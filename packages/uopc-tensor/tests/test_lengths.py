@@ -12,6 +12,7 @@ from uopc import nn
 from uopc.examples.gpt import GPT
 from uopc.tensor import Tensor, explain, plan, settings
 from uopc.tensor.autograd import gradients
+from uopc.tensor.debug import page
 from uopc.tensor.plans import builds, cache, families, search
 from uopc.tensor.plans.policy import STREAK
 
@@ -249,12 +250,13 @@ def test_the_nan_finder_names_the_operation_and_its_gradient(compiles):
     assert len(compiles) == 2
 
 
-def test_plan_and_explain_show_the_specialised_plan(compiles, tmp_path):
+def test_plan_and_explain_show_the_specialised_plan(compiles, tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "render", lambda name, seen: seen[0].program.kernels[0].name)
     for size in (10, 20):
         Tensor(array(size, 32)).exp().realize()
     assert [kernel.name for kernel in plan(Tensor(array(30, 32)).exp()).kernels] == ["e_30_32"]
-    page = explain(Tensor.exp, Tensor(array(20, 32)), path=tmp_path / "page.html")
-    assert "e_20_32" in page.read_text(encoding="utf-8")
+    shown = explain(Tensor.exp, Tensor(array(20, 32)), path=tmp_path / "page.html")
+    assert shown.read_text(encoding="utf-8") == "e_20_32"
 
 
 def test_debug_says_what_became_of_each_size(compiles, capsys):

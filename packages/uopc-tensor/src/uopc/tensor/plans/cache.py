@@ -209,8 +209,11 @@ def _number_change(constants: _Constants, numbers: Sequence[Any]) -> str:
 
 
 def _why_new(key: _Key) -> str:
+    if not current().watched:
+        return ""
     with LOCK:
-        return hooks.debugger.why_new(key, reversed(_PLANS)) if current().watched else ""
+        earlier = [*reversed(_PLANS), *reversed(_SIZED)]
+    return hooks.debugger.why_new(key, sorted(earlier, key=lambda other: other[0] != key[0]))
 
 
 def _length_change(entries: Entries, family: _Plans, new: Pattern, row: Row, reason: str) -> str:
