@@ -266,22 +266,40 @@ def test_the_address_sanitizer_without_its_runtime_is_an_error(kernel_cache):
     ],
 )
 def test_sanitizers_see_past_buffers_arena_and_scratch(kernel_cache, body, finding):
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc")
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    if "/" not in runtime:
-        pytest.skip("needs libasan")
     text = f"""
-    flags = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
     made = program(kernel({body!r}, OUT, ARENA, scratch_bytes=12), arena_bytes=12)
-    device = make_device(flags=flags, threads=3)
     print(device.run(made)[0].tolist(), device.run(squares(4))[0].tolist())
     """
-    options = "detect_leaks=0:symbolize=0"
-    process = start(text, kernel_cache, LD_PRELOAD=runtime, ASAN_OPTIONS=options)
-    status, output, errors = finish(process)
+    status, output, errors = sanitized(text, kernel_cache)
     if finding:
         assert status != 0
         assert finding in errors
     else:
         assert (status, output) == (0, "[1] [0, 1, 4, 9]"), errors
+
+
+@pytest.mark.parametrize("scratch_bytes", [12, 4 << 20])
+def test_sanitizers_see_past_the_arena_of_the_length_in_use(kernel_cache, scratch_bytes):
+    text = f"""
+    n = Dim("n", 100)
+    work = kernel("*a = b[5] = scratch[11] = 1;", OUT, ARENA, scratch_bytes={scratch_bytes})
+    made = program(work, arena_bytes=4 * n, scalars=(dtypes.i64,), lengths=(n,))
+    for length in (100, 6, 5):
+        print(length, *device.run(made, lengths=dict(n=length))[0], flush=True)
+    """
+    _, output, errors = sanitized(text, kernel_cache)
+    assert output.splitlines() == ["100 1", "6 1"]
+    assert "use-after-poison" in errors
+
+
+def sanitized(text, kernel_cache):
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    if "/" not in runtime:
+        pytest.skip("needs libasan")
+    opening = """
+    flags = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    device = make_device(flags=flags, threads=3)"""
+    options = "detect_leaks=0:symbolize=0"
+    return finish(start(opening + text, kernel_cache, LD_PRELOAD=runtime, ASAN_OPTIONS=options))

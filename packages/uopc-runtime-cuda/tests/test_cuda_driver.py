@@ -15,7 +15,7 @@ import standin
 
 from uopc import nn
 from uopc.ir import Ops, UOp, dtypes, sink
-from uopc.ir.abi import CompileError, DeviceOptions, Target
+from uopc.ir.abi import CompileError, DeviceOptions, Dim, Target
 from uopc.lower import lower
 from uopc.runtime.cuda import CUDADevice
 from uopc.runtime.cuda import device as device_module
@@ -131,6 +131,32 @@ def test_an_unchanged_run_is_one_launch(gpu):
     before = gpu.calls.copy()
     executable.run([buffer], [buffer], [2])
     assert set(gpu.calls - before) == {"cuCtxPushCurrent", "cuGraphLaunch", "cuCtxPopCurrent"}
+
+
+def with_a_length(device):
+    """Twice the squares of x, through the arena."""
+    x = UOp.buffer(0, dtypes.f32, Dim("n", 1 << 20, hint=1024))
+    squares = UOp(Ops.STAGE, (x * x,))
+    return lower(sink(squares + squares.flip((0,))), device.target)
+
+
+def test_every_length_shares_one_graph_and_one_arena(gpu):
+    device = CUDADevice()
+    program = with_a_length(device)
+    assert len(program.kernels) == 2
+    for number, n in enumerate([3000, 0, 1, 700, 3000, 2999]):
+        values = np.arange(n, dtype="f")
+        executable, result = device.load(program.at({"n": n})), device.allocate(4 * n)
+        source = filled(device, values)
+        before = gpu.calls.copy()
+        executable.run([source], [result], [n])
+        assert contents(result) == (values**2 + values[::-1] ** 2).tolist()
+        assert (gpu.calls - before)["cuMemAlloc"] == (number == 0)
+    assert (gpu.calls["cuGraphInstantiate"], gpu.calls["cuModuleLoadData"]) == (1, 2)
+    with pytest.raises(ValueError, match=r"must end with its lengths, \(2999,\), not \(3000,\)"):
+        executable.run([source], [result], [3000])
+    with pytest.raises(ValueError, match="the program has lengths"):
+        device.load(program)
 
 
 def test_a_failed_check_leaves_tensors_as_they_were(gpu):

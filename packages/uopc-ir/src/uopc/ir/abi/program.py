@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import ClassVar, Literal
 
@@ -123,7 +125,8 @@ class Kernel:
     If `check` is set, the first argument is one byte. A kernel that leaves it non-zero ends the run
     with `CHECK_ERRORS[check.kind](check.message)`. No input is overwritten before the last check.
 
-    `operations` bounds its loads, stores and arithmetic of every dtype, if a bound is known.
+    With no `chunks` it is not called. `operations` bounds its loads, stores and arithmetic of every
+    dtype, if a bound is known.
     """
 
     name: str
@@ -149,7 +152,9 @@ class Program:
     A scalar is passed to kernels as the address of one element.
 
     If there are `lengths`, they are the last scalars, each an i64, and any `Size` in the program
-    may be computed from them. None of the `conditions` may be negative.
+    may be computed from them. None of the `conditions` may be negative. A device loads only what
+    `at` makes of such a program, and that must be run with `length_values` as its last scalars.
+    Its `origin` is the program with lengths, so that a device can keep what they have in common.
     """
 
     target: Target
@@ -160,22 +165,68 @@ class Program:
     arena_bytes: Size
     lengths: tuple[Dim, ...] = ()
     conditions: tuple[Dim, ...] = ()
+    length_values: tuple[int, ...] = ()
+    origin: Program | None = field(default=None, init=False, repr=False, compare=False)
 
     def allows(self, lengths: Mapping[str, int]) -> bool:
         """Whether the program can run with these values of its lengths."""
-        within = all(x.low <= lengths.get(repr(x), -1) <= x.capacity for x in self.lengths)
-        return within and all(condition.at(lengths) >= 0 for condition in self.conditions)
+        return self._objection(lengths) is None
 
     def at(self, lengths: Mapping[str, int]) -> Program:
         """The program with an int for every size. Its kernels still take the lengths as scalars."""
-        if not self.allows(lengths):
-            raise ValueError(f"the program does not allow the lengths {dict(lengths)}")
-
-        def value(size: Size) -> Size:
-            return size.at(lengths) if isinstance(size, Dim) else size
+        if not self.lengths:
+            return self
+        if objection := self._objection(lengths):
+            raise ValueError(f"the program does not allow the lengths {dict(lengths)}: {objection}")
+        values = {name: operator.index(lengths[name]) for name in self._names}
+        known: dict[Size, Size] = {}
 
         def layout(old: Layout) -> Layout:
-            return Layout(old.dtype, value(old.size))
+            if type(size := old.size) is int:
+                return old
+            if size not in known:
+                known[size] = resized(size, values)
+            return Layout(old.dtype, known[size])
+
+        outputs = [
+            x if type(x.layout.size) is int else Output(layout(x.layout), x.reuses)
+            for x in self.outputs
+        ]
+        bound = object.__new__(_Bound)
+        vars(bound).update(
+            target=self.target,
+            inputs=tuple([x and layout(x) for x in self.inputs]),
+            scalars=self.scalars,
+            outputs=tuple(outputs),
+            arena_bytes=resized(self.arena_bytes, values),
+            length_values=tuple(values.values()),
+            origin=self,
+        )
+        return bound
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        return list(map(repr, self.lengths))
+
+    def _objection(self, lengths: Mapping[str, int]) -> str | None:
+        for name, length in zip(self._names, self.lengths):
+            if not length.low <= lengths.get(name, -1) <= length.capacity:
+                return f"{name} must be from {length.low} to {length.capacity}"
+        broken = [condition for condition in self.conditions if condition.at(lengths) < 0]
+        return f"{broken[0]} must not be negative" if broken else None
+
+
+class _Bound(Program):
+    """What `at` gives. A device that knows its origin needs no kernels, so they wait to be read."""
+
+    @functools.cached_property
+    def kernels(self) -> tuple[Kernel, ...]:  # type: ignore[override]
+        assert self.origin is not None
+        lengths = dict(zip(self.origin._names, self.length_values))
+
+        @functools.cache
+        def value(size: Size) -> Size:
+            return resized(size, lengths)
 
         kernels = [
             replace(
@@ -187,14 +238,6 @@ class Program:
                 operations=None if x.operations is None else value(x.operations),
                 check=x.check and CheckArg(resized(x.check, lengths).text, x.check.kind),
             )
-            for x in self.kernels
+            for x in self.origin.kernels
         ]
-        return replace(
-            self,
-            kernels=tuple(kernels),
-            inputs=tuple([x and layout(x) for x in self.inputs]),
-            outputs=tuple([Output(layout(x.layout), x.reuses) for x in self.outputs]),
-            arena_bytes=value(self.arena_bytes),
-            lengths=(),
-            conditions=(),
-        )
+        return tuple(kernels)

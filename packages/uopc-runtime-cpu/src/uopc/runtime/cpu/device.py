@@ -5,11 +5,12 @@ from __future__ import annotations
 import operator
 
 from uopc.ir.abi import Buffer, DeviceOptions, Executable, Program, Target
-from uopc.ir.abi.runtime import BaseDevice, require_loadable
+from uopc.ir.abi.runtime import BaseDevice, Preparations, require_loadable
 from uopc.ir.abi.storage import DiskCache
 from uopc.runtime.cpu import machine
 from uopc.runtime.cpu.compiler import INSTRUCTION_SETS, Compiler
 from uopc.runtime.cpu.executable import CPUExecutable
+from uopc.runtime.cpu.linked import Linked
 from uopc.runtime.cpu.loader import Loader
 from uopc.runtime.cpu.memory import CPUBuffer
 
@@ -26,6 +27,7 @@ class CPUDevice(BaseDevice):
         self._options = options
         super().__init__(DiskCache(options.cache, "cpu-v1"))
         self._ready: tuple[Target, Loader] | None = None
+        self._linked = Preparations[Linked]()
 
     @property
     def target(self) -> Target:
@@ -42,9 +44,13 @@ class CPUDevice(BaseDevice):
 
     def load(self, program: Program) -> Executable:
         """Build a program, or find its kernels in a cache. Raises `CompileError`."""
+        linked, is_new = self._linked.of(program, self._link)
+        return CPUExecutable(program, linked, self.target.threads, linked.compiled * is_new)
+
+    def _link(self, program: Program) -> Linked:
         target, loader = self._ready or self._start()
         require_loadable(program, target, is_supported=loader.compiler.supports(program.target.isa))
-        return CPUExecutable(program, loader, target.threads)
+        return Linked(program, loader)
 
     def _start(self) -> tuple[Target, Loader]:
         compiler = Compiler(self._options, self._disk)

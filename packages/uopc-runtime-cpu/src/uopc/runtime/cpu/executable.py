@@ -1,4 +1,4 @@
-"""A loaded program: the tables that launch.c walks, and the one call that runs them."""
+"""A loaded program: its sizes and its working memory, and the one call that runs it."""
 
 from __future__ import annotations
 
@@ -9,20 +9,19 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from uopc.ir.abi import CHECK_ERRORS, Argument, Buffer, Number, Program, Region
-from uopc.ir.abi.runtime import ScalarPacker, buffer_sizes, checked_buffers
+from uopc.ir.abi import CHECK_ERRORS, Buffer, Number, Program
+from uopc.ir.abi.runtime import buffer_sizes, checked_buffers, require_lengths
 from uopc.runtime.cpu import sanitizer
-from uopc.runtime.cpu.loader import Loader
-from uopc.runtime.cpu.memory import POOL, CPUBuffer
-from uopc.runtime.cpu.native import ffi, find_symbol
+from uopc.runtime.cpu.linked import Linked
+from uopc.runtime.cpu.memory import HUGE_PAGE, POOL, SPARSE_POOL, Block, CPUBuffer
+from uopc.runtime.cpu.native import ffi
 from uopc.runtime.cpu.workspace import Workspace
 
 DONE, WRONG_BUFFER, CHECK_FAILED, PAUSED, STOPPED, OUTCOMES = range(6)  # As in launch.c.
 
 NULL = ffi.NULL
-EXPECTED, ADDRESSES, LAUNCHES, PLAN, SECONDS, FLAG, STOPPABLE = map(
-    ffi.typeof,
-    ("Expected[]", "Address[]", "Launch[]", "Plan *", "double[]", "char[1]", "Stoppable *"),
+SIZES, PLAN, SECONDS, FLAG, STOPPABLE = map(
+    ffi.typeof, ("long long[]", "Plan *", "double[]", "char[1]", "Stoppable *")
 )
 
 # A program with no more ends at once anyway, and is spared the system calls that let it be stopped.
@@ -40,56 +39,34 @@ OPERATIONS_PER_SECOND = 1e11  # What a thread does at best. It stands in until a
 class CPUExecutable:
     """A program ready to run. It holds no working memory, so threads may run it at once."""
 
-    def __init__(self, program: Program, loader: Loader, threads: int) -> None:
-        self._program = program
-        self._scalars = ScalarPacker(program.scalars)
-        self._packs = bool(self._scalars.offsets)
-        self._input_slots = [slot for slot, layout in enumerate(program.inputs) if layout]
-        self._output_slots = range(len(program.outputs))
+    def __init__(self, program: Program, linked: Linked, threads: int, compiled: int) -> None:
+        self._program, self._linked, self.compiled = program, linked, compiled
+        self._call, self._scalars = linked.call, linked.tables.scalars
+        self._packs, self._has_lengths = bool(self._scalars.offsets), bool(program.length_values)
+        self._input_slots, self._output_slots = linked.input_slots, range(len(program.outputs))
 
-        # The call's buffers are the inputs in use, the outputs, and last the workspace.
-        self._sizes = buffer_sizes(program)
-        self._numbers = {place: at for at, place in enumerate([*self._sizes, (Region.ARENA, 0)])}
-        same_as = list(range(len(self._numbers)))
-        for number, output in enumerate(program.outputs, len(self._input_slots)):
-            if output.reuses is not None:
-                same_as[number] = self._numbers[Region.INPUT, output.reuses]
+        sizes, rows = linked.tables.sizes(program.length_values), linked.tables.rows
+        threads = max(1, min(threads, max([sizes[row.chunks] for row in rows], default=1)))
+        arena_bytes = sizes[linked.tables.arena_bytes]
+        scratch = (linked.scratch_bytes, linked.most_arguments, threads)
+        # A call's buffers are the inputs in use, the outputs and the workspace. Scratch that is
+        # large only because of a capacity comes last, in pages that cost nothing until touched.
+        self._sparse = None
+        if self._has_lengths and linked.scratch_bytes > HUGE_PAGE:
+            self._workspace = Workspace(arena_bytes, 0, 0, 0)
+            self._sparse = Workspace(0, *scratch)
+        else:
+            self._workspace = Workspace(arena_bytes, *scratch)
+        space, base = self._sparse or self._workspace, len(linked.tables.bases) + bool(self._sparse)
+        layout = (threads, base, space.scratch_offset, space.scratch_stride, space.table_offset)
+        self._sizes = ffi.new(SIZES, sizes)
+        self._plan = ffi.new(PLAN, (*linked.fields, self._sizes, *layout))
 
-        addresses: list[tuple[int, int]] = []
-        rows = []
-        for kernel in program.kernels:
-            own = [self._address(argument) for argument in kernel.arguments]
-            rows.append((kernel.chunks, len(addresses), len(own), kernel.check is not None))
-            addresses += own
-
-        self._workspace = space = Workspace(program, threads)
-        self._call, self._libraries, self.compiled = loader.load(program.kernels)
-        launches = [
-            (find_symbol(library.handle, kernel.symbol), *row)
-            for library, kernel, row in zip(self._libraries, program.kernels, rows)
-        ]
-        self._tables = (
-            ffi.new(EXPECTED, list(zip([*self._sizes.values(), space.nbytes], same_as))),
-            ffi.new(ADDRESSES, addresses),
-            ffi.new(LAUNCHES, launches),
-        )
-        counts = (len(self._numbers), len(launches), _first_write(program))
-        layout = (space.threads, space.scratch_offset, space.scratch_stride, space.table_offset)
-        self._plan = ffi.new(PLAN, (*self._tables, *counts, *layout))
-
-        bounds = [kernel.operations for kernel in program.kernels]
-        known = min(sum(filter(None, bounds)), sys.maxsize)
-        self._is_brief = None not in bounds and known <= BRIEF_OPERATIONS
-        self._seconds = max(known / OPERATIONS_PER_SECOND / space.threads, LONG_SECONDS)
-        self._overwritten_bytes = sum(
-            output.layout.nbytes for output in program.outputs if output.reuses is not None
-        )
-
-    def _address(self, argument: Argument) -> tuple[int, int]:
-        region, index = argument.region, argument.index
-        if region is Region.SCALAR:
-            return -1, self._scalars.offsets[index]
-        return self._numbers[region, 0 if region is Region.ARENA else index], argument.offset
+        bounds = [sizes[row.operations] for row in rows]
+        known = sum(bounds) - sys.maxsize * bounds.count(sys.maxsize)
+        self._is_brief = sum(bounds) <= BRIEF_OPERATIONS
+        self._seconds = max(known / OPERATIONS_PER_SECOND / threads, LONG_SECONDS)
+        self._overwritten_bytes = sum([sizes[at] for at in linked.overwritten])
 
     def run(
         self,
@@ -109,7 +86,7 @@ class CPUExecutable:
         finished: bytearray | None = None,
     ) -> list[float]:
         """Run as `run` does, and return the seconds that each kernel took."""
-        seconds = ffi.new(SECONDS, len(self._program.kernels))
+        seconds = ffi.new(SECONDS, len(self._linked.tables.rows))
         self._run(inputs, outputs, scalars, seconds, finished)
         return list(seconds)
 
@@ -128,13 +105,19 @@ class CPUExecutable:
             raise self._wrong_buffer(inputs, outputs) from None
         cells = self._scalars.pack(scalars) if self._packs else b""
         flag = NULL if finished is None else ffi.from_buffer(FLAG, finished, True)
-        nbytes = self._workspace.nbytes
+        nbytes, sparse = self._workspace.nbytes, None
+        if self._has_lengths:
+            require_lengths(self._program, scalars)
+            nbytes = POOL.workspace_size(nbytes)
         block = POOL.take(nbytes)
         try:
             if sanitizer.poison:
-                for offset, size in self._workspace.gaps:
-                    sanitizer.poison(block[1] + offset, size)
+                _guard(self._workspace, block)
             records.append(block[0])
+            if self._sparse:
+                sparse = SPARSE_POOL.take(self._sparse.nbytes)
+                _guard(self._sparse, sparse)
+                records.append(sparse[0])
             buffers = b"".join(records)
             start, stops, stoppable = 0, 0, NULL
             # Python handles signals in its main thread alone.
@@ -148,12 +131,15 @@ class CPUExecutable:
                 if outcome == WRONG_BUFFER:
                     raise self._wrong_buffer(inputs, outputs)
                 if outcome == CHECK_FAILED and (check := self._program.kernels[start].check):
-                    raise CHECK_ERRORS[check.kind](check.message)
+                    raise CHECK_ERRORS[check.kind](check.text)
             if stoppable:
                 self._seconds = time.perf_counter() - began
         finally:
             POOL.give(nbytes, block)
-            block = backup = None  # type: ignore[assignment]  # Or a traceback would keep them.
+            if sparse and self._sparse:
+                SPARSE_POOL.give(self._sparse.nbytes, sparse)
+            # Or a traceback would keep them.
+            block = sparse = backup = None  # type: ignore[assignment]
 
     def _backup(self) -> Any:
         """Room for the inputs that a run overwrites, or NULL if it is to go without."""
@@ -166,22 +152,13 @@ class CPUExecutable:
 
     def _wrong_buffer(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Exception:
         try:
-            checked_buffers(self._program, self._sizes, inputs, outputs, CPUBuffer)
+            checked_buffers(self._program, buffer_sizes(self._program), inputs, outputs, CPUBuffer)
         except (TypeError, ValueError) as error:
             return error
         return ValueError("run: a buffer was changed while it was in use")
 
 
-def _first_write(program: Program) -> int:
-    """The position of the first kernel that may overwrite an input, or the number of kernels."""
-    first: dict[tuple[Region, int], int] = {}
-    for position, kernel in enumerate(program.kernels):
-        for argument in kernel.arguments:
-            first.setdefault((argument.region, argument.index), position)
-    never = len(program.kernels)
-    positions = [
-        first.get((Region.OUTPUT, slot), first.get((Region.INPUT, output.reuses), never))
-        for slot, output in enumerate(program.outputs)
-        if output.reuses is not None
-    ]
-    return min(positions, default=never)
+def _guard(space: Workspace, block: Block) -> None:
+    if sanitizer.poison:
+        for offset, size in space.gaps():
+            sanitizer.poison(block[1] + offset, size)

@@ -10,6 +10,9 @@ enum { DONE, WRONG_BUFFER, CHECK_FAILED, PAUSED, STOPPED, OUTCOMES };
 
 typedef struct { char *address; long long nbytes; } Record;
 
+/* The next three serve every length, so their `nbytes`, `offset`, `chunks` and `operations` are
+ * positions in the plan's `sizes`. */
+
 /* A buffer's size, and the number of the buffer that it must be the same as, usually its own. */
 typedef struct { long long nbytes, same_as; } Expected;
 
@@ -17,16 +20,18 @@ typedef struct { long long nbytes, same_as; } Expected;
 typedef struct { long long base, offset; } Address;
 
 /* A kernel, whose `count` arguments start at `first` in the plan's addresses. */
-typedef struct { Kernel function; long long chunks, first, count, checks; } Launch;
+typedef struct { Kernel function; long long chunks, operations, first, count, checks; } Launch;
 
-/* The last buffer is the call's workspace: the arena, each thread's scratch, and a table for one
- * kernel's arguments. No input is overwritten before launch number `first_write`. */
+/* After the caller's `buffer_count` buffers comes the arena. Buffer number `scratch_base` has each
+ * thread's scratch, and a table for one kernel's arguments. No input is overwritten before launch
+ * number `first_write`. Unless it is 0, a launch gets a thread for each `operations_per_thread`. */
 typedef struct {
     const Expected *expected;
     const Address *addresses;
     const Launch *launches;
-    long long buffer_count, launch_count, first_write;
-    long long threads, scratch_offset, scratch_stride, table_offset;
+    long long buffer_count, launch_count, first_write, operations_per_thread;
+    const long long *sizes;
+    long long threads, scratch_base, scratch_offset, scratch_stride, table_offset;
 } Plan;
 
 /* Asks that Ctrl-C stop the run. From `first_write` on, it can only if `backup` has room for every
@@ -46,7 +51,8 @@ static long long run_launches(
     const Plan *plan, const Record *buffers, char *scalars, long long start, double *seconds,
     const Stoppable *stoppable
 ) {
-    char *workspace = buffers[plan->buffer_count - 1].address;
+    char *workspace = buffers[plan->scratch_base].address;
+    const long long *sizes = plan->sizes;
     void **table = (void **)(workspace + plan->table_offset);
     long long began = now_ns();
     for (long long index = start; index < plan->launch_count; index++) {
@@ -60,14 +66,16 @@ static long long run_launches(
         const Launch *launch = &plan->launches[index];
         for (long long slot = 0; slot < launch->count; slot++) {
             Address at = plan->addresses[launch->first + slot];
-            table[slot] = (at.base < 0 ? scalars : buffers[at.base].address) + at.offset;
+            table[slot] = (at.base < 0 ? scalars : buffers[at.base].address) + sizes[at.offset];
         }
         char *scratch = workspace + plan->scratch_offset;
-        Job job = {
-            launch->function, table, scratch, plan->scratch_stride, launch->chunks, !!stoppable, 0
-        };
+        long long chunks = sizes[launch->chunks], width = plan->threads;
+        Job job = {launch->function, table, scratch, plan->scratch_stride, chunks, !!stoppable, 0};
+        if (plan->operations_per_thread
+            && sizes[launch->operations] / width < plan->operations_per_thread)
+            width = sizes[launch->operations] / plan->operations_per_thread;
         long long launched = seconds ? now_ns() : 0;
-        run_job(job, plan->threads);
+        run_job(job, width);
         if (seconds) seconds[index] = (now_ns() - launched) * 1e-9;
         if (stoppable && stopping.asked) {
             if (index >= plan->first_write) copy_overwritten(plan, buffers, stoppable->backup, 1);
@@ -86,7 +94,7 @@ long long uopc_run(
 ) {
     for (long long index = 0; index < plan->buffer_count; index++) {
         Expected expected = plan->expected[index];
-        if (buffers[index].nbytes != expected.nbytes
+        if (buffers[index].nbytes != plan->sizes[expected.nbytes]
             || buffers[index].address != buffers[expected.same_as].address)
             return WRONG_BUFFER + OUTCOMES * index;
     }

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import struct
+import sys
 import weakref
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ from uopc.runtime.cpu import machine, sanitizer
 from uopc.runtime.cpu.native import ffi, free, posix_memalign
 
 HUGE_PAGE = 2 << 20
+NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names MAP_NORESERVE from 3.13 on.
 # Buffers of these sizes would lie largely on small pages, so they lie side by side in slabs of huge
 # ones. That makes reading the many matrices of a model a sixth faster.
 SLAB_SIZES = range(256 << 10, 16 << 20)
@@ -29,6 +31,9 @@ BLOCK_OVERHEAD = 512  # Python's and malloc's bookkeeping, so that tiny blocks a
 # After this much new memory, the pool shrinks and the system is asked how much is free. A loop that
 # only keeps each step's loss must not lose its arena to that.
 UNCHECKED_BYTES = 32 << 20
+# From this size on, buffers whose size keeps changing share blocks. Below it, malloc does as well.
+SHARED_BYTES = 16 << 10
+CLASSES_PER_DOUBLING = 4  # Such a block is at most a quarter too large.
 
 # A block is a record for launch.c (address and size), a pointer, and whatever owns the memory.
 Block = tuple[bytes, Any, object]
@@ -50,29 +55,65 @@ class Pool:
         self._unchecked = 0
         self._slabs: list[tuple[mmap.mmap, Any, int]] = []  # with the offset of what is still free
         self._mappings: dict[weakref.ref[Any], int] = {}
+        self._latest: dict[int, int] = {}  # The size of the newest block in each class of sizes.
+        self._workspace = 0
 
     def lend(self, nbytes: int) -> tuple[bytes, Any]:
         """A block's record, and a pointer to it. The block comes back when that pointer is freed.
 
         The cycle collector does not track a pointer, so it lasts while any finalizer can use it.
         """
-        block = self.take(nbytes)
+        size = nbytes if nbytes < SHARED_BYTES else self._block_size(nbytes)
+        block = self.take(size)
         pointer = block[1] + 0
         # Python drops a Ctrl-C that lands in a callback, so the frequent one runs no Python code.
         callback = self._ended.append if nbytes < HUGE_PAGE else self._take_back
-        self._lent[weakref.ref(pointer, callback)] = nbytes, block
-        return block[0], pointer
+        self._lent[weakref.ref(pointer, callback)] = size, block
+        if size == nbytes:
+            return block[0], pointer
+        return RECORD.pack(RECORD.unpack(block[0])[0], nbytes), pointer
+
+    def _block_size(self, nbytes: int) -> int:
+        """The size itself, unless a block of about that size lies idle: then the top of its class.
+
+        So weights get exact blocks, and results that follow a length share a few.
+        """
+        self._collect()
+        if self.spare.get(nbytes):
+            return nbytes
+        step = 2 ** (nbytes.bit_length() - 1) // CLASSES_PER_DOUBLING
+        top = -(-nbytes // step) * step
+        if self.spare.get(top) or self.spare.get(self._latest.get(top, top)):
+            return top
+        self._latest[top] = nbytes
+        return nbytes
+
+    def workspace_size(self, nbytes: int) -> int:
+        """The block to take for a run with lengths: the last such run's, if it is idle and fits."""
+        last = self._workspace
+        if self.spare.get(last):
+            if nbytes <= last:
+                return last
+            with contextlib.suppress(KeyError, IndexError):  # Another thread was quicker.
+                self.spare[last].pop()
+                self.spare_bytes -= last + BLOCK_OVERHEAD
+        self._workspace = nbytes
+        return nbytes
 
     def _take_back(self, loan: weakref.ref[Any]) -> None:
         self.give(*self._lent.pop(loan))
 
-    def take(self, nbytes: int) -> Block:
+    def _collect(self) -> None:
         while self._ended:
             try:
                 loan = self._ended.pop()
             except IndexError:  # Another thread was quicker.
                 break
             self.give(*self._lent.pop(loan))
+
+    def take(self, nbytes: int) -> Block:
+        if self._ended:
+            self._collect()
         try:
             block = self.spare[nbytes].pop()
         except (KeyError, IndexError):
@@ -148,12 +189,29 @@ class Pool:
         return base + start, ffi.gc(base + start, release)
 
 
-def _map(nbytes: int) -> tuple[mmap.mmap, Any, int]:
-    """A mapping, a pointer that holds it, and an offset from which `nbytes` are on huge pages."""
+class SparsePool(Pool):
+    """Blocks of which most is never touched. They have small pages, and no memory is set aside."""
+
+    def _create(self, nbytes: int) -> Block:
+        if sanitizer.ACTIVE:
+            return super()._create(nbytes)
+        mapping = _anonymous(nbytes, NO_RESERVE)
+        with contextlib.suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_NOHUGEPAGE)
+        base = ffi.from_buffer(BYTES, mapping)
+        return RECORD.pack(int(ffi.cast(INTEGER, base)), nbytes), base + 0, base
+
+
+def _anonymous(nbytes: int, flags: int = 0, *, extra: int = 0) -> mmap.mmap:
     try:
-        mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        return mmap.mmap(-1, nbytes + extra, flags=mmap.MAP_PRIVATE | flags)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {nbytes:,} bytes: {error}") from None
+
+
+def _map(nbytes: int) -> tuple[mmap.mmap, Any, int]:
+    """A mapping, a pointer that holds it, and an offset from which `nbytes` are on huge pages."""
+    mapping = _anonymous(nbytes, extra=HUGE_PAGE)
     base = ffi.from_buffer(BYTES, mapping)
     start = -int(ffi.cast(INTEGER, base)) % HUGE_PAGE
     with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
@@ -174,6 +232,7 @@ def _from_heap(nbytes: int) -> tuple[Any, Any]:
 
 
 POOL = Pool(0 if sanitizer.ACTIVE else POOL_BYTES)
+SPARSE_POOL = SparsePool(POOL.limit)
 
 
 class CPUBuffer:

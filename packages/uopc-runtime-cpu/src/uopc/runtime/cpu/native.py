@@ -30,13 +30,14 @@ ffi.cdef("""
     /* These mirror launch.c, which explains them. */
     typedef struct { long long nbytes, same_as; } Expected;
     typedef struct { long long base, offset; } Address;
-    typedef struct { void *function; long long chunks, first, count, checks; } Launch;
+    typedef struct { void *function; long long chunks, operations, first, count, checks; } Launch;
     typedef struct {
         const Expected *expected;
         const Address *addresses;
         const Launch *launches;
-        long long buffer_count, launch_count, first_write;
-        long long threads, scratch_offset, scratch_stride, table_offset;
+        long long buffer_count, launch_count, first_write, operations_per_thread;
+        const long long *sizes;
+        long long threads, scratch_base, scratch_offset, scratch_stride, table_offset;
     } Plan;
     typedef struct { char *backup; } Stoppable;
     typedef void (*SetCores)(const int *, int);

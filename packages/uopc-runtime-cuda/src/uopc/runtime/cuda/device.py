@@ -6,11 +6,11 @@ import operator
 import weakref
 
 from uopc.ir.abi import Buffer, DeviceOptions, Executable, Program, Target
-from uopc.ir.abi.runtime import BaseDevice
+from uopc.ir.abi.runtime import BaseDevice, Preparations
 from uopc.ir.abi.storage import DiskCache
 from uopc.runtime.cuda.compiler import Compiler
 from uopc.runtime.cuda.driver import Driver
-from uopc.runtime.cuda.executable import CUDAExecutable
+from uopc.runtime.cuda.executable import CUDAExecutable, Linked
 from uopc.runtime.cuda.limits import require_launchable
 from uopc.runtime.cuda.memory import CUDABuffer, Pool
 from uopc.runtime.cuda.replay import Function
@@ -29,6 +29,7 @@ class CUDADevice(BaseDevice):
         self._pool = _opened.get("pool") or _opened.setdefault("pool", Pool(Driver()))
         super().__init__(DiskCache(options.cache, "cuda-v1"))
         self._functions = weakref.WeakValueDictionary[tuple[str, int], Function]()
+        self._linked = Preparations[Linked]()
 
     @property
     def target(self) -> Target:
@@ -41,6 +42,10 @@ class CUDADevice(BaseDevice):
 
     def load(self, program: Program) -> Executable:
         """Build a program, or find its kernels in a cache. Raises `CompileError`."""
+        linked, is_new = self._linked.of(program, self._link)
+        return CUDAExecutable(program, linked, self._pool, linked.compiled * is_new)
+
+    def _link(self, program: Program) -> Linked:
         require_launchable(program, self.target)
         driver, compiler = self._pool.driver, Compiler(self.target.isa, self._disk)
         keys = [(compiler.key(kernel), kernel.shared_bytes) for kernel in program.kernels]
@@ -51,4 +56,4 @@ class CUDADevice(BaseDevice):
             driver.destroy_unused()
             for (key, kernel), cubin in zip(missing.items(), cubins, strict=True):
                 found[key] = self._functions[key] = Function(driver, kernel, cubin)
-        return CUDAExecutable(program, [found[key] for key in keys], self._pool, compiled)
+        return Linked(program, [found[key] for key in keys], self._pool, compiled)

@@ -8,39 +8,55 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from uopc.ir.abi import CHECK_ERRORS, Argument, Buffer, Number, Program, Region
-from uopc.ir.abi.runtime import ScalarPacker, buffer_sizes, checked_buffers
+from uopc.ir.abi import CHECK_ERRORS, Buffer, Number, Program
+from uopc.ir.abi.runtime import Tables, checked_buffers, require_lengths
 from uopc.runtime.cuda.driver import STREAM
+from uopc.runtime.cuda.limits import require_blocks
 from uopc.runtime.cuda.memory import CUDABuffer, Pool
 from uopc.runtime.cuda.replay import Function, Launch, Replay
+
+
+class Linked:
+    """A program's kernels, their graphs and the cells of its scalars, which serve every length."""
+
+    def __init__(
+        self, program: Program, functions: Sequence[Function], pool: Pool, compiled: int
+    ) -> None:
+        self._driver, self.compiled = pool.driver, compiled
+        self.tables = Tables(program)
+        self.cells = CUDABuffer(pool, self.tables.scalars.nbytes)
+        self._words: dict[int, int] = {}  # What the cells will hold once the queued work is done.
+        self.overwrites = any(output.reuses is not None for output in program.outputs)
+        self.launches = [
+            Launch(kernel, function, row.chunks, row.addresses)
+            for kernel, function, row in zip(
+                program.kernels, functions, self.tables.rows, strict=True
+            )
+        ]
+        stretches: list[list[Launch]] = [[]]
+        for launch in self.launches:
+            stretches[-1].append(launch)
+            stretches += [[]] if launch.kernel.check else []
+        self.replays = [Replay(pool.driver, launches) for launches in stretches if launches]
+
+    def set_cells(self, cells: bytes) -> None:
+        """A copy from the host would wait for the GPU, so each changed word is set instead."""
+        for at, word in enumerate(memoryview(cells).cast("I")):
+            if self._words.pop(at, None) != word:
+                self._driver.call("cuMemsetD32Async", self.cells.address + 4 * at, word, 1, STREAM)
+            self._words[at] = word
 
 
 class CUDAExecutable:
     """A program ready to run. Threads that run it at once take turns at queueing it."""
 
-    def __init__(
-        self, program: Program, functions: Sequence[Function], pool: Pool, compiled: int
-    ) -> None:
-        self._program, self._pool, self._driver = program, pool, pool.driver
+    def __init__(self, program: Program, linked: Linked, pool: Pool, compiled: int) -> None:
+        self._program, self._linked, self._pool, self._driver = program, linked, pool, pool.driver
         self.compiled = compiled
-        self._scalars = ScalarPacker(program.scalars)
-        self._cells = CUDABuffer(pool, self._scalars.nbytes)
-        self._words: dict[int, int] = {}  # What the cells will hold once the queued work is done.
-        self._overwrites = any(output.reuses is not None for output in program.outputs)
-        # The bases of a run are these buffers, the arena, and the cells.
-        self._sizes = buffer_sizes(program)
-        numbers = {place: number for number, place in enumerate(self._sizes)}
-
-        def place(argument: Argument) -> tuple[int, int]:
-            if argument.region is Region.SCALAR:
-                return len(numbers) + 1, self._scalars.offsets[argument.index]
-            return numbers.get((argument.region, argument.index), len(numbers)), argument.offset
-
-        stretches: list[list[Launch]] = [[]]
-        for kernel, function in zip(program.kernels, functions, strict=True):
-            stretches[-1].append(Launch(kernel, function, list(map(place, kernel.arguments))))
-            stretches += [[]] if kernel.check else []
-        self._replays = [Replay(self._driver, launches) for launches in stretches if launches]
+        self._sizes = sizes = linked.tables.sizes(program.length_values)
+        self._nbytes = {place: sizes[at] for place, at in linked.tables.buffers.items()}
+        for launch in linked.launches:
+            require_blocks(launch.kernel.name, sizes[launch.chunks])
 
     def run(
         self,
@@ -67,10 +83,10 @@ class CUDAExecutable:
             events.append(driver.call("cuEventCreate", 0))
             driver.call("cuEventRecord", events[-1], STREAM)
 
-        def timed(replay: Replay, bases: Sequence[int]) -> None:
+        def timed(replay: Replay, bases: Sequence[int], sizes: Sequence[int]) -> None:
             for launch in replay.launches:
                 mark()
-                launch.start(driver, bases)
+                launch.start(driver, bases, sizes)
                 mark()
 
         with driver:
@@ -89,34 +105,32 @@ class CUDAExecutable:
         outputs: Sequence[Buffer],
         scalars: Sequence[Number],
         finished: bytearray | None,
-        start: Callable[[Replay, Sequence[int]], None],
+        start: Callable[[Replay, Sequence[int], Sequence[int]], None],
     ) -> None:
-        buffers = checked_buffers(self._program, self._sizes, inputs, outputs, CUDABuffer)
+        program, linked, sizes = self._program, self._linked, self._sizes
+        buffers = checked_buffers(program, self._nbytes, inputs, outputs, CUDABuffer)
         bases = [buffer.address for buffer in buffers]
-        cells = self._scalars.pack(scalars) if self._scalars.offsets else b""
+        cells = linked.tables.scalars.pack(scalars) if linked.tables.scalars.offsets else b""
+        arena_bytes = sizes[linked.tables.arena_bytes]
         with self._driver, contextlib.ExitStack() as last:
-            arena = CUDABuffer(self._pool, self._program.arena_bytes)
-            bases += arena.address, self._cells.address
-            self._set_cells(cells)
-            for replay in self._replays:
+            if program.length_values:
+                require_lengths(program, scalars)
+                arena_bytes = self._pool.arena_size(arena_bytes)
+            arena = CUDABuffer(self._pool, arena_bytes)
+            bases += arena.address, linked.cells.address
+            linked.set_cells(cells)
+            for replay in linked.replays:
                 final = replay.launches[-1]
-                if self._overwrites and not final.kernel.check:
+                if linked.overwrites and not final.kernel.check:
                     last.enter_context(_uninterrupted())
-                start(replay, bases)
-                if check := final.kernel.check:
+                start(replay, bases, sizes)
+                if final.kernel.check:
                     (base, offset), failed = final.places[0], bytearray(1)
-                    self._driver.call("cuMemcpyDtoH", failed, bases[base] + offset, 1)
-                    if failed[0]:
-                        raise CHECK_ERRORS[check.kind](check.message)
+                    self._driver.call("cuMemcpyDtoH", failed, bases[base] + sizes[offset], 1)
+                    if failed[0] and (check := program.kernels[linked.launches.index(final)].check):
+                        raise CHECK_ERRORS[check.kind](check.text)
             if finished is not None:
                 finished[0] = 1
-
-    def _set_cells(self, cells: bytes) -> None:
-        """A copy from the host would wait for the GPU, so each changed word is set instead."""
-        for at, word in enumerate(memoryview(cells).cast("I")):
-            if self._words.pop(at, None) != word:
-                self._driver.call("cuMemsetD32Async", self._cells.address + 4 * at, word, 1, STREAM)
-            self._words[at] = word
 
 
 @contextlib.contextmanager

@@ -17,6 +17,11 @@ _SMALLEST_BLOCK: Final = 512  # Also for an empty buffer, which the driver would
 _SPARE_SHARE: Final = 4
 
 
+def _block_size(nbytes: int) -> int:
+    step: int = max(2 ** nbytes.bit_length() // 32, _SMALLEST_BLOCK)  # A sixteenth at most.
+    return max(-(-nbytes // step), 1) * step
+
+
 class Pool:
     """The blocks that buffers have, and by size those that none has."""
 
@@ -26,13 +31,13 @@ class Pool:
         self._spare_bytes = 0
         self._lent: dict[weakref.ref[CUDABuffer], tuple[int, int]] = {}
         self._ended: list[weakref.ref[CUDABuffer]] = []
+        self._arena = 0
 
     def lend(self, buffer: CUDABuffer) -> int:
         """The address of a block for a buffer. The block comes back when the buffer is freed."""
         if buffer.nbytes < 0:
             raise ValueError(f"allocate: a buffer cannot have {buffer.nbytes} bytes")
-        step = max(2 ** buffer.nbytes.bit_length() // 32, _SMALLEST_BLOCK)  # A sixteenth at most.
-        size = max(-(-buffer.nbytes // step), 1) * step
+        size = _block_size(buffer.nbytes)
         with self.driver:
             self._take_back()
             if self._spare.get(size):
@@ -43,6 +48,16 @@ class Pool:
             # Python drops a Ctrl-C that lands in a callback, so this one runs no Python code.
             self._lent[weakref.ref(buffer, self._ended.append)] = size, address
         return address
+
+    def arena_size(self, nbytes: int) -> int:
+        """The block to take for a run with lengths: the last such run's, if it is idle and fits.
+
+        The caller holds the driver.
+        """
+        self._take_back()
+        if nbytes > self._arena or not self._spare.get(self._arena):
+            self._arena = _block_size(nbytes)
+        return self._arena
 
     def _take_back(self) -> None:
         while self._ended:

@@ -1,6 +1,7 @@
 """Kernels on the GPU: loaded, launched one by one, or replayed together as a CUDA graph.
 
 A launch finds each argument at an offset from one of a run's `bases`, the addresses of its buffers.
+Offsets and numbers of blocks are positions in the run's `sizes`, which depend on its lengths.
 """
 
 from __future__ import annotations
@@ -36,38 +37,42 @@ class Function:
 class Launch:
     """A kernel, and the number of a base and an offset for each of its arguments."""
 
-    def __init__(self, kernel: Kernel, function: Function, places: list[tuple[int, int]]) -> None:
-        self.kernel, self.function, self.places = kernel, function, places
+    def __init__(
+        self, kernel: Kernel, function: Function, chunks: int, places: list[tuple[int, int]]
+    ) -> None:
+        self.kernel, self.function, self.chunks, self.places = kernel, function, chunks, places
         # The driver takes the address of each argument, and copies the arguments during the call.
         self._values = array("Q", [0] * len(places))
         start, size = self._values.buffer_info()[0], self._values.itemsize
         self._pointers = array("Q", range(start, start + size * len(places), size))
 
-    def _arguments(self, bases: Sequence[int]) -> int:
+    def _arguments(self, bases: Sequence[int], sizes: Sequence[int]) -> int:
         for position, (base, offset) in enumerate(self.places):
-            self._values[position] = bases[base] + offset
+            self._values[position] = bases[base] + sizes[offset]
         return self._pointers.buffer_info()[0] if self.places else 0
 
-    def start(self, driver: Driver, bases: Sequence[int]) -> None:
-        """Queue the kernel."""
-        kernel, arguments = self.kernel, self._arguments(bases)
-        sizes = (kernel.chunks, 1, 1, kernel.block_threads, 1, 1, kernel.shared_bytes)
-        driver.call("cuLaunchKernel", self.function.handle, *sizes, STREAM, arguments, 0)
+    def start(self, driver: Driver, bases: Sequence[int], sizes: Sequence[int]) -> None:
+        """Queue the kernel, if it has any blocks."""
+        if blocks := sizes[self.chunks]:
+            kernel, arguments = self.kernel, self._arguments(bases, sizes)
+            grid = (blocks, 1, 1, kernel.block_threads, 1, 1, kernel.shared_bytes)
+            driver.call("cuLaunchKernel", self.function.handle, *grid, STREAM, arguments, 0)
 
-    def as_node(self, driver: Driver, bases: Sequence[int]) -> Any:
+    def as_node(self, driver: Driver, bases: Sequence[int], sizes: Sequence[int]) -> Any:
         """The same launch, as the parameters of a node of a graph."""
         node, kernel = driver.api.CUDA_KERNEL_NODE_PARAMS(), self.kernel
         node.func, node.sharedMemBytes = self.function.handle, kernel.shared_bytes
-        node.gridDimX, node.gridDimY, node.gridDimZ = kernel.chunks, 1, 1
+        node.gridDimX, node.gridDimY, node.gridDimZ = sizes[self.chunks], 1, 1
         node.blockDimX, node.blockDimY, node.blockDimZ = kernel.block_threads, 1, 1
-        node.kernelParams = self._arguments(bases)
+        node.kernelParams = self._arguments(bases, sizes)
         return node
 
 
 class Replay:
     """Launches that one call queues, so that either all of them are queued or none is.
 
-    The graph is built on first use. Afterwards only the nodes whose buffers have moved are changed.
+    The graph is built on first use. Afterwards only the nodes whose buffers have moved, or whose
+    sizes are others, are changed. A node must have blocks, so without them there is no replay.
     """
 
     def __init__(self, driver: Driver, launches: Sequence[Launch]) -> None:
@@ -75,40 +80,50 @@ class Replay:
         self._graph: Any = None
         self._nodes: list[Any] = []
         self._bases: Sequence[int] = ()  # Empty while it is not known what the nodes hold.
-        self._users: dict[int, set[int]] = {}
+        self._sizes: Sequence[int] = ()
+        self._users: dict[int, set[int]] = {}  # The launches that use each base,
+        self._readers: dict[int, set[int]] = {}  # and each size.
         for number, launch in enumerate(launches):
-            for base, _ in launch.places:
+            self._readers.setdefault(launch.chunks, set()).add(number)
+            for base, offset in launch.places:
+                self._readers.setdefault(offset, set()).add(number)
                 self._users.setdefault(base, set()).add(number)
 
-    def start(self, bases: Sequence[int]) -> None:
+    def start(self, bases: Sequence[int], sizes: Sequence[int]) -> None:
         """Queue the kernels."""
-        if len(self.launches) == 1:
-            self.launches[0].start(self._driver, bases)
+        is_resized = sizes is not self._sizes
+        lacks_blocks = is_resized and not all(sizes[launch.chunks] for launch in self.launches)
+        if len(self.launches) == 1 or lacks_blocks:
+            for launch in self.launches:
+                launch.start(self._driver, bases, sizes)
             return
-        if bases != self._bases:
+        if is_resized or bases != self._bases:
             old, self._bases = self._bases, ()
             if self._graph is None:
-                self._build(bases)
+                self._build(bases, sizes)
             else:
-                self._update(old, bases)
-            self._bases = bases
+                self._update(old, bases, sizes)
+            self._sizes, self._bases = sizes, bases
         self._driver.call("cuGraphLaunch", self._graph, STREAM)
 
-    def _build(self, bases: Sequence[int]) -> None:
+    def _build(self, bases: Sequence[int], sizes: Sequence[int]) -> None:
         driver = self._driver
         # An update names a node of the graph that was instantiated, so that graph must stay.
         graph = _destroy_with(self, driver, "cuGraphDestroy", driver.call("cuGraphCreate", 0))
         self._nodes = []
         for launch in self.launches:
-            after, node = self._nodes[-1:], launch.as_node(driver, bases)
+            after, node = self._nodes[-1:], launch.as_node(driver, bases, sizes)
             self._nodes.append(driver.call("cuGraphAddKernelNode", graph, after, len(after), node))
         ready = driver.call("cuGraphInstantiate", graph, 0)
         self._graph = _destroy_with(self, driver, "cuGraphExecDestroy", ready)
 
-    def _update(self, old: Sequence[int], bases: Sequence[int]) -> None:
+    def _update(self, old: Sequence[int], bases: Sequence[int], sizes: Sequence[int]) -> None:
         moved = [users for at, users in self._users.items() if not old or old[at] != bases[at]]
+        if not old or sizes is not self._sizes:
+            held = self._sizes
+            moved += [x for at, x in self._readers.items() if not old or held[at] != sizes[at]]
         for number in set[int]().union(*moved):
-            node = self.launches[number].as_node(self._driver, bases)
+            node = self.launches[number].as_node(self._driver, bases, sizes)
             self._driver.call(
                 "cuGraphExecKernelNodeSetParams", self._graph, self._nodes[number], node
             )

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from uopc.ir.abi.device import Device
 from uopc.ir.abi.program import Program
-from uopc.ir.abi.runtime.elements import checked_view, empty_view
+from uopc.ir.abi.runtime.elements import checked_view, empty_view, typed_view
 from uopc.ir.abi.storage.disk import NAME_PATTERN, DiskCache
 from uopc.ir.dtype import Number
+from uopc.ir.sizes import Dim, solve
 
 
 class BaseDevice(Device):
@@ -28,7 +29,11 @@ class BaseDevice(Device):
         self._disk.put(_entry(name), data)
 
     def run(
-        self, program: Program, *arrays: object, scalars: Sequence[Number] = ()
+        self,
+        program: Program,
+        *arrays: object,
+        scalars: Sequence[Number] = (),
+        lengths: Mapping[str, int] | None = None,
     ) -> list[memoryview]:
         """Run a program on copies of arrays, and return each output as a flat, typed memoryview.
 
@@ -36,10 +41,20 @@ class BaseDevice(Device):
         right dtype and size for each input slot; what is in an unused slot is ignored. An output
         that reuses an input is also written back into that array, unless the run fails.
         bf16 arrays are given as u16 bits, and both 16-bit floats are returned as u16 bits.
+
+        `scalars` need not end with the program's lengths. Any that are not named in `lengths` are
+        worked out from the sizes of the arrays.
         """
+        used = [slot for slot, layout in enumerate(program.inputs) if layout]
+        if len(arrays) <= max(used, default=-1):
+            raise TypeError(f"run: needs {max(used) + 1} arrays, got {len(arrays)}")
+        program = _bound(program, arrays, lengths or {})
+        if program.length_values and len(scalars) < len(program.scalars):
+            count = len(program.scalars) - len(program.length_values)
+            if len(scalars) < count and any(program.scalars[len(scalars) : count]):
+                raise ValueError(f"run: needs {count} scalars, got {len(scalars)}")
+            scalars = [*scalars, *[0] * count][:count] + list(program.length_values)
         layouts = {slot: layout for slot, layout in enumerate(program.inputs) if layout}
-        if len(arrays) <= max(layouts, default=-1):
-            raise TypeError(f"run: needs {max(layouts) + 1} arrays, got {len(arrays)}")
         written = {output.reuses for output in program.outputs if output.reuses is not None}
         views = {
             slot: checked_view(arrays[slot], layout, slot, written=slot in written)
@@ -51,8 +66,8 @@ class BaseDevice(Device):
             inputs[slot] = self.allocate(view.nbytes)
             inputs[slot].write(view)
         outputs = [
-            self.allocate(output.layout.nbytes) if output.reuses is None else inputs[output.reuses]
-            for output in program.outputs
+            self.allocate(int(x.layout.nbytes)) if x.reuses is None else inputs[x.reuses]
+            for x in program.outputs
         ]
         executable.run(inputs, outputs, scalars)
         results = [empty_view(output.layout) for output in program.outputs]
@@ -61,6 +76,25 @@ class BaseDevice(Device):
         for slot in written:
             inputs[slot].read(views[slot])
         return results
+
+
+def _bound(program: Program, arrays: Sequence[object], given: Mapping[str, int]) -> Program:
+    """The program at the given lengths, and at those that the arrays' sizes tell."""
+    names = list(map(repr, program.lengths))
+    if unknown := given.keys() - set(names):
+        raise ValueError(f"run: the program has no length {min(unknown)!r}")
+    equations = {}
+    for slot, layout in enumerate(program.inputs):
+        if layout and isinstance(layout.size, Dim):
+            view = typed_view(arrays[slot], layout.dtype, slot)
+            equations[f"run: the size of input {slot}"] = layout.size, view.nbytes // view.itemsize
+    lengths = solve(equations, given)
+    if missing := [name for name in names if name not in lengths]:
+        example = ", ".join(f'"{name}": ...' for name in missing)
+        raise ValueError(
+            f"run: the arrays do not tell {' or '.join(missing)}; pass lengths={{{example}}}"
+        )
+    return program.at(lengths)
 
 
 def _entry(name: str) -> str:

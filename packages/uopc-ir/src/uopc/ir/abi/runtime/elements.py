@@ -87,8 +87,8 @@ def check_transfer(action: str, view: memoryview, nbytes: int) -> None:
         raise ValueError("read: the destination is read-only")
 
 
-def checked_view(array: Any, layout: Layout, slot: int, *, written: bool) -> memoryview:
-    """The memory of an array, once it is known to be what input `slot` needs."""
+def typed_view(array: Any, dtype: DType, slot: int) -> memoryview:
+    """The memory of an array, once it is known to have the dtype of input `slot`."""
     try:
         view = memoryview(array)
     except (TypeError, ValueError):
@@ -96,9 +96,15 @@ def checked_view(array: Any, layout: Layout, slot: int, *, written: bool) -> mem
     code = view.format.lstrip(NATIVE_ORDER)
     if code in ("l", "L", "n", "N"):
         code = CODES[f"{'i' if code.islower() else 'u'}{8 * view.itemsize}"]
-    if code != CODES[layout.dtype.name]:
+    if code != CODES[dtype.name]:
         found = next((name for name in CODES if CODES[name] == code), f"format {view.format!r}")
-        raise TypeError(f"run: input {slot} must be {layout.dtype}, not {found}")
+        raise TypeError(f"run: input {slot} must be {dtype}, not {found}")
+    return view
+
+
+def checked_view(array: Any, layout: Layout, slot: int, *, written: bool) -> memoryview:
+    """The memory of an array, once it is known to be what input `slot` needs."""
+    view = typed_view(array, layout.dtype, slot)
     if view.nbytes != layout.nbytes:
         size = view.nbytes // view.itemsize
         raise ValueError(f"run: input {slot} must have {layout.size} elements, not {size}")
@@ -112,5 +118,5 @@ def checked_view(array: Any, layout: Layout, slot: int, *, written: bool) -> mem
 def empty_view(layout: Layout) -> memoryview:
     """New typed memory. A memoryview cannot hold 16-bit floats, so it holds their bits."""
     code: Any = CODES[layout.dtype.name].replace("e", "H")
-    view: memoryview = memoryview(bytearray(layout.nbytes)).cast(code)
+    view: memoryview = memoryview(bytearray(int(layout.nbytes))).cast(code)
     return view

@@ -26,15 +26,16 @@ from uopc.ir.abi import (
     Target,
     dtypes,
 )
-from uopc.ir.abi.runtime import BaseDevice, nbytes_behind
+from uopc.ir.abi.runtime import BaseDevice, Preparations, nbytes_behind
 from uopc.ir.abi.storage import DiskCache
-from uopc.runtime.cuda.limits import require_launchable
+from uopc.runtime.cuda.limits import require_blocks, require_launchable
 from uopc.runtime.cuda.simulator.dialect import c_files, in_c
 
 H100: Final = Target(isa="sm_90", fma=True, threads=132, shared_bytes=227 << 10)
 # The sanitizer's calls are wanted, and its library is not: see dialect.h.
 _FLAGS: Final = ("-O1", "-fsanitize=thread", "-nostdlib", "-lgcc", "-w")
-_REPORT: Final = struct.Struct("8sq240s")  # As in interface.h.
+# As in interface.h. A Grid ends with the extent of each argument.
+_REPORT, _GRID, _EXTENT = map(struct.Struct, ("8sq240s", "4q", "3q"))
 
 
 class _Engine:
@@ -91,6 +92,7 @@ class CUDASimulator(BaseDevice):
         super().__init__(DiskCache(options.cache, "cuda-sim-v1"))
         self._cpu: Device = cpu(replace(options, threads=1))
         self._checking: Device = cpu(replace(options, threads=1, flags=(*_FLAGS, *options.flags)))
+        self._translated = Preparations[Program]()
 
     @property
     def target(self) -> Target:
@@ -103,17 +105,24 @@ class CUDASimulator(BaseDevice):
 
     def load(self, program: Program) -> Executable:
         """Build a program, or find its kernels in a cache. Raises `CompileError`."""
-        require_launchable(program, self.target)
-        # The last input is a Report, and then a Grid for each kernel.
-        table, slot = _REPORT.pack(_ENGINE.address(self._cpu), 0, b""), len(program.inputs)
-        kernels = []
+        on_cpu, _ = self._translated.of(program, self._translate)
+        table = _REPORT.pack(_ENGINE.address(self._cpu), 0, b"")
         for number, kernel in enumerate(program.kernels, 1):
-            more = Argument(Region.INPUT, slot, len(table)), Argument(Region.INPUT, slot)
-            kernels.append(replace(in_c(kernel), arguments=(*kernel.arguments, *more)))
             table += _grid(program, kernel, number)
-        inputs = (*program.inputs, Layout(dtypes.u8, len(table)))
-        on_cpu = replace(program, target=self._cpu.target, kernels=tuple(kernels), inputs=inputs)
-        return _Simulation(program, self._checking.load(on_cpu), table, self.allocate(len(table)))
+        lengths = dict(zip(map(repr, on_cpu.lengths), program.length_values))
+        executable = self._checking.load(on_cpu.at(lengths))
+        return _Simulation(program, executable, table, self.allocate(len(table)))
+
+    def _translate(self, program: Program) -> Program:
+        """The program for the CPU. Its last input is a Report, and then a Grid for each kernel."""
+        require_launchable(program, self.target)
+        kernels, nbytes, slot = [], _REPORT.size, len(program.inputs)
+        for kernel in program.kernels:
+            more = Argument(Region.INPUT, slot, nbytes), Argument(Region.INPUT, slot)
+            kernels.append(replace(in_c(kernel), arguments=(*kernel.arguments, *more)))
+            nbytes += _GRID.size + _EXTENT.size * len(kernel.arguments)
+        inputs = (*program.inputs, Layout(dtypes.u8, nbytes))
+        return replace(program, target=self._cpu.target, kernels=tuple(kernels), inputs=inputs)
 
 
 def _grid(program: Program, kernel: Kernel, number: int) -> bytes:
@@ -128,10 +137,11 @@ def _grid(program: Program, kernel: Kernel, number: int) -> bytes:
         names = {Argument(Region.OUTPUT, slot)}
         names |= set() if output.reuses is None else {Argument(Region.INPUT, output.reuses)}
         watched |= names if len(names.intersection(wholes)) == 1 else set()
-    fields = [number, kernel.chunks, kernel.block_threads, kernel.shared_bytes]
+    require_blocks(kernel.name, int(kernel.chunks))
+    grid = _GRID.pack(number, kernel.chunks, kernel.block_threads, kernel.shared_bytes)
     for argument, whole in zip(kernel.arguments, wholes):
-        fields += argument.offset, nbytes_behind(program, argument), whole in watched
-    return struct.pack(f"{len(fields)}q", *fields)
+        grid += _EXTENT.pack(argument.offset, nbytes_behind(program, argument), whole in watched)
+    return grid
 
 
 class _Simulation:

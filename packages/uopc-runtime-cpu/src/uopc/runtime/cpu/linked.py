@@ -1,0 +1,57 @@
+"""A program's compiled kernels and the tables that launch.c walks, which serve every length."""
+
+from __future__ import annotations
+
+from uopc.ir.abi import Program, Region
+from uopc.ir.abi.runtime import Tables, operations_per_thread
+from uopc.runtime.cpu.loader import Loader
+from uopc.runtime.cpu.native import ffi, find_symbol
+
+EXPECTED, ADDRESSES, LAUNCHES = map(ffi.typeof, ("Expected[]", "Address[]", "Launch[]"))
+
+
+class Linked:
+    """`fields` are the first of a Plan. `overwritten` has positions in the list of sizes."""
+
+    def __init__(self, program: Program, loader: Loader) -> None:
+        kernels = program.kernels
+        self.tables = tables = Tables(program)
+        self.input_slots = [slot for slot, layout in enumerate(program.inputs) if layout]
+        self.scratch_bytes = max((kernel.scratch_bytes for kernel in kernels), default=0)
+        self.most_arguments = max((len(kernel.arguments) for kernel in kernels), default=0)
+
+        same_as, self.overwritten = list(tables.bases.values()), []
+        for base, output in enumerate(program.outputs, len(self.input_slots)):
+            if output.reuses is not None:
+                same_as[base] = tables.bases[Region.INPUT, output.reuses]
+                self.overwritten.append(tables.buffers[Region.OUTPUT, base - len(self.input_slots)])
+
+        self.call, self._libraries, self.compiled = loader.load(kernels)
+        addresses: list[tuple[int, int]] = []
+        launches = []
+        for library, kernel, row in zip(self._libraries, kernels, tables.rows):
+            function = find_symbol(library.handle, kernel.symbol)
+            arguments, checks = (len(addresses), len(row.addresses)), kernel.check is not None
+            launches.append((function, row.chunks, row.operations, *arguments, checks))
+            addresses += row.addresses
+        self.fields = (
+            ffi.new(EXPECTED, list(zip(tables.buffers.values(), same_as))),
+            ffi.new(ADDRESSES, addresses),
+            ffi.new(LAUNCHES, launches),
+            *(len(same_as), len(launches), _first_write(program), operations_per_thread(program)),
+        )
+
+
+def _first_write(program: Program) -> int:
+    """The position of the first kernel that may overwrite an input, or the number of kernels."""
+    first: dict[tuple[Region, int], int] = {}
+    for position, kernel in enumerate(program.kernels):
+        for argument in kernel.arguments:
+            first.setdefault((argument.region, argument.index), position)
+    never = len(program.kernels)
+    positions = [
+        first.get((Region.OUTPUT, slot), first.get((Region.INPUT, output.reuses), never))
+        for slot, output in enumerate(program.outputs)
+        if output.reuses is not None
+    ]
+    return min(positions, default=never)
