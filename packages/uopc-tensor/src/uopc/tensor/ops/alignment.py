@@ -6,6 +6,8 @@ as n and 2 * (n // 2) may be, are given one formula here, on the condition that 
 
 from __future__ import annotations
 
+import math
+
 from uopc.ir import DType, Shape, UOp, dtypes
 from uopc.ir.sizes import Size, equal
 from uopc.tensor.ops.promotion import promote
@@ -19,6 +21,18 @@ def same_shape(a: Shape, b: Shape) -> bool:
 def respelled(x: UOp, shape: Shape) -> UOp:
     """`x` with the formulas of `shape`, which equals its own in value."""
     return x if x.shape == shape else x.shrink([(0, size) for size in shape])
+
+
+def rearranged(x: UOp, shape: Shape) -> UOp:
+    """`x` in a shape that holds as many elements, if perhaps by another formula."""
+    if math.prod(shape) == math.prod(x.shape):
+        return x.reshape(shape)
+    # The leading axes that both have stay apart, which spares lowering a division by a length.
+    kept = next((k for k, (m, n) in enumerate(zip(shape, x.shape)) if m != n), 0)
+    if not equal(math.prod(shape[kept:]), math.prod(x.shape[kept:])):
+        kept = 0
+    rows = x.reshape((*shape[:kept], math.prod(x.shape[kept:])))
+    return respelled(rows, (*shape[:kept], math.prod(shape[kept:]))).reshape(shape)
 
 
 def joint_size(a: Size, b: Size) -> Size | None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Final, Self
 
 from uopc.ir import Ops, UOp, WindowArg
-from uopc.ir.sizes import Size, hint
-from uopc.tensor.ops.alignment import common_dtype, total_dtype
+from uopc.ir.sizes import Size, equal, hint
+from uopc.tensor.ops.alignment import common_dtype, respelled, same_shape, total_dtype
 from uopc.tensor.ops.arguments import Sizes, given, one_of, per_axis
 from uopc.tensor.ops.axes import along, inward, moved, outward
 from uopc.tensor.ops.base import Operand, TensorBase
@@ -26,19 +26,28 @@ def _batched(name: str, x: UOp, w: UOp, rank: int, groups: int, turned: bool = F
     if len(w.shape) != rank + 2 or len(x.shape) not in (rank + 1, rank + 2) or 0 in w.shape[2:]:
         wanted = f"an input of {rank + 1} or {rank + 2} axes and a weight of {rank + 2}"
         raise ValueError(f"{name}: needs {wanted}, got {x.shape} and {w.shape}")
-    if x.shape[-rank - 1] != (w.shape[0] if turned else w.shape[1] * groups) or w.shape[0] % groups:
+    channels = w.shape[0] // groups * groups if turned else w.shape[1] * groups
+    if not equal(x.shape[-rank - 1], channels) or w.shape[0] % groups:
         raise ValueError(
             f"{name}: channels differ, input {x.shape}, weight {w.shape}, groups={groups}"
         )
-    return x if len(x.shape) == rank + 2 else x.reshape((1, *x.shape))
+    images = x if len(x.shape) == rank + 2 else x.reshape((1, *x.shape))
+    return respelled(images, (images.shape[0], channels, *images.shape[2:]))
+
+
+def _in_groups(w: UOp, groups: int) -> UOp:
+    """`w` with its first size written as a multiple of `groups`, which it is."""
+    return respelled(w, (w.shape[0] // groups * groups, *w.shape[1:]))
 
 
 def _finished(name: str, total: UOp, x: UOp, w: UOp, bias: tuple[UOp, ...]) -> UOp:
     """The sums with their bias, in the result's dtype, and with a batch axis only if `x` has."""
     if bias:
-        if bias[0].shape != total.shape[1:2]:
+        if not same_shape(bias[0].shape, total.shape[1:2]):
             raise ValueError(f"{name}: the bias {bias[0].shape} does not suit the weight {w.shape}")
-        total = total + along(bias[0].cast(total.dtype), 1, total.shape)
+        total = total + along(
+            respelled(bias[0], total.shape[1:2]).cast(total.dtype), 1, total.shape
+        )
     dtype = total_dtype(common_dtype(name, x, w, *bias))
     return total.cast(dtype).reshape(total.shape[-len(x.shape) :])
 
@@ -105,7 +114,7 @@ def _convolve(
         raise ValueError(
             f"{name}: the weight {w.shape} is larger than the padded input {padded.shape}"
         )
-    filters = w.cast(common_dtype(name, x, w, *bias))
+    filters = _in_groups(w, groups).cast(common_dtype(name, x, w, *bias))
     total = _gathered(padded, filters, stride, dilation, groups)
     fills_tiles = hint(inputs) >= _MIN_TURNED_INPUTS or groups > 1
     if total.dtype.is_float and max(stride) == 1 and fills_tiles and 0 not in images.shape:
@@ -132,7 +141,8 @@ def _convolve_transposed(
         raise ValueError(f"{name}: output_padding {extra} must be below the stride or the dilation")
     margins = [(-cut, n - cut) for cut, n in zip(padding, extra, strict=True)]
     if all(images.shape[2:]):
-        full = _spread(images, w.cast(common_dtype(name, x, w, *bias)), stride, dilation, groups)
+        filters = _in_groups(w, groups).cast(common_dtype(name, x, w, *bias))
+        full = _spread(images, filters, stride, dilation, groups)
         if all(n + sum(pair) > 0 for n, pair in zip(full.shape[2:], margins, strict=True)):
             return _finished(name, _resized(full, margins), x, w, bias)
     raise ValueError(f"{name}: the input {x.shape} and padding {padding} leave no output")

@@ -78,9 +78,9 @@ def _class_rows(name: str, x: UOp, labels: UOp, axis: int | None) -> UOp:
 
 
 def _class_weights(name: str, rows: UOp, weights: tuple[UOp, ...]) -> UOp | None:
-    if weights and weights[0].shape != rows.shape[-1:]:
+    if weights and not same_shape(weights[0].shape, rows.shape[-1:]):
         raise ValueError(f"{name}: {rows.shape[-1]} classes cannot have weights {weights[0].shape}")
-    return weights[0].cast(rows.dtype).expand(rows.shape) if weights else None
+    return stretched(name, weights[0].cast(rows.dtype), rows.shape) if weights else None
 
 
 def _targets(name: str, labels: UOp, classes: Size, ignored: int | None) -> tuple[UOp, UOp]:

@@ -8,7 +8,14 @@ from __future__ import annotations
 from typing import Self
 
 from uopc.ir import Ops, Shape, UOp
-from uopc.tensor.ops.alignment import float_dtype, wide_dtype, working
+from uopc.tensor.ops.alignment import (
+    float_dtype,
+    rearranged,
+    respelled,
+    same_shape,
+    wide_dtype,
+    working,
+)
 from uopc.tensor.ops.arguments import Sizes, axes_in, axis_or_dim, integer, integers, real
 from uopc.tensor.ops.axes import along, reduced
 from uopc.tensor.ops.base import Operand, TensorBase
@@ -64,11 +71,17 @@ def _trailing_norm(
 ) -> UOp:
     shape = x.shape[-1:] if shape is None else shape
     for wanted in (shape, *[term.shape for term in terms]):
-        if not wanted or wanted != shape or x.shape[-len(shape) :] != shape:
+        if (
+            not wanted
+            or len(wanted) != len(shape)
+            or not same_shape(wanted, x.shape[-len(shape) :])
+        ):
             raise ValueError(f"{name}: cannot normalize {x.shape} over the shape {wanted}")
     dtype, axes = float_dtype(x, *terms), tuple(range(len(x.shape) - len(shape), len(x.shape)))
     rescaled = _rescaled(x.cast(wide_dtype(dtype)), axes, eps, centred=name == "layer_norm")
-    return _affine(rescaled, list(terms), ops).cast(dtype)
+    return _affine(rescaled, [respelled(term, x.shape[axes[0] :]) for term in terms], ops).cast(
+        dtype
+    )
 
 
 def _per_channel(name: str, x: UOp, *vectors: UOp) -> list[UOp]:
@@ -76,9 +89,10 @@ def _per_channel(name: str, x: UOp, *vectors: UOp) -> list[UOp]:
     if len(x.shape) < 2:
         raise ValueError(f"{name}: needs the shape (batch, channels, ...), got {x.shape}")
     for vector in vectors:
-        if vector.shape != x.shape[1:2]:
+        if not same_shape(vector.shape, x.shape[1:2]):
             raise ValueError(f"{name}: the channels of {x.shape} do not match {vector.shape}")
-    return [along(vector, 0, x.shape[1:2] + (1,) * len(x.shape[2:])) for vector in vectors]
+    sample = x.shape[1:2] + (1,) * len(x.shape[2:])
+    return [along(respelled(vector, x.shape[1:2]), 0, sample) for vector in vectors]
 
 
 def _batch_norm(
@@ -97,9 +111,9 @@ def _group_norm(x: UOp, eps: UOp, *terms: UOp, ops: tuple[Ops, ...], groups: int
     if groups < 1 or x.shape[1] % groups:
         raise ValueError(f"group_norm: the channels of {x.shape} do not form {groups} groups")
     shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
-    grouped = x.cast(wide_dtype(dtype)).reshape(shape)
+    grouped = rearranged(x.cast(wide_dtype(dtype)), shape)
     rescaled = _rescaled(grouped, tuple(range(2, len(grouped.shape))), eps, centred=True)
-    return _affine(rescaled.reshape(x.shape), spread, ops).cast(dtype)
+    return _affine(rearranged(rescaled, x.shape), spread, ops).cast(dtype)
 
 
 def _normalize(x: UOp, eps: UOp, order: UOp, p: float | None, axes: _Axes) -> UOp:

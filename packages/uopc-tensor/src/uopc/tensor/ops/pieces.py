@@ -251,7 +251,8 @@ class Pieces(TensorBase):
         if (chunks := integer("chunk", chunks)) < 1:
             raise ValueError(f"chunk: needs at least one chunk, got {chunks}")
         each = wrapped(-(-length // chunks))
-        return self.split([each] * chunks if length % chunks == 0 else each, axis)
+        is_even = length % chunks == 0 or not length
+        return self.split([each] * chunks if is_even else each, axis)
 
     @axis_or_dim
     def unbind(self, axis: int = 0) -> tuple[Self, ...]:

@@ -7,7 +7,7 @@ from typing import Self, overload
 
 from uopc.ir import Ops, Shape, UOp
 from uopc.ir.sizes import Size, equal
-from uopc.tensor.ops.alignment import respelled, stretched
+from uopc.tensor.ops.alignment import rearranged, respelled, stretched
 from uopc.tensor.ops.arguments import (
     Axes,
     Sizes,
@@ -32,20 +32,8 @@ def _inferred(name: str, old: Shape, new: Shape) -> Shape:
     return shape
 
 
-def _rearranged(x: UOp, shape: Shape) -> UOp:
-    """`x` in a shape that holds as many elements, if perhaps by another formula."""
-    if math.prod(shape) == math.prod(x.shape):
-        return x.reshape(shape)
-    # The leading axes that both have stay apart, which spares lowering a division by a length.
-    kept = next((k for k, (m, n) in enumerate(zip(shape, x.shape)) if m != n), 0)
-    if not equal(math.prod(shape[kept:]), math.prod(x.shape[kept:])):
-        kept = 0
-    rows = x.reshape((*shape[:kept], math.prod(x.shape[kept:])))
-    return respelled(rows, (*shape[:kept], math.prod(shape[kept:]))).reshape(shape)
-
-
 def _reshape(x: UOp, shape: Shape) -> UOp:
-    return _rearranged(x, _inferred("reshape", x.shape, shape))
+    return rearranged(x, _inferred("reshape", x.shape, shape))
 
 
 def _flatten(x: UOp, start: int, end: int) -> UOp:
@@ -58,7 +46,7 @@ def _flatten(x: UOp, start: int, end: int) -> UOp:
 def _unflatten(x: UOp, axis: int, sizes: Shape) -> UOp:
     axis = axis_in("unflatten", axis, x.shape)
     parts = _inferred("unflatten", x.shape[axis : axis + 1], sizes)
-    return _rearranged(x, x.shape[:axis] + parts + x.shape[axis + 1 :])
+    return rearranged(x, x.shape[:axis] + parts + x.shape[axis + 1 :])
 
 
 def _squeeze(x: UOp, axes: tuple[int, ...] | None) -> UOp:
