@@ -11,12 +11,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Final
 
-from uopc.ir import Ops, UOp
+from uopc.ir import Ops, UOp, sink
 from uopc.ir.abi import Region, Target
-from uopc.ir.analysis import memory_root
+from uopc.ir.analysis import lengths_of, memory_root
 from uopc.ir.sizes import Size, capacity, gcd, hint
 from uopc.lower.costs import MAX_SCRATCH_BYTES, expected_size, row_bytes, size
 from uopc.lower.fusion.cut import Buffer, Cut
@@ -127,6 +127,9 @@ def fuse(cut: Cut, target: Target, options: Options) -> list[Group]:
         groups.append(group)
     if options.opt == 0:
         return groups
+    if target.kind == "gpu":  # A kernel also takes the address of each length that it uses.
+        lengths = lengths_of(sink(*cut.writes))
+        target = replace(target, max_arguments=target.max_arguments - len(lengths))
     groups = _merge_all(groups, "loop", _join_nests)
     return _merge_all(groups, "rows", lambda first, second: _join_rows(first, second, target))
 

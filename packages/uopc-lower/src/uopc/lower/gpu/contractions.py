@@ -28,7 +28,7 @@ from uopc.lower.gpu.teams import (
 )
 from uopc.lower.gpu.tiles import Panel, Tile, tiles
 from uopc.lower.loops.gates import gated
-from uopc.lower.loops.indices import ZERO
+from uopc.lower.loops.indices import ZERO, has_lengths, least
 from uopc.lower.loops.nests import LoopNest
 
 # With fewer rows, columns or terms than this, an element is not used often enough to be staged.
@@ -50,7 +50,7 @@ def tiled_contraction(nest: LoopNest, team: Team, rank: int) -> UOp | None:
     (reduction,), (found,) = nest.reductions, nest.contractions
     sides, terms = list(map(Span, found.free)), Span(found.summed)
     batch = Span(x for x in nest.axes if x not in found.free[0] + found.free[1])
-    if reduction.dtype.itemsize < 4 or min(sides[0].size, sides[1].size, terms.size) < _MIN_SIDE:
+    if reduction.dtype.itemsize < 4 or min([x.expected for x in (*sides, terms)]) < _MIN_SIDE:
         return None
     # A tensor core takes two 16-bit floats of one type, and widens them itself.
     halves = [x.source for x in found.operands if x.scale is None and x.source.dtype in HALVES]
@@ -61,10 +61,11 @@ def tiled_contraction(nest: LoopNest, team: Team, rank: int) -> UOp | None:
     left, right = sorted(operands, key=lambda x: nest.axes.index(x.side.axes[-1]))
 
     def cycles(tile: Tile) -> float:
-        count = ceil_div(left.side.size, tile.rows) * ceil_div(right.side.size, tile.columns)
-        return ceil_div(batch.size * count, team.processors) * tile.cycles
+        down = ceil_div(left.side.expected, tile.rows)
+        along = ceil_div(right.side.expected, tile.columns)
+        return ceil_div(batch.expected * down * along, team.processors) * tile.cycles
 
-    choices = tiles(left.value.dtype, terms.size, tensor_cores=tensor_cores)
+    choices = tiles(left.value.dtype, terms.expected, tensor_cores=tensor_cores)
     ranked = sorted([x for x in choices if _shared_bytes(x) <= team.room], key=cycles)
     if not ranked:
         return None
@@ -80,7 +81,8 @@ def tiled_contraction(nest: LoopNest, team: Team, rank: int) -> UOp | None:
     own = tile.results(team)
     point = matrix | left.side.at(top + own.row) | right.side.at(start + own.column)
     stores = point.stores(nest, {reduction: totals.index(own.accumulator.node()).load()})
-    return team.finished(stores.end(*own.loops), chunks, uses_shared=terms.size <= tile.depth)
+    is_one_step = terms.steps(tile.depth).high <= 1  # A loop of steps ends with a barrier.
+    return team.finished(stores.end(*own.loops), chunks, uses_shared=is_one_step)
 
 
 def _shared_bytes(tile: Tile) -> int:
@@ -98,12 +100,15 @@ def _summed(team: Team, tile: Tile, feeds: list[_Feed], dtype: DType, chunks: li
         return memory.after(memory.index(each.node()).store(0).end(*ranges(each)))
 
     terms = feeds[0].terms
-    is_long = dtype.is_float and terms.size > _MAX_TERMS
+    is_long = dtype.is_float and terms.count.high > _MAX_TERMS
     firsts = [feed.fetch(ZERO) for feed in feeds]
     part = team.loop(terms.steps(_PART_TERMS) if is_long else 1, AxisType.REDUCE)
     steps = _PART_TERMS // tile.depth
     totals = cleared(part)
-    step = team.loop(steps if is_long else terms.steps(tile.depth), AxisType.REDUCE)
+    count = ZERO + steps if is_long else terms.steps(tile.depth)
+    if is_long and any(map(has_lengths, terms.axes)):  # There may be far less than one part.
+        count = least(count, terms.steps(tile.depth) - part * steps)
+    step = team.loop(count, AxisType.REDUCE)
     filled = barrier(*[x.fill(first, *ranges(part, step)) for x, first in zip(feeds, firsts)])
     panels = [feed.panel._replace(memory=feed.panel.memory.after(filled)) for feed in feeds]
     done = tile.multiply(team, panels, totals.after(*ranges(step)))

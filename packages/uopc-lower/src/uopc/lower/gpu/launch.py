@@ -10,14 +10,16 @@ What threads do together becomes an instruction of each:
 
 from __future__ import annotations
 
+import math
 from typing import Final, NamedTuple
 
 from uopc.ir import HALVES, AddrSpace, AxisType, Ops, UOp, UOpError, dtypes
 from uopc.ir.analysis import Linear, memory_root, open_ranges
+from uopc.ir.sizes import Size, capacity, lowest
 from uopc.lower.gpu.limits import MAX_BLOCK_THREADS, MAX_BLOCKS, WARP
 from uopc.lower.loops.gates import TRUE, both, gate_of, gated
 from uopc.lower.loops.guards import unchecked
-from uopc.lower.loops.indices import INDEX, by_depth, extent, volume
+from uopc.lower.loops.indices import INDEX, ZERO, by_depth, extent, least, length_of, volume
 from uopc.lower.passes import Sources, rebuild
 
 BLOCK, THREAD = "blockIdx.x", "threadIdx.x"
@@ -33,7 +35,7 @@ class Launch(NamedTuple):
     """What each thread does, in a grid of `blocks` blocks of `threads` threads."""
 
     program: UOp
-    blocks: int
+    blocks: Size
     threads: int
 
 
@@ -61,13 +63,13 @@ def launch(program: UOp, *, handwritten: bool) -> Launch:
     grid = by_depth({loop: None for loop in ended if loop.arg.kind in _SPREAD})
     if handwritten:
         grid = _independent(grid, ended, scopes)
-    elif (count := volume(grid)) > MAX_BLOCKS:
+    elif (count := lowest(math.prod(map(length_of, grid)))) > MAX_BLOCKS:
         raise MemoryError(f"a tensor is too large for a GPU: its kernel needs {count:,} blocks")
     if any(loop.src[0].op is not Ops.CONST or loop.src[1:] or extent(loop) < 1 for loop in local):
         raise UOpError("lower: a LOCAL range counts to a positive constant, and waits for nothing")
-    blocks, digits = _digits(BLOCK, grid, MAX_BLOCKS, "blocks in a grid")
-    threads, more = _digits(THREAD, local, MAX_BLOCK_THREADS, "threads in a block")
-    digits |= more
+    digits = _digits(BLOCK, grid, MAX_BLOCKS, "blocks in a grid")
+    digits |= _digits(THREAD, local, MAX_BLOCK_THREADS, "threads in a block")
+    blocks, threads = math.prod(map(length_of, grid)), volume(local)
     lane = local[-1] if local and extent(local[-1]) % WARP == 0 else None
     program = _without_parallel_sums(_joined(program, digits), digits, lane)
     scopes = open_ranges(program)
@@ -106,7 +108,8 @@ def _independent(loops: list[UOp], ended: list[UOp], scopes: _Scopes) -> list[UO
         written = {memory_root(x) for x in accesses if x.op is Ops.STORE and loop in scopes[x]}
         outside = [x for x in accesses if loop not in scopes[x]]
         if (
-            loop.src[0].op is Ops.CONST
+            loop.src[0].op in (Ops.CONST, Ops.DIM)
+            and loop.src[0].vmin >= 0
             and len(loop.src) == ended.count(loop) == 1 <= extent(loop)
             and around[loop] <= {*found, *[x for x in ended if x.arg.kind is AxisType.LOCAL]}
             and not any(memory_root(x) in written for x in outside)
@@ -137,15 +140,17 @@ def _joined(program: UOp, parallel: dict[UOp, UOp]) -> UOp:
     return rebuild(nodes, with_barriers)[program]
 
 
-def _digits(name: str, loops: list[UOp], most: int, what: str) -> tuple[int, dict[UOp, UOp]]:
-    count = volume(loops)
-    if count > most:
-        sizes = " × ".join(str(extent(loop)) for loop in loops)
+def _digits(name: str, loops: list[UOp], most: int, what: str) -> dict[UOp, UOp]:
+    """Each loop's counter, from the variable `name`. A runtime limits a count that has lengths."""
+    count = math.prod(map(length_of, loops))
+    if lowest(count) > most:
+        sizes = " × ".join(str(length_of(loop)) for loop in loops)
         raise UOpError(f"lower: a GPU has at most {most:,} {what}, but the ranges count {sizes}")
-    number, digits = Linear.of(UOp.variable(name, 0, count - 1, INDEX)), {}
-    for loop in reversed(loops):
-        digits[loop], number = (number % extent(loop)).node(), number // extent(loop)
-    return count, digits
+    number, digits = Linear.of(UOp.variable(name, 0, min(capacity(count), most) - 1, INDEX)), {}
+    for loop in reversed(loops[1:]):
+        digits[loop], number = (number % length_of(loop)).node(), number // length_of(loop)
+    # The first digit is in range, but its bounds have to show that, or indices would be wider.
+    return digits | {loop: least(number, ZERO + (extent(loop) - 1)).node() for loop in loops[:1]}
 
 
 def _without_parallel_sums(program: UOp, parallel: dict[UOp, UOp], lane: UOp | None) -> UOp:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from uopc.ir import AddrSpace, Ops, UOp, UOpError, dtypes, fold
 from uopc.ir.abi import Target
 from uopc.ir.analysis import memory_root
+from uopc.ir.sizes import capacity
 from uopc.lower.costs import ceil_div
 from uopc.lower.emit.expressions import SUM, Code, lanes_of, literal, operands
 from uopc.lower.emit.writer import Lowered, Writer
@@ -15,15 +16,21 @@ from uopc.lower.gpu.intrinsics import CUDAIntrinsics
 from uopc.lower.gpu.launch import Launch
 from uopc.lower.gpu.limits import ACCESS_BYTES
 from uopc.lower.loops.gates import TRUE, gate_of
+from uopc.lower.loops.indices import INDEX
 
 
 def render_cuda(launch: Launch, target: Target, name: str, heading: str) -> Lowered:
     """The kernel `name`, which must be a C identifier."""
     writer = _CUDAWriter(launch.program, target)
     buffers = writer.buffers()
+    parameters = list(buffers.values())
+    for length in writer.lengths:
+        parameters.append(f"const {writer.c.type(INDEX)} *length_{length}")
+        writer.line(f"{writer.c.type(INDEX)} {length} = *length_{length};")
     taken = dict.fromkeys(AddrSpace, 0)
     for number, memory in enumerate(x for x in writer.order.top if x.op is Ops.ALLOC):
-        kind, size, space = writer.c.type(memory.dtype), max(memory.shape[0], 1), memory.arg.space
+        kind, space = writer.c.type(memory.dtype), memory.arg.space
+        size = max(capacity(memory.shape[0]), 1)
         writer.codes[memory] = Code(array := f"{space.name.lower()}{number}")
         if space is AddrSpace.SHARED:
             writer.line(f"{kind} *{array} = ({kind} *)(shared + {taken[space]});")
@@ -39,7 +46,7 @@ def render_cuda(launch: Launch, target: Target, name: str, heading: str) -> Lowe
         writer.lines.insert(0, f"  extern __shared__ __align__({ACCESS_BYTES}) char shared[];")
     writer.body(writer.order.top)
     start = f'extern "C" __global__ void __launch_bounds__({launch.threads})\n'
-    source = writer.source(name, heading, start, ", ".join(buffers.values()), buffers)
+    source = writer.source(name, heading, start, ", ".join(parameters), buffers)
     return source.changed(
         chunks=launch.blocks,
         scratch_bytes=taken[AddrSpace.LOCAL],

@@ -11,12 +11,22 @@ from typing import Final
 
 from uopc.ir import AddrSpace, UOp
 from uopc.ir.abi import Target
-from uopc.lower.costs import ceil_div, expected_bytes, row_bytes
+from uopc.ir.analysis import Linear
+from uopc.ir.sizes import capacity
+from uopc.lower.costs import ceil_div, row_bytes
 from uopc.lower.gpu.contractions import tiled_contraction
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP
 from uopc.lower.gpu.streams import stream
 from uopc.lower.gpu.teams import Span, Team, barrier, ranges
-from uopc.lower.loops.indices import ZERO, volume
+from uopc.lower.loops.indices import (
+    ZERO,
+    has_lengths,
+    index_const,
+    is_ragged,
+    least,
+    length_of,
+    passes,
+)
 from uopc.lower.loops.nests import LoopNest, RowKernel, chain
 from uopc.lower.loops.rows import in_block, in_place, scratch_of
 from uopc.lower.loops.trim import trim
@@ -46,22 +56,22 @@ def schedule_for_gpu(kernel: RowKernel, options: Options, target: Target, rank: 
             break
         count //= 2
     team.room -= _nbytes(nests) + ACCESS_BYTES * len(scratch_of(nests))
-    around = ranges(team.block or ZERO)
     *firsts, final = [scheduled(nest, team) for nest in nests]
-    anew = {memory: memory.after(*around) for memory in scratch_of(nests)}
-    return chain([*map(barrier, firsts), final], anew).end(*around, *ranges(team.thread))
+    anew = {memory: memory.after(*ranges(team.block or ZERO)) for memory in scratch_of(nests)}
+    return chain([*map(barrier, firsts), final], anew).end(*team.grid, *ranges(team.thread))
 
 
 def _nbytes(nests: Sequence[LoopNest]) -> int:
-    return sum([expected_bytes(memory) for memory in scratch_of(nests)])
+    """Shared memory has a fixed size, so it has room for run-time lengths at their capacity."""
+    return sum([capacity(x.shape[0]) * x.dtype.itemsize for x in scratch_of(nests)])
 
 
 def _block_rows(kernel: RowKernel, target: Target) -> int:
     if not kernel.rows:
         return 1
     nests = in_place(kernel.nests)
-    nbytes, total = max(_nbytes(nests), 1), volume(kernel.rows)
-    widest = max([volume(nest.loops) for nest in nests])
+    nbytes, total = max(_nbytes(nests), 1), passes(kernel.rows)
+    widest = max([passes(nest.loops) for nest in nests])
     if found := [nest for nest in nests if nest.shares_an_operand(kernel.rows[-1])]:
         has_plenty = total >= _CONTRACTION_ROWS * target.threads
         wanted = _CONTRACTION_ROWS if has_plenty else _MIN_CONTRACTION_ROWS
@@ -73,23 +83,30 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
         fewer_for_more_blocks = max(total // target.threads, THREADS // widest)
         wanted = min(wanted, _STREAMING_BYTES // nbytes, fewer_for_more_blocks)
     most = max(min(wanted, row_bytes(target) // nbytes), 1)
-    return min(1 << (most.bit_length() - 1), volume(kernel.rows[-1:]))
+    return min(1 << (most.bit_length() - 1), passes(kernel.rows[-1:]))
 
 
 def _uses_in_a_row(nest: LoopNest, rows: UOp) -> int:
     """For how many results of one row the operand that all rows share stays the same."""
     operands = [nest.scopes[x] for found in nest.contractions for x in found.factors]
     shared = frozenset().union(*[axes for axes in operands if rows not in axes])
-    return volume(axis for axis in nest.axes if axis not in shared)
+    return passes(axis for axis in nest.axes if axis not in shared)
 
 
 def _in_blocks(kernel: RowKernel, team: Team, count: int) -> list[LoopNest]:
     """Give the team a block of `count` rows, and each nest the block's rows as a new first axis."""
-    outer, each = Span(kernel.rows[:-1]), ceil_div(volume(kernel.rows[-1:]), count)
-    team.block = block = team.chunks(outer.size * each)
+    outer, last = kernel.rows[:-1], kernel.rows[-1:]
+    blocks = [x.replace(src=(index_const(ceil_div(length_of(x), count)),)) for x in last]
+    grid = Span([*outer, *blocks])
+    team.block = team.chunks(grid.count)
+    positions, start, left = grid.at(team.block).positions, ZERO, ZERO + count
+    for rows, block in zip(last, blocks, strict=True):
+        start = Linear.of(positions.pop(block)) * count
+        if has_lengths(rows) and is_ragged(rows, count):
+            left = least(left, ZERO + length_of(rows) - start)
 
     def block_of(memory: UOp) -> UOp:
-        return UOp.alloc(memory.arg.slot, memory.dtype, count * memory.shape[0], AddrSpace.SHARED)
+        size = count * capacity(memory.shape[0])
+        return UOp.alloc(memory.arg.slot, memory.dtype, size, AddrSpace.SHARED)
 
-    positions = outer.at(block // each).positions
-    return in_block(kernel, positions, block % each * count, team.loop(count), block_of)
+    return in_block(kernel, positions, start, team.loop(left), block_of)

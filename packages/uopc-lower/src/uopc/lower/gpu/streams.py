@@ -17,9 +17,8 @@ from uopc.lower.gpu.teams import Point, Span, Team, barrier, lanes_for, loads_of
 from uopc.lower.graph.prepare import identity
 from uopc.lower.loops.apply import apply
 from uopc.lower.loops.gates import TRUE
-from uopc.lower.loops.indices import extent, volume
+from uopc.lower.loops.indices import expected, extent, has_lengths, passes
 from uopc.lower.loops.nests import LoopNest
-from uopc.lower.loops.rebind import rebound
 from uopc.lower.loops.schedule import Loop, Schedule, plain
 
 # Fewer terms than these are not shared out: one thread takes them, in order.
@@ -44,7 +43,7 @@ def stream(nest: LoopNest, team: Team, *, tuned: bool) -> UOp:
     if tuned and team.block is None and not ordered and not nest.reductions:
         nest = _in_patches(nest, team)
     store = nest.body.src[0]
-    if tuned and volume(ordered) >= _MIN_SHARED_TERMS and addend_of(store) is not None:
+    if tuned and passes(ordered) >= _MIN_SHARED_TERMS and addend_of(store) is not None:
         ordered = [] if store.src[1].dtype in ATOMIC_DTYPES else ordered
     results = Span(axis for axis in nest.axes if axis not in ordered)
     group = _group(nest, team, results) if tuned and len(nest.reductions) == 1 else _Group(Span(()))
@@ -75,15 +74,18 @@ def _in_patches(nest: LoopNest, team: Team) -> LoopNest:
     *others, last = nest.axes or (None,)
     far = [x for x in nest.accesses.values() if last and abs(x.get(last) or 0) >= _PATCH[0]]
     across = next((axis for axis in others if any(x.get(axis) == 1 for x in far)), None)
-    if across is None or last is None or extent(across) % _PATCH[0] or extent(last) % _PATCH[1]:
+    if across is None or last is None:
         return nest
     sides = dict(zip((across, last), _PATCH, strict=True))
-    patch = {axis: team.loop(extent(axis) // side) for axis, side in sides.items()}
+    # A run-time length may end within a patch, whose remaining threads are masked.
+    if any(expected(x) < n if has_lengths(x) else extent(x) % n for x, n in sides.items()):
+        return nest
+    patch = {axis: team.loop(Span([axis]).steps(side)) for axis, side in sides.items()}
     inside = {axis: team.loop(side) for axis, side in sides.items()}
-    positions = {axis: (patch[axis] * side + inside[axis]).node() for axis, side in sides.items()}
+    down, along = (Span([axis]).at(patch[axis] * n + inside[axis]) for axis, n in sides.items())
     axes = [axis for axis in others if axis is not across]
     axes += ranges(*patch.values(), *inside.values())
-    return LoopNest(tuple(axes), rebound(nest.body, positions))
+    return LoopNest(tuple(axes), (down | along).stores(nest, {}))
 
 
 def _capacity(team: Team) -> int:
@@ -97,7 +99,7 @@ def _result_lanes(nest: LoopNest, team: Team, results: Span) -> int:
         return 1
     lanes = lanes_for(results.axes[-1], nest.accesses)
     scatters = any(axis.arg.kind is AxisType.REDUCE for axis in nest.axes)
-    enough = results.size >= lanes * (_capacity(team) if nest.reductions else THREADS)
+    enough = results.expected >= lanes * (_capacity(team) if nest.reductions else THREADS)
     return lanes if enough and not scatters else 1
 
 
@@ -105,19 +107,19 @@ def _group(nest: LoopNest, team: Team, results: Span) -> _Group:
     (reduction,) = nest.reductions
     loads = loads_of(nest, reduction.src[0])
     summed = Span(sorted(reduction.src[1:], key=lambda axis: -stride_of(nest, loads, axis)))
-    if summed.size < _MIN_SHARED_TERMS:
+    if summed.expected < _MIN_SHARED_TERMS:
         return _Group(summed)
     stride = stride_of(nest, loads, summed.axes[-1])
     along_rows = not results.axes or stride < stride_of(nest, loads, results.axes[-1])
     lanes = lanes_for(summed.axes[-1], loads) if along_rows and stride == 1 else 1
     # A warp reads adjacent elements: those of a row, or else those of adjacent columns.
-    size = min(_power_of_two(summed.size // lanes), WARP) if along_rows else 1
-    most = THREADS if along_rows else THREADS // min(_power_of_two(results.size), WARP)
+    size = min(_power_of_two(summed.expected // lanes), WARP) if along_rows else 1
+    most = THREADS if along_rows else THREADS // min(_power_of_two(results.expected), WARP)
     if team.room < THREADS * reduction.dtype.itemsize + ACCESS_BYTES:
         most = size
     least_terms = lanes if along_rows else _MIN_TERMS_PER_THREAD
-    most = min(most, summed.size // (2 * least_terms) + 1)
-    while size < most and size * results.size < _capacity(team):
+    most = min(most, summed.expected // (2 * least_terms) + 1)
+    while size < most and size * results.expected < _capacity(team):
         size *= 2
     return _Group(summed, size, 1 if along_rows else THREADS // size, lanes)
 

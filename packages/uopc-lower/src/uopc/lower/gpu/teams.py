@@ -9,17 +9,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from uopc.ir import AddrSpace, AxisType, DType, Ops, UOp, sink
 from uopc.ir.abi import Target
 from uopc.ir.analysis import Linear
+from uopc.ir.sizes import Size, fixed_factor
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS
 from uopc.lower.loops.gates import TRUE, both, gate_of, gated
-from uopc.lower.loops.indices import ZERO, counter, counters_in, extent, volume
+from uopc.lower.loops.indices import ZERO, counter, counters_in, extent, has_lengths, least, passes
 from uopc.lower.loops.nests import LoopNest, RowKernel
 from uopc.lower.loops.rebind import rebind, rebound
 from uopc.lower.passes import free_slots
+
+_MAX_LANES: Final = 8  # of one access
 
 
 class Team:
@@ -29,6 +32,7 @@ class Team:
         nodes = [*kernel.rows, *[x for nest in kernel.nests for x in (*nest.axes, *nest.nodes)]]
         self.target, self.room = target, target.shared_bytes
         self.block: Linear | None = None
+        self.grid: list[UOp] = []
         self._idx = 1 + max((x.arg.idx for x in nodes if x.op is Ops.RANGE), default=-1)
         self._slots = free_slots(nodes)
         # Ranges of the grid lie outside the threads, though they are made later.
@@ -44,18 +48,17 @@ class Team:
         self._idx += count
         return self._idx - count
 
-    def loop(self, count: Linear | int, kind: AxisType = AxisType.UPCAST) -> Linear:
+    def loop(self, count: Linear | Size, kind: AxisType = AxisType.UPCAST) -> Linear:
         """A new counter. A single pass needs no RANGE."""
         count = ZERO + count
         return Linear.of(counter(count.node(), self.reserve(1), kind)) if count.high > 1 else ZERO
 
-    def chunks(self, count: Linear | int) -> Linear:
+    def chunks(self, count: Linear) -> Linear:
         """A counter of a block's worth of work: the grid does all at once, a block one by one."""
-        count = ZERO + count
-        if self.block is not None or count.high == 1:
+        if self.block is not None or count.low == count.high == 1:
             return self.loop(count, AxisType.LOOP)
-        self._grid_idx += 1
-        return Linear.of(counter(count.high, self._grid_idx - 1, AxisType.GLOBAL))
+        self.grid.append(counter(count.node(), self._grid_idx + len(self.grid), AxisType.GLOBAL))
+        return Linear.of(self.grid[-1])
 
     def shared(self, dtype: DType, size: int, *anew: Linear) -> UOp:
         """Memory for the block, filled anew in each pass of some counters."""
@@ -71,7 +74,7 @@ class Team:
     def finished(self, effect: UOp, chunks: Sequence[Linear], *, uses_shared: bool) -> UOp:
         """The effect for all its chunks. One may not overwrite what the one before still reads."""
         if self.block is None:
-            return effect.end(*ranges(*chunks, self.thread))
+            return effect.end(*self.grid, *ranges(self.thread))
         repeats = ranges(*chunks)
         return (barrier(effect) if repeats and uses_shared else effect).end(*repeats)
 
@@ -90,7 +93,7 @@ def lanes_for(axis: UOp, accesses: Iterable[UOp]) -> int:
     # A 64-bit number that all the elements share, such as a length, is read by itself.
     moved = [x for x in addresses if x.dtype.itemsize <= 4 or axis in counters_in(x)]
     widest = max([address.dtype.itemsize for address in moved], default=4)
-    return math.gcd(min(ACCESS_BYTES // widest, 8), extent(axis))
+    return math.gcd(min(ACCESS_BYTES // widest, _MAX_LANES), _grain(_width(axis)))
 
 
 class Point(NamedTuple):
@@ -135,28 +138,70 @@ def _parts(gate: UOp) -> list[UOp]:
 class Span:
     """Axes that one number counts through, the last of them fastest.
 
-    An axis whose length varies, as under a causal mask, takes the room of its greatest length.
+    It has `count` numbers, which is `expected` to be so many for the purpose of costs.
     """
 
     def __init__(self, axes: Iterable[UOp]) -> None:
         self.axes = list(axes)
-        self.size = volume(self.axes)
+        self._inner = reduce(_times, map(_width, self.axes[1:]), ZERO + 1)
+        self.count = reduce(_times, map(_width, self.axes[:1]), self._inner)
+        self.expected = passes(self.axes)
 
     def steps(self, each: int) -> Linear:
         """How many steps of `each` numbers reach all that exists."""
         first = Linear.of(self.axes[0].src[0]) if self.axes else ZERO + 1
-        return (first * volume(self.axes[1:]) + (each - 1)) // each
+        return (_times(first, self._inner) + (each - 1)) // each
 
     def at(self, number: Linear) -> Point:
-        inside, places = number.below(self.size), {}
+        inside, places = _below(number, self.count), {}
         for axis in reversed(self.axes[1:]):
-            places[axis], number = number % extent(axis), number // extent(axis)
+            number, places[axis] = _divided(number, _width(axis))
+        if self._inner.low < self._inner.high:
+            # The bounds of a quotient allow for the least divisor, and would widen every index.
+            number = least(number, ZERO + (extent(self.axes[0]) - 1))
         places |= dict.fromkeys(self.axes[:1], number)
         for axis, place in places.items():
-            if axis.src[0].op is not Ops.CONST:
+            if axis.src[0].op is not Ops.CONST and not has_lengths(axis):
                 inside = both(inside, (place - Linear.of(axis.src[0])).below(0))
         positions = {axis: place.node() for axis, place in places.items()}
         return Point(positions, {} if inside is TRUE else dict.fromkeys(self.axes, inside), inside)
+
+
+def _width(axis: UOp) -> Linear:
+    """How many numbers of a span an axis takes.
+
+    One that stops early, as under a causal mask, takes its greatest length, which is a constant to
+    divide by. But the capacity of a run-time length would leave most threads idle.
+    """
+    return Linear.of(axis.src[0]) if has_lengths(axis) else ZERO + extent(axis)
+
+
+def _grain(count: Linear) -> int:
+    """The greatest int of which a count is always a multiple."""
+    return math.gcd(*map(fixed_factor, (count.constant, *count.terms.values())))
+
+
+def _times(a: Linear, b: Linear) -> Linear:
+    if a.terms and b.terms:
+        return Linear.of((a // _grain(a)).node() * (b // _grain(b)).node()) * _grain(a) * _grain(b)
+    return a * b.constant if a.terms else b * a.constant
+
+
+def _divided(number: Linear, count: Linear) -> tuple[Linear, Linear]:
+    """The quotient and the remainder. The lanes of an access stay adjacent in that."""
+    if not count.terms:
+        return number // count.constant, number % count.constant
+    grain = _grain(count)
+    whole, divisor = (number // grain).node(), (count // grain).node().maximum(1)
+    return Linear.of(whole // divisor), Linear.of(whole % divisor) * grain + number % grain
+
+
+def _below(number: Linear, count: Linear) -> UOp:
+    """The gate for number < count. The lanes of an access share it, if they divide the count."""
+    if count.low == count.high:
+        return number.below(count.low)
+    lanes = math.gcd(_grain(count), _MAX_LANES)
+    return (number // lanes - count // lanes).below(0)
 
 
 def loads_of(nest: LoopNest, value: UOp) -> list[UOp]:
@@ -165,5 +210,5 @@ def loads_of(nest: LoopNest, value: UOp) -> list[UOp]:
 
 def stride_of(nest: LoopNest, loads: Sequence[UOp], axis: UOp) -> float:
     """How far the largest of some loads moves along an axis: infinity for irregularly, or not."""
-    largest = max(loads, key=lambda x: volume(nest.accesses[x].keys() & nest.loops), default=None)
+    largest = max(loads, key=lambda x: passes(nest.accesses[x].keys() & nest.loops), default=None)
     return math.inf if largest is None else abs(nest.accesses[largest].get(axis) or math.inf)

@@ -43,7 +43,7 @@ def _run_of(node: UOp, unaligned: Container[int]) -> UOp | None:
     if loop.op is not Ops.RANGE or loop.arg.kind is not AxisType.UPCAST:
         return None
     base, lanes = form - Linear.of(loop), extent(loop)
-    aligned = not any(number % lanes for number in (base.constant, *base.terms.values()))
+    aligned = all(number % lanes == 0 for number in (base.constant, *base.terms.values()))
     return loop if aligned and lanes * memory.dtype.itemsize in (4, 8, ACCESS_BYTES) else None
 
 
