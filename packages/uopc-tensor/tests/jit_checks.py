@@ -3,9 +3,9 @@
 from uopc.tensor import Tensor, jit
 
 
-def counted(function):
+def counted(function, check=False):
     """The jitted function, and a list that grows each time its Python code runs."""
-    jitted, traces = jit(function), []
+    jitted, traces = jit(function, check=check), []
     trace = jitted._trace
     jitted._trace = lambda *call: traces.append(None) or trace(*call)
     return jitted, traces

@@ -190,7 +190,6 @@ FOLLOWED = {
     "view of an array": ("a = np.ones((2, 2))", "t = a.T\nreturn x * Tensor(t[0])", "a[0] = 5"),
     "base of an array": ("a = np.ones(4); v = a[:2]", "x * v.base.sum()", "a[3] = 5"),
     "array read as a tensor": ("a = np.ones(())", "x * Tensor(a).item()", "a[()] = 5"),
-    "array as a mask": ("a = np.array([True, False])", "x[a]", "a[1] = True"),
     "arrays in a list": ("a = [np.ones(2)]", "x * Tensor(a)", "a[0][0] = 5"),
     "bisect": ("from bisect import bisect\nks = [1, 5]", "x * bisect(ks, 3)", "ks[1] = 2"),
     "pairs": ("ks = [(1, 2), (3, 4)]", "x * sum(a * b for a, b in ks)", "ks[0] = 5, 6"),
@@ -251,6 +250,7 @@ BOUND = {
     "refilled array": ("a = np.ones(2)", "x * Tensor(a)", "a[:] = 5"),
     "large array": ("a = np.ones(1 << 21, 'f')", "x * Tensor(a).sum() / len(a)", "a[:] = 5"),
     "array as an operand": ("a = np.ones(2)", "x * a + a * x + x.matmul(a)", "a = np.zeros(2)"),
+    "array as a mask": ("a = np.array([True, False])", "x[a]", "a[1] = True"),
     "array as an index": ("a = np.array([0, 0])", "x[a]", "a[0] = 1"),
     "array in a batch": (
         "b = np.ones(2), 0",

@@ -19,10 +19,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uopc.tensor.jit import trust
+from uopc.tensor.jit.courses import Course
 from uopc.tensor.jit.reach import MAX_ARRAY_BYTES, UNKNOWN, Reach
 from uopc.tensor.jit.trust import UnprovenError
 from uopc.tensor.lazy.handle import Upload
 from uopc.tensor.lazy.operations import build_operation
+from uopc.tensor.plans.counts import counted
 from uopc.tensor.tensor import Tensor
 
 # Each takes some microseconds to watch. A model of a thousand layers runs a tenth as many.
@@ -47,6 +49,8 @@ _NAMING: Final = frozenset([*dis.hasname, *dis.hasfree]) - {
 }
 _STORING: Final = frozenset({"STORE_FAST", "STORE_FAST_STORE_FAST", "STORE_DEREF"})
 _BY_NAME: Final = (getattr, hasattr, setattr, delattr)
+# An operation or a plan is made once and then looked up, with `jit` or without.
+_UNWATCHED: Final = frozenset({id(build_operation.__code__), id(counted.__code__)})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,10 +70,13 @@ class Watch:
 
     `uploads` has the arrays that have become tensors so far. `looped` has those that a loop has
     yet to put in a variable, each with its content. The model sees them again there.
+    If the code has run before, it must take the `first` course again.
     """
 
-    def __init__(self, reach: Reach, uploads: Sequence[Upload]) -> None:
-        self.reach, self.uploads = reach, uploads
+    def __init__(
+        self, reach: Reach, uploads: Sequence[Upload], first: Course | None = None
+    ) -> None:
+        self.reach, self.uploads, self.course = reach, uploads, Course(reach, first)
         self.failure: str | None = None
         self.instructions = 0
         self.looped: list[tuple[NDArray[Any], bytes]] = []
@@ -113,12 +120,12 @@ class Watch:
                 self.failure = f"following its reads gave {error!r}"
             else:
                 return result
+            self.course.stop_if_second(self.failure)
         return None
 
     def _on_call(self, frame: types.FrameType, event: str, _: object) -> Any:
         self._heard = True
-        if self._building is None and frame.f_code is build_operation.__code__:
-            # An operation is built once and then looked up, with `jit` or without.
+        if self._building is None and id(frame.f_code) in _UNWATCHED:
             self._building, frame.f_trace_lines = frame, False
             return self._on_built
         return None if self._building else self.attempt(self._enter, frame)
@@ -179,6 +186,7 @@ class _Frame:
         instruction, announced = _instructions(frame.f_code)[frame.f_lasti], self._prefixed
         self._prefixed = instruction if instruction.offset != frame.f_lasti else None
         if instruction is not announced and instruction.opname not in _IDLE:
+            self._watch.course.note(frame, instruction, self._stack)
             self._follow_loop(frame, instruction)
             self._step(frame, instruction)
 

@@ -8,23 +8,30 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any, Final, ParamSpec, TypeVar, overload
+from typing import Any, Final, Generic, ParamSpec, TypeVar, overload
 
 from uopc.tensor.context.config import current, say, setting_change
 from uopc.tensor.context.modes import modes
 from uopc.tensor.jit import trust
+from uopc.tensor.jit.counting import CountingTrace
 from uopc.tensor.jit.finishing import abandon, finish
+from uopc.tensor.jit.general import EARNED, UNFIT, GeneralReplay
+from uopc.tensor.jit.generalising import Call, Declared, Generaliser, misfit
 from uopc.tensor.jit.guards import Check, Miss
-from uopc.tensor.jit.proof import Proof
+from uopc.tensor.jit.proof import Proof, Proven
 from uopc.tensor.jit.replay import Replay
-from uopc.tensor.jit.staleness import difference
-from uopc.tensor.jit.tracing import Trace
+from uopc.tensor.jit.staleness import difference, disagreement
+from uopc.tensor.jit.tracing import Recording
 from uopc.tensor.lazy.handle import TRACE
+from uopc.tensor.plans.policy import Streak
 
 _Arguments = ParamSpec("_Arguments")
 _Returned = TypeVar("_Returned")
+_Replay = TypeVar("_Replay", Replay, GeneralReplay)
 
 MAX_RECORDINGS: Final = 64
+# Each serves many sizes, and a call that none of them fits has tried them all.
+_MAX_GENERAL: Final = 16
 # Watching is slow. After this many traces that nothing replayed, ever fewer calls are watched.
 _PATIENCE: Final = 16
 
@@ -50,23 +57,35 @@ def jit(function: Any = None, /, *, check: bool = False) -> Any:
     return _Jitted(function, check)
 
 
+def jit_with_lengths(
+    function: Callable[_Arguments, _Returned], lengths: Declared
+) -> Callable[_Arguments, _Returned]:
+    """`jit`, with lengths from the first call on, each for a positional argument and an axis."""
+    return _Jitted(function, False, lengths)
+
+
 @dataclass(eq=False, slots=True)
-class _Variant:
+class _Variant(Generic[_Replay]):
     """A replay, and the modes and the Python state in which it is valid."""
 
     key: tuple[Any, ...]
     check: Check
-    replay: Replay
+    replay: _Replay
     is_used: bool = False
 
 
 class _Jitted:
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any], check: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], check: bool, lengths: Declared | None = None
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._check = check
-        self._variants: list[_Variant] = []  # The latest to be used comes first.
+        self._variants: list[_Variant[Replay]] = []  # The latest to be used comes first.
+        self._settled: _Variant[Replay] | None = None  # That one, if there is no more to do for it.
+        self._general: list[_Variant[GeneralReplay]] = []
+        self._generaliser, self._streak = Generaliser(lengths or {}), Streak()
         self._misses = 0
         self._obstacle = ""
 
@@ -83,7 +102,7 @@ class _Jitted:
                 return name
         except (AttributeError, KeyError):
             pass
-        return _Jitted, (self.__wrapped__, self._check)
+        return _Jitted, (self.__wrapped__, self._check, self._generaliser.declared)
 
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r})"
@@ -100,27 +119,71 @@ class _Jitted:
                 variant.key == key
                 and type(found := variant.check.run(function, args, kwargs)) is list
             ):
-                if not variant.is_used or variant is not self._variants[0]:
+                if variant is not self._settled:
                     self._use(variant)
                 if self._check or chosen.check_jit:
-                    self._require_fresh(variant.replay, found, args, kwargs)
+                    self._require_fresh(variant.replay.recording, found, (function, args, kwargs))
                 return variant.replay.run(found)
+        self._settled, self._streak.count = None, 0
+        for general in self._general:
+            changed: list[Any] = []
+            if (
+                general.key == key
+                and type(found := general.check.run(function, args, kwargs, changed)) is list
+                and (values := (replay := general.replay).match(changed)) is not None
+            ):
+                verify = None
+                if self._check or chosen.check_jit:
+                    call = (function, args, kwargs)
+                    verify = functools.partial(self._require_fresh, replay.recording, found, call)
+                returned = replay.run(found, values, not self._generaliser.declared, verify)
+                if returned is EARNED:
+                    return self._trace(key, args, kwargs, True)
+                if returned is not UNFIT:
+                    if not general.is_used:
+                        general.is_used, self._misses = True, 0
+                    return returned
         return self._trace(key, args, kwargs)
 
-    def _use(self, variant: _Variant) -> None:
+    def _all(self) -> list[_Variant[Any]]:
+        return [*self._variants, *self._general]
+
+    def _use(self, variant: _Variant[Replay]) -> None:
+        """Put a variant first. A streak earns it a specialised plan, if it has a general one."""
         if not variant.is_used:
             variant.is_used, self._misses = True, 0
-        self._variants = [variant, *[other for other in self._variants if other is not variant]]
+        if variant not in self._variants[:1]:
+            self._variants = [variant, *[x for x in self._variants if x is not variant]]
+        is_earned, replay = self._streak.is_earned, variant.replay
+        if replay.plan._is_specialised:
+            self._settled, self._streak.count = variant, 0
+        elif current().watcher or is_earned(id(variant)):
+            variant.replay = Replay.of(replay.recording, specialised=True)
+        else:
+            self._settled = None
 
-    def _trace(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        function, trace = self.__wrapped__, Trace()
+    def _trace(
+        self,
+        key: tuple[Any, ...],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_earned: bool = False,
+    ) -> Any:
+        call = (self.__wrapped__, args, kwargs)
         if current().debug:
-            say(f"{trust.name_of(function)} is traced, since {self._cause(key, args, kwargs)}")
+            cause = "its sizes have stayed the same" if is_earned else self._cause(key, call)
+            say(f"{trust.name_of(call[0])} is traced, since {cause}")
         self._misses += 1
-        is_watched = self._misses <= _PATIENCE or self._misses.bit_count() == 1
-        if sys.gettrace() is not None and not (self._variants or self._obstacle):
+        is_watched = self._misses <= _PATIENCE or self._misses.bit_count() == 1 or is_earned
+        if sys.gettrace() is not None and not (self._all() or self._obstacle):
             is_watched, self._obstacle = False, "its first call was left to the debugger"
-        proof = Proof(trace, function, args, kwargs) if is_watched else None
+        returned = self._traced(key, call, is_watched, is_earned)
+        # A count can come out otherwise in another plan, if the mask was a matter of rounding.
+        return self._traced(key, call, False, False) if returned is UNFIT else returned
+
+    def _traced(self, key: tuple[Any, ...], call: Call, is_watched: bool, is_earned: bool) -> Any:
+        (function, args, kwargs), trace = call, CountingTrace()
+        proof = Proof(trace, *call) if is_watched else None
         try:
             returned = trace.run(proof.run if proof else lambda: function(*args, **kwargs))
         except BaseException:
@@ -128,42 +191,76 @@ class _Jitted:
             raise
         if proof:
             try:
-                check, replay, found = proof.conclude(returned)
+                run = self._remember(key, call, proof.conclude(returned), is_earned)
             except trust.UnprovenError as error:
                 self._obstacle = str(error)
             else:
                 del trace, proof, returned  # They would keep tensors from being updated in place.
-                used = [variant for variant in self._variants if variant.is_used]
-                fresh = [variant for variant in self._variants if not variant.is_used]
-                # Each is checked at every call, so drop those that no cycle of calls comes back to.
-                room = _PATIENCE - 1 if self._misses <= MAX_RECORDINGS else 0
-                kept = [*fresh[:room], *used[:MAX_RECORDINGS]]
-                self._variants, self._obstacle = [_Variant(key, check, replay), *kept], ""
-                return replay.run(found)
+                self._obstacle = ""
+                return run()
         del proof
         finish(trace)
         return returned
 
-    def _cause(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    def _remember(
+        self, key: tuple[Any, ...], call: Call, proven: Proven, is_earned: bool
+    ) -> Callable[[], Any]:
+        """Keep a replay of a proven call, and return what runs it. Or `UnprovenError`."""
+        found = proven.found
+        if not (is_earned or current().lines):  # Lines are known only for the values of real calls.
+            earlier = [variant.check for variant in self._all() if variant.key == key]
+            if made := self._generaliser.attempt(proven, call, earlier):
+                check, general = made
+                self._general = [_Variant(key, check, general), *self._general][:_MAX_GENERAL]
+                return functools.partial(general.run, found, general.traced_sizes, False)
+        if proven.masks_vary:
+            raise trust.UnprovenError("it has no replay for every count of a mask")
+        replay = Replay.of(proven.recording, specialised=is_earned)
+        used = [variant for variant in self._variants if variant.is_used]
+        fresh = [variant for variant in self._variants if not variant.is_used]
+        # Each is checked at every call, so drop those that no cycle of calls comes back to.
+        room = _PATIENCE - 1 if self._misses <= MAX_RECORDINGS else 0
+        self._variants = [
+            _Variant(key, proven.check, replay),
+            *fresh[:room],
+            *used[:MAX_RECORDINGS],
+        ]
+        return functools.partial(replay.run, found)
+
+    def _cause(self, key: tuple[Any, ...], call: Call) -> str:
         """Why no replay fits: what the one that comes nearest finds changed."""
-        if self._obstacle or not self._variants:
+        if self._obstacle or not (variants := self._all()):
             return self._obstacle or "this is its first call"
-        checks = [variant.check for variant in self._variants if variant.key == key]
-        runs = [(check.run(self.__wrapped__, args, kwargs), check) for check in checks]
-        misses = [(miss, check) for miss, check in runs if isinstance(miss, Miss)]
+        misses = []
+        for variant in [variant for variant in variants if variant.key == key]:
+            check, replay, changed = variant.check, variant.replay, list[Any]()
+            if isinstance(replay, GeneralReplay):
+                if isinstance(miss := check.run(*call, changed), Miss):
+                    misses.append((miss, check))
+                    continue
+                if cause := misfit(check, replay, changed):
+                    return cause
+            if isinstance(miss := check.run(*call), Miss):
+                misses.append((miss, check))
         if not misses:
-            return _mode_difference(key, [variant.key for variant in self._variants])
+            return _mode_difference(key, [variant.key for variant in variants])
         miss, check = max(misses, key=lambda each: each[0].line)
         return check.explain(miss)
 
     def _require_fresh(
-        self, old: Replay, found: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, old: Recording, found: list[Any], call: Call, values: dict[str, int] | None = None
     ) -> None:
-        proof = Proof(trace := Trace(), self.__wrapped__, args, kwargs)
+        proof = Proof(trace := CountingTrace(), *call)
         try:
-            change = difference(old, found, *proof.conclude(trace.run(proof.run))[1:])
+            new = proof.conclude(trace.run(proof.run))
         except trust.UnprovenError as error:
-            change = str(error)
+            change: str | None = str(error)
+        else:
+            change = (
+                difference(old, found, new)
+                if values is None
+                else disagreement(old, found, values, new)
+            )
         if change is not None:
             name = trust.name_of(self.__wrapped__)
             raise RuntimeError(f"jit: a replay of {name} would be stale, since {change}")

@@ -85,6 +85,7 @@ def _connect(trace: Trace) -> list[Handle]:
                 value.sources = tuple([real.get(source, source) for source in value.sources])
                 value.dependents = None
         first = COUNTER.take(len(trace.keys))
+        first = first if trace.first_key is None else trace.first_key
         for key in trace.keys:
             key.data = (first + key.data) % STATES
         if trace.state is not None:

@@ -14,13 +14,14 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
 from uopc.tensor.jit import trust
 from uopc.tensor.jit.trust import MISSING, UnprovenError, is_plain
 from uopc.tensor.lazy.handle import Handle
+from uopc.tensor.lazy.values import Kind
 from uopc.tensor.tensor import Tensor
 
 # A line costs some tens of nanoseconds. At this many, a check takes seconds to compile.
@@ -65,11 +66,47 @@ class Miss(NamedTuple):
     found: object
 
 
-class Check:
-    """`run(function, args, kwargs)` gives the list of wanted objects, or else a `Miss`."""
+class ArrayLayout(NamedTuple):
+    """To an array what a `Kind` is to a tensor."""
 
-    def __init__(self, run: Callable[..., list[Any] | Miss], notes: list[tuple[str, str]]) -> None:
-        self.run, self._notes = run, notes
+    shape: tuple[int, ...]
+    dtype: Any
+    device: str = ""
+
+
+Layout: TypeAlias = Kind | ArrayLayout
+
+
+def is_resized(old: Layout, new: Layout) -> bool:
+    """Whether two layouts differ in nothing but their sizes."""
+    return (old.dtype, old.device, len(old.shape)) == (new.dtype, new.device, len(new.shape))
+
+
+class Check:
+    """`run(function, args, kwargs)` gives the list of wanted objects, or else a `Miss`.
+
+    `layouts` has the layout of the tensor or array in each variable that holds one. If `run` is
+    also given a list, it lets these differ, and adds each such variable and its layout to the list.
+    """
+
+    def __init__(
+        self,
+        run: Callable[..., list[Any] | Miss],
+        notes: list[tuple[str, str]],
+        layouts: dict[str, Layout],
+    ) -> None:
+        self.run, self._notes, self.layouts = run, notes, layouts
+
+    def shaped(self, *call: Any) -> dict[str, Any] | None:
+        """The object in each of those variables, if nothing but their sizes has changed."""
+        changed: list[tuple[str, Layout]] = []
+        now: Any = self.run(*call, changed, True)
+        if isinstance(now, Miss) or not all(is_resized(self.layouts[x], y) for x, y in changed):
+            return None
+        return {variable: now[variable] for variable in self.layouts}
+
+    def path(self, variable: str) -> str:
+        return self._notes[int(variable[1:])][0]
 
     def explain(self, miss: Miss) -> str:
         path, before = self._notes[miss.line]
@@ -89,7 +126,9 @@ class Guards:
     """
 
     def __init__(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._scope: dict[str, Any] = {**_SCOPE, "Miss": Miss, "READ_ERRORS": trust.READ_ERRORS}
+        self._scope: dict[str, Any] = {**_SCOPE, "Miss": Miss, "ArrayLayout": ArrayLayout}
+        self._scope["READ_ERRORS"] = trust.READ_ERRORS
+        self._layouts: dict[str, Layout] = {}
         self._constants: dict[int, str] = {}
         self._lines: list[str] = []
         self._notes: list[tuple[str, str]] = []
@@ -149,13 +188,14 @@ class Guards:
                 test = f"len({{{', '.join(keys)}}}) == {len(keys)}"
                 self._line(test, "two objects that it uses are now one")
         found = ", ".join(self._places[id(value)].variable for value in wanted)
-        source = ["def check(function, args, kwargs, everything=None):", " try:", *self._lines]
+        source = ["def check(function, args, kwargs, changed=None, everything=None):"]
+        source += [" try:", *self._lines]
         source += [f"  return locals() if everything else [{found}]"]
         source += [" except READ_ERRORS as error:"]
         source += ["  return Miss(error.__traceback__.tb_lineno - 3, MISSING)"]
         exec(compile("\n".join(source), "<jit check>", "exec"), self._scope)
         run = self._scope.pop("check")
-        check, now = Check(run, self._notes), run(*call, True)
+        check, now = Check(run, self._notes, self._layouts), run(*call, None, True)
         if isinstance(now, Miss):
             raise StateChangedError(f"it changes Python state: {check.explain(now)}")
         for value, variable, path in self._places.values():
@@ -192,11 +232,18 @@ class Guards:
 
     def _layout(self, value: Any, variable: str) -> str:
         if issubclass(type(value), Handle):
-            return f" and {variable}._value.kind is {self._constant(value._value.kind)}"
-        if type(value) is np.ndarray:
-            layout = self._constant((value.shape, value.dtype))
-            return f" and ({variable}.shape, {variable}.dtype) == {layout}"
-        return ""
+            layout, now = value._value.kind, f"{variable}._value.kind"
+            test = f"{now} is {self._constant(layout)}"
+        elif type(value) is np.ndarray:
+            layout, parts = (
+                ArrayLayout(value.shape, value.dtype),
+                f"({variable}.shape, {variable}.dtype)",
+            )
+            test, now = f"{parts} == {self._constant(layout[:2])}", f"ArrayLayout{parts}"
+        else:
+            return ""
+        self._layouts[variable] = layout
+        return f" and ({test} or changed is not None and not changed.append(({variable!r}, {now})))"
 
     def _test(self, expression: str, value: object, path: str) -> None:
         if type(value) is bytes or (type(value) is tuple and len(value) > 8):

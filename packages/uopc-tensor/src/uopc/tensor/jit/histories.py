@@ -7,18 +7,20 @@ so that gets no gradient, and does not expire the result by being assigned.
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 from uopc.ir import Ops, UOp, dtypes, sink
-from uopc.tensor.lazy.graph import Graph
+from uopc.ir.sizes import Dim
+from uopc.tensor.lazy.graph import Entries, Graph
 from uopc.tensor.lazy.history import watch
+from uopc.tensor.lazy.recipes import composed, kind_at, resized_operation
 from uopc.tensor.lazy.values import (
     CONSTANT,
     DERIVED,
-    KEY,
     Operation,
     Value,
-    operation_on_used,
     pick,
 )
 
@@ -32,9 +34,10 @@ class Histories:
 
     def __init__(self, graph: Graph) -> None:
         order = graph.order
-        self._numbers = [value for value in order if not value.kind.device]
+        self._inputs = len(graph.inputs)
+        self._numbers = [value.kind for value in order if not value.kind.device]
         # For each operation: the slots of its operands, those that it is derived from, its roots.
-        self._groups: list[tuple[Operation, list[int], frozenset[int], list[int]]] = []
+        self._groups: list[tuple[Operation, tuple[int, ...], frozenset[int], list[int]]] = []
         self.sourceless: set[int] = set()
         live = {
             at: k for k, at in enumerate(graph.roots) if order[at].role and not order[at].expired
@@ -43,31 +46,30 @@ class Histories:
             return
         numbers = [at for at, value in enumerate(order) if not value.kind.device]
         slots = {at: slot for slot, at in enumerate(graph.inputs + numbers)}
-        nodes: list[UOp] = []
+        slots |= {at: len(slots) + root for at, root in live.items()}
         origins: list[frozenset[int]] = []
-        groups: dict[frozenset[int], dict[int, UOp]] = {}
+        groups: dict[frozenset[int], list[int]] = {}
         for at, (value, entry) in enumerate(zip(order, graph.entries, strict=True)):
-            slot = slots.get(at)
-            if slot is None:
-                node = entry[0].apply([nodes[source] for source in entry[1:]])
-                tracked = entry[1:] if value.role == DERIVED else ()
-                origin = frozenset[int]().union(*[origins[source] for source in tracked])
-                if not tracked and node.dtype is not dtypes.void:
-                    node = UOp(Ops.DETACH, (node,))
-                if at in live and tracked:
-                    groups.setdefault(origin, {})[live[at]] = node
-            if at in live:
-                slot = len(slots) + live[at]
-            if slot is not None:
-                node = UOp.param(slot, value.kind.dtype, value.kind.shape)
-                origin = frozenset([slot] if value.role else [])
-            nodes.append(node)
-            origins.append(origin)
+            tracked = entry[1:] if value.role == DERIVED and type(entry) is tuple else ()
+            origin = frozenset[int]().union(*[origins[source] for source in tracked])
+            if at in live and tracked:
+                groups.setdefault(origin, []).append(at)
+            origins.append(frozenset([slots[at]] if value.role else []) if at in slots else origin)
+        self.sourceless = {live[at] for at in groups.pop(frozenset(), ())}
+        derived = frozenset([at for at, value in enumerate(order) if value.role == DERIVED])
+        shared = (tuple(graph.entries), tuple(slots.items()), derived)
         device = order[graph.roots[0]].kind.device
-        self.sourceless = set(groups.pop(frozenset(), ()))
         for origin, members in groups.items():
-            operation, used = operation_on_used("jit", sink(*members.values()), device)
-            self._groups.append((operation, used, origin, list(members)))
+            operation, used = composed("jit", _results, *shared, tuple(members), device=device)
+            self._groups.append((operation, used, origin, [live[at] for at in members]))
+
+    def at(self, lengths: Mapping[Dim, int], conditions: tuple[Dim, ...]) -> Histories:
+        """Those of a symbolic graph, when its lengths are these."""
+        sized = copy.copy(self)
+        sized._groups = [
+            (resized_operation(x[0], lengths, conditions), *x[1:]) for x in self._groups
+        ]
+        return sized
 
     def __bool__(self) -> bool:
         return bool(self._groups)
@@ -75,7 +77,7 @@ class Histories:
     def attach(self, roots: list[Value], inputs: list[Value], numbers: list[Any]) -> None:
         """Give the new values of the roots their histories in this call. They start as expired."""
         recorded = zip(self._numbers, numbers, strict=True)
-        operands = inputs + [Value(KEY, CONSTANT, n) if v.kind is KEY else v for v, n in recorded]
+        operands = inputs[: self._inputs] + [Value(kind, CONSTANT, n) for kind, n in recorded]
         operands += roots
         for operation, slots, tracked, members in self._groups:
             sources = [
@@ -92,3 +94,27 @@ class Histories:
                     value = roots[root]
                     value.step, value.sources, value.expired = pick(index), (whole,), False
                     watch(value)
+
+
+def _results(
+    entries: Entries,
+    operands: tuple[tuple[int, int], ...],
+    derived: frozenset[int],
+    members: tuple[int, ...],
+) -> UOp:
+    """A SINK of the `members`, from the `operands`: entries, each with the slot of its PARAM."""
+    slots, needed = dict(operands), set(members)
+    for at in reversed(range(len(entries))):
+        if at in members or (at in needed and at not in slots):
+            needed.update(entries[at][1:])
+    nodes: dict[int, UOp] = {}
+
+    def computed(at: int) -> UOp:
+        step, *sources = entries[at]
+        node: UOp = step.apply([nodes[source] for source in sources])
+        return node if at in derived or node.dtype is dtypes.void else UOp(Ops.DETACH, (node,))
+
+    for at in sorted(needed):
+        kind = kind_at(entries, at)
+        nodes[at] = UOp.param(slots[at], kind.dtype, kind.shape) if at in slots else computed(at)
+    return sink(*map(computed, members))

@@ -7,24 +7,39 @@ is guarded, if it changed nothing but tensors, and if what it returned can be ma
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from uopc.tensor.autograd.ignored import stack_shown_by
 from uopc.tensor.context.config import current
 from uopc.tensor.context.modes import modes
 from uopc.tensor.jit import trees, trust
 from uopc.tensor.jit.bytecode import Watch
+from uopc.tensor.jit.courses import Course
 from uopc.tensor.jit.guards import Check, Guards
 from uopc.tensor.jit.reach import Reach
-from uopc.tensor.jit.replay import Bound, Replay
-from uopc.tensor.jit.tracing import Cell, Found, Result, Trace
+from uopc.tensor.jit.tracing import Bound, Cell, Found, Recording, Result, Trace
 from uopc.tensor.jit.trust import UnprovenError
 from uopc.tensor.lazy.handle import Handle, viewed
+from uopc.tensor.lazy.lengths import SYMBOLIC, raw
 from uopc.tensor.lazy.values import DERIVED, LEAF
 
 
+class Proven(NamedTuple):
+    """A trace that can be repeated, and what its check finds for the call that was traced.
+
+    `counts` are those of its masks. If any of those may vary, its recording cannot be replayed.
+    """
+
+    check: Check
+    recording: Recording
+    found: list[Any]
+    course: Course
+    counts: list[int]
+    masks_vary: bool
+
+
 class Proof:
-    """Watches one call while `trace` traces it."""
+    """Watches one call while `trace` traces it. A second trace must take the `first` course."""
 
     def __init__(
         self,
@@ -32,11 +47,13 @@ class Proof:
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        first: Course | None = None,
     ) -> None:
         self._trace, self._call = trace, (function, args, kwargs)
         self._guards = Guards(function, args, kwargs)
         self._reach = Reach(self._guards, [function, *args, *kwargs.values()])
-        self._watch = Watch(self._reach, trace.uploads)
+        self._watch = Watch(self._reach, trace.uploads, first)
+        trace.is_lasting = self._guards.knows
         self._scopes = modes(), current()
         self._wanted: list[object] = []
         self._containers: set[int] = set()
@@ -44,8 +61,8 @@ class Proof:
     def run(self) -> Any:
         return self._watch.run(*self._call)
 
-    def conclude(self, returned: Any) -> tuple[Check, Replay, list[Any]]:
-        """The check, the replay, and what the check finds for this call. Or `UnprovenError`."""
+    def conclude(self, returned: Any) -> Proven:
+        """What has been proven, once the call has returned. Or `UnprovenError`."""
         trace, reach = self._trace, self._reach
         for upload in trace.uploads:
             if id(upload.value.data) in trace.looked_at or reach.may_have_changed(upload.array):
@@ -71,11 +88,11 @@ class Proof:
             raise UnprovenError("it copies a parameter that it has made or filled itself")
         if len(devices := sorted({graph.order[at].kind.device for at in graph.roots})) > 1:
             raise UnprovenError(f"its results are on {' and '.join(devices)}")
-        bound = []
         for (_, dtype, value), place in zip(arrays, places):
             slots = [slot for slot, each in enumerate(constants) if each.data is value.data]
-            bound.append(Bound(place, dtype, value.kind.device, slots))
-        return check, Replay(recording, bound), self._wanted
+            recording.bound.append(Bound(place, dtype, value.kind.device, slots))
+        masks = trace.counts, bool(trace.varying)
+        return Proven(check, recording, self._wanted, self._watch.course, *masks)
 
     def _guard(self, cell: Cell) -> None:
         guards, tensor = self._guards, cell.real
@@ -112,6 +129,8 @@ class Proof:
         kind = type(tree)
         if trust.is_plain(tree):
             return tree
+        if kind in SYMBOLIC:
+            return raw(tree)
         if self._guards.knows(tree):
             return self._found(tree)
         if issubclass(kind, Handle):

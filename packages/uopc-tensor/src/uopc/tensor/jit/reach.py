@@ -335,6 +335,7 @@ class Reach:
         elif kind is np.ndarray:
             if value.nbytes > MAX_ARRAY_BYTES or value.dtype.hasobject:
                 raise UnprovenError(f"NumPy computes with the large {self.guards.path(value)}")
+            self.guards.keep(value, "{0}.shape", "the shape of {}")
             self.guards.keep(value, "{0}.tobytes()", "the content of {}")
         elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
             self.guards.keep(value, "{0}.__name__", "{}")

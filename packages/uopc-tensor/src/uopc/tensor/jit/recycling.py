@@ -10,7 +10,9 @@ from collections import Counter
 from typing import Any, Final
 
 from uopc.tensor.jit.tracing import Recording
+from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.ownership import Owners
+from uopc.tensor.lazy.values import Kind
 from uopc.tensor.plans.plan import Plan
 
 # State that a plan cannot update in place alternates between two buffers, if it is this small.
@@ -25,15 +27,17 @@ class Recycler:
     A run picks its buffers from a row: the inputs, the old gradients', the spares, and new ones.
     """
 
-    def __init__(self, recording: Recording, plan: Plan, expired: list[bool]) -> None:
-        graph, places = recording.graph, plan._places
+    def __init__(
+        self, recording: Recording, graph: Graph, plan: Plan, roots: list[tuple[Kind, int, bool]]
+    ) -> None:
+        """`roots` has the kind and the role of each root, and whether it is expired."""
+        places = plan._places
         self._plan, self._graph = plan, graph
         self._written = [write.slot for write in recording.writes]
         self._cleared = [slot for slot, root in recording.gradients_set if root is None]
         graded = {slot: root for slot, root in recording.gradients_set if root is not None}
         self._graded = list(graded)
-        roots = [graph.order[at] for at in graph.roots]
-        self._states = [(roots[k].kind, roots[k].role, expired[k]) for k in graded.values()]
+        self._states = [roots[root] for root in graded.values()]
 
         inputs, outputs = len(graph.inputs), len(plan._outputs)
         columns = {place: slot for place, (_, slot) in enumerate(plan._outputs) if slot is not None}
@@ -50,16 +54,17 @@ class Recycler:
             (k, place) for k, (own, place) in enumerate(targets) if columns.get(place) != own
         ]
         self._alternating: list[int] = []
+        self._spares: list[Any] = []
         for slot, place in targets[: len(self._written)]:
             free = place not in columns and slot not in in_use
             if free and plan._outputs[place][0] <= _SPARE_BYTES:
                 columns[place] = inputs + len(graded) + len(self._alternating)
                 self._alternating.append(slot)
-        kinds = [graph.order[graph.inputs[slot]].kind for slot in self._alternating]
-        self._spares = [plan._device.allocate(kind.nbytes) for kind in kinds]
+                self._spares.append(plan._device.allocate(plan._outputs[place][0]))
         fresh = [place for place in range(outputs) if place not in columns]
         self._sizes = [plan._outputs[place][0] for place in fresh]
-        columns |= {place: inputs + len(graded) + len(kinds) + k for k, place in enumerate(fresh)}
+        start = inputs + len(graded) + len(self._spares)
+        columns |= {place: start + k for k, place in enumerate(fresh)}
         self._columns = [columns[place] for place in range(len(columns))]
 
         # The buffers that this run or the next overwrites.

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Final
 
-from uopc.ir import DType
+from uopc.ir.sizes import Dim
 from uopc.tensor.autograd.ignored import mark_zeros
 from uopc.tensor.devices.registry import device_name
 from uopc.tensor.jit import trees
@@ -14,69 +14,75 @@ from uopc.tensor.jit.histories import Histories
 from uopc.tensor.jit.recycling import Recycler
 from uopc.tensor.jit.tracing import Found, Recording, Result
 from uopc.tensor.lazy import arrays, ownership
+from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.handle import ASSIGNED, Handle, mark_view
 from uopc.tensor.lazy.history import expire
+from uopc.tensor.lazy.lengths import Formula
 from uopc.tensor.lazy.values import DERIVED, LEAF, LOCK, Kind, Value
 from uopc.tensor.plans.cache import plan_for
+from uopc.tensor.plans.plan import Plan
 from uopc.tensor.plans.realize import realize, realize_assigned
 from uopc.tensor.random.counter import COUNTER, STATES
 
-
-class Bound(NamedTuple):
-    """Object number `place` is an array, whose elements stand in for the constants in `slots`."""
-
-    place: int
-    dtype: DType | None
-    device: str
-    slots: list[int]
+_SYMBOLIC: Final = (Dim, Formula)
 
 
 class Replay:
-    """A recording and its plan. It holds none of the function's state.
+    """A recording and its plan, at one size. It holds none of the function's state.
 
     A call gives it the objects that the check found: a tensor for each of the recording's
-    variables, and then those that `Found` and `Bound` refer to.
+    variables, and then those that `Found` and `Bound` refer to. `graph` is what the plan computes,
+    and `values` has the recording's lengths, if it is symbolic.
     """
 
-    def __init__(self, recording: Recording, bound: Sequence[Bound]) -> None:
-        graph, count = recording.graph, recording.variables
+    def __init__(
+        self,
+        recording: Recording,
+        graph: Graph,
+        plan: Plan,
+        histories: Histories,
+        values: Mapping[str, int],
+    ) -> None:
         inputs = [graph.order[at] for at in graph.inputs]
         roots = [graph.order[at] for at in graph.roots]
-        self.recording, self._bound = recording, bound
-        device = roots[0].kind.device if roots else device_name(None)
-        self._plan = plan = plan_for(graph, device, frozenset(w.slot for w in recording.writes))
-        self._constants = inputs[count:]
-        self._histories = histories = Histories(graph)
+        self.recording, self.plan, self._graph, self._histories = recording, plan, graph, histories
+        self._constants = inputs[recording.variables :]
+        self._numbers = numbers_at(graph.numbers, values)
+        self._template = returned_at(recording, values)
         expired = [x.role == DERIVED and k not in histories.sourceless for k, x in enumerate(roots)]
-        self._roots = [(x.kind, x.role, expired[k], plan._places[k]) for k, x in enumerate(roots)]
+        states = [(x.kind.at(values), x.role, expired[k]) for k, x in enumerate(roots)]
+        self._roots = [(*state, place) for state, place in zip(states, plan._places, strict=True)]
         keeps_roles = all(
             inputs[slot].role == roots[root].role != DERIVED for slot, root, _ in recording.writes
         )
-        simple = keeps_roles and not self._histories
-        self._recycler = Recycler(recording, plan, expired) if simple else None
+        simple = keeps_roles and not histories
         self._only_reads = simple and not (recording.writes or recording.gradients_set)
+        is_recycled = simple and not self._only_reads
+        self._recycler = Recycler(recording, graph, plan, states) if is_recycled else None
         self._unwritten = recording.classes.keys() - {write.root for write in recording.writes}
         self._gradient_slots = {root: slot for slot, root in recording.gradients_set}
 
-    def constants(self, found: list[Any]) -> list[Value]:
-        constants = self._constants.copy()
-        for place, dtype, device, slots in self._bound:
-            data = arrays.upload(found[place], dtype, device).data
-            for slot in slots:
-                constants[slot] = Value(constants[slot].kind, constants[slot].role, data)
-        return constants
+    @classmethod
+    def of(cls, recording: Recording, *, specialised: bool = False) -> Replay:
+        """The replay of a recording that has no lengths. Its plan may, unless `specialised`."""
+        graph = recording.graph
+        device = graph.order[graph.roots[0]].kind.device if graph.roots else device_name(None)
+        plan = plan_for(graph, device, recording.written, specialised=specialised)
+        return cls(recording, graph, plan, Histories(graph), {})
 
-    def run(self, found: list[Any]) -> Any:
-        """Compute the results, and change the tensors as the function would."""
+    def run(self, found: list[Any], constants: list[Value] | None = None) -> Any:
+        """Compute the results, and change the tensors as the function would.
+
+        If earlier stages have run, `constants` has all the plan's inputs after the variables.
+        """
         recording = self.recording
         if ASSIGNED.handles:
             realize_assigned()
-        handles, numbers = found[: recording.variables], recording.graph.numbers
-        constants = self.constants(found) if self._bound else self._constants
+        handles, numbers = found[: recording.variables], self._numbers
+        if constants is None:
+            constants = constants_of(recording, found) if recording.bound else self._constants
         if recording.drawn:
-            numbers, first = numbers.copy(), COUNTER.take(recording.drawn)
-            for slot, offset in recording.draws:
-                numbers[slot] = (first + offset) % STATES
+            numbers = with_keys(recording, numbers, COUNTER.take(recording.drawn))
         if recording.final_seed is not None:
             COUNTER.state = recording.final_seed
         while True:
@@ -92,15 +98,15 @@ class Replay:
                     return self._update(found, constants, inputs, numbers)
             del inputs
             realize(handles)
-        outputs = self._plan._allocate(inputs)
-        self._plan._run(recording.graph, inputs, outputs, numbers, ())
+        outputs = self.plan._allocate(inputs)
+        self.plan._run(self._graph, inputs, outputs, numbers, ())
         return self._returned(found, outputs, {})
 
     def _update(
         self, found: list[Any], constants: list[Value], inputs: list[Any], numbers: list[Any]
     ) -> Any:
         """Run with `LOCK` held, giving each tensor that changes a new value."""
-        recording, plan = self.recording, self._plan
+        recording, plan = self.recording, self.plan
         values = [handle._value for handle in found[: recording.variables]]
         roots = [_new_value(kind, role, expired) for kind, role, expired, _ in self._roots]
         if self._histories:
@@ -117,14 +123,14 @@ class Replay:
         made = {root: recording.classes[root]._of(roots[root]) for root in self._unwritten}
         for slot, gradient in recording.gradients_set:
             changes.append((found[slot], "_grad", None if gradient is None else made[gradient]))
-        plan._run(recording.graph, inputs, outputs, numbers, changes)
+        plan._run(self._graph, inputs, outputs, numbers, changes)
         for slot, _, expires in recording.writes:
             if expires:
                 expire(values[slot])
         return self._returned(found, outputs, made)
 
     def _returned(self, found: list[Any], outputs: list[Any], made: dict[int, Handle]) -> Any:
-        returned = self.recording.returned
+        returned = self._template
         if type(returned) is Result:
             return self._filled(returned, found, outputs, made)
         return trees.replace(
@@ -152,3 +158,32 @@ def _new_value(kind: Kind, role: int, expired: bool, data: Any = None) -> Value:
     value = Value(kind, role, data)
     value.expired = expired
     return value
+
+
+def constants_of(recording: Recording, found: list[Any]) -> list[Value]:
+    """The inputs after the variables, with the present elements of the arrays that were found."""
+    graph = recording.graph
+    constants = [graph.order[at] for at in graph.inputs[recording.variables :]]
+    for place, dtype, device, slots in recording.bound:
+        value = arrays.upload(found[place], dtype, device)
+        for slot in slots:
+            constants[slot] = Value(value.kind, constants[slot].role, value.data)
+    return constants
+
+
+def with_keys(recording: Recording, numbers: list[Any], first: int) -> list[Any]:
+    """The numbers, with the random keys that follow from the first."""
+    numbers = numbers.copy()
+    for slot, offset in recording.draws:
+        numbers[slot] = (first + offset) % STATES
+    return numbers
+
+
+def numbers_at(numbers: list[Any], values: Mapping[str, int]) -> list[Any]:
+    """The numbers, with those that are computed from lengths worked out."""
+    return [x.at(values) if type(x) in _SYMBOLIC else x for x in numbers]
+
+
+def returned_at(recording: Recording, values: Mapping[str, int]) -> Any:
+    """What the function returned, with a real number for each that is computed from lengths."""
+    return trees.replace(recording.returned, _SYMBOLIC, lambda number: number.at(values))

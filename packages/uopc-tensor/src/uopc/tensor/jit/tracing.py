@@ -10,13 +10,16 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
+from uopc.ir import DType
+from uopc.ir.sizes import Dim, Size
 from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.handle import TRACE, AnyHandle, Handle, Upload
 from uopc.tensor.lazy.history import watch
 from uopc.tensor.lazy.values import CONSTANT, DERIVED, KEY, LOCK, Kind, Value
+from uopc.tensor.plans.counts import counted
 from uopc.tensor.random.counter import STATES
 
 _Returned = TypeVar("_Returned")
@@ -46,6 +49,24 @@ class Write(NamedTuple):
     expires: bool
 
 
+class Bound(NamedTuple):
+    """Object number `place` is an array, whose elements stand in for the constants in `slots`."""
+
+    place: int
+    dtype: DType | None
+    device: str
+    slots: list[int]
+
+
+class Selection(NamedTuple):
+    """A mask's positions and count. The rest of the graph has an input and a length for them."""
+
+    positions: Value
+    count: Value  # type: ignore[assignment]
+    stand_in: Value
+    length: Dim
+
+
 @dataclass(kw_only=True)
 class Recording:
     """What a function did. The graph's inputs are the tensors from outside, and then constants."""
@@ -60,6 +81,12 @@ class Recording:
     draws: list[tuple[int, int]]  # the slot of each key, and how far it is from the first
     drawn: int
     final_seed: int | None
+    selections: list[Selection]
+    bound: list[Bound] = field(default_factory=list)
+
+    @property
+    def written(self) -> frozenset[int]:
+        return frozenset([write.slot for write in self.writes])
 
 
 class Cell:
@@ -82,7 +109,10 @@ class Cell:
 
 
 class Trace:
-    """`cells` has the tensors from outside by their ids, `arguments` first."""
+    """`cells` has the tensors from outside by their ids, `arguments` first.
+
+    `is_lasting` tells whether an array is older than the call, so that it may differ at the next.
+    """
 
     def __init__(self, arguments: Iterable[Handle] = ()) -> None:
         self.cells: dict[int, Cell] = {}
@@ -90,7 +120,12 @@ class Trace:
         self.uploads: list[Upload] = []
         self.looked_at: set[int] = set()  # the ids of buffers whose elements reached Python
         self.keys: list[Value] = []
+        self.first_key: int | None = None  # once a mask has been computed from random numbers
         self.state: int | None = None
+        self.is_lasting: Callable[[object], bool] = lambda array: False
+        self.counts: list[Any] = []  # of every mask, in order
+        self.varying: set[Value] = set()  # the positions of those that another call may change
+        self.selections: list[Selection] = []
         self._born: dict[int, weakref.ref[Handle]] = {}
         self._shadows: dict[int, Cell] = {}
         self._roots: dict[Value, int] = {}
@@ -136,17 +171,45 @@ class Trace:
                 handle._grad = cell.real._grad
                 self.local(handle._grad)
 
+    def uploaded(self, upload: Upload) -> Value:
+        self.uploads.append(upload)
+        return upload.value
+
+    def is_fixed(self, graph: Graph) -> bool:
+        """Whether a graph can be computed now, as it reads no tensor from outside and no key."""
+        return KEY not in graph.entries and all(
+            graph.order[at].data is not None for at in graph.inputs
+        )
+
     def look_at(self, handle: Handle) -> None:
-        graph = Graph()
-        with LOCK:
-            graph.add([self.local(handle)._value])
-        inputs = [graph.order[at].data for at in graph.inputs]
-        if any(data is None for data in inputs) or KEY in graph.entries:
+        if not self.is_fixed(graph := _graph_of(self.local(handle)._value)):
             raise RuntimeError(
                 "jit: a tensor's value was read during a trace, which a replay could not repeat; "
                 "return the tensor and read it outside, or choose with where()"
             )
-        self.looked_at.update(map(id, inputs))
+        self.looked_at.update([id(graph.order[at].data) for at in graph.inputs])
+
+    def select(self, positions: Value, count: Value) -> tuple[Value, Size]:
+        """What stands for a mask's positions and its count."""
+        graph = _graph_of(count)
+        inputs = [graph.order[at] for at in graph.inputs]
+        read = {id(value.data) for value in inputs}
+        varies = any(self.is_lasting(x.array) for x in self.uploads if id(x.value.data) in read)
+        if varies or not self.is_fixed(graph) or not self.varying.isdisjoint(inputs):
+            positions, size = self.count(positions, count)
+            self.varying.add(positions)
+        else:
+            self.looked_at |= read
+            size = counted(positions, count, ())
+        self.counts.append(size)
+        return positions, size
+
+    def count(self, positions: Value, count: Value) -> tuple[Value, Size]:
+        """The same for a mask that another call could find different."""
+        raise RuntimeError(
+            "the shape of x[mask] or nonzero() depends on values, so it cannot be exported; "
+            "use where() or masked_fill()"
+        )
 
     def draw(self) -> Value:
         if self.state is None:
@@ -161,6 +224,9 @@ class Trace:
     def survivors(self) -> list[Handle]:
         """The tensors that the function made and that can still be reached, gradients included."""
         gc.collect(0)
+        return self.living()
+
+    def living(self) -> list[Handle]:
         return [handle for reference in self._born.values() if (handle := reference()) is not None]
 
     def root(self, handle: Handle) -> int:
@@ -188,6 +254,8 @@ class Trace:
             graph.add([cell.entry for cell in self.cells.values()])
             graph.roots.clear()
             graph.add(self._roots)
+            graph.add([value for selection in self.selections for value in selection[:3]])
+            del graph.roots[len(self._roots) :]
             for value in self._roots:
                 if value.role == DERIVED:
                     watch(value)
@@ -204,4 +272,12 @@ class Trace:
             draws=[(slot, value.data) for slot, value in enumerate(numbers) if value in keys],
             drawn=len(keys),
             final_seed=self.state,
+            selections=self.selections,
         )
+
+
+def _graph_of(value: Value) -> Graph:
+    graph = Graph()
+    with LOCK:
+        graph.add([value])
+    return graph

@@ -35,7 +35,7 @@ def upload(data: Any, dtype: DType | None, device: str) -> Value:
         data, dtype = data.float(), dtype or dtypes.bf16
     value = _stored(data if type(data) is np.ndarray else _as_array(data), dtype, device)
     if type(data) is np.ndarray and (trace := TRACE.get()) is not None:
-        trace.uploads.append(Upload(data, dtype, value))
+        return trace.uploaded(Upload(data, dtype, value))
     return value
 
 

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any, Final, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 from uopc.ir import DType
+from uopc.ir.sizes import Size
 from uopc.tensor.lazy.history import expire
 from uopc.tensor.lazy.values import ASSIGN, CONSTANT, LEAF, LOCK, Kind, Value
 
@@ -31,7 +32,6 @@ class Tracer(Protocol):
     """What tensors ask of the trace that is in progress."""
 
     kept: list[Value]
-    uploads: list[Upload]
 
     def adopt(self, handle: Handle) -> None: ...
 
@@ -41,7 +41,11 @@ class Tracer(Protocol):
 
     def load_gradient(self, handle: Handle, *, needed: bool) -> None: ...
 
+    def uploaded(self, upload: Upload) -> Value: ...
+
     def look_at(self, handle: Handle) -> None: ...
+
+    def select(self, positions: Value, count: Value) -> tuple[Value, Size]: ...
 
     def draw(self) -> Value: ...
 

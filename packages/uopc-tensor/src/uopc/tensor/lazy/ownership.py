@@ -38,17 +38,21 @@ def visible_values(values: Sequence[Value]) -> set[int]:
     return {at for at, count in enumerate(_counts(values)) if count > _UNOWNED + 1}
 
 
+def held_values(graph: Graph) -> list[int]:
+    """The positions of the values that have more owners than edges in the graph."""
+    order = graph.order
+    sources = itertools.chain.from_iterable([node.sources for node in order if node.data is None])
+    edges, counts = Counter(map(id, sources)), _counts(order)
+    return [at for at, node in enumerate(order) if counts[at] - edges[id(node)] > _UNOWNED]
+
+
 def visible_inputs(graph: Graph, finished: Iterable[int]) -> set[int]:
     """The slots of the inputs that can still be read once the `finished` nodes drop their sources.
 
-    A value with more owners than edges in the graph is held from outside it, and so is all that it
-    would be computed from.
+    A value that is held from outside can be, and so can all that it would be computed from.
     """
     order = graph.order
-    counts = _counts(order)
-    sources = itertools.chain.from_iterable([node.sources for node in order if node.data is None])
-    edges, cut = Counter(map(id, sources)), {id(order[at]) for at in finished}
-    stack = [node for node, count in zip(order, counts) if count - edges[id(node)] > _UNOWNED]
+    stack, cut = [order[at] for at in held_values(graph)], {id(order[at]) for at in finished}
     visible = set()
     while stack:
         if id(node := stack.pop()) not in visible:

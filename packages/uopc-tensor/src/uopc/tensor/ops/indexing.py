@@ -2,43 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Iterator
 from typing import Any, Final, Self
 
-from uopc.ir import Ops, Shape, UOp, dtypes
+from uopc.ir import Shape, UOp, dtypes
 from uopc.ir.sizes import Size, guess
 from uopc.tensor.context.modes import GRADIENTS
 from uopc.tensor.lazy.lengths import Length, raw, wrapped
 from uopc.tensor.ops.alignment import stretched
 from uopc.tensor.ops.arguments import fitted
-from uopc.tensor.ops.axes import confined, narrowed, position_dtype
+from uopc.tensor.ops.axes import position_dtype
 from uopc.tensor.ops.base import Operand, Scalar, TensorBase
+from uopc.tensor.ops.masks import indices_of, nonzero
 from uopc.tensor.ops.pieces import Pieces
-from uopc.tensor.ops.scans import scan
 from uopc.tensor.ops.selection import ARRAY, NEW_AXIS, Key, Span, getitem, setitem, written
 
 # A slice that fits an axis more often than this is probably one of many, as a batch of a data set
 # is. Its offset is then an operand, so that they all share a plan.
 _MAX_FIXED_SLICES: Final = 4
-
-
-def _count_nonzero(x: UOp) -> UOp:
-    return x.cast(dtypes.bool).cast(dtypes.i64).reduce(Ops.ADD, len(x.shape))
-
-
-def _nonzero(x: UOp, count: int) -> UOp:
-    size = math.prod(x.shape)
-    dtype, mask = position_dtype(size + 1), x.cast(dtypes.bool).reshape((size,))
-    # The zeros all go to a spare slot at the end.
-    slot = confined(mask.where(scan(mask.cast(dtype), Ops.ADD) - 1, count), count + 1)
-    slots = UOp.const(0, dtype).expand((count + 1,))
-    flat = narrowed(UOp(Ops.SCATTER, (slots, UOp.arange(size, dtype), slot)), 0, 0, count)
-    flat, columns = flat.cast(dtypes.i64).reshape((count, 1)), list[UOp]()
-    for length in reversed(x.shape):
-        flat, columns = flat // max(length, 1), [flat % max(length, 1), *columns]
-    return UOp(Ops.CAT, columns, 1) if columns else narrowed(flat, 1, 0, 0)
 
 
 def _fill_masked(x: UOp, value: UOp, mask: UOp) -> UOp:
@@ -88,10 +70,9 @@ class Indexing(Pieces):
     def nonzero(self) -> Self:
         """The i64 indices of the nonzero elements, of shape (count, ndim), in row-major order.
 
-        The count is part of the shape, so this computes the tensor at once, and `jit` refuses it.
-        So does indexing with a bool tensor.
+        The count is part of the shape, so it is computed at once, as it is for `x[mask]`.
         """
-        return self._apply(_nonzero, count=self._apply(_count_nonzero).numpy().item())
+        return nonzero(self)
 
     def _items(self, key: Any) -> list[Any]:
         """The items of a key, with one `...` among them, and lists and arrays as tensors."""
@@ -147,8 +128,7 @@ class Indexing(Pieces):
             raise IndexError(
                 f"index: the mask {mask.shape} does not match {self.shape} at axis {axis}"
             )
-        indices: Self = mask.nonzero()
-        return indices.unbind(1)
+        return tuple(indices_of(mask))
 
     def _moves(self, span: Span, start: Size | None, length: Size) -> bool:
         """Whether to take the offset at run time. Where a gradient is wanted, a view is faster."""

@@ -57,6 +57,14 @@ class Fitting:
                 self._set(at, self._fresh(at) if size is None else size)
         return self.formulas[start : start + count]
 
+    def declare(self, at: int, length: Dim) -> None:
+        """Make a column this length, before any is guessed."""
+        if not length.low <= (size := self._rows[-1][at]) <= length.capacity:
+            raise ValueError(f"a size of {size} is beyond the bounds of {length}")
+        self.lengths[length] = self.values[repr(length)] = size
+        self.columns[length] = at
+        self._set(at, length)
+
     def found(self, start: int, shape: Sequence[Size]) -> None:
         """Take the formulas of some columns as given. They must be right for the present call."""
         for at, size in enumerate(shape, start):
