@@ -41,13 +41,24 @@ SQUARES = """
 %put = store %to, %square
 %loop = end %put, %i
 """
+MEANS = """
+rows = length : capacity=64 hint=8
+n = length : capacity=512 hint=64
+%x = buffer rows * n
+%matrix = reshape %x, (rows, n)
+%sums = reduce %matrix
+%scale = param
+%scaled = mul %sums, %scale
+%means = div %scaled, n
+"""
 A, B = np.arange(32.0).reshape(4, 8), np.asfortranarray(np.arange(24).reshape(8, 3))
 
 
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, text in {"product": PRODUCT, "lookup": LOOKUP, "squares": SQUARES}.items():
+    programs = {"product": PRODUCT, "lookup": LOOKUP, "squares": SQUARES, "means": MEANS}
+    for name, text in programs.items():
         Path(f"{name}.uir").write_text(text)
     arrays = {"a": A, "b": B.astype(">i2"), "table": [2**40, 5, 6], "at": [0, 2], "far": [0, 3]}
     for name, array in (
@@ -71,6 +82,39 @@ def test_the_c_compiles_by_itself(uopc):
     assert source == uopc("compile", "lookup.uir", "--target", "generic")
     assert re.search(r"^//   e_2_\w+\(output0, .*scalar2", source, re.MULTILINE)
     subprocess.run(["cc", "-fsyntax-only", "-x", "c", "-"], input=source.encode(), check=True)
+
+
+def test_a_program_is_compiled_for_every_length_or_for_those_given(uopc):
+    general = uopc("compile", "means.uir", "--target", "generic")
+    assert general.startswith("// scalar1 is the length ") and "n, from 0 to 512." in general
+    subprocess.run(["cc", "-fsyntax-only", "-x", "c", "-"], input=general.encode(), check=True)
+    text = uopc("compile", "means.uir", "--length", "n=5", "--emit", "inline")
+    assert parse(text).src == (parse(MEANS).resized({"n": 5}),)
+
+
+def test_lengths_come_from_the_inputs_or_from_flags(uopc):
+    run = ("run", "means.uir", "--param", 2)
+    assert uopc(*run, "x.npy") == "[3. 7.]\n"
+    assert uopc(*run, "a.npy") == "[ 7. 23. 39. 55.]\n"
+    assert uopc(*run, "a.npy", "--length", "rows=2") == "[15. 47.]\n"
+    assert uopc(*run, "zeros", "--length", "rows=1", "--length", "n=3") == "[0.]\n"
+    assert uopc(*run, "zeros", "--length", "rows=0", "--length", "n=3") == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "takes 1 input (f32[n * rows]), got 0"),
+        ("zeros --length n=2", "no input tells rows; add --length rows=NUMBER"),
+        ("x.npy --length n=3", "the size of buffer 0 is 4, but must be n * rows, where n is 3"),
+        ("x.npy --length m=3", "the graph has no length 'm'"),
+        ("x.npy --length n=513", "the length n must be an integer from 0 to 512"),
+        ("x.npy --length n=1 --length n=2", "gives n as both 1 and 2"),
+        ("x.npy --length 3", "expected a name and a whole number, as in n=5"),
+    ],
+)
+def test_lengths_that_do_not_suit_are_refused(refusal, arguments, cause):
+    assert cause in refusal("run", "means.uir", "--param", 1, *arguments.split())
 
 
 def test_cuda_needs_no_gpu(uopc):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import nullcontext
 from typing import Final
 
 from uopc.ir import MAX_CHARACTERS, Ops, ParseError, UOp, parse, sink, to_uir
 from uopc.ir.abi import Program, Target
+from uopc.ir.analysis import find_lengths
+from uopc.ir.sizes import Size, capacity
 from uopc.lower import Options, lower
 from uopc.lower.explain import Stage, outline
 from uopc.tensor.context.config import current
@@ -27,6 +29,7 @@ _GPUS: Final = {
 _FIRST_OF_A_KERNEL: Final = ("rangeify", "normalize")
 # A control character near the start, in what has no UTF-16 byte-order mark.
 _BINARY: Final = re.compile(rb"(?!\xff\xfe|\xfe\xff).{0,256}?[\x00-\x08]", re.DOTALL)
+_LENGTH: Final = re.compile(r"\s*(\w+)\s*=\s*([0-9]{1,19})\s*")
 _ONNX: Final = "for an ONNX model, use uopc export"
 
 
@@ -41,6 +44,28 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--target", choices=[*TARGET_NAMES, *_GPUS], help="default: host, or sm_90 for cuda")
     add("--opt", type=int, choices=(0, 1), help="0 for plain loops (default: UOPC_OPT, or 1)")
+    add_length_flag(parser, "compile for this value of a length; once for each")
+
+
+def add_length_flag(parser: ArgumentParser, meaning: str) -> None:
+    parser.add_argument(
+        "--length", metavar="NAME=NUMBER", type=_length, action="append", default=[], help=meaning
+    )
+
+
+def _length(text: str) -> tuple[str, int]:
+    if not (match := _LENGTH.fullmatch(text)):
+        raise ArgumentTypeError(f"expected a name and a whole number, as in n=5, got {text!r}")
+    return match[1], int(match[2])
+
+
+def given_lengths(arguments: Namespace) -> dict[str, int]:
+    """The values of the flags `--length`, by name."""
+    given: dict[str, int] = {}
+    for name, value in arguments.length:
+        if given.setdefault(name, value) != value:
+            raise ValueError(f"--length gives {name} as both {given[name]} and {value}")
+    return given
 
 
 def read_program(file: str) -> UOp:
@@ -64,6 +89,8 @@ def run(arguments: Namespace) -> None:
     if emit == ("c" if name in _GPUS else "cuda"):
         raise ValueError(f"--emit {emit} does not go with --target {name}")
     graph = read_program(arguments.file)
+    if lengths := find_lengths(graph, given_lengths(arguments), {}, {}):
+        graph = graph.resized(lengths)
     target = _GPUS.get(name) or target_named(name)
     options = Options(opt=current().opt if arguments.opt is None else arguments.opt)
     stages: list[Stage] = []
@@ -81,18 +108,27 @@ def run(arguments: Namespace) -> None:
 
 def _launches(program: Program) -> str:
     """A comment on how the kernels are called."""
+    first = len(program.scalars) - len(program.lengths)
     lines = [
-        f"// For {program.target.isa}, with an arena of {program.arena_bytes:,} bytes. In order:"
+        f"// scalar{slot} is the length {length}, from {length.low} to {length.capacity}."
+        for slot, length in enumerate(program.lengths, first)
     ]
+    lines += [f"// It needs {condition} >= 0." for condition in program.conditions]
+    arena = _spelled(program.arena_bytes, ",")
+    lines.append(f"// For {program.target.isa}, with an arena of {arena} bytes. In order:")
     for kernel in program.kernels:
         places = [
             f"{x.region.value}{'' if x.region.value == 'arena' else x.index}"
-            + f"+{x.offset}" * bool(x.offset)
+            + f"+{_spelled(x.offset)}" * (x.offset != 0)
             for x in kernel.arguments
         ]
-        times = f" x {kernel.chunks}" * (kernel.chunks > 1)
+        times = f" x {_spelled(kernel.chunks)}" * (capacity(kernel.chunks) > 1)
         lines.append(f"//   {kernel.symbol}({', '.join(places)}){times}")
     return "\n".join(lines)
+
+
+def _spelled(size: Size, style: str = "") -> str:
+    return format(size, style) if isinstance(size, int) else f"({size})"
 
 
 def _listings(stages: list[Stage], emit: str) -> list[str]:

@@ -12,11 +12,11 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from uopc.cli.compile import read_program
+from uopc.cli.compile import add_length_flag, given_lengths, read_program
 from uopc.ir import DType, Ops, UOp, dtypes
 from uopc.ir.abi import CHECK_ERRORS, Layout, Number, Program
 from uopc.ir.abi.storage import replacing
-from uopc.ir.analysis import limit, memory_root, steps
+from uopc.ir.analysis import find_lengths, lengths_of, limit, memory_root, steps
 from uopc.lower import Options
 from uopc.tensor.context.config import current
 from uopc.tensor.devices.registry import device_name, open_device
@@ -40,18 +40,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     repeated: dict[str, Any] = {"action": "append", "default": []}
     add("--param", metavar="NUMBER", help="once for each scalar param, by slot", **repeated)
     add("--output", metavar="FILE", type=Path, help="save a result here; once for each", **repeated)
+    add_length_flag(parser, "the value of a length that the inputs do not tell; once for each")
 
 
 def run(arguments: Namespace) -> None:
     graph, name = read_program(arguments.file), device_name(None)
-    limit(steps(graph), _MAX_STEPS, _STEPS)
+    if not lengths_of(graph):
+        limit(steps(graph), _MAX_STEPS, _STEPS)
     device = open_device(name)
     build = Build(graph, device, Options(opt=current().opt), frozenset())
+    scalars = build.program.scalars[: len(build.program.scalars) - len(build.program.lengths)]
+    if lengths := _lengths(graph, build.program, arguments):
+        graph, build = graph.resized(lengths), build.at(lengths)
     program = build.program
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limit(_host_bytes(program), memory, "bytes, which is all of this machine's memory")
     layouts = {slot: layout for slot, layout in enumerate(program.inputs) if layout}
-    params = {slot: dtype for slot, dtype in enumerate(program.scalars) if dtype}
+    params = {slot: dtype for slot, dtype in enumerate(scalars) if dtype}
     _require_count("input", [_type(x) for x in layouts.values()], arguments.inputs)
     _require_count("--param", list(map(str, params.values())), arguments.param)
     if arguments.output:
@@ -63,7 +68,7 @@ def run(arguments: Namespace) -> None:
         slot: _load(file, layouts[slot], name) for slot, file in zip(layouts, arguments.inputs)
     }
     inputs = [given[slot].data if slot in given else None for slot in range(len(program.inputs))]
-    numbers: list[Number] = [0] * len(program.scalars)
+    numbers: list[Number] = [0] * len(scalars)
     for slot, text in zip(params, arguments.param):
         numbers[slot] = _number(text, params[slot])
     limit(steps(_with_inputs(graph, given, numbers)), _MAX_STEPS, _STEPS)
@@ -71,7 +76,7 @@ def run(arguments: Namespace) -> None:
     for position, output in enumerate(program.outputs):
         if output.reuses is None:
             kind = kind_of(output.layout.dtype, graph.src[position].shape, name)
-            results.append(Value(kind, data=device.allocate(kind.nbytes)))
+            results.append(Value(kind, data=device.allocate(int(kind.nbytes))))
         else:
             results.append(given[output.reuses])
     try:
@@ -85,6 +90,21 @@ def run(arguments: Namespace) -> None:
                 file.write(stream.getbuffer())
         else:
             print(result)
+
+
+def _lengths(graph: UOp, program: Program, arguments: Namespace) -> dict[str, int]:
+    """The value of each length, from the flags and the shapes of the inputs."""
+    names, shapes = list(map(repr, lengths_of(graph))), {}
+    if names:
+        layouts = {slot: layout for slot, layout in enumerate(program.inputs) if layout}
+        _require_count("input", [_type(x) for x in layouts.values()], arguments.inputs)
+        files = zip(layouts, arguments.inputs, strict=True)
+        shapes = {slot: _read_array(file).shape for slot, file in files if file != "zeros"}
+    found = find_lengths(graph, given_lengths(arguments), shapes, {})
+    if missing := [name for name in names if name not in found]:
+        flags = " ".join(f"--length {name}=NUMBER" for name in missing)
+        raise ValueError(f"no input tells {' or '.join(missing)}; add {flags}")
+    return found
 
 
 def _with_inputs(graph: UOp, given: dict[int, Value], numbers: list[Number]) -> UOp:
@@ -108,7 +128,7 @@ def _host_bytes(program: Program) -> int:
     layouts = [*program.inputs, *[x.layout for x in program.outputs if x.reuses is None]]
     scratch = max([kernel.scratch_bytes for kernel in program.kernels], default=0)
     working = 0 if program.target.kind == "gpu" else program.arena_bytes + scratch
-    return working + sum([layout.nbytes for layout in layouts if layout])
+    return int(working + sum([layout.nbytes for layout in layouts if layout]))
 
 
 def _type(layout: Layout) -> str:
