@@ -7,6 +7,7 @@ import contextlib
 import math
 import os
 import random
+import re
 
 import numpy as np
 from hypothesis import HealthCheck, Phase, given, settings
@@ -218,3 +219,19 @@ def bits(value):
     if value.dtype.kind == "f":
         value = np.where(np.isnan(value), value.dtype.type("nan"), value)
     return value.dtype, value.shape, value.tobytes()
+
+
+JUNK = ["(", ")", "((", "()", ",", ":", "=", '"', "\\", "%", "#", "\n", "\0", "\ud800", "\u0130"]
+JUNK += ["-1", "0", "1", "2", "nan", "1e400", "9" * 30, "\u0663", "void", "((1, 2), 3)", '"s"']
+JUNK += ["*", "//", "+", "-"]
+
+
+def mutated(rng, text):
+    """The text with a few tokens replaced."""
+    tokens = re.findall(r"[%\w.+-]+|\s+|.", text)
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randrange(len(tokens))
+        alike = [token for token in tokens if token[:1].isalpha() == tokens[at][:1].isalpha()]
+        new = rng.choice([JUNK, alike, tokens, [""], [chr(rng.randrange(0x3000))]])
+        tokens[at] = rng.choice(new) + rng.choice(["", "", "", tokens[at]])
+    return "".join(tokens)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import CASES, SEED, seeded
+from programs import CASES, SEED, mutated, seeded
 
 from uopc.ir import (
     DTYPES,
@@ -345,20 +345,6 @@ def random_graph(rng):
 def test_random_graphs_round_trip(rng):
     graph = random_graph(rng)
     assert parse(to_uir(graph)) is graph
-
-
-JUNK = ["(", ")", "((", "()", ",", ":", "=", '"', "\\", "%", "#", "\n", "\0", "\ud800", "\u0130"]
-JUNK += ["-1", "0", "1", "2", "nan", "1e400", "9" * 30, "\u0663", "void", "((1, 2), 3)", '"s"']
-
-
-def mutated(rng, text):
-    tokens = re.findall(r"[%\w.+-]+|\s+|.", text)
-    for _ in range(rng.randint(1, 3)):
-        at = rng.randrange(len(tokens))
-        alike = [token for token in tokens if token[:1].isalpha() == tokens[at][:1].isalpha()]
-        new = rng.choice([JUNK, alike, tokens, [""], [chr(rng.randrange(0x3000))]])
-        tokens[at] = rng.choice(new) + rng.choice(["", "", "", tokens[at]])
-    return "".join(tokens)
 
 
 def test_damaged_text_gives_a_graph_or_a_parse_error():

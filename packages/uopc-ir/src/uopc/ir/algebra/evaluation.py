@@ -58,7 +58,7 @@ def to_python(value: UOp) -> Any:
 def _count(shape: Shape) -> int:
     if math.prod(size for size in shape if size) > _MAX_ELEMENTS:
         raise UOpError(f"run: the shape {shape} has over {_MAX_ELEMENTS} elements; compile it")
-    return math.prod(shape)
+    return math.prod(map(int, shape))
 
 
 def _elements(literal: UOp) -> list[Any]:
@@ -92,7 +92,7 @@ def _coordinates(shape: Shape) -> Iterator[tuple[int, ...]]:
 def _offset(index: Sequence[int], shape: Shape) -> int:
     offset = 0
     for position, size in zip(index, shape, strict=True):
-        offset = offset * size + position
+        offset = offset * int(size) + position
     return offset
 
 
@@ -103,7 +103,7 @@ def _in_window(index: Sequence[int], node: UOp) -> list[int]:
 
 def _source_index(x: UOp, index: Sequence[int]) -> Sequence[int]:
     """Where a view, or a PAD, finds the element at `index` in its source."""
-    old = x.src[0].shape
+    old = list(map(int, x.src[0].shape))
     if x.op is Ops.EXPAND:
         return [min(i, size - 1) for i, size in zip(index, old)]
     if x.op is Ops.PERMUTE:

@@ -39,10 +39,8 @@ def find_lengths(
         shapes = params if node.op is Ops.PARAM else buffers
         if node.op is Ops.RESHAPE:
             views.setdefault(node.src[0], []).append(node)
-        elif (
-            shape := (params if node.op is Ops.PARAM else buffers).get(node.arg.slot)
-        ) is not None:
-            equations |= _equations(node, node, shape)
+        elif node.arg.slot in shapes:
+            equations |= _equations(node, node, shapes[node.arg.slot])
     found = solve(equations, {name: int(value) for name, value in given.items()})
     for buffer, reshapes in views.items():
         shape = buffers.get(buffer.arg.slot, ())

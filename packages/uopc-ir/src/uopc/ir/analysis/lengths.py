@@ -11,6 +11,7 @@ from uopc.ir.sizes import Dim, Size, at_most, lengths_in
 
 # How many nodes `lies_within` looks through. Indices that it can prove are built from a few.
 _MAX_DEPTH = 12
+_ACCESSES = frozenset({Ops.LOAD, Ops.STORE, Ops.PREFETCH})
 
 
 def lengths_of(graph: UOp) -> list[Dim]:
@@ -26,7 +27,9 @@ def lengths_of(graph: UOp) -> list[Dim]:
 def size_conditions(graph: UOp) -> list[Dim]:
     """The sizes that must not be negative for the graph to be valid, and that might be."""
     found: dict[Size, None] = {}
-    for node in graph.toposort():
+    nodes = graph.toposort()
+    values = _used_as_values(nodes)
+    for node in nodes:
         found |= dict.fromkeys(node.shape)
         op, old = node.op, node.src[0].shape if node.src else ()
         if op is Ops.SHRINK:
@@ -38,12 +41,21 @@ def size_conditions(graph: UOp) -> list[Dim]:
             found |= dict.fromkeys([windows[node.arg.axis] - 1, windows[-1] - 1, node.arg.step - 1])
         elif op is Ops.REDUCE and node.arg.op is Ops.MAX:
             found |= dict.fromkeys([size - 1 for size in old[len(node.shape) :]])
-        elif op in (Ops.INDEX, Ops.SCATTER) and node.addrspace is None:
+        elif op in (Ops.INDEX, Ops.SCATTER) and node in values:
             # A bad index is clamped until it is reported, which takes a place to clamp it to.
             indices = node.src[1 if op is Ops.INDEX else 2 :]
             count = math.prod(indices[0].shape)
             found |= dict.fromkeys([(n - 1) * count for n in old[: len(indices)] if n != 0])
     return [size for size in found if isinstance(size, Dim) and size.low < 0]
+
+
+def _used_as_values(nodes: list[UOp]) -> set[UOp]:
+    """The nodes that are more than addresses, as are the BUFFERs of a shaped graph."""
+    values = {nodes[-1]}
+    for node in reversed(nodes):
+        is_address = node.addrspace is not None and node not in values
+        values.update(node.src[1:] if is_address or node.op in _ACCESSES else node.src)
+    return values
 
 
 def lies_within(index: UOp, size: Size) -> bool:

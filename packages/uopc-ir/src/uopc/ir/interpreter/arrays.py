@@ -29,7 +29,7 @@ class Deferred:
 
     function: Function
     operands: Sequence[Any]
-    shape: Shape
+    shape: tuple[int, ...]
     operations: int
 
     def viewed(self, change: Function) -> Deferred:
@@ -53,7 +53,7 @@ def _compact(x: Array) -> Array:
 def defer(function: Function, operands: Sequence[Any], shape: Shape) -> Array | Deferred:
     """An elementwise result, left for later if it is larger than every operand."""
     nested = sum(x.operations for x in operands if type(x) is Deferred)
-    result = Deferred(function, operands, shape, nested + 1)
+    result = Deferred(function, operands, tuple(map(int, shape)), nested + 1)
     if nested:
         return result if nested < MAX_DEFERRED_OPERATIONS else force(result)
     parts = [_compact(x) for x in operands]
@@ -68,7 +68,7 @@ def _window(x: Array, node: UOp) -> Array:
 
 VIEW_FUNCTIONS: Final[dict[Ops, Callable[[Array, UOp], Array]]] = {
     Ops.RESHAPE: lambda x, node: x.reshape(node.shape),
-    Ops.EXPAND: lambda x, node: np.broadcast_to(x, node.shape),
+    Ops.EXPAND: lambda x, node: np.broadcast_to(x, tuple(map(int, node.shape))),
     Ops.PERMUTE: lambda x, node: x.transpose(node.arg),
     Ops.SHRINK: lambda x, node: x[tuple(slice(*span) for span in node.arg)],
     Ops.FLIP: lambda x, node: np.flip(x, node.arg),

@@ -149,9 +149,13 @@ class Dim:
         return other - other // self * self if isinstance(other, int) else NotImplemented
 
     def __lt__(self, other: Size | float) -> bool:
+        if isinstance(other, float) and math.isnan(other):
+            return False
         return not self >= other if isinstance(other, int | float | Dim) else NotImplemented
 
     def __gt__(self, other: Size | float) -> bool:
+        if isinstance(other, float) and math.isnan(other):
+            return False
         return not self <= other if isinstance(other, int | float | Dim) else NotImplemented
 
     def __le__(self, other: Size | float) -> bool:
@@ -292,9 +296,8 @@ def _divided(a: Dim, n: int) -> Size:
         return whole + (part.low if isinstance(part, Dim) else part) // n
     (inner, *factors), k = part._terms[-1]
     if len(rest) == 1 and k == 1 and not factors and inner.kind:
-        return whole + (_dim(inner.terms) + constant // shared * inner.divisor) // (
-            inner.divisor * n
-        )
+        dividend: Size = _dim(inner.terms) + constant // shared * inner.divisor
+        return whole + dividend // int(inner.divisor * n)
     return whole + _dim((((_Division(_QUOTIENT, part._terms, n),), 1),))
 
 
@@ -320,7 +323,7 @@ def _evaluated(terms: Terms, lengths: Mapping[str, Any] | None) -> Size:
         for x in monomial:
             if x.kind:
                 factor = _evaluated(x.terms, lengths) // x.divisor
-            elif (factor := x.hint if lengths is None else lengths.get(x.name)) is None:  # type: ignore[assignment]
+            elif (factor := x.hint if lengths is None else lengths.get(x.name)) is None:
                 factor = _dim((((x,), 1),))
             value = factor if value == 1 else factor * value
         total = value if total == 0 else value + total

@@ -9,10 +9,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Final
 
 Monomial = tuple[Any, ...]
 Polynomial = dict[Monomial, Any]
+
+# In products of two terms. The sizes of real models take a few hundred, but the remainders of two
+# sums of thirty terms can grow for minutes.
+_MAX_EUCLID_WORK: Final = 20_000
 
 
 def collected(terms: Iterable[tuple[Monomial, Any]]) -> Polynomial:
@@ -44,6 +48,9 @@ def leading(a: Polynomial) -> Monomial:
 
 def quotient(a: Polynomial, b: Polynomial) -> Polynomial | None:
     """a / b, if that leaves no remainder and has integer coefficients."""
+    # A long division that is going to fail can first produce exponentially many terms.
+    if len(b) > 1 and (divisor := _sampled(b)) and _sampled(a) % divisor:
+        return None
     result: Polynomial = {}
     first = leading(b)
     while a:
@@ -57,22 +64,45 @@ def quotient(a: Polynomial, b: Polynomial) -> Polynomial | None:
     return result
 
 
+def _sampled(a: Polynomial) -> int:
+    """The value at some large integers, one for each unknown."""
+    return sum([k * math.prod(map(hash, monomial)) for monomial, k in a.items()])
+
+
 def common_divisor(a: Polynomial, b: Polynomial) -> Polynomial:
-    """The greatest one, up to its sign: Euclid's algorithm in one unknown, and so in the others."""
+    """The greatest one, up to its sign. If that takes too long, the greatest of a single term."""
+    try:
+        return _euclid(a, b, [_MAX_EUCLID_WORK])
+    except OverflowError:
+        return _common_term(a, b)
+
+
+def _common_term(a: Polynomial, b: Polynomial) -> Polynomial:
+    monomials = [*a, *b]
+    powers = {x: min([monomial.count(x) for monomial in monomials]) for x in monomials[0]}
+    shared = tuple([x for x, power in powers.items() for _ in range(power)])
+    return {shared: math.gcd(*a.values(), *b.values())}
+
+
+def _euclid(a: Polynomial, b: Polynomial, work_left: list[int]) -> Polynomial:
+    """Euclid's algorithm in one unknown, and so in the others."""
     if not a or not b:
         return a or b
-    if not (unknowns := [unknown for monomial in (*a, *b) for unknown in monomial]):
-        return {(): math.gcd(a[()], b[()])}
-    x = max(unknowns)
-    (a_content, a), (b_content, b) = _factored(a, x), _factored(b, x)
+    if len(a) == 1 or len(b) == 1:
+        return _common_term(a, b)
+    x = max([unknown for monomial in (*a, *b) for unknown in monomial])
+    (a_content, a), (b_content, b) = _factored(a, x, work_left), _factored(b, x, work_left)
     while b:
+        work_left[0] -= len(a) * len(b)
+        if work_left[0] < 0:
+            raise OverflowError
         above, below = _by_power(a, x), _by_power(b, x)
         if (gap := max(above) - max(below)) >= 0:
             step = product(above[max(above)], {(x,) * gap: 1})
             rest = difference(product(a, below[max(below)]), product(step, b))
-            a = rest and _factored(rest, x)[1]
+            a = rest and _factored(rest, x, work_left)[1]
         a, b = b, a
-    return product(common_divisor(a_content, b_content), a)
+    return product(_euclid(a_content, b_content, work_left), a)
 
 
 def _by_power(a: Polynomial, x: Any) -> dict[int, Polynomial]:
@@ -83,9 +113,9 @@ def _by_power(a: Polynomial, x: Any) -> dict[int, Polynomial]:
     return powers
 
 
-def _factored(a: Polynomial, x: Any) -> tuple[Polynomial, Polynomial]:
+def _factored(a: Polynomial, x: Any, work_left: list[int]) -> tuple[Polynomial, Polynomial]:
     """The greatest factor that is free of x, and the rest."""
-    content = functools.reduce(common_divisor, _by_power(a, x).values())
+    content = functools.reduce(lambda a, b: _euclid(a, b, work_left), _by_power(a, x).values())
     return content, quotient(a, content) or {}
 
 

@@ -49,7 +49,8 @@ def _quotient(a: Size, b: Size) -> Size | None:
 def gcd(*sizes: Size) -> Size:
     """The greatest size of which each of these is a multiple, whatever the lengths."""
     if Dim in map(type, sizes):
-        return functools.reduce(_common_divisor, sizes, 0)
+        zero: Size = 0
+        return functools.reduce(_common_divisor, sizes, zero)
     return math.gcd(*sizes)
 
 
