@@ -30,6 +30,7 @@ from uopc.lower.loops.schedule import MAX_TERMS, Choice, Loop, Pack, Schedule, t
 
 _MAX_TILE_VECTORS: Final = 4
 _MAX_TILE_ROWS: Final = 14
+_MAX_CLAMPED_ROWS: Final = 8  # Along a run-time length, each row's address takes a register.
 _TILES_CONSIDERED: Final = 4
 # An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
 _MAX_UNROLLED_EPILOGUE: Final = 64
@@ -76,7 +77,8 @@ def _tiles(traits: Traits) -> Iterator[_Tile]:
             for (vectors, copy_axis, copies), packed in itertools.product(shapes, (False, True)):
                 # Other registers hold the wide vectors and a broadcast scalar. gcc wants a spare.
                 most = (traits.target.registers - 2) // (vectors * copies) - 1
-                rows = even_step(expected(row_axis), max(min(most, _MAX_TILE_ROWS), 1))
+                most = min(most, _MAX_CLAMPED_ROWS if has_lengths(row_axis) else _MAX_TILE_ROWS)
+                rows = even_step(expected(row_axis), max(most, 1))
                 yield _Tile(wide, narrow, axis, vectors, row_axis, rows, copy_axis, copies, packed)
 
 
@@ -208,6 +210,10 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
         budget //= 2
     fits = max(budget // (depth * width * tile.copies * itemsize), 1)
 
+    def cached_tiles(across: int) -> int:
+        """How many rows of tiles keep their accumulators in the cache."""
+        return max(budget // (across * width * tile.copies * tile.rows * itemsize), 1)
+
     # More blocks of columns read the narrow operand again, and more blocks of rows pack again.
     wanted, given = traits.chunks(cycles), math.prod(counts[axis] for axis in outer)
     columns, row_counts = counts[tile.axis], [counts[axis] for axis in row_axes]
@@ -217,9 +223,7 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     repack = 0 if hoisted else _pack_cycles(traits, wide, tile)
     used, options = min(wanted, traits.threads), []
     for across in {even_step(columns, min(fits, ceil_div(columns, n))) for n in _splits(used)}:
-        tallest = math.prod(row_counts)
-        if sliced:
-            tallest = max(budget // (across * width * tile.copies * tile.rows * itemsize), 1)
+        tallest = cached_tiles(across) if sliced else math.prod(row_counts)
         blocks = ceil_div(columns, across)
         for down in _row_blocks(row_counts, tallest, used):
             stacked = math.prod(map(ceil_div, row_counts, down))
@@ -234,15 +238,25 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     loops = [Loop(axis, steps.get(axis, 1), shared) for axis in outer]
     loops.append(Loop(tile.axis, across * width, shared))
     within = [Loop(axis, steps.get(axis, 1)) for axis in row_axes]
+    cached: list[Loop] = []
     for loop, each, count in zip(within, down, row_counts, strict=True):
-        # A block of a run-time length grows with it, unless its accumulators have to stay cached.
-        if loop.axis.src[0].op is Ops.DIM and not sliced:
-            loops.append(replace(loop, kind=shared, parts=ceil_div(count, each)))
-        else:
+        if loop.axis.src[0].op is not Ops.DIM:
             loops.append(Loop(loop.axis, each * loop.step, shared))
+            continue
+        # A block of a run-time length grows with it, as far as its accumulators stay cached.
+        loops.append(replace(loop, kind=shared, parts=ceil_div(count, each)))
+        most = each * max(cached_tiles(across) // math.prod(down), 1)
+        cached += [Loop(loop.axis, most * loop.step)] if sliced else []
     if len(outer) + 1 < len(loops) and not tile.packed:
         loops.append(loops.pop(len(outer)))
-    loops += [*sliced, *within, Loop(tile.axis, width), *inner, *tiled(tile.row_axis, tile.rows)]
+    loops += [
+        *cached,
+        *sliced,
+        *within,
+        Loop(tile.axis, width),
+        *inner,
+        *tiled(tile.row_axis, tile.rows),
+    ]
     loops += [] if tile.copy_axis is None else tiled(tile.copy_axis, tile.copies)
     loops = traits.blocked(loops + tiled(tile.axis, tile.vectors, lanes))
     packs, level = [], len(loops) - 1 - loops[::-1].index(within[0])

@@ -59,27 +59,28 @@ class Counters:
         numbers = (length.constant, *length.terms.values())
         overruns = any(number % tile != 0 for number in numbers)
         can_move = length.low == length.high >= tile and not is_vector
-        base, span, nominal = ZERO, length.high, None
-        remaining, may_be_empty = length, length.low < 1
+        base, span, nominal = ZERO, 0, None  # `span` is the step of the loop before, if any.
+        end, grain = length, 0  # where a part ends, and the step that it is a multiple of
         for at, loop in mine.items():
             count, kind = ZERO + ceil_div(span, loop.step), loop.kind
             if loop.parts:
                 self.ranges[at] = made = counter(loop.parts, first_idx + at, kind)
                 steps, part = ceil_div(length_of(axis), loop.step), Linear.of(made)
                 base, end = ((part + n) * steps // loop.parts * loop.step for n in (0, 1))
-                remaining, may_be_empty = end, True
+                grain = loop.step
                 continue
             if kind not in IN_REGISTERS:
-                left = (remaining - base + (loop.step - 1)) // loop.step
-                count = left if remaining is not length else least(count, left)
+                left = (end if loop.step >= grain else length) - base
+                left = (left + (loop.step - 1)) // loop.step
+                count = least(count, left) if span else left
                 kind = AxisType.REDUCE if loop.sums else kind
             elif overruns and can_move and not loop.sums:
                 nominal, base, overruns = base, least(base, length - tile), False
-            if count.high > 1 or may_be_empty:
+            if count.high > 1 or (count.low < 1 and not span):
                 kind = AxisType.LOOP if kind is AxisType.UPCAST and not unrolled else kind
                 self.ranges[at] = made = counter(count.node(), first_idx + at, kind)
                 base += Linear.of(made) * loop.step
-            span, remaining, may_be_empty = loop.step, length, False
+            span = loop.step
         self.positions[axis] = base.node()
         if nominal is not None:
             self.is_new = both(self.is_new, (nominal - base).below(1))

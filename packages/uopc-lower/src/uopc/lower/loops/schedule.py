@@ -33,7 +33,7 @@ class Loop:
 
     A `fresh` loop of a reduction starts new accumulators, which are then added to the outer ones.
     A loop with `parts` makes that many passes, among which it divides its steps evenly, so that
-    threads share a run-time length whatever it is. The next loop of its axis has the same step.
+    threads share a run-time length whatever it is. Later loops of its axis stay within a part.
     """
 
     axis: UOp
