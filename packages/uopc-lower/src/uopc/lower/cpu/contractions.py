@@ -24,6 +24,7 @@ from uopc.lower.loops.indices import (
     has_lengths,
     is_ragged,
     passes,
+    steps_along,
     volume,
 )
 from uopc.lower.loops.schedule import MAX_TERMS, Choice, Loop, Pack, Schedule, tiled
@@ -82,11 +83,11 @@ def _tiles(traits: Traits) -> Iterator[_Tile]:
                 yield _Tile(wide, narrow, axis, vectors, row_axis, rows, copy_axis, copies, packed)
 
 
-def _counts(traits: Traits, tile: _Tile) -> dict[UOp, int]:
+def _counts(traits: Traits, tile: _Tile) -> dict[UOp, float]:
     """How many tiles lie along each parallel axis."""
     steps = {tile.axis: tile.vectors * traits.lanes(tile.axis), tile.row_axis: tile.rows}
     steps |= {} if tile.copy_axis is None else {tile.copy_axis: tile.copies}
-    return {axis: ceil_div(expected(axis), steps.get(axis, 1)) for axis in traits.parallel}
+    return {axis: steps_along(axis, steps.get(axis, 1)) for axis in traits.parallel}
 
 
 def _pack_cycles(traits: Traits, wide: Part, tile: _Tile) -> float:
@@ -194,7 +195,8 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     """The loops around a tile: blocks that fit the cache, shared out among threads."""
     wide, narrow = traits.factors[tile.wide], traits.factors[tile.narrow]
     lanes, row_axes = traits.lanes(tile.axis), traits.free[tile.narrow]
-    counts, width = _counts(traits, tile), tile.vectors * lanes
+    counts = {axis: max(round(count), 1) for axis, count in _counts(traits, tile).items()}
+    width = tile.vectors * lanes
     outer = [axis for axis in traits.parallel if axis is not tile.axis and axis not in row_axes]
     outer.sort(key=lambda axis: axis is tile.copy_axis)
     inner, _ = _summing_loops(traits, narrow, tile)

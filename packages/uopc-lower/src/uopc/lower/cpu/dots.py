@@ -12,10 +12,10 @@ from typing import Final
 
 from uopc.ir import UOp
 from uopc.ir.analysis import memory_root
-from uopc.lower.costs import ceil_div, even_step, expected_bytes
+from uopc.lower.costs import even_step, expected_bytes
 from uopc.lower.cpu.streams import finished
 from uopc.lower.cpu.traits import Part, Traits
-from uopc.lower.loops.indices import expected, is_ragged, passes
+from uopc.lower.loops.indices import expected, is_ragged, passes, steps_along
 from uopc.lower.loops.schedule import Choice, Loop, tiled
 
 _MAX_ROWS: Final = 8
@@ -67,7 +67,7 @@ def _shares_pages(traits: Traits, part: Part, axis: UOp | None) -> bool:
 
 def _cycles(traits: Traits, axis: UOp, steps: dict[UOp, int], larger: Part) -> float:
     costs, lanes, results = traits.costs, traits.lanes(axis), math.prod(steps.values())
-    vectors = ceil_div(expected(axis), lanes)
+    vectors = steps_along(axis, lanes)
     masked = costs.load * is_ragged(axis, lanes) / vectors
     loads = waits = 0.0
     for operand, part in traits.factors.items():
@@ -78,6 +78,6 @@ def _cycles(traits: Traits, axis: UOp, steps: dict[UOp, int], larger: Part) -> f
             is_near = nbytes <= traits.target.l2_bytes // 2
             waits += count * (costs.from_second_level if is_near else costs.from_beyond)
     step = max(results * (0.5 + masked), loads, costs.latency) + 0.2 * loads + waits
-    tiles = math.prod(ceil_div(expected(x), steps.get(x, 1)) for x in traits.parallel)
+    tiles = math.prod(steps_along(x, steps.get(x, 1)) for x in traits.parallel)
     summing = passes(traits.summed) // expected(axis) * (vectors * step + 1)
     return tiles * (summing + results * (costs.across_lanes + traits.epilogue.cycles()))

@@ -62,6 +62,13 @@ def passes(axes: Iterable[UOp]) -> int:
     return math.prod(map(expected, axes))
 
 
+def steps_along(loop: UOp, step: int) -> float:
+    """How many steps cover a loop. Along a run-time length, half of one is wasted on average."""
+    if loop.src[0].op is Ops.DIM and is_ragged(loop, step):
+        return (expected(loop) + (step - 1) / 2) / step
+    return -(-expected(loop) // step)
+
+
 def has_lengths(loop: UOp) -> bool:
     """Whether a loop's count depends on a run-time length."""
     return any(node.op is Ops.DIM for node in loop.src[0].toposort())
