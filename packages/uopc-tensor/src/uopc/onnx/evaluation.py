@@ -1,7 +1,8 @@
 """Applying a graph's nodes to values, which builds one lazy expression.
 
-Shapes are known here, so arithmetic on them is folded: a node whose inputs are all constants runs
-at once, through the same kernels as any other, and its small results are remembered.
+Arithmetic on shapes is worked out in `sizes`. Any other node whose inputs are all constants runs at
+once, through the same kernels as any other, and its small results are remembered. Under `jit` a size
+may be a run-time length, so nothing here hashes one, or asks more about it than the model does.
 
 Arithmetic on 16-bit floats is done in f32, and its result stays `Wide` for the nodes that read it.
 """
@@ -17,11 +18,13 @@ from typing import Final
 
 from uopc.ir import DType
 from uopc.onnx.graphs import Formal, Graph, Node, Port, expansion
-from uopc.onnx.limits import AXES, ELEMENTS, NODES, PASSES
+from uopc.onnx.limits import AXES, ELEMENTS, NODES, PASSES, volume
+from uopc.onnx.sizes import worked_out
 from uopc.onnx.values import (
     HALVES,
     MAX_KNOWN,
     Constant,
+    Sizes,
     Value,
     Wide,
     as_tensor,
@@ -31,11 +34,12 @@ from uopc.onnx.values import (
 )
 from uopc.tensor import Tensor, dtypes
 from uopc.tensor.debug.sites import NODE
+from uopc.tensor.lazy.lengths import Length
 
 _PRODUCTS: Final = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _STEPS: Final = ("Ceil", "Floor", "Mod", "Round")  # A last bit can change their result by a whole.
 _ERRORS: Final = (ValueError, TypeError, IndexError, ArithmeticError, RuntimeError)
-# What a node remembers, in sets of inputs: one for each shape that the model is called with.
+# What a node remembers, in sets of inputs. In a loop, each pass may bring another.
 _MAX_REMEMBERED: Final = 64
 
 
@@ -87,9 +91,10 @@ def apply(node: Node, scope: Mapping[str, Value]) -> dict[str, Value]:
     inputs = tuple(scope[name] if name else None for name in node.inputs)
     outer = NODE.set(label := f"{node.kind} {node.name!r}")
     try:
-        if node.bodies or any(x is not None and isinstance(held(x), Tensor) for x in inputs):
+        kinds = {type(held(x)) for x in inputs if x is not None}
+        if node.bodies or Tensor in kinds:
             return _results(node, inputs, scope)
-        return _folded(node, inputs)
+        return _from_known(node, inputs) if Sizes in kinds else _folded(node, inputs)
     except (OverflowError, MemoryError) as error:
         raise ValueError(f"{label}: a number is too large ({error})") from error
     except _ERRORS as error:
@@ -103,7 +108,7 @@ def _results(
 ) -> dict[str, Value]:
     bound = _bound_dtypes(node, inputs)
     if node.operator is None:
-        types = tuple(None if x is None else Port(x.dtype, x.shape) for x in inputs)
+        types = tuple(None if x is None else Port(x.dtype, _declared(x.shape)) for x in inputs)
         body = expansion(node.kind, node.definition, node.opset, types)
         inner = _run(body, {}, inputs)
         results = {x: inner[y] for x, y in zip(node.outputs, body.outputs) if x and y in inner}
@@ -113,7 +118,7 @@ def _results(
         results = {}
         for name, value, formal in zip(node.outputs, values, _repeated(node.signature.outputs)):
             AXES.check(len(value.shape))
-            ELEMENTS.expect(math.prod(filter(None, value.shape)))
+            ELEMENTS.expect(volume(value.shape))
             is_wide = value.dtype is dtypes.f32 and bound.get(formal.variable) in HALVES
             results[name] = Wide(bound[formal.variable], held(value)) if is_wide else value
         results.pop("", None)
@@ -121,6 +126,10 @@ def _results(
         if name and name not in results:
             raise ValueError(f"it cannot give the output {name!r}")
     return results
+
+
+def _declared(shape: Sequence[int]) -> tuple[int | None, ...]:
+    return tuple(None if type(size) is Length else size for size in shape)
 
 
 def _operand(node: Node, value: Value | None) -> Value | None:
@@ -152,10 +161,19 @@ def _bound_dtypes(node: Node, inputs: Sequence[Value | None]) -> dict[str | None
     return bound
 
 
+def _from_known(node: Node, inputs: Sequence[Value | None]) -> dict[str, Value]:
+    """The results for inputs among which there is no tensor."""
+    # A result whose dtype is no input's is that of a cast or of a comparison.
+    own = node.attributes.get("to") or dtypes.bool
+    dtype = _bound_dtypes(node, inputs).get(node.signature.outputs[0].variable, own)
+    result = worked_out(node, inputs, dtype)
+    return _results(node, inputs, {}) if result is None else {node.outputs[0]: result}
+
+
 def _folded(node: Node, inputs: tuple[Value | None, ...]) -> dict[str, Value]:
     if (known := node.folded.get(inputs)) is not None:
         return known
-    results = _results(node, inputs, {})
+    results = _from_known(node, inputs)
     if any(math.prod(value.shape) > MAX_KNOWN for value in results.values()):
         return results
     if len(node.folded) >= _MAX_REMEMBERED:
@@ -164,6 +182,6 @@ def _folded(node: Node, inputs: tuple[Value | None, ...]) -> dict[str, Value]:
     is_weight = any(isinstance(x, Constant) and x.is_weight for x in sources)
     known = {}
     for name, value in results.items():
-        constant = Constant.of(computed(held(value)), held(value).dtype, is_weight)
+        constant = Constant.of(computed(value), held(value).dtype, is_weight)
         known[name] = replace(value, held=constant) if isinstance(value, Wide) else constant
     return node.folded.setdefault(inputs, known)

@@ -8,12 +8,14 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Final, NamedTuple
 
 from uopc.ir import Ops
+from uopc.ir.sizes import guess
 from uopc.tensor import Tensor
+from uopc.tensor.lazy.lengths import Length
 
 _SPENT: Final[ContextVar[Counter[Limit]]] = ContextVar("uopc.onnx.spent")
 
@@ -63,6 +65,11 @@ def budget() -> Iterator[None]:
         _SPENT.reset(outer)
 
 
+def volume(shape: Sequence[int]) -> int:
+    """The elements of a shape, as if no axis were empty. A run-time length is not asked that."""
+    return math.prod([size for size in shape if type(size) is Length or size])
+
+
 def account_for(elements: int) -> None:
     """Allow what so many elements of weights and inputs give if each is multiplied with each."""
     ELEMENTS.spend(-(elements**2))
@@ -73,7 +80,8 @@ def affordable(tensor: Tensor) -> Tensor:
 
     Data account for a result as large as they are, and for multiplying each element with each.
     """
-    sizes = {node: math.prod(node.shape) for node in tensor.uop.toposort()}
+    root = tensor.uop
+    sizes = {node: guess(math.prod(node.shape)) for node in root.toposort()}
     data = sum(size for node, size in sizes.items() if node.op is Ops.BUFFER)
-    FOLDING.spend(max(max(sizes.values()) - data**2, tensor.numel() - data, 0))
+    FOLDING.spend(max(max(sizes.values()) - data**2, sizes[root] - data, 0))
     return tensor

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 from typing import Any
 
@@ -14,7 +13,7 @@ from google.protobuf.message import DecodeError
 from uopc.onnx import passes
 from uopc.onnx.evaluation import evaluate
 from uopc.onnx.graphs import Port, Reader, opset_of
-from uopc.onnx.limits import account_for, budget
+from uopc.onnx.limits import account_for, budget, volume
 from uopc.onnx.values import as_tensor
 from uopc.tensor import Tensor, dtypes, settings
 from uopc.tensor.devices.registry import device_name
@@ -68,7 +67,7 @@ class Model:
             raise TypeError(f"the model takes {wanted}; got {found}")
         with settings(device=self._device), budget():
             inputs = [_checked(name, port, given[name]) for name, port in self.inputs.items()]
-            account_for(self._elements + sum(math.prod(filter(None, x.shape)) for x in inputs))
+            account_for(self._elements + sum(volume(x.shape) for x in inputs))
             results = list(map(as_tensor, self._evaluate(self.parameters, *inputs)))
         # A clone, since an output may be an input or a weight, and its user may assign to it.
         outputs = {name: result.clone() for name, result in zip(self.outputs, results)}

@@ -13,7 +13,7 @@ from uopc.onnx.evaluation import apply
 from uopc.onnx.graphs import MEASURES, Formal, Graph, Node, Signature
 from uopc.onnx.limits import affordable
 from uopc.onnx.registry import OPERATORS, Operator
-from uopc.onnx.values import MAX_KNOWN, Constant, Value, Wide, as_tensor
+from uopc.onnx.values import MAX_KNOWN, Constant, Sizes, Value, Wide, as_tensor
 from uopc.tensor import Tensor
 
 # Outputs of a product in one panel of its weight: the widest register tile, which others divide.
@@ -139,6 +139,7 @@ def _precomputed(node: Node, constants: dict[str, Value], room: int) -> dict[str
     if node.bodies or not node.needs() <= constants.keys():
         return None
     results = apply(node, constants)
+    results |= {name: x.fixed() for name, x in results.items() if isinstance(x, Sizes)}
     # A result that is larger than its sources, such as a mask, is cheaper to make than to read.
     worthwhile = min(_size(constants[name] for name in node.needs()), room)
     if node.kind != "Constant" and _size(results.values()) > max(worthwhile, MAX_KNOWN):

@@ -7,7 +7,7 @@ an attribute with no parameter is refused, and so is a value that a `Literal` do
 |---|---|
 | `Tensor` | The input, as a lazy tensor. A 16-bit float is f32, unless the operator only moves it |
 | `list[int]`, `list[float]`, `int`, `float` | The input's elements, or the attribute |
-| `Value` | The input as it is, which may be a `Constant` or `Wide` |
+| `Value` | The input as it is, which may be a `Constant`, `Wide` or `Sizes` |
 | `DType`, `Body` | An attribute that is an element type, or a graph |
 | `Unpack[Window]` | The attributes that such a `TypedDict` lists, which several operators have |
 
@@ -82,10 +82,11 @@ class Operator:
         parameter = self.input(position)
         return parameter is not None and parameter.annotation in _READERS
 
-    def __call__(self, inputs: Sequence[Value | None], attributes: dict[str, Any]) -> list[Value]:
-        stays_narrow = self.moves and not any(map(is_unrounded, inputs))
-        readers = _READERS | {Tensor: as_tensor if stays_narrow else widened}
-        arguments = []
+    def arguments(
+        self, inputs: Sequence[Value | None], readers: dict[Any, Callable[[Value], Any]]
+    ) -> list[Any]:
+        """The inputs as the annotations ask for them, with these readers besides the usual."""
+        readers, arguments = _READERS | readers, []
         for position, value in enumerate(inputs):
             parameter = self.input(position)
             assert parameter is not None
@@ -94,6 +95,11 @@ class Operator:
             else:
                 reader = readers.get(parameter.annotation)
                 arguments.append(reader(value) if reader else value)
+        return arguments
+
+    def __call__(self, inputs: Sequence[Value | None], attributes: dict[str, Any]) -> list[Value]:
+        stays_narrow = self.moves and not any(map(is_unrounded, inputs))
+        arguments = self.arguments(inputs, {Tensor: as_tensor if stays_narrow else widened})
         results = self.function(*arguments, **attributes)
         return list(results) if isinstance(results, tuple | list) else [results]
 

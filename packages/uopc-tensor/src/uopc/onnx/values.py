@@ -1,11 +1,11 @@
-"""What flows along a graph's edges: a lazy `Tensor`, a small `Constant` whose value is known, or
-either of them as the `Wide` form of a 16-bit float.
+"""What flows along a graph's edges: a lazy `Tensor`, a small `Constant` whose value is known, either
+of them as the `Wide` form of a 16-bit float, or the `Sizes` that come from shapes.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, TypeAlias
 
@@ -76,7 +76,24 @@ class Wide:
         return self.held.shape
 
 
-Value: TypeAlias = Tensor | Constant | Wide
+@dataclass(eq=False, slots=True)
+class Sizes:
+    """A few integers that come from tensors' shapes, and so may be run-time lengths.
+
+    They are never folded with floats, nor made into a constant of their size, even where they are
+    plain ints. So the expression has one structure, whatever the shapes.
+    """
+
+    dtype: DType
+    shape: tuple[int, ...]
+    numbers: Sequence[int]
+
+    def fixed(self) -> Constant:
+        """The same numbers, where they are known not to change."""
+        return Constant.of(np.reshape(np.array(self.numbers, object), self.shape), self.dtype)
+
+
+Value: TypeAlias = Tensor | Constant | Wide | Sizes
 
 
 def dtype_of(code: int) -> DType:
@@ -88,7 +105,7 @@ def dtype_of(code: int) -> DType:
     return DTYPES[code]
 
 
-def held(value: Value) -> Tensor | Constant:
+def held(value: Value) -> Tensor | Constant | Sizes:
     """What holds the value's elements."""
     return value.held if isinstance(value, Wide) else value
 
@@ -107,6 +124,10 @@ def as_tensor(value: Value) -> Tensor:
         return value
     if isinstance(value, Wide):
         return as_tensor(value.held).cast(value.dtype)
+    if isinstance(value, Sizes):
+        parts = [Tensor.full((), number, value.dtype) for number in value.numbers]
+        whole = Tensor.stack(parts) if parts else Tensor.zeros(0, dtype=value.dtype)
+        return whole.reshape(value.shape)
     array = value.numpy()
     if array.size == 1 and not (value.is_weight and math.isfinite(array.item())):
         return Tensor.full(value.shape, array.item(), value.dtype)
@@ -124,15 +145,20 @@ def realize(values: Iterable[Value]) -> None:
     Tensor.realize_all(*[affordable(x) for x in map(held, values) if isinstance(x, Tensor)])
 
 
-def computed(value: Tensor | Constant) -> NDArray[Any]:
+def computed(value: Value) -> NDArray[Any]:
     """The elements. A tensor is computed for this, which `jit` may refuse."""
-    return (affordable(value) if isinstance(value, Tensor) else value).numpy()
+    holder = held(value)
+    if isinstance(holder, Sizes):
+        holder = holder.fixed()
+    return (affordable(holder) if isinstance(holder, Tensor) else holder).numpy()
 
 
 def elements(value: Value) -> list[Any]:
     """All elements, as Python numbers."""
+    if isinstance(value, Sizes):
+        return list(value.numbers)
     SETTINGS.check(math.prod(value.shape))
-    numbers: list[Any] = computed(held(value)).ravel().tolist()
+    numbers: list[Any] = computed(value).ravel().tolist()
     return numbers
 
 

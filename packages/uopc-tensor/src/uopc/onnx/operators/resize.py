@@ -1,21 +1,24 @@
 """Resize, one axis at a time: each output is a weighted sum of a few inputs.
 
-The places and weights depend on shapes alone, so they are tables that the kernels read.
+The places and weights depend on shapes alone, so they are tables that the kernels read. Only
+repeating each element needs none, and so works on a run-time length.
 """
 
 from __future__ import annotations
 
 import math
 from fractions import Fraction
-from typing import Any, Literal, TypeAlias
+from typing import Any, Final, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from uopc.ir.sizes import guess
 from uopc.onnx.limits import TABLES
 from uopc.onnx.operators.shapes import axes_of
 from uopc.onnx.registry import operator
 from uopc.tensor import Tensor
+from uopc.tensor.lazy.lengths import raw
 
 _Table: TypeAlias = NDArray[Any]
 _Mode = Literal["nearest", "linear", "cubic"]
@@ -29,6 +32,7 @@ _Transformation = Literal[
     "tf_crop_and_resize",
     "tf_half_pixel_for_nn",
 ]
+_FROM_CORNERS: Final = ("align_corners", "tf_crop_and_resize")
 
 
 def _sources(
@@ -36,7 +40,7 @@ def _sources(
 ) -> _Table:
     """Where along the input each output lies."""
     at = np.arange(new, dtype=np.float64)
-    if how in ("align_corners", "tf_crop_and_resize"):
+    if how in _FROM_CORNERS:
         start, end = region
         if new == 1:
             return at if how == "align_corners" else at + (start + end) * (old - 1) / 2
@@ -75,6 +79,24 @@ def _meant(scale: float) -> float:
     return simple if np.float32(simple) == scale else scale
 
 
+def _scaled(size: int, scale: float) -> int:
+    """In f32, as the scales are: 0.7 of 10 is 7."""
+    return size * int(scale) if scale % 1 == 0 else int(np.float32(size) * np.float32(scale))
+
+
+def _ratio(new: int, old: int) -> float:
+    whole = guess(raw(new)) // guess(raw(old))
+    return whole if new == whole * old else new / old
+
+
+def _repeats(how: _Transformation, scale: float, rounding: _Rounding) -> bool:
+    """Whether taking the nearest gives `scale` copies of each element, however many there are."""
+    if scale % 1 or how in _FROM_CORNERS:
+        return False
+    TABLES.check(scale)
+    return not _nearest(_sources(how, 1, int(scale), scale, (0, 1)), rounding).any()
+
+
 def _targets(
     old: list[int], scales: list[float] | None, sizes: list[int] | None, policy: str
 ) -> list[tuple[int, float]]:
@@ -85,9 +107,8 @@ def _targets(
     if not all(0 < x < math.inf if n or scales else x == 0 for n, x in zip(old, given)):
         raise ValueError(f"it cannot resize {old} {'to' if sizes else 'by'} {given}")
     if not sizes:
-        # In f32, as the scales are: 0.7 of 10 is 7.
-        return [(int(np.float32(n) * np.float32(x)), _meant(x)) for n, x in zip(old, given)]
-    ratios = [new / n if n else 1 for new, n in zip(sizes, old)]
+        return [(_scaled(n, x), _meant(x)) for n, x in zip(old, given)]
+    ratios = [_ratio(new, n) if n else 1 for new, n in zip(sizes, old)]
     if policy == "stretch":
         return list(zip(sizes, ratios))
     scale = min(ratios) if policy == "not_larger" else max(ratios)
@@ -127,6 +148,9 @@ def _resize(
         old, column = x.shape[axis], (new, *[1] * (x.ndim - axis - 1))
         if not old or (scale == 1 and region == (0, 1)):
             continue
+        if mode == "nearest" and _repeats(how, scale, nearest_mode):
+            y = y.repeat_interleave(int(scale), axis)
+            continue
         TABLES.spend(new)
         sources = _sources(how, old, new, scale, region)
         if how == "tf_crop_and_resize":
@@ -148,9 +172,5 @@ def _resize(
 
 def _picked(x: Tensor, axis: int, places: _Table) -> Tensor:
     """The elements at these places along an axis, with the edge's for a place beyond it."""
-    size, places = x.shape[axis], places.astype(np.int64)
-    inside = places.clip(0, size - 1)
-    copies = len(inside) // size
-    if copies and np.array_equal(inside, np.arange(size).repeat(copies)):
-        return x.repeat_interleave(copies, axis)
+    inside = places.astype(np.int64).clip(0, x.shape[axis] - 1)
     return x[(*[slice(None)] * axis, Tensor(inside))]

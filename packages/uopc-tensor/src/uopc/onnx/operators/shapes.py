@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Literal
 
-import numpy as np
-
 from uopc.ir import DType
 from uopc.onnx.limits import SETTINGS
 from uopc.onnx.registry import mover
-from uopc.onnx.values import Constant, Value, only_element
+from uopc.onnx.values import Constant, Sizes, Value, held, only_element
 from uopc.tensor import Tensor, dtypes
+from uopc.tensor.lazy.lengths import Length
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -73,13 +73,19 @@ def _eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Tensor:
 
 
 @mover("Shape")
-def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Constant:
-    return Constant.of(x.shape[start:end], dtypes.i64)
+def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    sizes = x.shape[start:end]
+    return _measured(x, Sizes(dtypes.i64, (len(sizes),), sizes))
 
 
 @mover("Size")
-def _size(x: Value) -> Constant:
-    return Constant.of(math.prod(x.shape), dtypes.i64)
+def _size(x: Value) -> Value:
+    return _measured(x, Sizes(dtypes.i64, (), [math.prod(x.shape)]))
+
+
+def _measured(x: Value, sizes: Sizes) -> Value:
+    """Only a tensor's shape can change from call to call."""
+    return sizes if isinstance(held(x), Tensor) else sizes.fixed()
 
 
 @mover("Identity")
@@ -108,7 +114,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 def _squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
     if axes is not None and any(x.shape[axis_of(axis, x.ndim)] != 1 for axis in axes):
         raise ValueError(f"the axes {axes} of {x.shape} are not all of size 1")
-    return x.squeeze(axes)
+    return x.squeeze(None if axes is None else tuple(axes))
 
 
 @mover("Unsqueeze")
@@ -125,7 +131,19 @@ def _transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
 
 @mover("Expand")
 def _expand(x: Tensor, shape: list[int]) -> Tensor:
-    return x.broadcast_to(np.broadcast_shapes(x.shape, tuple(shape)))
+    pairs = itertools.zip_longest(x.shape[::-1], shape[::-1], fillvalue=1)
+    return x.broadcast_to(list(itertools.starmap(_broadcast, pairs))[::-1])
+
+
+def _broadcast(own: int, asked: int) -> int:
+    """A length is not asked whether it is 1 where the other size settles the matter."""
+    if asked < 0:
+        raise ValueError(f"the size {asked} is negative")
+    if type(own) is not Length and own == 1:
+        return asked
+    return (
+        own if (type(asked) is not Length and asked == 1) or own == asked or asked == 1 else asked
+    )
 
 
 @mover("Tile")

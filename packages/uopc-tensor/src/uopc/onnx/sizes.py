@@ -1,0 +1,109 @@
+"""Arithmetic on shapes, done on Python's ints so that it needs no kernel.
+
+A run-time length acts as an int, so it passes through as a formula. Whatever has no rule here, or
+would fail or overflow, is left to the operator itself, on tensors.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Final, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uopc.ir import DType
+from uopc.onnx.graphs import Node
+from uopc.onnx.registry import OPERATORS
+from uopc.onnx.values import MAX_KNOWN, Constant, Sizes, Value, elements
+from uopc.tensor import Tensor, dtypes
+
+_Numbers: TypeAlias = NDArray[np.object_]
+
+# The pads of eight axes. Two such operands broadcast to no more than a constant may hold.
+_MAX_OPERAND: Final = 16
+
+
+def _numbers(value: Value) -> _Numbers:
+    return np.fromiter(elements(value), object).reshape(value.shape)
+
+
+def _each(function: Callable[..., Any], *operands: _Numbers) -> Any:
+    return np.frompyfunc(function, len(operands), 1)(*operands)
+
+
+def _quotient(a: int, b: int) -> int:
+    """Rounded towards zero."""
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def _mod(a: _Numbers, b: _Numbers, *, fmod: int = 0) -> Any:
+    return a - _each(_quotient, a, b) * b if fmod else a % b
+
+
+def _product(x: _Numbers, axes: list[int] | None = None, **attributes: int) -> Any:
+    chosen = tuple(axes or ([] if attributes.get("noop_with_empty_axes") else range(x.ndim)))
+    return x.prod(chosen, keepdims=bool(attributes.get("keepdims", 1)))
+
+
+_ELEMENTWISE: Final[dict[str, Callable[..., Any]]] = {
+    "Abs": abs,
+    "Add": operator.add,
+    "And": operator.and_,
+    "Div": _quotient,
+    "Equal": operator.eq,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Max": lambda *numbers: max(numbers),
+    "Min": lambda *numbers: min(numbers),
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Not": operator.not_,
+    "Or": operator.or_,
+    "Sub": operator.sub,
+    "Where": lambda condition, yes, no: yes if condition else no,
+}
+# Each takes its operator's arguments, with an array of Python's numbers in place of a tensor.
+_RULES: Final[dict[str, Callable[..., Any]]] = {
+    **{kind: functools.partial(_each, function) for kind, function in _ELEMENTWISE.items()},
+    **{kind: OPERATORS[kind].function for kind in ("Reshape", "Slice", "Squeeze", "Unsqueeze")},
+    "Cast": lambda x, **attributes: x,
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Gather": lambda x, index, axis=0: x.take(index.astype(np.int64), axis),
+    "Mod": _mod,
+    "ReduceProd": _product,
+    "Transpose": lambda x, perm=None: x.transpose(perm),
+}
+
+
+def worked_out(node: Node, inputs: Sequence[Value | None], dtype: DType) -> Value | None:
+    """The result, of this dtype, of a node that reads only a few known integers. Otherwise None."""
+    given = [x for x in inputs if x is not None]
+    if node.operator is None or node.kind not in _RULES or dtype.is_float:
+        return None
+    if any(
+        x.dtype.is_float or len(x.shape) > 2 or math.prod(x.shape) > _MAX_OPERAND for x in given
+    ):
+        return None
+    arguments = node.operator.arguments(inputs, {Tensor: _numbers, Value: _numbers})
+    try:
+        result = _RULES[node.kind](*arguments, **node.attributes)
+    except (ArithmeticError, IndexError, ValueError):
+        return None
+    is_array = isinstance(result, np.ndarray)
+    shape, numbers = (result.shape, result.ravel().tolist()) if is_array else ((), [result])
+    if dtype is dtypes.bool:
+        numbers = list(map(bool, numbers))
+    elif all(dtype.min <= number <= dtype.max for number in numbers):
+        numbers = [+number for number in numbers]  # True becomes 1.
+    else:
+        return None
+    if len(numbers) > MAX_KNOWN:
+        return None
+    sizes = Sizes(dtype, shape, numbers)
+    return sizes if any(isinstance(x, Sizes) for x in given) else sizes.fixed()
