@@ -1,8 +1,8 @@
 """Applying a graph's nodes to values, which builds one lazy expression.
 
 Arithmetic on shapes is worked out in `sizes`. Any other node whose inputs are all constants runs at
-once, through the same kernels as any other, and its small results are remembered. Under `jit` a size
-may be a run-time length, so nothing here hashes one, or asks more about it than the model does.
+once, through the same kernels as any other, and its small results are remembered. Under `jit` a
+size may be a run-time length, so nothing here hashes one, or asks more of it than the model does.
 
 Arithmetic on 16-bit floats is done in f32, and its result stays `Wide` for the nodes that read it.
 """

@@ -18,6 +18,8 @@ from uopc.tensor import Tensor
 
 # Outputs of a product in one panel of its weight: the widest register tile, which others divide.
 _PANEL: Final = 64
+# Weights are packed by one plan, since each costs a compile, but memory then holds them twice.
+_PACKED_TOGETHER: Final = 2**24
 _SINGULAR_AT_ZERO: Final = ("Log", "Pow", "Reciprocal", "Sqrt")
 # The scalars of these operators are bounds, fills or the steps of a quantization.
 _WITHOUT_SCALAR_WEIGHTS: Final = "Clip|Equal|Greater|Less|Max$|Min$|Pad|Range|Where|Linear$|QLinear"
@@ -167,7 +169,7 @@ def pack(graph: Graph) -> None:
     for node in graph.nodes:
         for position, name in enumerate(node.inputs):
             axes[name].add(_output_axis(node) if position == 1 else None)
-    views = []
+    views, pending = [], []
     for name, weight in graph.constants.items():
         if len(axes[name]) != 1 or (axis := axes[name].pop()) is None:
             continue
@@ -175,8 +177,13 @@ def pack(graph: Graph) -> None:
             continue
         if (axis := axis % weight.ndim) <= 1 and weight.shape[axis] % _PANEL == 0:
             panels = weight.movedim(axis, -1).unflatten(-1, (-1, _PANEL)).movedim(-2, 0)
-            graph.constants[name] = panels.realize()
+            graph.constants[name] = panels
             views.append(_view(name, name, weight, _UNPACK, axis=axis))
+            pending.append(panels)
+            if _size(pending) > _PACKED_TOGETHER:
+                Tensor.realize_all(*pending)
+                pending.clear()
+    Tensor.realize_all(*pending)
     graph.nodes[:0] = views
 
 

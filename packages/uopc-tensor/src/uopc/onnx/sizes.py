@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from uopc.ir import DType
 from uopc.onnx.graphs import Node
 from uopc.onnx.registry import OPERATORS
-from uopc.onnx.values import MAX_KNOWN, Constant, Sizes, Value, elements
+from uopc.onnx.values import MAX_KNOWN, Sizes, Value, elements
 from uopc.tensor import Tensor, dtypes
 
 _Numbers: TypeAlias = NDArray[np.object_]

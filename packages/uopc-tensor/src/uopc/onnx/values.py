@@ -1,5 +1,5 @@
-"""What flows along a graph's edges: a lazy `Tensor`, a small `Constant` whose value is known, either
-of them as the `Wide` form of a 16-bit float, or the `Sizes` that come from shapes.
+"""What flows along a graph's edges: a lazy `Tensor`, a small `Constant` whose value is known,
+either of them as the `Wide` form of a 16-bit float, or the `Sizes` that come from shapes.
 """
 
 from __future__ import annotations
