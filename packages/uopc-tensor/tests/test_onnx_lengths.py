@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from uopc.tensor import Tensor, jit
-from uopc.tensor.plans import builds
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -36,10 +35,6 @@ def check(run, proto, *inputs):
     expected = session.run(None, {port.name: x for port, x in zip(proto.graph.input, inputs)})
     for result, wanted in zip(run(*map(Tensor, inputs)).values(), expected, strict=True):
         np.testing.assert_allclose(result.numpy(), wanted, rtol=1e-4, atol=1e-4, strict=True)
-
-
-def forbid(monkeypatch, owner, name):
-    monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail(f"{name} was called"))
 
 
 # As PyTorch exports an encoder: positions by Slice, a mask by Expand and Range, heads by Reshape.
@@ -99,14 +94,16 @@ def images(batch, height, width):
     ],
     ids=["encoder", "convnet"],
 )
-def test_sizes_after_the_second_compile_nothing(proto, inputs, sizes, wrap, monkeypatch):
+def test_sizes_after_the_second_compile_nothing(proto, inputs, sizes, wrap, compiles, monkeypatch):
     run = wrap(load(proto))
-    for number, shape in enumerate(sizes):
-        if number == 2:
-            forbid(monkeypatch, builds.Build, "__init__")
-            if wrap is jit:
-                forbid(monkeypatch, models, "budget")
+    for shape in sizes[:2]:
         check(run, proto, *inputs(*shape))
+    compiles.clear()
+    if wrap is jit:
+        monkeypatch.setattr(models, "budget", lambda: pytest.fail("the nodes were applied again"))
+    for shape in sizes[2:]:
+        check(run, proto, *inputs(*shape))
+        assert (shape, len(compiles)) == (shape, 0)
 
 
 def test_a_replay_refuses_what_the_model_would():
@@ -155,11 +152,10 @@ def test_counts_that_depend_on_data_work_under_jit():
         "y = Gather(s, rest)",
     ],
 )
-def test_integer_arithmetic_on_shapes_needs_no_compile(nodes, monkeypatch):
+def test_integer_arithmetic_on_shapes_needs_no_compile(nodes, compiles):
     proto = parsed(f"(float[?, ?, ?] x) => (int64[] y) {{ s = Shape(x) {nodes} }}")
-    with monkeypatch.context() as patch:
-        forbid(patch, builds.Build, "__init__")
-        outputs = load(proto)(x := floats(1, 2, 7))
+    outputs = load(proto)(x := floats(1, 2, 7))
+    assert not compiles
     check(lambda _: outputs, proto, x)
 
 
