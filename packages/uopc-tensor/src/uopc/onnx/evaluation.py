@@ -11,14 +11,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Final
 
 from uopc.ir import DType
 from uopc.onnx.graphs import Formal, Graph, Node, Port, expansion
-from uopc.onnx.limits import AXES, ELEMENTS, NODES, PASSES, volume
+from uopc.onnx.limits import NODES, PASSES, check_shape
 from uopc.onnx.sizes import worked_out
 from uopc.onnx.values import (
     HALVES,
@@ -38,6 +37,7 @@ from uopc.tensor.lazy.lengths import Length
 
 _PRODUCTS: Final = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _STEPS: Final = ("Ceil", "Floor", "Mod", "Round")  # A last bit can change their result by a whole.
+_KNOWN: Final = {Constant, Sizes, type(None)}
 _ERRORS: Final = (ValueError, TypeError, IndexError, ArithmeticError, RuntimeError)
 # What a node remembers, in sets of inputs. In a loop, each pass may bring another.
 _MAX_REMEMBERED: Final = 64
@@ -75,30 +75,40 @@ class _Body:
         return evaluate(self.graph, self.outer, *inputs)
 
 
-def _run(
-    graph: Graph, outer: Mapping[str, Value], inputs: Sequence[Value | None]
-) -> Mapping[str, Value]:
+class _Scope(dict[str, Value]):
+    """What a run has computed, and behind that its graph's constants and the values around it."""
+
+    def __init__(self, graph: Graph, outer: Mapping[str, Value]) -> None:
+        self._constants, self._outer = graph.constants, outer
+
+    def __missing__(self, name: str) -> Value:
+        return self._constants[name] if name in self._constants else self._outer[name]
+
+
+def _run(graph: Graph, outer: Mapping[str, Value], inputs: Sequence[Value | None]) -> _Scope:
     NODES.spend(graph.size)
-    own = {name: value for name, value in zip(graph.inputs, inputs) if value is not None}
-    scope = ChainMap(own, graph.constants, outer)  # type: ignore[arg-type]  # Only `own` changes.
+    scope = _Scope(graph, outer)
+    scope.update((name, value) for name, value in zip(graph.inputs, inputs) if value is not None)
     for node in graph.nodes:
-        own |= apply(node, scope)
+        scope.update(apply(node, scope))
     return scope
 
 
 def apply(node: Node, scope: Mapping[str, Value]) -> dict[str, Value]:
     """The node's outputs, by name. An error names the node."""
-    inputs = tuple(scope[name] if name else None for name in node.inputs)
-    outer = NODE.set(label := f"{node.kind} {node.name!r}")
+    inputs = [scope[name] if name else None for name in node.inputs]
+    outer = NODE.set(node.label)
     try:
-        kinds = {type(held(x)) for x in inputs if x is not None}
-        if node.bodies or Tensor in kinds:
+        kinds = set(map(type, inputs))
+        if Wide in kinds:
+            kinds = {type(held(x)) for x in inputs if x is not None}
+        if node.bodies or not kinds <= _KNOWN:
             return _results(node, inputs, scope)
-        return _from_known(node, inputs) if Sizes in kinds else _folded(node, inputs)
+        return _from_known(node, inputs) if Sizes in kinds else _folded(node, tuple(inputs))
     except (OverflowError, MemoryError) as error:
-        raise ValueError(f"{label}: a number is too large ({error})") from error
+        raise ValueError(f"{node.label}: a number is too large ({error})") from error
     except _ERRORS as error:
-        raise type(error)(f"{label}: {error}") from error
+        raise type(error)(f"{node.label}: {error}") from error
     finally:
         NODE.reset(outer)
 
@@ -106,22 +116,25 @@ def apply(node: Node, scope: Mapping[str, Value]) -> dict[str, Value]:
 def _results(
     node: Node, inputs: Sequence[Value | None], scope: Mapping[str, Value]
 ) -> dict[str, Value]:
-    bound = _bound_dtypes(node, inputs)
+    bound = _output_dtypes(node, inputs)
     if node.operator is None:
         types = tuple(None if x is None else Port(x.dtype, _declared(x.shape)) for x in inputs)
         body = expansion(node.kind, node.definition, node.opset, types)
         inner = _run(body, {}, inputs)
         results = {x: inner[y] for x, y in zip(node.outputs, body.outputs) if x and y in inner}
     else:
-        bodies = {key: _Body(x, scope) for key, x in node.bodies.items()}
-        values = node.operator([_operand(node, x) for x in inputs], node.attributes | bodies)
+        attributes = node.attributes
+        if node.bodies:
+            attributes = attributes | {key: _Body(x, scope) for key, x in node.bodies.items()}
+        if Wide in map(type, inputs):
+            inputs = [_operand(node, x) for x in inputs]
         results = {}
-        for name, value, formal in zip(node.outputs, values, _repeated(node.signature.outputs)):
-            AXES.check(len(value.shape))
-            ELEMENTS.expect(volume(value.shape))
-            is_wide = value.dtype is dtypes.f32 and bound.get(formal.variable) in HALVES
-            results[name] = Wide(bound[formal.variable], held(value)) if is_wide else value
-        results.pop("", None)
+        for name, value, dtype in zip(node.outputs, node.operator(inputs, attributes), bound):
+            check_shape(value.shape)
+            if dtype in HALVES and value.dtype is dtypes.f32:
+                value = Wide(dtype, held(value))
+            if name:
+                results[name] = value
     for name in node.outputs:
         if name and name not in results:
             raise ValueError(f"it cannot give the output {name!r}")
@@ -147,26 +160,30 @@ def _repeated(formals: Sequence[Formal]) -> Iterator[Formal]:
     return itertools.chain(formals, itertools.cycle(formals[-1:]))
 
 
-def _bound_dtypes(node: Node, inputs: Sequence[Value | None]) -> dict[str | None, DType]:
-    """The dtype of each type variable. ONNX promotes nothing, and `Tensor` would."""
+def _output_dtypes(node: Node, inputs: Sequence[Value | None]) -> list[DType | None]:
+    """The dtype of each output that has an input's. ONNX promotes nothing, and `Tensor` would."""
+    given = tuple([None if x is None else x.dtype for x in inputs])
+    if (known := node.typings.get(given)) is not None:
+        return known
     bound: dict[str | None, DType] = {}
-    for value, formal in zip(inputs, _repeated(node.signature.inputs)):
-        if value is None:
+    for dtype, formal in zip(given, _repeated(node.signature.inputs)):
+        if dtype is None:
             continue
-        if value.dtype not in formal.dtypes:
-            raise TypeError(f"it is not defined on {value.dtype}")
-        first = bound.setdefault(formal.variable, value.dtype) if formal.variable else value.dtype
-        if first is not value.dtype:
-            raise TypeError(f"it needs one dtype, got {first} and {value.dtype}")
-    return bound
+        if dtype not in formal.dtypes:
+            raise TypeError(f"it is not defined on {dtype}")
+        first = bound.setdefault(formal.variable, dtype) if formal.variable else dtype
+        if first is not dtype:
+            raise TypeError(f"it needs one dtype, got {first} and {dtype}")
+    formals = itertools.islice(_repeated(node.signature.outputs), len(node.outputs))
+    return node.typings.setdefault(given, [bound.get(formal.variable) for formal in formals])
 
 
 def _from_known(node: Node, inputs: Sequence[Value | None]) -> dict[str, Value]:
     """The results for inputs among which there is no tensor."""
     # A result whose dtype is no input's is that of a cast or of a comparison.
+    bound = _output_dtypes(node, inputs)
     own = node.attributes.get("to") or dtypes.bool
-    dtype = _bound_dtypes(node, inputs).get(node.signature.outputs[0].variable, own)
-    result = worked_out(node, inputs, dtype)
+    result = worked_out(node, inputs, bound[0] or own) if bound else None
     return _results(node, inputs, {}) if result is None else {node.outputs[0]: result}
 
 

@@ -69,6 +69,11 @@ class Node:
     opset: int = LAST_OPSET
     definition: bytes = b""  # A composite's message.
     folded: dict[object, dict[str, Value]] = field(default_factory=dict)  # For constant inputs.
+    typings: dict[object, list[DType | None]] = field(default_factory=dict)  # By inputs' dtypes.
+
+    @functools.cached_property
+    def label(self) -> str:
+        return f"{self.kind} {self.name!r}"
 
     @functools.cached_property
     def bodies(self) -> dict[str, Graph]:

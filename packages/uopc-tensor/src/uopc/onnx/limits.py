@@ -70,6 +70,14 @@ def volume(shape: Sequence[int]) -> int:
     return math.prod([size for size in shape if type(size) is Length or size])
 
 
+def check_shape(shape: Sequence[int]) -> None:
+    """Refuse a node's result that has too many axes or elements."""
+    size = math.prod(shape)
+    if type(size) is Length or not 0 < size <= ELEMENTS.most or len(shape) > AXES.most:
+        AXES.check(len(shape))
+        ELEMENTS.expect(volume(shape))
+
+
 def account_for(elements: int) -> None:
     """Allow what so many elements of weights and inputs give if each is multiplied with each."""
     ELEMENTS.spend(-(elements**2))

@@ -43,12 +43,15 @@ class Body(Protocol):
     def __call__(self, *inputs: Value) -> list[Value]: ...
 
 
-_READERS: Final[dict[Any, Callable[[Value], Any]]] = {
+Readers = dict[Any, Callable[[Value], Any]]
+NUMBER_READERS: Final[Readers] = {
     list[int]: elements,
     list[float]: elements,
     int: only_element,
     float: only_element,
 }
+_NARROW: Final = NUMBER_READERS | {Tensor: as_tensor}
+_WIDE: Final = NUMBER_READERS | {Tensor: widened}
 
 
 class Operator:
@@ -80,16 +83,13 @@ class Operator:
     def reads(self, position: int) -> bool:
         """Whether an input's elements must be known before the operator can be applied."""
         parameter = self.input(position)
-        return parameter is not None and parameter.annotation in _READERS
+        return parameter is not None and parameter.annotation in NUMBER_READERS
 
-    def arguments(
-        self, inputs: Sequence[Value | None], readers: dict[Any, Callable[[Value], Any]]
-    ) -> list[Any]:
-        """The inputs as the annotations ask for them, with these readers besides the usual."""
-        readers, arguments = _READERS | readers, []
-        for position, value in enumerate(inputs):
-            parameter = self.input(position)
-            assert parameter is not None
+    def arguments(self, inputs: Sequence[Value | None], readers: Readers) -> list[Any]:
+        """The inputs as their parameters' annotations ask for them."""
+        parameters = self._inputs + self._inputs[-1:] * (len(inputs) - len(self._inputs))
+        arguments = []
+        for value, parameter in zip(inputs, parameters):
             if value is None:
                 arguments.append(parameter.default)
             else:
@@ -99,9 +99,9 @@ class Operator:
 
     def __call__(self, inputs: Sequence[Value | None], attributes: dict[str, Any]) -> list[Value]:
         stays_narrow = self.moves and not any(map(is_unrounded, inputs))
-        arguments = self.arguments(inputs, {Tensor: as_tensor if stays_narrow else widened})
+        arguments = self.arguments(inputs, _NARROW if stays_narrow else _WIDE)
         results = self.function(*arguments, **attributes)
-        return list(results) if isinstance(results, tuple | list) else [results]
+        return list(results) if isinstance(results, (tuple, list)) else [results]
 
 
 def _required(annotation: Any) -> Any:

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from uopc.ir import DType
 from uopc.onnx.graphs import Node
-from uopc.onnx.registry import OPERATORS
-from uopc.onnx.values import MAX_KNOWN, Sizes, Value, elements
+from uopc.onnx.registry import NUMBER_READERS, OPERATORS
+from uopc.onnx.values import MAX_KNOWN, Sizes, Value, computed
 from uopc.tensor import Tensor, dtypes
 
 _Numbers: TypeAlias = NDArray[np.object_]
@@ -28,7 +28,7 @@ _MAX_OPERAND: Final = 16
 
 
 def _numbers(value: Value) -> _Numbers:
-    return np.fromiter(elements(value), object).reshape(value.shape)
+    return value.numbers if isinstance(value, Sizes) else computed(value).astype(object)
 
 
 def _each(function: Callable[..., Any], *operands: _Numbers) -> Any:
@@ -79,31 +79,23 @@ _RULES: Final[dict[str, Callable[..., Any]]] = {
     "ReduceProd": _product,
     "Transpose": lambda x, perm=None: x.transpose(perm),
 }
+_READERS: Final = NUMBER_READERS | {Tensor: _numbers, Value: _numbers}
 
 
 def worked_out(node: Node, inputs: Sequence[Value | None], dtype: DType) -> Value | None:
     """The result, of this dtype, of a node that reads only a few known integers. Otherwise None."""
-    given = [x for x in inputs if x is not None]
     if node.operator is None or node.kind not in _RULES or dtype.is_float:
         return None
-    if any(
-        x.dtype.is_float or len(x.shape) > 2 or math.prod(x.shape) > _MAX_OPERAND for x in given
-    ):
-        return None
-    arguments = node.operator.arguments(inputs, {Tensor: _numbers, Value: _numbers})
+    for x in [x for x in inputs if x is not None]:
+        if x.dtype.is_float or len(x.shape) > 2 or math.prod(x.shape) > _MAX_OPERAND:
+            return None
     try:
-        result = _RULES[node.kind](*arguments, **node.attributes)
+        result = _RULES[node.kind](*node.operator.arguments(inputs, _READERS), **node.attributes)
     except (ArithmeticError, IndexError, ValueError):
         return None
-    is_array = isinstance(result, np.ndarray)
-    shape, numbers = (result.shape, result.ravel().tolist()) if is_array else ((), [result])
-    if dtype is dtypes.bool:
-        numbers = list(map(bool, numbers))
-    elif all(dtype.min <= number <= dtype.max for number in numbers):
-        numbers = [+number for number in numbers]  # True becomes 1.
-    else:
+    shape, numbers = (result.shape, result.flat) if type(result) is np.ndarray else ((), [result])
+    numbers = [bool(x) if dtype is dtypes.bool else +x for x in numbers]  # True becomes 1.
+    if len(numbers) > MAX_KNOWN or not all(dtype.min <= x <= dtype.max for x in numbers):
         return None
-    if len(numbers) > MAX_KNOWN:
-        return None
-    sizes = Sizes(dtype, shape, numbers)
-    return sizes if any(isinstance(x, Sizes) for x in given) else sizes.fixed()
+    sizes = Sizes(dtype, np.fromiter(numbers, object).reshape(shape))
+    return sizes if Sizes in map(type, inputs) else sizes.fixed()

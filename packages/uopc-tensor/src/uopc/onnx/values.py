@@ -5,7 +5,7 @@ either of them as the `Wide` form of a 16-bit float, or the `Sizes` that come fr
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Final, TypeAlias
 
@@ -85,12 +85,15 @@ class Sizes:
     """
 
     dtype: DType
-    shape: tuple[int, ...]
-    numbers: Sequence[int]
+    numbers: NDArray[np.object_]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.numbers.shape
 
     def fixed(self) -> Constant:
         """The same numbers, where they are known not to change."""
-        return Constant.of(np.reshape(np.array(self.numbers, object), self.shape), self.dtype)
+        return Constant.of(self.numbers, self.dtype)
 
 
 Value: TypeAlias = Tensor | Constant | Wide | Sizes
@@ -125,7 +128,7 @@ def as_tensor(value: Value) -> Tensor:
     if isinstance(value, Wide):
         return as_tensor(value.held).cast(value.dtype)
     if isinstance(value, Sizes):
-        parts = [Tensor.full((), number, value.dtype) for number in value.numbers]
+        parts = [Tensor.full((), number, value.dtype) for number in value.numbers.flat]
         whole = Tensor.stack(parts) if parts else Tensor.zeros(0, dtype=value.dtype)
         return whole.reshape(value.shape)
     array = value.numpy()
@@ -136,7 +139,7 @@ def as_tensor(value: Value) -> Tensor:
 
 def widened(value: Value) -> Tensor:
     """The value as an operand of arithmetic: a 16-bit float is f32."""
-    tensor = as_tensor(held(value))
+    tensor = value if isinstance(value, Tensor) else as_tensor(held(value))
     return tensor.float() if tensor.dtype in HALVES else tensor
 
 
@@ -156,7 +159,7 @@ def computed(value: Value) -> NDArray[Any]:
 def elements(value: Value) -> list[Any]:
     """All elements, as Python numbers."""
     if isinstance(value, Sizes):
-        return list(value.numbers)
+        return list(value.numbers.flat)
     SETTINGS.check(math.prod(value.shape))
     numbers: list[Any] = computed(value).ravel().tolist()
     return numbers

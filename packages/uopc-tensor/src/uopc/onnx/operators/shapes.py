@@ -7,6 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from uopc.ir import DType
 from uopc.onnx.limits import SETTINGS
 from uopc.onnx.registry import mover
@@ -74,17 +77,17 @@ def _eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Tensor:
 
 @mover("Shape")
 def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    sizes = x.shape[start:end]
-    return _measured(x, Sizes(dtypes.i64, (len(sizes),), sizes))
+    return _measured(x, np.fromiter(x.shape[start:end], object))
 
 
 @mover("Size")
 def _size(x: Value) -> Value:
-    return _measured(x, Sizes(dtypes.i64, (), [math.prod(x.shape)]))
+    return _measured(x, np.fromiter([math.prod(x.shape)], object).reshape(()))
 
 
-def _measured(x: Value, sizes: Sizes) -> Value:
+def _measured(x: Value, numbers: NDArray[np.object_]) -> Value:
     """Only a tensor's shape can change from call to call."""
+    sizes = Sizes(dtypes.i64, numbers)
     return sizes if isinstance(held(x), Tensor) else sizes.fixed()
 
 
@@ -189,7 +192,8 @@ def _slice(
     for axis, start, end, step in zip(chosen, starts, counted("ends", ends, count), strides):
         # Python would take nothing from a start before the first element, going backwards.
         size = x.shape[axis]
-        key[axis] = slice(max(start, -size), end, max(min(step, size + 1), -size - 1))
+        first = None if type(start) is not Length and start == 0 < step else max(start, -size)
+        key[axis] = slice(first, end, max(min(step, size + 1), -size - 1))
     return x[tuple(key)]
 
 
