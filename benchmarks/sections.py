@@ -41,6 +41,7 @@ from benchmarks.workloads import (
     gpt,
 )
 from uopc.ir.abi import Kernel
+from uopc.ir.sizes import hint
 
 MILLI, MEGA, GIGA = 1e3, 1e-6, 1e-9
 MEMORY_LIMIT = 6 << 30  # A T×T buffer is then an error, and not the end of the machine's memory.
@@ -299,16 +300,17 @@ def kernel_shares(context: Context) -> None:
                 report.table([kernel.name for kernel, _ in groups.values()], title, *titles)
                 for kernel, times in groups.values():
                     each = max(statistics.mean(times), 1e-9)
+                    rate, traffic = hint(kernel.flops) / each, hint(kernel.bytes_moved) / each
                     report.row(
                         kernel.name,
                         str(len(times)),
                         str(kernel.chunks),
                         number(sum(times), 1e6),
                         f"{sum(times) / total:.0%}",
-                        number(kernel.flops / each, GIGA),
-                        f"{kernel.flops / each / flops:.0%}",
-                        number(kernel.bytes_moved / each, GIGA),
-                        f"{kernel.bytes_moved / each / bandwidth:.0%}",
+                        number(rate, GIGA),
+                        f"{rate / flops:.0%}",
+                        number(traffic, GIGA),
+                        f"{traffic / bandwidth:.0%}",
                     )
 
 

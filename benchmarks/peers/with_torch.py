@@ -53,8 +53,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def function(workload: Workload, compiled: bool) -> Callable[..., Any]:
-    def prepared(plain: Callable[..., Any]) -> Callable[..., Any]:
+def function(workload: Workload, compiled: bool) -> Any:
+    def prepared(plain: Callable[..., Any]) -> Any:
         if not compiled:
             return plain
         torch.compiler.reset()  # After a few shapes of one function, it would stop compiling.

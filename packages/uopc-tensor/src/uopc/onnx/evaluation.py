@@ -13,7 +13,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Final
+from typing import Final, cast
 
 from uopc.ir import DType
 from uopc.onnx.graphs import Formal, Graph, Node, Port, expansion
@@ -33,7 +33,7 @@ from uopc.onnx.values import (
 )
 from uopc.tensor import Tensor, dtypes
 from uopc.tensor.debug.sites import NODE
-from uopc.tensor.lazy.lengths import Length
+from uopc.tensor.lazy.lengths import is_length
 
 _PRODUCTS: Final = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _STEPS: Final = ("Ceil", "Floor", "Mod", "Round")  # A last bit can change their result by a whole.
@@ -132,7 +132,7 @@ def _results(
         for name, value, dtype in zip(node.outputs, node.operator(inputs, attributes), bound):
             check_shape(value.shape)
             if dtype in HALVES and value.dtype is dtypes.f32:
-                value = Wide(dtype, held(value))
+                value = Wide(dtype, cast(Tensor | Constant, held(value)))
             if name:
                 results[name] = value
     for name in node.outputs:
@@ -142,7 +142,7 @@ def _results(
 
 
 def _declared(shape: Sequence[int]) -> tuple[int | None, ...]:
-    return tuple(None if type(size) is Length else size for size in shape)
+    return tuple(None if is_length(size) else size for size in shape)
 
 
 def _operand(node: Node, value: Value | None) -> Value | None:

@@ -15,7 +15,7 @@ from typing import Final, NamedTuple
 from uopc.ir import Ops
 from uopc.ir.sizes import guess
 from uopc.tensor import Tensor
-from uopc.tensor.lazy.lengths import Length
+from uopc.tensor.lazy.lengths import is_length
 
 _SPENT: Final[ContextVar[Counter[Limit]]] = ContextVar("uopc.onnx.spent")
 
@@ -67,13 +67,13 @@ def budget() -> Iterator[None]:
 
 def volume(shape: Sequence[int]) -> int:
     """The elements of a shape, as if no axis were empty. A run-time length is not asked that."""
-    return math.prod([size for size in shape if type(size) is Length or size])
+    return math.prod(size for size in shape if is_length(size) or size)
 
 
 def check_shape(shape: Sequence[int]) -> None:
     """Refuse a node's result that has too many axes or elements."""
     size = math.prod(shape)
-    if type(size) is Length or not 0 < size <= ELEMENTS.most or len(shape) > AXES.most:
+    if is_length(size) or not 0 < size <= ELEMENTS.most or len(shape) > AXES.most:
         AXES.check(len(shape))
         ELEMENTS.expect(volume(shape))
 

@@ -85,7 +85,7 @@ class Sizes:
     """
 
     dtype: DType
-    numbers: NDArray[np.object_]
+    numbers: NDArray[Any]  # Of Python objects.
 
     @property
     def shape(self) -> tuple[int, ...]:

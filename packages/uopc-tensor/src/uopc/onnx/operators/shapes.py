@@ -15,7 +15,7 @@ from uopc.onnx.limits import SETTINGS
 from uopc.onnx.registry import mover
 from uopc.onnx.values import Constant, Sizes, Value, held, only_element
 from uopc.tensor import Tensor, dtypes
-from uopc.tensor.lazy.lengths import Length
+from uopc.tensor.lazy.lengths import is_length
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -138,15 +138,17 @@ def _expand(x: Tensor, shape: list[int]) -> Tensor:
     return x.broadcast_to(list(itertools.starmap(_broadcast, pairs))[::-1])
 
 
+def _is_always(size: int, number: int) -> bool:
+    return not is_length(size) and size == number
+
+
 def _broadcast(own: int, asked: int) -> int:
     """A length is not asked whether it is 1 where the other size settles the matter."""
     if asked < 0:
         raise ValueError(f"the size {asked} is negative")
-    if type(own) is not Length and own == 1:
+    if _is_always(own, 1):
         return asked
-    return (
-        own if (type(asked) is not Length and asked == 1) or own == asked or asked == 1 else asked
-    )
+    return own if _is_always(asked, 1) or own == asked or asked == 1 else asked
 
 
 @mover("Tile")
@@ -192,7 +194,7 @@ def _slice(
     for axis, start, end, step in zip(chosen, starts, counted("ends", ends, count), strides):
         # Python would take nothing from a start before the first element, going backwards.
         size = x.shape[axis]
-        first = None if type(start) is not Length and start == 0 < step else max(start, -size)
+        first = None if _is_always(start, 0) and step > 0 else max(start, -size)
         key[axis] = slice(first, end, max(min(step, size + 1), -size - 1))
     return x[tuple(key)]
 

@@ -246,6 +246,10 @@ def wrapped(size: Size | tuple[Size, ...]) -> Any:
     return Length(size) if type(size) is Dim else size
 
 
+def is_length(size: object) -> bool:
+    return type(size) is Length
+
+
 def as_float(number: Any) -> float:
     """`float(number)`, which for a Length or a LazyFloat stays lazy."""
     if type(number) in SYMBOLIC:
