@@ -146,7 +146,8 @@ def _digits(name: str, loops: list[UOp], most: int, what: str) -> dict[UOp, UOp]
     if lowest(count) > most:
         sizes = " × ".join(str(length_of(loop)) for loop in loops)
         raise UOpError(f"lower: a GPU has at most {most:,} {what}, but the ranges count {sizes}")
-    number, digits = Linear.of(UOp.variable(name, 0, min(capacity(count), most) - 1, INDEX)), {}
+    last = max(min(capacity(count), most) - 1, 0)
+    number, digits = Linear.of(UOp.variable(name, 0, last, INDEX)), {}
     for loop in reversed(loops[1:]):
         digits[loop], number = (number % length_of(loop)).node(), number // length_of(loop)
     # The first digit is in range, but its bounds have to show that, or indices would be wider.
