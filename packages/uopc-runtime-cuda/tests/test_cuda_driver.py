@@ -152,7 +152,7 @@ def test_every_length_shares_one_graph_and_one_arena(gpu):
         executable.run([source], [result], [n])
         assert contents(result) == (values**2 + values[::-1] ** 2).tolist()
         assert (gpu.calls - before)["cuMemAlloc"] == (number == 0)
-    assert (gpu.calls["cuGraphInstantiate"], gpu.calls["cuModuleLoadData"]) == (1, 2)
+    assert (gpu.calls["cuGraphCreate"], gpu.calls["cuModuleLoadData"]) == (1, 2)
     with pytest.raises(ValueError, match=r"must end with its lengths, \(2999,\), not \(3000,\)"):
         executable.run([source], [result], [3000])
     with pytest.raises(ValueError, match="the program has lengths"):

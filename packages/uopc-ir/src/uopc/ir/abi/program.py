@@ -220,7 +220,7 @@ class _Bound(Program):
     """What `at` gives. A device that knows its origin needs no kernels, so they wait to be read."""
 
     @functools.cached_property
-    def kernels(self) -> tuple[Kernel, ...]:  # type: ignore[override]
+    def kernels(self) -> tuple[Kernel, ...]:
         assert self.origin is not None
         lengths = dict(zip(self.origin._names, self.length_values))
 

@@ -109,7 +109,7 @@ class CPUExecutable:
         if self._has_lengths:
             require_lengths(self._program, scalars)
             nbytes = POOL.workspace_size(nbytes)
-        block = POOL.take(nbytes)
+        block = POOL.idle(nbytes) or POOL.take(nbytes)  # The usual case is one call.
         try:
             if sanitizer.poison:
                 _guard(self._workspace, block)

@@ -63,25 +63,25 @@ class Pool:
 
         The cycle collector does not track a pointer, so it lasts while any finalizer can use it.
         """
-        size = nbytes if nbytes < SHARED_BYTES else self._block_size(nbytes)
-        block = self.take(size)
+        if block := self.idle(nbytes):
+            size, record = nbytes, block[0]
+        else:
+            block = self.take(size := self._block_size(nbytes))
+            record = RECORD.pack(RECORD.unpack(block[0])[0], nbytes)
         pointer = block[1] + 0
         # Python drops a Ctrl-C that lands in a callback, so the frequent one runs no Python code.
         callback = self._ended.append if nbytes < HUGE_PAGE else self._take_back
         self._lent[weakref.ref(pointer, callback)] = size, block
-        if size == nbytes:
-            return block[0], pointer
-        return RECORD.pack(RECORD.unpack(block[0])[0], nbytes), pointer
+        return record, pointer
 
     def _block_size(self, nbytes: int) -> int:
         """The size itself, unless a block of about that size lies idle: then the top of its class.
 
         So weights get exact blocks, and results that follow a length share a few.
         """
-        self._collect()
-        if self.spare.get(nbytes):
+        if nbytes < SHARED_BYTES:
             return nbytes
-        step = 2 ** (nbytes.bit_length() - 1) // CLASSES_PER_DOUBLING
+        step = (1 << nbytes.bit_length() - 1) // CLASSES_PER_DOUBLING
         top = -(-nbytes // step) * step
         if self.spare.get(top) or self.spare.get(self._latest.get(top, top)):
             return top
@@ -94,34 +94,30 @@ class Pool:
         if self.spare.get(last):
             if nbytes <= last:
                 return last
-            with contextlib.suppress(KeyError, IndexError):  # Another thread was quicker.
-                self.spare[last].pop()
-                self.spare_bytes -= last + BLOCK_OVERHEAD
+            self.idle(last)  # It is outgrown, and goes back to the system.
         self._workspace = nbytes
         return nbytes
 
     def _take_back(self, loan: weakref.ref[Any]) -> None:
         self.give(*self._lent.pop(loan))
 
-    def _collect(self) -> None:
+    def take(self, nbytes: int) -> Block:
+        return self.idle(nbytes) or self._create(nbytes)
+
+    def idle(self, nbytes: int) -> Block | None:
+        """A spare block of just this size, if there is one."""
         while self._ended:
             try:
                 loan = self._ended.pop()
             except IndexError:  # Another thread was quicker.
                 break
             self.give(*self._lent.pop(loan))
-
-    def take(self, nbytes: int) -> Block:
-        if self._ended:
-            self._collect()
         try:
             block = self.spare[nbytes].pop()
         except (KeyError, IndexError):
-            pass
-        else:
-            self.spare_bytes -= nbytes + BLOCK_OVERHEAD
-            return block
-        return self._create(nbytes)
+            return None
+        self.spare_bytes -= nbytes + BLOCK_OVERHEAD
+        return block
 
     def give(self, nbytes: int, block: Block) -> None:
         if nbytes < self.limit:
