@@ -361,7 +361,6 @@ def test_the_command_exports_an_onnx_model(capsys):
         }""")
     onnx.save(model, "net.onnx")
     for flags, message in [
-        (["net.onnx"], "free sizes; fix them, as in --shape x=1,2"),
         (["net.onnx", "--shape", "z=1"], "no input 'z', only x"),
         (["net.onnx", "--shape", "x=1,5"], "must be f32[batch, 2]"),
         (["none.onnx"], "none.onnx: No such file"),

@@ -7,22 +7,34 @@ new values outputs. Python numbers become constants. Nothing in the calling proc
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from uopc.ir import UOp, dtypes, sink
+from uopc.ir import DType, Ops, Shape, UOp, dtypes, sink
+from uopc.ir.sizes import Dim
 from uopc.tensor.export.effects import Effects, watched
 from uopc.tensor.jit import trees
 from uopc.tensor.jit.tracing import Recording, Result, Trace
 from uopc.tensor.lazy import arrays
 from uopc.tensor.lazy.graph import buffers, build, number_kinds
 from uopc.tensor.lazy.handle import TRACE, Handle
-from uopc.tensor.lazy.values import Kind, Value
+from uopc.tensor.lazy.lengths import Formula
+from uopc.tensor.lazy.values import Kind, Value, kind_of
 from uopc.tensor.plans.realize import realize
 from uopc.tensor.random.counter import COUNTER
 from uopc.tensor.weights.file_format import elements
+
+_FLOAT_OPERATIONS: Final[dict[object, Callable[[UOp, UOp], UOp]]] = {
+    operator.add: operator.add,
+    operator.sub: operator.sub,
+    operator.mul: operator.mul,
+    operator.truediv: operator.truediv,
+    operator.pow: lambda base, exponent: base.apply(Ops.POW, exponent),
+}
 
 
 class Captured(NamedTuple):
@@ -30,6 +42,7 @@ class Captured(NamedTuple):
 
     Its sources are the `results`, and then the new elements of the slots in `writes`.
     Each weight has a tensor among `holders`, or None if it is a constant or the random state.
+    If shapes hold `lengths`, no condition may be negative, and they were traced as in `example`.
     """
 
     graph: UOp
@@ -38,6 +51,9 @@ class Captured(NamedTuple):
     holders: list[Handle | None]
     results: list[Kind]
     writes: list[int]
+    lengths: Sequence[Dim] = ()
+    conditions: Sequence[Dim] = ()
+    example: Mapping[str, int] = MappingProxyType({})
 
     @property
     def changes_state(self) -> bool:
@@ -78,13 +94,39 @@ def _are_alike(first: Captured, second: Captured) -> bool:
     )
 
 
+def traced(
+    function: Callable[..., Any], examples: Sequence[Any], shapes: Sequence[Shape]
+) -> Captured:
+    """One trace, unwatched, in which the tensors among the examples have these shapes."""
+    pending = iter(shapes)
+
+    def placeholder(tensor: Handle) -> Handle:
+        old = tensor._value
+        return type(tensor)._of(
+            Value(kind_of(old.kind.dtype, next(pending), old.kind.device), old.role)
+        )
+
+    given = trees.replace(tuple(examples), Handle, placeholder)
+    trace = Trace(tensors := trees.leaves(given, Handle))
+    returned = _numbered(trace, trace.run(function, *given))
+    return _closed(trace, tensors, returned)
+
+
 def _trace(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Captured, Effects]:
     # A tensor that is given twice, or that the function also finds, is an input of its own.
     given = trees.replace(tuple(examples), Handle, copy.copy)
-    tensors = trees.leaves(given, Handle)
-    trace = Trace(tensors)
+    trace = Trace(tensors := trees.leaves(given, Handle))
     returned, effects = trace.run(watched, trace, function, given)
-    returned = trees.replace(returned, Handle, lambda x: Result(trace.root(x)))
+    returned = _numbered(trace, returned)
+    return _closed(trace, tensors, returned), effects
+
+
+def _numbered(trace: Trace, returned: Any) -> Any:
+    """What a function returned, without the tensors, which would seem to be kept."""
+    return trees.replace(returned, Handle, lambda x: Result(trace.root(x)))
+
+
+def _closed(trace: Trace, tensors: list[Handle], returned: Any) -> Captured:
     gradients = {id(cell.shadow._grad) for cell in trace.cells.values()}
     if not gradients.issuperset(map(id, trace.survivors())):
         raise ValueError(
@@ -105,7 +147,7 @@ def _trace(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Captu
     counter = UOp.buffer(len(graph.inputs), dtypes.u64, 1).reshape(())
     entries = tuple(graph.entries)
     pairs = zip(graph.numbers, number_kinds(entries), strict=True)
-    numbers = [UOp.const(number, kind.dtype) for number, kind in pairs]
+    numbers = [_constant(number, kind.dtype) for number, kind in pairs]
     for slot, offset in recording.draws:
         numbers[slot] = counter + offset
     nodes = build(entries, buffers(entries), numbers)
@@ -125,7 +167,15 @@ def _trace(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Captu
         [*state, *[None] * (len(weights) - len(state))],
         [graph.order[graph.roots[root]].kind for root in results],
         slots,
-    ), effects
+    )
+
+
+def _constant(number: Any, dtype: DType) -> UOp:
+    """A Python number. One that was computed from lengths is computed again by each call."""
+    if type(number) is not Formula:
+        return UOp.const(number, dtype)
+    sides = [_constant(side, dtypes.f64) for side in (number.left, number.right)]
+    return _FLOAT_OPERATIONS[number.function](*sides).cast(dtype)
 
 
 def _carry_gradients(recording: Recording, handles: list[Handle], arguments: int) -> dict[int, int]:

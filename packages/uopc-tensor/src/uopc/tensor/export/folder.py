@@ -15,7 +15,9 @@ from uopc.lower import Options, lower
 from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
 from uopc.tensor.devices.targets import target_named
-from uopc.tensor.export.capture import capture
+from uopc.tensor.export.capture import Captured, capture
+from uopc.tensor.export.general import generalised
+from uopc.tensor.export.lengths import MAX_CAPACITY, FreeShapes, by_size, free_shapes
 from uopc.tensor.export.names import find_names
 from uopc.tensor.export.sources import MARK, sources
 from uopc.tensor.export.weights import is_exported, weights_file
@@ -35,6 +37,8 @@ def export(
     *,
     target: str = "host",
     tensors: Mapping[str, Tensor] | None = None,
+    more_examples: Sequence[Sequence[Any] | Tensor] = (),
+    capacity: int | None = None,
 ) -> None:
     """Write `fn` as C: NAME.c, NAME.h, NAME.safetensors with its weights, and an example main.c.
 
@@ -42,18 +46,41 @@ def export(
     assigns to is state, which the C code keeps from call to call. `target` is "host", "sse2" (any
     x86-64), "avx2", "avx512", "neon" or "generic". Weights have the names that they have in the
     model which `fn` runs. `tensors`, such as `nn.named_tensors(model)`, says which model that is.
+
+    `more_examples` are other arguments, of other sizes. Each axis on which they differ becomes a
+    length, which the C caller chooses at each call, up to `capacity`. That is by default 8 times
+    the largest example's, rounded up to a power of two, and at least 512.
     """
     if not callable(fn):
         raise TypeError(f"export: expected a function, got a {type(fn).__name__}")
-    examples = [example_args] if isinstance(example_args, Tensor) else example_args
-    if not isinstance(examples, tuple | list):
-        raise TypeError(
-            f"export: expected a tuple of example arguments, got a {type(examples).__name__}"
-        )
+    if not isinstance(more_examples, tuple | list):
+        given = type(more_examples).__name__
+        raise TypeError(f"export: more_examples must be a list of examples, got a {given}")
+    if capacity is not None and not (type(capacity) is int and 0 < capacity <= MAX_CAPACITY):
+        raise ValueError(f"export: capacity must be from 1 to {MAX_CAPACITY}, got {capacity!r}")
+    if capacity is not None and not more_examples:
+        raise ValueError("export: a capacity is for lengths; show which they are by more_examples")
+    examples = by_size([_arguments(example) for example in (example_args, *more_examples)])
+    free = free_shapes(examples, capacity) if more_examples else None
+    write_export(
+        fn, examples[-1], free, Path(folder), name, target, {} if tensors is None else tensors
+    )
+
+
+def write_export(
+    fn: Callable[..., Any],
+    examples: Sequence[Any],
+    free: FreeShapes | None,
+    folder: Path,
+    name: str,
+    target: str,
+    tensors: Mapping[str, Tensor],
+) -> Captured:
+    """`export`, given the shapes that the examples may stand for."""
     if not isinstance(name, str) or not re.fullmatch("(?!(?i:main)$)[A-Za-z][A-Za-z0-9_]*", name):
         raise ValueError(f"export: the name must be a C identifier other than main, got {name!r}")
-    model = _checked_names({} if tensors is None else tensors)
-    machine, folder = target_named(target), Path(folder)
+    model = _checked_names(tensors)
+    machine = target_named(target)
     if folder.is_file():
         raise NotADirectoryError(f"export: {folder} is a file; name a folder to write into")
     for path in (folder / f"{name}.{suffix}" for suffix in ("c", "h", "safetensors")):
@@ -61,6 +88,8 @@ def export(
             raise FileExistsError(f"export: {path} exists, and is not from an export; move it")
 
     captured, chosen = capture(fn, examples), current()
+    if free is not None:
+        captured = generalised(fn, examples, captured, free)
     nodes = captured.graph.toposort(enter_calls=False)
     if hooks.ranks.are_summed(nodes):
         raise ValueError("export: the function averages over the ranks; export it without mpiexec")
@@ -79,6 +108,16 @@ def export(
     if not example.exists() or _sealed(old := example.read_bytes()) == old:  # It is unedited.
         files[_EXAMPLE] = [_sealed(texts[_EXAMPLE].encode())]
     _write(folder, files)
+    return captured
+
+
+def _arguments(example: Sequence[Any] | Tensor) -> Sequence[Any]:
+    arguments = [example] if isinstance(example, Tensor) else example
+    if not isinstance(arguments, tuple | list):
+        raise TypeError(
+            f"export: expected a tuple of example arguments, got a {type(arguments).__name__}"
+        )
+    return arguments
 
 
 def _checked_names(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -6,34 +6,37 @@ that fails a check has touched none of them.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from uopc.ir.abi import ALIGNMENT, Argument, Program, Region
+from uopc.ir.sizes import Size
 from uopc.tensor.export.capture import Captured
+
+_LENGTH_BYTES: Final = 8
 
 
 class Address(NamedTuple):
     """An offset from a base, which is named as in C."""
 
     base: str
-    offset: int = 0
+    offset: Size = 0
 
 
 class Copy(NamedTuple):
     to: Address
     source: Address
-    nbytes: int
+    nbytes: Size
 
 
-def padded(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+def padded(nbytes: Size) -> Size:
+    return (nbytes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
 class MemoryLayout:
     """`inputs` has the address of each slot. The workspace starts with the arena."""
 
     def __init__(self, captured: Captured, program: Program) -> None:
-        self.sizes = {"WEIGHTS": 0, "WORKSPACE": padded(program.arena_bytes)}
+        self.sizes: dict[str, Size] = {"WEIGHTS": 0, "WORKSPACE": padded(program.arena_bytes)}
         arguments = [kind.nbytes for kind in captured.arguments]
         self.inputs = [self._reserve("WORKSPACE", nbytes) for nbytes in arguments]
         self.inputs += [self._reserve("WEIGHTS", x.kind.nbytes) for x in captured.weights]
@@ -44,6 +47,11 @@ class MemoryLayout:
             for x in program.outputs
         ]
         arrays = [Address(f"ARRAY + {at}") for at in range(len(arguments) + len(captured.results))]
+        # The program's only scalars are its lengths. Those of the call lie after its arrays.
+        names, cells = list(map(repr, captured.lengths)), f"ARRAY + {len(arrays)}"
+        self._lengths = [
+            Address(cells, _LENGTH_BYTES * names.index(repr(x))) for x in program.lengths
+        ]
         self.before = list(map(Copy, self.inputs, arrays, arguments))
 
         slots = arrays[: len(arguments)] + self.inputs[len(arguments) :]
@@ -61,13 +69,15 @@ class MemoryLayout:
             (second if target.base == "WEIGHTS" else first).append(Copy(target, source, nbytes))
         self.after = first + second
 
-    def _reserve(self, base: str, nbytes: int) -> Address:
+    def _reserve(self, base: str, nbytes: Size) -> Address:
         address = Address(base, self.sizes[base])
-        self.sizes[base] += padded(max(nbytes, 1))
+        self.sizes[base] += padded(1 if nbytes == 0 else nbytes)
         return address
 
     def address(self, argument: Argument) -> Address:
         if argument.region is Region.ARENA:
             return Address("WORKSPACE", argument.offset)
+        if argument.region is Region.SCALAR:
+            return self._lengths[argument.index]
         start = (self.inputs if argument.region is Region.INPUT else self._outputs)[argument.index]
         return Address(start.base, start.offset + argument.offset)

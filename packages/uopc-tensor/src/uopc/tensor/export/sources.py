@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from string import Template
-from typing import Final, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Final
 
-from uopc.ir import DType, dtypes
 from uopc.ir.abi import ALIGNMENT, Program
-from uopc.ir.abi.runtime import ieee_source
+from uopc.ir.abi.runtime import SizeList, ieee_source
+from uopc.ir.sizes import Size, capacity
 from uopc.tensor.export.capture import Captured
 from uopc.tensor.export.layout import Address, Copy, MemoryLayout, padded
+from uopc.tensor.export.measuring import example_with_lengths, length_fields
 from uopc.tensor.export.names import OPTIMIZER
+from uopc.tensor.export.spelling import Array, arrays_of, filled, table
 from uopc.tensor.export.weights import OTHER, RANDOM_STATE, Need, WeightsFile
-from uopc.tensor.lazy.values import Kind
 from uopc.tensor.plans.programs import source_of
 from uopc.tensor.weights import file_format
 
@@ -53,36 +52,16 @@ _DISABLE: Final = """\
 #endif"""
 
 
-class _Array(NamedTuple):
-    """A parameter of the function that runs the model."""
-
-    name: str
-    kind: Kind
-    written: bool
-
-    @property
-    def element(self) -> str:
-        return _element(self.kind.dtype)
-
-
-def _element(dtype: DType) -> str:
-    """C has no portable 16-bit floats, so they travel as their bits."""
-    named = {dtypes.bool: "bool", dtypes.f32: "float", dtypes.f64: "double"}
-    return named.get(dtype) or f"{'u' * (dtype.name[0] != 'i')}int{8 * dtype.itemsize}_t"
-
-
 def sources(
     name: str, captured: Captured, program: Program, weights: WeightsFile
 ) -> dict[str, str]:
     """The text of the header, of the source and of the example, by file name."""
-    inputs = [
-        _Array(f"input{slot}", kind, slot in captured.writes)
-        for slot, kind in enumerate(captured.arguments)
-    ]
-    outputs = [_Array(f"output{at}", kind, True) for at, kind in enumerate(captured.results)]
+    inputs, outputs = arrays_of(captured)
     arrays, isa = inputs + outputs, program.target.isa
     declared = [f"{'const ' * (not x.written)}{x.element} *{x.name}" for x in arrays]
+    declared = [f"{name}_lengths lengths", *declared] if captured.lengths else declared
     extensions = _EXTENSIONS.get(isa, ())
+    saving = f'    check({name}_save(instance, "{name}.after.safetensors"));\n'
     fields = {
         "mark": MARK,
         "name": name,
@@ -94,11 +73,7 @@ def sources(
         "enable": _ENABLE.format(",".join([*extensions, "f16c"])) if extensions else "",
         "disable": _DISABLE if extensions else "",
         "able": "\n    && ".join(f'__builtin_cpu_supports("{x}")' for x in extensions) or "true",
-        "sizes": "\n".join(
-            f"#define {_size(name, x)} {x.kind.size} /* {x.kind} */" for x in arrays
-        ),
         "parameters": ",".join(f"\n    {x}" for x in [f"{name}_instance *instance", *declared]),
-        "missing": " || ".join(["!instance", *[f"!{x.name}" for x in arrays if x.kind.size]]),
         "bases": ", ".join(
             ["instance->weights", "instance->workspace", *[f"(char *){x.name}" for x in arrays]]
         ),
@@ -109,24 +84,28 @@ def sources(
         ),
         "kernels": _kernels(program),
         "ieee": ieee_source(),
-        "tables": _tables(name, captured, program, weights),
+        "saving": saving if captured.changes_state else "",
     }
+    layout = MemoryLayout(captured, program)
+    if captured.lengths:
+        # The tables hold positions in a list of sizes, which each call works out.
+        sizes, ending = SizeList(captured.lengths), "_with_lengths"
+        fields["tables"] = _tables(name, captured, program, weights, layout, sizes.position)
+        fields |= length_fields(fields, captured, program, sizes, layout.sizes["WORKSPACE"])
+        fields |= example_with_lengths(captured)
+    else:
+        ending = ""
+        fields["tables"] = _tables(name, captured, program, weights, layout, int)
+        fields |= _fixed_fields(name, inputs, outputs)
+    parts = ("kernels", "threads", "reading", "writing", "opening", f"running{ending}", "closing")
     return {
-        f"{name}.h": _filled(fields, "header.h"),
-        f"{name}.c": _filled(
-            fields, "kernels.c", "threads.c", "reading.c", "writing.c", "instance.c"
-        ),
-        "main.c": _filled(fields | _example(name, captured, inputs, outputs), "main.c"),
+        f"{name}.h": filled(fields, "header.h"),
+        f"{name}.c": filled(fields, *[f"{part}.c" for part in parts]),
+        "main.c": filled(fields, f"main{ending}.c"),
     }
 
 
-def _filled(fields: Mapping[str, str], *templates: str) -> str:
-    folder = Path(__file__).with_name("templates")
-    text = "".join((folder / template).read_text(encoding="utf-8") for template in templates)
-    return Template(text).substitute(fields)
-
-
-def _size(name: str, array: _Array) -> str:
+def _size(name: str, array: Array) -> str:
     return f"{name}_{array.name}_size".upper()
 
 
@@ -136,33 +115,41 @@ def _kernels(program: Program) -> str:
     return "\n".join([*[f"static Kernel {x};" for x in symbols], "", source_of(program.kernels)])
 
 
-def _table(kind: str, name: str, rows: Sequence[Iterable[object]]) -> str:
-    listed = rows or [[0]]  # No array is empty in C.
-    lines = [f"    {{{', '.join(map(str, row))}}},\n" for row in listed]
-    counted = f"enum {{ {name.upper()} = {len(rows)} }};\n"
-    return f"{counted}static const {kind} {name}[] = {{\n{''.join(lines)}}};\n"
+def _tables(
+    name: str,
+    captured: Captured,
+    program: Program,
+    weights: WeightsFile,
+    layout: MemoryLayout,
+    number: Callable[[Size], int],
+) -> str:
+    """`number` gives what stands for a size in the tables."""
+    kernels = program.kernels
 
-
-def _tables(name: str, captured: Captured, program: Program, weights: WeightsFile) -> str:
-    layout, kernels = MemoryLayout(captured, program), program.kernels
+    def address(place: Address) -> tuple[str, int]:
+        return place.base, number(place.offset)
 
     def copies(listed: list[Copy]) -> list[tuple[object, ...]]:
-        return [(*copy.to, *copy.source, copy.nbytes) for copy in listed if copy.nbytes]
+        return [
+            (*address(x.to), *address(x.source), number(x.nbytes)) for x in listed if x.nbytes != 0
+        ]
 
     launches: list[tuple[object, ...]] = []
     addresses: list[tuple[str, int]] = []
     for kernel in kernels:
         error = f"{name}_{kernel.check.kind}_error".upper() if kernel.check else 0
         arguments = len(addresses), len(kernel.arguments)
-        launches.append((kernel.symbol, kernel.chunks, *arguments, error))
-        addresses += map(layout.address, kernel.arguments)
+        launches.append((kernel.symbol, number(kernel.chunks), *arguments, error))
+        addresses += [address(layout.address(x)) for x in kernel.arguments]
     counts = {
         "CHANGES_STATE": int(captured.changes_state),
-        "MAX_THREADS": min(max([1, *[kernel.chunks for kernel in kernels]]), _MAX_THREADS),
+        "MAX_THREADS": min(max([1, *[capacity(x.chunks) for x in kernels]]), _MAX_THREADS),
         "MAX_ARGUMENTS": max([1, *[len(kernel.arguments) for kernel in kernels]]),
         "MAX_AXES": file_format.MAX_AXES,
     }
     sizes = {f"{base.lower()}_bytes": nbytes for base, nbytes in layout.sizes.items()}
+    if captured.lengths:
+        sizes["workspace_bytes"] = 0  # An instance opens without any, and its calls take it.
     sizes["scratch_bytes"] = padded(max([0, *[x.scratch_bytes for x in kernels]])) + _SCRATCH_GAP
     sizes["max_header_bytes"] = file_format.MAX_HEADER_BYTES
     return "\n".join(
@@ -170,10 +157,10 @@ def _tables(name: str, captured: Captured, program: Program, weights: WeightsFil
             *[f"enum {{ {label} = {count} }};" for label, count in counts.items()],
             *[f"static const size_t {label} = {nbytes};" for label, nbytes in sizes.items()],
             *_weights_tables(weights, layout.inputs[len(captured.arguments) :]),
-            _table("Copy", "copies_before", copies(layout.before)),
-            _table("Launch", "launches", launches),
-            _table("Address", "addresses", addresses),
-            _table("Copy", "copies_after", copies(layout.after)).rstrip(),
+            table("Copy", "copies_before", copies(layout.before)),
+            table("Launch", "launches", launches),
+            table("Address", "addresses", addresses),
+            table("Copy", "copies_after", copies(layout.after)).rstrip(),
         ]
     )
 
@@ -203,8 +190,8 @@ def _weights_tables(weights: WeightsFile, addresses: Sequence[Address]) -> list[
         f"enum {{ OPTIMIZERS = {len(weights.parts)} }};",
         *[f"static const char {label}[] = {_literal(text)};" for label, text in texts.items()],
         "",
-        _table("Stored", "stored", stored),
-        _table("Name", "names", [(_literal(name), at) for name, at in names]),
+        table("Stored", "stored", stored),
+        table("Name", "names", [(_literal(name), at) for name, at in names]),
     ]
 
 
@@ -214,21 +201,14 @@ def _literal(data: bytes) -> str:
     return "\n    ".join(f'"{"".join([_SPELLINGS[byte] for byte in line])}"' for line in lines)
 
 
-def _example(
-    name: str, captured: Captured, inputs: list[_Array], outputs: list[_Array]
-) -> dict[str, str]:
-    arrays, printing = inputs + outputs, []
-    for array in outputs:
-        formats = {"float": '"%.9g ", ', "double": '"%.17g ", '}
-        unsigned = array.kind.dtype is dtypes.u64
-        whole = '"%llu ", (unsigned long long)' if unsigned else '"%lld ", (long long)'
-        printing += [
-            f"        for (long long at = 0; at < {_size(name, array)}; at++)",
-            f"            printf({formats.get(array.element, whole)}{array.name}[at]);",
-            '        printf("\\n");',
-        ]
-    saving = f'    check({name}_save(instance, "{name}.after.safetensors"));\n'
-    return {
+def _fixed_fields(name: str, inputs: list[Array], outputs: list[Array]) -> dict[str, str]:
+    """The fields of an export without lengths, and of its example."""
+    arrays = inputs + outputs
+    sizes = [f"#define {_size(name, x)} {x.kind.size} /* {x.kind} */" for x in arrays]
+    heading = "/* The number of elements in each array. The last axis is contiguous. */\n"
+    return dict.fromkeys(("more_codes", "more_fields", "more_closing", "more_messages"), "") | {
+        "sizes": heading + "\n".join(sizes),
+        "missing": " || ".join(["!instance", *[f"!{x.name}" for x in arrays if x.kind.size]]),
         "inputs": str(len(inputs)),
         "usage": f"[{' '.join(f'{array.name}.bin' for array in inputs)}]" if inputs else "",
         "arrays": "\n".join(
@@ -236,6 +216,5 @@ def _example(
         ),
         "listed": "".join(f"    {{{x.name}, {x.kind.nbytes}, NULL}},\n" for x in inputs),
         "arguments": ", ".join(["instance", *[array.name for array in arrays]]),
-        "printing": "\n".join(printing),
-        "saving": saving if captured.changes_state else "",
+        "printing": "\n".join(line for x in outputs for line in x.printed(_size(name, x), " " * 8)),
     }

@@ -77,7 +77,7 @@ def weights_file(captured: Captured, names: Names) -> WeightsFile:
     # Without a model, those constants are the weights.
     needs, room = dict.fromkeys(values, Need.REQUIRED), _PRESET_BYTES
     for name in sorted(spare if names.model else [], key=lambda name: values[name].kind.nbytes):
-        if (room := room - values[name].kind.nbytes) >= 0:
+        if (room := room - int(values[name].kind.nbytes)) >= 0:
             needs[name] = Need.OPTIONAL
     if captured.changes_state:  # Then what C saves must be enough for Python to go on from.
         unread = {name: x for name, x in trained.items() if name not in values}

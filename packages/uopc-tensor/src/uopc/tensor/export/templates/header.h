@@ -25,10 +25,9 @@ enum {
     ${NAME}_INDEX_ERROR = 7,
     ${NAME}_DIVISION_ERROR = 8,
     ${NAME}_VALUE_ERROR = 9,
-    ${NAME}_UNSAFE_MATH = 10
+    ${NAME}_UNSAFE_MATH = 10$more_codes
 };
 
-/* The number of elements in each array. The last axis is contiguous. */
 $sizes
 
 /* The weights and any other state, working memory, and threads. */

@@ -1,0 +1,72 @@
+"""Capturing a function for every size: a second trace, on placeholders whose shapes hold lengths.
+
+The first trace, on real sizes, has shown that each call does the same, and has filled any caches.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from uopc.ir.analysis import lengths_of, size_conditions
+from uopc.ir.sizes import Dim
+from uopc.tensor.export.capture import Captured, traced
+from uopc.tensor.export.lengths import FreeShapes
+from uopc.tensor.lazy.operations import symbolic
+from uopc.tensor.plans.fitting import pinned
+
+
+def generalised(
+    function: Callable[..., Any], examples: Sequence[Any], fixed: Captured, free: FreeShapes
+) -> Captured:
+    """The capture for arguments of the `free` shapes. `fixed` is that of the `examples`."""
+    values = free.examples[-1]
+    shapes = ", ".join(f"{x.dtype}{list(y)}" for x, y in zip(fixed.arguments, free.shapes))
+    problem = f"export: for inputs {shapes}, the function"
+    try:
+        with symbolic(values) as assumed:
+            captured = traced(function, examples, free.shapes)
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        raise ValueError(f"{problem} fails: {error}") from error
+
+    kinds = [*captured.arguments, *captured.results]
+    sizes = [x for kind in kinds for x in kind.shape if isinstance(x, Dim) and x.low < 0]
+    conditions = list(dict.fromkeys([*assumed, *size_conditions(captured.graph), *sizes]))
+    if held := pinned({x: values[repr(x)] for x in free.lengths}, conditions):
+        raise ValueError(
+            f"{problem} holds only when {held[0]} is {values[repr(held[0])]}, as when Python loops "
+            "over an axis or gives its size to NumPy; use tensor operations, or fix that axis"
+        )
+    for example in free.examples:
+        if (broken := _broken(conditions, example)) is not None:
+            raise ValueError(
+                f"{problem} needs {as_requirement(broken)}, which an example with {example} "
+                "breaks; it may branch on a size, and then each case needs an export of its own"
+            )
+    if [kind.at(values) for kind in captured.results] != fixed.results:
+        raise ValueError(f"{problem} returns other shapes than it does for the example")
+    captured = captured._replace(lengths=free.lengths, conditions=conditions, example=values)
+    return _with_possible_hints(captured)
+
+
+def _with_possible_hints(captured: Captured) -> Captured:
+    """Kernels cannot be tuned for sizes that the function could never have."""
+    if _broken(captured.conditions, {repr(x): x.hint for x in captured.lengths}) is None:
+        return captured
+    tuned = {
+        repr(x): Dim(repr(x), x.capacity, hint=captured.example[repr(x)])
+        for x in lengths_of(captured.graph)
+    }
+    return captured._replace(graph=captured.graph.resized(tuned))
+
+
+def _broken(conditions: Iterable[Dim], lengths: Mapping[str, int]) -> Dim | None:
+    return next((condition for condition in conditions if condition.at(lengths) < 0), None)
+
+
+def as_requirement(condition: Dim) -> str:
+    """That a size is not negative, as people write it."""
+    constant = operator.index(condition.at({repr(x): 0 for x in condition.lengths}))
+    rest = condition - constant
+    return f"{-rest} <= {constant}" if repr(rest).startswith("-") else f"{rest} >= {-constant}"
