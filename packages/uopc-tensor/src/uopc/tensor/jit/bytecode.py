@@ -24,7 +24,9 @@ from uopc.tensor.jit.reach import MAX_ARRAY_BYTES, UNKNOWN, Reach
 from uopc.tensor.jit.trust import UnprovenError
 from uopc.tensor.lazy.handle import Upload
 from uopc.tensor.lazy.operations import build_operation
+from uopc.tensor.lazy.values import interned
 from uopc.tensor.plans.counts import counted
+from uopc.tensor.plans.realize import realize
 from uopc.tensor.tensor import Tensor
 
 # Each takes some microseconds to watch. A model of a thousand layers runs a tenth as many.
@@ -50,7 +52,7 @@ _NAMING: Final = frozenset([*dis.hasname, *dis.hasfree]) - {
 _STORING: Final = frozenset({"STORE_FAST", "STORE_FAST_STORE_FAST", "STORE_DEREF"})
 _BY_NAME: Final = (getattr, hasattr, setattr, delattr)
 # An operation or a plan is made once and then looked up, with `jit` or without.
-_UNWATCHED: Final = frozenset({id(build_operation.__code__), id(counted.__code__)})
+_UNWATCHED: Final = frozenset([id(x.__code__) for x in (build_operation, interned, counted, realize)])
 
 
 @functools.lru_cache(maxsize=1024)

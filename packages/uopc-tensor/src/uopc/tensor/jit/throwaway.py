@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from uopc.ir import Shape
 from uopc.ir.analysis import lengths_of
 from uopc.ir.sizes import Dim, Size, capacity, hint, lengths_in
+from uopc.tensor.jit.courses import Diverged
 from uopc.tensor.jit.originals import Originals
 from uopc.tensor.jit.tracing import Selection, Trace
 from uopc.tensor.lazy.graph import Graph
@@ -43,6 +44,12 @@ class SymbolicTrace(Trace):
 
     def is_fixed(self, graph: Graph) -> bool:
         return super().is_fixed(graph) and not any(map(_has_lengths, graph.order))
+
+    def look_at(self, handle: Handle) -> None:
+        try:
+            super().look_at(handle)
+        except RuntimeError:
+            raise Diverged("it reads the elements of a tensor that depends on a length") from None
 
     def count(self, positions: Value, count: Value) -> tuple[Value, Size]:
         self._originals.add(count)
