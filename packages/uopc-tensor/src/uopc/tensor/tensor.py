@@ -109,7 +109,7 @@ class Tensor(Interop, Operations):
 
     def item(self) -> Any:
         """The one element, as a Python number."""
-        if self._value.kind.size != 1:
+        if self.numel() != 1:
             raise ValueError(f"item: needs a tensor of one element, got the shape {self.shape}")
         return self.numpy().item()
 

@@ -23,6 +23,7 @@ from uopc.tensor.jit.replay import Replay
 from uopc.tensor.jit.staleness import difference, disagreement
 from uopc.tensor.jit.tracing import Recording
 from uopc.tensor.lazy.handle import TRACE
+from uopc.tensor.lazy.pending import PENDING, settle_all
 from uopc.tensor.plans.policy import Streak
 
 _Arguments = ParamSpec("_Arguments")
@@ -124,6 +125,8 @@ class _Jitted:
                 if self._check or chosen.check_jit:
                     self._require_fresh(variant.replay.recording, found, (function, args, kwargs))
                 return variant.replay.run(found)
+        if PENDING and settle_all():  # Checks read kinds, which must hold real sizes.
+            return self(*args, **kwargs)
         self._settled, self._streak.count = None, 0
         for general in self._general:
             changed: list[Any] = []

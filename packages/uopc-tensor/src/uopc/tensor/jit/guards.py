@@ -18,6 +18,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
+from uopc.ir.sizes import Dim
 from uopc.tensor.jit import trust
 from uopc.tensor.jit.trust import MISSING, UnprovenError, is_plain
 from uopc.tensor.lazy.handle import Handle
@@ -79,6 +80,8 @@ Layout: TypeAlias = Kind | ArrayLayout
 
 def is_resized(old: Layout, new: Layout) -> bool:
     """Whether two layouts differ in nothing but their sizes."""
+    if Dim in map(type, new.shape):  # The count of a mask could not be found.
+        return False
     return (old.dtype, old.device, len(old.shape)) == (new.dtype, new.device, len(new.shape))
 
 

@@ -32,7 +32,7 @@ class SymbolicTrace(Trace):
         self._known: dict[Value, Selection] = {}
 
     def kind(self, handle: Handle) -> Kind:
-        return self._resized(handle._value.kind, handle)
+        return self._resized(super().kind(handle), handle)
 
     def uploaded(self, upload: Upload) -> Value:
         value = Value(self._resized(upload.value.kind, upload.array), CONSTANT, upload.value.data)

@@ -18,6 +18,7 @@ from uopc.ir.sizes import Dim, Size
 from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.handle import TRACE, AnyHandle, Handle, Upload
 from uopc.tensor.lazy.history import watch
+from uopc.tensor.lazy.pending import PENDING, settle
 from uopc.tensor.lazy.values import CONSTANT, DERIVED, KEY, LOCK, Kind, Value
 from uopc.tensor.plans.counts import counted
 from uopc.tensor.random.counter import STATES
@@ -161,6 +162,8 @@ class Trace:
         return cast(AnyHandle, cell.shadow)
 
     def kind(self, handle: Handle) -> Kind:
+        if PENDING:
+            settle(handle._value)
         return handle._value.kind
 
     def load_gradient(self, handle: Handle, *, needed: bool) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Final, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 from uopc.ir import DType
 from uopc.ir.sizes import Size
 from uopc.tensor.lazy.history import expire
+from uopc.tensor.lazy.pending import PENDING, settle
 from uopc.tensor.lazy.values import ASSIGN, CONSTANT, LEAF, LOCK, Kind, Value
 
 AnyHandle = TypeVar("AnyHandle", bound="Handle")
@@ -89,12 +90,16 @@ class Handle:
 
 def local(handle: AnyHandle) -> AnyHandle:
     """The tensor to read or write in place of `handle`: itself, except in a trace."""
+    if PENDING:
+        settle(handle._value)
     trace = TRACE.get()
     return handle if trace is None else trace.local(handle)
 
 
 def current_kind(handle: Handle) -> Kind:
     """The kind to take sizes from. A trace may put lengths in that of a tensor from outside."""
+    if PENDING:
+        settle(handle._value)
     trace = TRACE.get()
     return handle._value.kind if trace is None else trace.kind(handle)
 

@@ -30,6 +30,7 @@ from uopc.tensor.lazy import arrays
 from uopc.tensor.lazy.handle import TRACE, Handle, Tracer, assign, local, mark_view, viewed
 from uopc.tensor.lazy.lengths import Length, raw, wrapped
 from uopc.tensor.lazy.operations import Function, apply
+from uopc.tensor.lazy.pending import PENDING, settle
 from uopc.tensor.lazy.values import DERIVED, LEAF, Value, number_value
 from uopc.tensor.ops.promotion import number_dtype, promote
 from uopc.tensor.random import counter
@@ -61,6 +62,8 @@ class TensorBase(Handle):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if PENDING:
+            settle(self._value)
         if (trace := TRACE.get()) is None:
             return self._value.kind.shape  # type: ignore[return-value]
         return wrapped(trace.kind(self).shape)  # type: ignore[no-any-return]
@@ -68,6 +71,8 @@ class TensorBase(Handle):
     @property
     def _sizes(self) -> Shape:
         """The shape as the functions of UOps see it: a run-time length is a Dim."""
+        if PENDING:
+            settle(self._value)
         trace = TRACE.get()
         return (self._value.kind if trace is None else trace.kind(self)).shape
 

@@ -70,7 +70,7 @@ class Indexing(Pieces):
     def nonzero(self) -> Self:
         """The i64 indices of the nonzero elements, of shape (count, ndim), in row-major order.
 
-        The count is part of the shape, so it is computed at once, as it is for `x[mask]`.
+        The count is part of the shape, so reading the shape computes it, as for `x[mask]`.
         """
         return nonzero(self)
 

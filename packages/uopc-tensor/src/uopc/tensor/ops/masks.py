@@ -1,19 +1,22 @@
 """The places where a mask is true. How many there are is part of a shape, so it is found first.
 
+That waits until someone looks at a result, or at its shape: see `lazy.pending`.
+
 The positions are stored along with their count. So the mask is computed once, and cannot round one
 way for the count and another for the positions.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TypeVar
 
 from uopc.ir import Ops, Shape, UOp, dtypes, sink
 from uopc.ir.sizes import Size
 from uopc.tensor.lazy.handle import TRACE, local
-from uopc.tensor.lazy.operations import apply, results
-from uopc.tensor.lazy.values import Value
+from uopc.tensor.lazy.operations import Function, apply, results
+from uopc.tensor.lazy.pending import count_for
 from uopc.tensor.ops.axes import confined, narrowed, position_dtype
 from uopc.tensor.ops.base import TensorBase
 from uopc.tensor.ops.scans import scan
@@ -51,26 +54,29 @@ def _nonzero(positions: UOp, count: Size, shape: Shape) -> UOp:
     return UOp(Ops.CAT, [column.cast(dtypes.i64).reshape((count, 1)) for column in columns], 1)
 
 
-def _selected(mask: Value) -> tuple[Value, Size]:
-    positions, count = results(apply(_compact, [mask], {}, tracked=False))
-    trace = TRACE.get()
-    return (
-        (positions, counted(positions, count)) if trace is None else trace.select(positions, count)
-    )
+def _indices(mask: _Tensor, function: Function, statics: list[dict[str, int]]) -> list[_Tensor]:
+    """The function of a mask's positions, count and shape, with each of the other arguments."""
+    kind = (value := local(mask)._value).kind
+    positions, total = results(apply(_compact, [value], {}, tracked=False))
+    find, waiting = functools.partial(counted, positions, total), None
+    if (trace := TRACE.get()) is not None:
+        positions, count = trace.select(positions, total)
+    elif waiting := count_for(value, positions, find):
+        positions, count = waiting.positions, waiting.length
+    else:
+        count = find()
+    sizes, counts = {"count": count, "shape": kind.shape}, (waiting,) if waiting else ()
+    return [
+        mask._of(apply(function, [positions], {**sizes, **static}, tracked=False, counts=counts))
+        for static in statics
+    ]
 
 
 def nonzero(x: _Tensor) -> _Tensor:
     """The indices of the nonzero elements, as rows."""
-    positions, count = _selected(value := local(x)._value)
-    static = {"count": count, "shape": value.kind.shape}
-    return x._of(apply(_nonzero, [positions], static, tracked=False))
+    return _indices(x, _nonzero, [{}])[0]
 
 
 def indices_of(mask: _Tensor) -> list[_Tensor]:
     """The same, as a vector for each axis."""
-    positions, count = _selected(value := local(mask)._value)
-    static = {"count": count, "shape": value.kind.shape}
-    return [
-        mask._of(apply(_indices_along, [positions], {**static, "axis": axis}, tracked=False))
-        for axis in range(mask.ndim)
-    ]
+    return _indices(mask, _indices_along, [{"axis": axis} for axis in range(mask.ndim)])

@@ -15,6 +15,7 @@ from uopc.tensor.lazy import ownership
 from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.handle import ASSIGNED, Handle, assign, undo_assign
 from uopc.tensor.lazy.history import watch
+from uopc.tensor.lazy.pending import PENDING, settle
 from uopc.tensor.lazy.values import ASSIGN, DERIVED, LOCK, Same, Value
 from uopc.tensor.plans.cache import plan_for
 from uopc.tensor.plans.plan import commit
@@ -33,6 +34,8 @@ def realize(handles: Iterable[Handle], updates: Sequence[tuple[Handle, Value]] =
     handles += [handle for handle, _ in updates]
     if not handles:
         return
+    if PENDING:
+        settle(*[handle._value for handle in handles], *[value for _, value in updates])
     handles += _assigned()
     ASSIGNED.handles.clear()
     try:
