@@ -1,10 +1,13 @@
 """`x[mask]` and `nonzero`, whose counts are lengths: with `jit` and without."""
 
+import pickle
+
 import numpy as np
 import pytest
 from jit_checks import counted
 
 from uopc.tensor import Tensor, get_rng_state, jit
+from uopc.tensor.lazy import operations
 from uopc.tensor.plans import plan as plans
 
 COUNTS = [3, 5, 0, 1, 8, 2]
@@ -49,6 +52,63 @@ SELECTIONS = {
 @pytest.mark.parametrize("name", SELECTIONS)
 def test_one_trace_serves_every_count(name):
     assert traces_over(SELECTIONS[name], map(signs, COUNTS), check=True) == 1
+
+
+def test_without_jit_nothing_runs_until_a_shape_or_a_value_is_read(compiles):
+    x = Tensor(signs(3))
+    mask = x > 0
+    doubled, total = (x[mask] + x[mask]).relu(), x[x < 0].sum() + 1
+    assert not compiles
+    assert (doubled.shape, type(len(doubled)), doubled.numel()) == ((3,), int, 3)
+    x.assign(0.0)
+    assert (sorted(doubled.tolist()), total.item()) == ([2, 4, 6], -24)
+
+
+def test_a_new_count_builds_no_operation(monkeypatch):
+    w = Tensor([2.0] * 8, requires_grad=True)
+
+    def step(count):
+        w.grad, x = None, Tensor(signs(count))
+        (x * w)[x > 0].relu().sum().backward()
+        assert w.grad.tolist() == np.maximum(signs(count), 0).tolist()
+
+    for count in (2, 3, 4, 5):
+        step(count)
+    monkeypatch.setattr(operations, "build_operation", None)
+    step(7)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: y + Tensor([1.0, 2.0, 3.0]),
+        lambda y: y[1:],
+        lambda y: Tensor.zeros(3).assign(y),
+        lambda y: pickle.loads(pickle.dumps(y)),
+        lambda y: y.sort()[0],
+        lambda y: y.sum().item() * y,
+        jit(lambda y: y * 2),
+    ],
+)
+def test_a_waiting_selection_serves_as_any_tensor(use):
+    x = Tensor(signs(3))
+    assert use(x[x > 0]).tolist() == use(Tensor(signs(3)[signs(3) > 0])).tolist()
+
+
+def test_errors_name_real_sizes_and_spare_other_selections():
+    x = Tensor(signs(3))
+    with pytest.raises(ValueError, match=r"\(3,\)"):
+        x[x > 0] + x
+    broken, many = x[x[Tensor([9] * 8)] > 0], [x[x > 0] for _ in range(20)]
+    assert [jit(lambda y: y.sum())(y).item() for y in many[::19]] == [6, 6]
+    with pytest.raises(IndexError):
+        len(broken)
+
+
+@pytest.mark.parametrize("density", [0, 0.3, 1])
+def test_the_positions_in_a_long_mask(density):
+    mask = np.random.default_rng(0).random(1003) < density
+    assert Tensor(mask).nonzero().tolist() == np.argwhere(mask).tolist()
 
 
 def test_sizes_and_counts_change_together():
