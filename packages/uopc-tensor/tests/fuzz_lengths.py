@@ -76,6 +76,16 @@ STEPS = [
     "x = x.clone(); x[{1}:1] = 0.25",
     "x = x if x.shape[{0}] > 4 else -x",
     "x = x * 0.5 if x.shape[{0}] % 2 else x",
+    "x = x.dropout(0.25)",
+    "x = x + Tensor.randn(*x.shape, dtype=x.dtype)",
+    "x = x.sort({0}).values",
+    "x = x * x.argmax({0}, keepdim=True)",
+    "x = x.repeat(1, 2, 1)",
+    "x = x.chunk(2, {0})[0]",
+    "x = x.unflatten({0}, (-1, 2)).sum({0} + 1)",
+    "x = x.pad([(0, 0), (1, 1), (0, 0)], mode='reflect')",
+    "x = x * x.var({0}, keepdim=True)",
+    "x = Tensor.einsum('abc,adc->abd', x, x).tanh()",
     "x = x.contiguous()",
     "x = x.realize()",
     "state.assign(state * 0.5 + x.detach().sum())",
@@ -113,6 +123,7 @@ def outcomes(lines, calls, wrap):
     def tensor(*shape):
         return Tensor(numbers.uniform(-1, 1, shape), dtypes.f64, requires_grad=True)
 
+    Tensor.manual_seed(0)
     numbers, found = np.random.default_rng(0), []
     names = {"Tensor": Tensor, "kernel": tensor(1, 1, 3, 3), "state": tensor(2).detach().clone()}
     exec(FUNCTION.format("\n    ".join(lines)), names)

@@ -122,7 +122,7 @@ class Stages:
         known, seconds = list(inputs[: self._slots]), list[float]()
         for build, sums, results in self._stages:
             made = [
-                self._device.allocate(output.layout.nbytes) if at is None else outputs[at]
+                self._device.allocate(int(output.layout.nbytes)) if at is None else outputs[at]
                 for at, output in zip(results, build.outputs)
             ]
             executable = build.executable(known, scalars)

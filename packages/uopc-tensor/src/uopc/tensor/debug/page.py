@@ -116,7 +116,7 @@ def _code(kernel: Kernel, told: KernelAccount) -> _Facts:
 
 
 def _block(block: Block, inputs: Sequence[Kind], program: Program) -> _Facts:
-    shape = inputs[block.place].shape if block.region is Region.INPUT else block.shape
+    shape = inputs[int(block.place)].shape if block.region is Region.INPUT else block.shape
     is_output = block.region is Region.OUTPUT
     return {
         "type": f"{block.layout.dtype}{list(shape)}",

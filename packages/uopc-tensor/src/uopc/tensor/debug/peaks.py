@@ -26,9 +26,9 @@ def peaks(device: Device) -> tuple[float, float]:
     """f32 operations per second, and bytes read plus written per second."""
     if (key := (type(device), device.target)) not in _MEASURED:
         kernels, seconds = _probe(device, _product, _MATRIX_SIDES)
-        flops = sum(kernel.flops for kernel in kernels) / seconds
+        flops = sum(int(kernel.flops) for kernel in kernels) / seconds
         kernels, seconds = _probe(device, _stream, _STREAM_LENGTHS)
-        _MEASURED[key] = flops, sum(kernel.bytes_moved for kernel in kernels) / seconds
+        _MEASURED[key] = flops, sum(int(kernel.bytes_moved) for kernel in kernels) / seconds
     return _MEASURED[key]
 
 
@@ -48,10 +48,10 @@ def _probe(
 ) -> tuple[tuple[Kernel, ...], float]:
     for size in sizes:
         program, _ = program_for(sink(graph(size)), device, Options(), frozenset())
-        inputs = [device.allocate(layout.nbytes) for layout in program.inputs if layout]
+        inputs = [device.allocate(int(layout.nbytes)) for layout in program.inputs if layout]
         for buffer in inputs:
             buffer.write(memoryview(bytes(buffer.nbytes)))
-        outputs = [device.allocate(output.layout.nbytes) for output in program.outputs]
+        outputs = [device.allocate(int(output.layout.nbytes)) for output in program.outputs]
         executable = device.load(program)
         tries = [sum(executable.profile(inputs, outputs)) for _ in range(_MIN_TRIES)]
         while len(tries) < _MAX_TRIES and sum(tries) < _BUDGET_SECONDS:

@@ -22,7 +22,7 @@ def say_run(run: Run, took: float, timings: Sequence[Sequence[float]]) -> None:
 
 def _rates(kernel: Kernel, seconds: float) -> str:
     nanoseconds = max(seconds * 1e9, 1)
-    flops, moved = kernel.flops / nanoseconds, kernel.bytes_moved / nanoseconds
+    flops, moved = int(kernel.flops) / nanoseconds, int(kernel.bytes_moved) / nanoseconds
     return f"{duration(seconds):>9} {flops:8.1f} GFLOP/s {moved:7.1f} GB/s"
 
 

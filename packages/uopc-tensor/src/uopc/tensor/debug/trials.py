@@ -18,7 +18,9 @@ class Trial:
         self._kept = {
             x.reuses: run.inputs[x.reuses].copy() for x in outputs if x.reuses is not None
         }
-        self.outputs = [run.device.allocate(x.layout.nbytes * (x.reuses is None)) for x in outputs]
+        self.outputs = [
+            run.device.allocate(int(x.layout.nbytes) * (x.reuses is None)) for x in outputs
+        ]
 
     def run(self) -> list[float]:
         """Fill `outputs`, and return each kernel's time."""

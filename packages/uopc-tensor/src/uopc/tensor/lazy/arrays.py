@@ -58,7 +58,7 @@ def store(array: NDArray[Any], dtype: DType, device: str) -> Value:
 @contextmanager
 def filling(kind: Kind) -> Iterator[tuple[Value, memoryview]]:
     """A new value, and its bytes to fill in. On the host they never exist twice."""
-    buffer = open_device(kind.device).allocate(kind.nbytes)
+    buffer = open_device(kind.device).allocate(int(kind.nbytes))
     room = buffer.view() if isinstance(buffer, HostBuffer) else memoryview(bytearray(kind.nbytes))
     yield Value(kind, CONSTANT, buffer), room
     if not isinstance(buffer, HostBuffer):

@@ -150,7 +150,7 @@ def _operation_outline(operation: Operation) -> Outline:
 def static_outline(recipe: Applied, sizes: list[int]) -> Hashable:
     """The static arguments without their sizes, which it adds to `sizes`."""
 
-    def taken(leaf: Any, is_size: bool) -> Hashable:
+    def taken(leaf: Any, is_size: bool) -> object:
         if not is_size:
             # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
             return repr(leaf) if type(leaf) is float else (type(leaf), leaf)

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
-from uopc.ir import DType, Number, Ops, Shape, UOp, dtypes
+from uopc.ir import DType, Ops, Shape, UOp, dtypes
 from uopc.ir.sizes import Dim, Size, lowest, resized
 from uopc.tensor.lazy.lengths import SYMBOLIC, raw
 
@@ -237,7 +237,7 @@ _NEGATIVE_ZERO: Final = _NegativeZero(-0.0)
 _NUMBER_KINDS: Final[dict[DType, Kind]] = {}
 
 
-def number_value(number: Number, dtype: DType) -> Value:
+def number_value(number: Any, dtype: DType) -> Value:
     """A Python number as an operand. Lists of such numbers are equal only if their bits are."""
     if type(number) in SYMBOLIC:
         number = raw(number)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 
 from uopc.ir import UOp
 from uopc.ir.abi import Buffer, Device, Executable, Number, Output
+from uopc.ir.analysis import lengths_of
 from uopc.lower import Options
 from uopc.tensor.context import hooks
 from uopc.tensor.lazy.values import LOCK
@@ -54,6 +56,8 @@ class Build:
     def __init__(
         self, graph: UOp, device: Device, options: Options, donated: frozenset[int]
     ) -> None:
+        if options.opt == 2 and lengths_of(graph):  # A search would tune it for one size.
+            options = dataclasses.replace(options, opt=1)
         with hooks.ranks.host_turn(alone=False):
             self.program, self.recalled = program_for(graph, device, options, donated)
             self._device, self.compiled, self._is_loaded = device, 0, False
@@ -75,15 +79,15 @@ class Build:
 
     def at(self, lengths: Mapping[str, int]) -> Build:
         """The build for these values of the program's lengths."""
-        program, sized = self.program, copy.copy(self)
-        if program.lengths:
-            sized.program = program.at(lengths)
-            with nullcontext() if self._is_loaded else hooks.ranks.host_turn(alone=False):
-                sized._load()
-            values = [lengths[repr(length)] for length in program.lengths]
-            numbers = len(program.scalars) - len(values)
-            sized._executable = _WithLengths(sized._executable, numbers, values)
-            self._is_loaded = True
+        if not (program := self.program).lengths:
+            return self
+        sized = copy.copy(self)
+        sized.program = program.at(lengths)
+        with nullcontext() if self._is_loaded else hooks.ranks.host_turn(alone=False):
+            sized._load()
+        values = [lengths[repr(length)] for length in program.lengths]
+        numbers = len(program.scalars) - len(values)
+        sized._executable, self._is_loaded = _WithLengths(sized._executable, numbers, values), True
         return sized
 
     def executable(self, inputs: Sequence[Buffer], numbers: Sequence[Any]) -> Executable:

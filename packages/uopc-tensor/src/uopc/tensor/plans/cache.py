@@ -66,15 +66,22 @@ class _Plans(Family[_General]):
     constants: _Constants | None = None
 
 
-class _Sized(dict[_Key, tuple[_Plans, _General, dict[str, int]]]):
+_Found = tuple[_Plans, _General, dict[str, int]]
+
+
+class _Sized(dict[_Key, _Found]):
     """The general plan and the lengths for each key. The oldest make room for new ones."""
 
     _weight = 0
 
-    def add(self, key: _Key, *found: Any) -> None:
+    def clear(self) -> None:
+        super().clear()
+        self._weight = 0
+
+    def add(self, key: _Key, found: _Found) -> None:
         with LOCK:
             self._weight += (key not in self) * (len(key[0]) + _TABLE_ENTRIES)
-            self[key] = found  # type: ignore[assignment]
+            self[key] = found
             while self._weight > MAX_SIZED_ENTRIES and self:
                 del self[oldest := next(iter(self))]
                 self._weight -= len(oldest[0]) + _TABLE_ENTRIES
@@ -90,7 +97,6 @@ def forget_plans() -> None:
     with LOCK:
         for cache in (_PLANS, _FAMILIES, _SIZED):
             cache.clear()
-        _SIZED._weight = 0
 
 
 def plan_for(
@@ -124,7 +130,7 @@ def _new_plan(call: _Call, stale: Plan | None, specialised: bool) -> Plan:
         if stale is None or _are_same(general.constants, numbers):
             with LOCK:
                 _PLANS.pop(key, None)
-            _SIZED.add(key, family, general, lengths)
+            _SIZED.add(key, (family, general, lengths))
             return _from_general(call, family, general, lengths)
     every = _every_constant(call)
     family.constants = _unchanged(every if family.constants is None else family.constants, numbers)
@@ -141,7 +147,7 @@ def _new_plan(call: _Call, stale: Plan | None, specialised: bool) -> Plan:
         except Exception as error:  # The specialised plan will raise whatever is a real error.
             reason += f"; it gets no run-time lengths, since {error}"
         else:
-            _SIZED.add(key, family, general, lengths)
+            _SIZED.add(key, (family, general, lengths))
             return _from_general(call, family, general, lengths)
     return _specialised(call, every, reason)
 

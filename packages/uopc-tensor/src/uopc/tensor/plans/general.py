@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Final
 
-from uopc.ir import UOp, sink
+from uopc.ir import sink
 from uopc.ir.analysis import lengths_of, size_conditions
 from uopc.ir.sizes import Dim, Size
 from uopc.tensor.lazy.graph import Entries, plan_nodes
@@ -115,15 +115,14 @@ class GeneralPlan:
 
     def _compiled(self, sizes: dict[str, Size], lengths: Mapping[str, int], reason: str) -> Plan:
         """The plan with `sizes` in place of some lengths."""
-        every = {**self._lengths, **sizes}
-        free = {name: size for name, size in every.items() if isinstance(size, Dim)}
-        hints = {name: size.hint if isinstance(size, Dim) else size for name, size in every.items()}
-        if not self._holds({**lengths, **hints}):
-            # Kernels cannot be tuned for sizes that the graph could never have.
-            sizes = sizes | {
-                name: Dim(name, size.capacity, hint=lengths[name], low=size.low)
-                for name, size in free.items()
-            }
-        whole: UOp = self._whole.resized(sizes) if sizes else self._whole
+        sizes, hints = {**self._lengths, **sizes}, dict(lengths)
+        for name, size in sizes.items():
+            if not isinstance(size, Dim):
+                continue
+            if self._holds({**hints, name: size.hint}):
+                hints[name] = size.hint
+            else:  # Kernels cannot be tuned for a size that the graph could never have.
+                sizes[name] = Dim(name, size.capacity, hint=lengths[name], low=size.low)
+        whole = self._whole if sizes == self._lengths else self._whole.resized(sizes)
         results = dict(zip(self._arguments[0], whole.src, strict=True))
         return Plan(results, *self._arguments, reason, is_specialised=False)

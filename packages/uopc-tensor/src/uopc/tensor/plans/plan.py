@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import operator
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -57,9 +56,7 @@ class Plan:
             chosen, whole = current(), sink(*computed)
             nodes = whole.toposort(enter_calls=False)
             free = (donated & slots_read(nodes)).difference(copies.values())
-            # A search would tune for one size.
-            opt = chosen.opt if is_specialised else min(chosen.opt, 1)
-            options = Options(opt=opt, fuse_reduce=chosen.fuse_reduce)
+            options = Options(opt=chosen.opt, fuse_reduce=chosen.fuse_reduce)
             builder = hooks.ranks.staged if hooks.ranks.are_summed(nodes) else Build
             self._build = built = builder(whole, self._device, options, free)
             self._recipe = Recipe((), constants, list(computed.values()), options, free)
@@ -94,7 +91,7 @@ class Plan:
 
     @property
     def arena_bytes(self) -> int:
-        return operator.index(self._build.program.arena_bytes) if self._build else 0
+        return int(self._build.program.arena_bytes) if self._build else 0
 
     def __repr__(self) -> str:
         names = " ".join(kernel.name for kernel in self.kernels)

@@ -42,7 +42,7 @@ class Rehearsal:
         self._device, self._program, self._defaults = device, program, defaults
         self._inputs, self._numbers = list(inputs[: len(program.inputs)]), numbers
         self._outputs = [
-            device.allocate(output.layout.nbytes) if output.reuses is None else None
+            device.allocate(int(output.layout.nbytes)) if output.reuses is None else None
             for output in program.outputs
         ]
         # A kernel is checked once for each way in which its launches update in place.
@@ -122,7 +122,7 @@ class Rehearsal:
                 moved[place] = replace(moved[place], offset=place.offset)
                 spares.append((layout, self._inputs[place.index].copy()))
             else:
-                buffer = self._device.allocate(output.layout.nbytes)
+                buffer = self._device.allocate(int(output.layout.nbytes))
                 buffer.write(np.full(buffer.nbytes, _UNWRITTEN, np.uint8).data)
                 spares.append((output.layout, buffer))
         arguments = {slot: moved.get(place, place) for slot, place in arguments.items()}
