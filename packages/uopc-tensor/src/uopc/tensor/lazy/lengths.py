@@ -56,15 +56,19 @@ def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def _has_formula(number: Any) -> bool:
+    """Whether a number can be part of a formula. NaN, which has no bounds, cannot."""
+    if type(number) in SYMBOLIC:
+        return bool(number._is_open)
+    return type(number) in _PLAIN and bool(number == number)
+
+
 def _operator(function: _Binary, swapped: bool = False) -> _Binary:
     def method(self: _Symbolic, other: Any) -> Any:
         if not isinstance(other, numbers.Number):
             return NotImplemented
         a, b = (other, self) if swapped else (self, other)
-        a, b = (x if type(x) not in SYMBOLIC or x._is_open else raw(x) for x in (a, b))
-        if type(a) not in SYMBOLIC and type(b) not in SYMBOLIC:
-            return function(a, b)
-        if type(other) in SYMBOLIC or (type(other) in _PLAIN and other == other):
+        if _has_formula(a) and _has_formula(b):
             whole = isinstance(a, int) and isinstance(b, int) and function is not operator.truediv
             if (result := (_on_integers if whole else _on_floats)(function, a, b)) is not None:
                 return result
@@ -111,7 +115,7 @@ class _Symbolic:
         return self
 
     def __neg__(self) -> Any:
-        return self * -1  # type: ignore[operator]
+        return self * -1
 
     def __getattr__(self, name: str) -> Any:
         getattr(self.__class__, name)  # Asking for what a number lacks pins nothing.
@@ -183,7 +187,7 @@ class LazyFloat(_Symbolic):
         return None
 
 
-SYMBOLIC: Final = (Length, LazyFloat)
+SYMBOLIC: Final[tuple[type, ...]] = (Length, LazyFloat)
 
 
 def _on_integers(function: _Binary, left: Any, right: Any) -> Any:
@@ -253,7 +257,7 @@ def is_length(size: object) -> bool:
 def as_float(number: Any) -> float:
     """`float(number)`, which for a Length or a LazyFloat stays lazy."""
     if type(number) in SYMBOLIC:
-        return number if isinstance(number, float) else number * 1.0  # type: ignore[no-any-return]
+        return number if isinstance(number, float) else number * 1.0
     return float(number)
 
 

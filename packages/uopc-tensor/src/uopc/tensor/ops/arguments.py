@@ -52,7 +52,7 @@ def unpacked(name: str, values: tuple[Sizes, ...]) -> tuple[int, ...]:
     return integers(name, values[0] if len(values) == 1 else values)
 
 
-def new_shape(name: str, sizes: tuple[Sizes, ...]) -> Shape:
+def new_shape(name: str, sizes: tuple[Sizes, ...]) -> tuple[int, ...]:
     """The shape of a tensor to create."""
     shape = unpacked(name, sizes)
     if any(size < 0 for size in shape):
@@ -110,7 +110,7 @@ def probability(name: str, what: str, value: Any, beside: DType) -> Scalar:
 def fitted(value: Operand, dtype: DType) -> Operand:
     """A value to be written among elements of `dtype`. A number has to fit integers and f32."""
     if isinstance(value, int | numbers.Integral) and dtype.is_int:
-        return Scalar(value if type(value) is Length else int(value), dtype)
+        return Scalar(value if isinstance(value, int) else int(value), dtype)
     if (
         dtype is dtypes.f32
         and isinstance(value, int | float)

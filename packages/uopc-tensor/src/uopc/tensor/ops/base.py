@@ -28,7 +28,7 @@ from uopc.tensor.context.modes import GRADIENTS
 from uopc.tensor.devices.registry import device_name
 from uopc.tensor.lazy import arrays
 from uopc.tensor.lazy.handle import TRACE, Handle, Tracer, assign, local, mark_view, viewed
-from uopc.tensor.lazy.lengths import Length, raw, wrapped
+from uopc.tensor.lazy.lengths import SYMBOLIC, raw, wrapped
 from uopc.tensor.lazy.operations import Function, apply
 from uopc.tensor.lazy.pending import PENDING, settle
 from uopc.tensor.lazy.values import DERIVED, LEAF, Value, number_value
@@ -242,6 +242,6 @@ def _exact_number(number: Any, dtype: DType) -> Value:
         return number_value(number, dtype)
     if dtype.is_int and not dtype.min - 1 < number < dtype.max + 1:
         raise OverflowError(f"the number {number} does not fit {dtype}")
-    if dtype.is_int and type(number) is Length:
+    if dtype.is_int and type(number) in SYMBOLIC and isinstance(number, int):
         return number_value(number, dtype)
     return number_value(int(number) if dtype.is_int else bool(number), dtype)

@@ -39,7 +39,7 @@ def _element(name: str, value: Number, dtype: DType) -> Scalar:
     return Scalar(value if whole else int(value), dtype)
 
 
-def _wrapped(value: int) -> int:
+def _wrapped(value: Number) -> Number:
     return value if -(2**63) <= value < 2**63 else (value + 2**63) % 2**64 - 2**63
 
 
@@ -178,7 +178,7 @@ class Creation(TensorBase):
             )
         # Each element fits its dtype, so integer terms may wrap around on the way to it.
         terms = [
-            Scalar(_wrapped(+value) if dtype.is_int else value, dtypes.i64)
+            Scalar(_wrapped(value) if dtype.is_int else value, dtypes.i64)
             if whole
             else Scalar(as_float(value), dtypes.f64)
             for value in (start, step)

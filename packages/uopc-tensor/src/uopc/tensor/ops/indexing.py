@@ -115,7 +115,7 @@ class Indexing(Pieces):
                 if not isinstance(item, slice):
                     picks[position] = len(entries)
                 span, start = _span(item, axis, shape)
-                if self._moves(span, start, shape[axis]):
+                if span.low is not None and self._moves(span, start, shape[axis]):
                     operands.append(Scalar(wrapped(span.low), position_dtype(shape[axis])))
                     span = span._replace(low=None)
                 entries.append(span)
@@ -141,7 +141,7 @@ class Indexing(Pieces):
 
 
 def _index(value: Any) -> Size:
-    return raw(value) if type(value) is Length else operator.index(value)  # type: ignore[no-any-return]
+    return raw(value) if type(value) is Length else operator.index(value)
 
 
 def _edge(at: Size, length: Size, after: bool) -> Size:

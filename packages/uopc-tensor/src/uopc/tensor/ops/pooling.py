@@ -56,7 +56,7 @@ def _slid(name: str, x: UOp, windows: _Windows, fill: Number, beyond: Number) ->
     if first < 0:
         raise ValueError(f"{name}: needs at least {len(windows)} axes, got the shape {x.shape}")
     shape, untouched = x.shape, [(0, 0)] * first
-    margins = [(window.padding, window.padding) for window in windows]
+    margins: list[tuple[Size, Size]] = [(window.padding, window.padding) for window in windows]
     overhangs = [(0, w.overhang(n)) for w, n in zip(windows, shape[first:], strict=True)]
     if fill == beyond:
         stages = [([(a, b + c) for (a, b), (_, c) in zip(margins, overhangs, strict=True)], fill)]

@@ -164,7 +164,7 @@ class Randomness(TensorBase):
         By default `fan_in` is n_in for the shape (n_in, n_out), and c_in * kh * kw for the shape
         (c_out, c_in, kh, kw).
         """
-        sizes = new_shape("kaiming", shape)
+        sizes = wrapped(new_shape("kaiming", shape))
         if fan_in is None:
             fan_in = max(math.prod(sizes[1:] if len(sizes) > 2 else sizes[:1]), 1)
         if integer("kaiming", fan_in) < 1:
