@@ -66,7 +66,9 @@ class Tensor(Interop, Operations):
 
     def numel(self) -> int:
         """The number of elements."""
-        return wrapped(current_kind(self).size)  # type: ignore[no-any-return]
+        if (trace := TRACE.get()) is None:
+            return self._value.kind.size  # type: ignore[return-value]
+        return wrapped(trace.kind(self).size)  # type: ignore[no-any-return]
 
     @property
     def uop(self) -> UOp:

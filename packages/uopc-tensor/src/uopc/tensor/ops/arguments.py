@@ -52,10 +52,15 @@ def unpacked(name: str, values: tuple[Sizes, ...]) -> tuple[int, ...]:
     return integers(name, values[0] if len(values) == 1 else values)
 
 
+def _any_below(values: Shape, least: int) -> bool:
+    """Unlike `min`, it does not compare lengths with each other."""
+    return any(map(operator.lt, values, [least] * len(values)))
+
+
 def new_shape(name: str, sizes: tuple[Sizes, ...]) -> tuple[int, ...]:
     """The shape of a tensor to create."""
     shape = unpacked(name, sizes)
-    if any(size < 0 for size in shape):
+    if _any_below(shape, 0):
         raise ValueError(f"{name}: sizes cannot be negative, got {shape}")
     return shape
 
@@ -63,7 +68,7 @@ def new_shape(name: str, sizes: tuple[Sizes, ...]) -> tuple[int, ...]:
 def per_axis(name: str, what: str, values: Any, count: int, least: int) -> tuple[int, ...]:
     """One integer for each of `count` axes, given either that or one for them all."""
     found = integers(name, values)
-    if len(found) not in (1, count) or any(value < least for value in found):
+    if len(found) not in (1, count) or _any_below(found, least):
         wanted = "an integer" + (f" or {count} integers" if count > 1 else "")
         raise ValueError(f"{name}: {what} must be {wanted} of at least {least}, got {values!r}")
     return found * (count // len(found))

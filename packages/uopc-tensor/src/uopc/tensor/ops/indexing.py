@@ -79,6 +79,8 @@ class Indexing(Pieces):
         items = list(key) if isinstance(key, tuple) else [key]
         ellipses = 0
         for position, item in enumerate(items):
+            if type(item) is slice or type(item) is int:
+                continue
             if item is Ellipsis:
                 ellipses += 1
             elif isinstance(item, list | tuple | range):
