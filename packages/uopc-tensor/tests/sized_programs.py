@@ -39,7 +39,7 @@ class _Trace:
     """The least of a trace: shapes hold Lengths, and every draw has the same key."""
 
     def __init__(self):
-        self.kept, self.uploads = [], []
+        self.kept = []
 
     def local(self, handle):
         return handle

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from uopc.ir import Dim, DType, Number, Ops, Shape, UOp, dtypes
 from uopc.ir.analysis import lies_within
-from uopc.ir.sizes import Size, capacity, lowest
+from uopc.ir.sizes import Size, capacity, exact_quotient, lowest
 
 
-def position_dtype(*sizes: Size) -> DType:
-    """The narrowest integer type to count the places of any of these sizes in."""
-    return dtypes.i32 if max(map(capacity, sizes)) <= dtypes.i32.max else dtypes.i64
+def position_dtype(size: Size) -> DType:
+    """The narrowest integer type to count `size` places in."""
+    return dtypes.i32 if capacity(size) <= dtypes.i32.max else dtypes.i64
 
 
 def along(vector: UOp, axis: int, shape: Shape) -> UOp:
@@ -34,6 +34,15 @@ def moved(x: UOp, source: int, destination: int) -> UOp:
     order = [axis for axis in range(len(x.shape)) if axis != source]
     order.insert(destination, source)
     return x.permute(order)
+
+
+def windowed(x: UOp, axis: int, size: Size, step: Size, dilation: int = 1) -> UOp:
+    """`x.window`, which pins the step unless windows of a run-time size tile the axis."""
+    abut = isinstance(size, Dim) and dilation == 1 and size in (step, x.shape[axis])
+    if not abut or (count := exact_quotient(x.shape[axis], size)) is None:
+        return x.window(axis, size, int(step), dilation)
+    tiles = x.reshape((*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
+    return moved(tiles, axis + 1, len(x.shape))
 
 
 def as_rows(x: UOp, axis: int) -> UOp:

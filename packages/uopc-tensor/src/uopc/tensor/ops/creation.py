@@ -79,7 +79,8 @@ def _linspace(start: UOp, stop: UOp, size: Size, dtype: DType) -> UOp:
 
 
 def _eye(shape: Shape, dtype: DType) -> UOp:
-    rows, columns = (positions(shape, axis).cast(position_dtype(*shape)) for axis in (0, 1))
+    wide = position_dtype(max(map(capacity, shape)))
+    rows, columns = (positions(shape, axis).cast(wide) for axis in (0, 1))
     return rows.eq(columns).cast(dtype)
 
 

@@ -119,7 +119,7 @@ class Indexing(Pieces):
                 span, start = _span(item, axis, shape)
                 if span.low is not None and self._moves(span, start, shape[axis]):
                     operands.append(Scalar(wrapped(span.low), position_dtype(shape[axis])))
-                    span = span._replace(low=None)
+                    span = Span(None, *span[1:])
                 entries.append(span)
                 axis += 1
         adjacent = picks and max(picks) - min(picks) == len(picks) - 1

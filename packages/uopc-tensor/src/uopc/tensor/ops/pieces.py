@@ -172,7 +172,7 @@ def _triangle(x: UOp, diagonal: Size, name: str) -> UOp:
     if isinstance(diagonal, int):
         diagonal, dtype = min(max(diagonal, -rows), columns), position_dtype(rows + columns)
     else:
-        dtype = position_dtype(rows + diagonal, columns, -diagonal)
+        dtype = position_dtype(rows + columns + max(capacity(diagonal), capacity(-diagonal)))
     row, column = (positions(matrix, axis).cast(dtype) for axis in (0, 1))
     line = row + diagonal
     return (line < column if name == "tril" else column < line).expand(x.shape).where(0, x)
@@ -190,7 +190,7 @@ def diagonal(x: UOp, a: int, b: int, offset: Size = 0) -> UOp:
     left = max(offset, 0)
     top = left - offset
     count = max(min(x.shape[a] - top, x.shape[b] - left), 0)
-    at = UOp.arange(count, position_dtype(*x.shape))
+    at = UOp.arange(count, position_dtype(max(map(capacity, x.shape))))
     others = [axis for axis in range(len(x.shape)) if axis not in (a, b)]
     indices = (
         (at, at) if count == 0 else map(confined, (at + top, at + left), (x.shape[a], x.shape[b]))

@@ -9,7 +9,7 @@ from uopc.ir import Dim, Number, Ops, Shape, UOp, dtypes
 from uopc.ir.sizes import Size
 from uopc.tensor.ops.alignment import float_dtype, working
 from uopc.tensor.ops.arguments import Sizes, per_axis
-from uopc.tensor.ops.axes import along, confined, moved, padded, positions
+from uopc.tensor.ops.axes import along, confined, moved, padded, positions, windowed
 from uopc.tensor.ops.base import TensorBase
 
 
@@ -68,7 +68,7 @@ def _slid(name: str, x: UOp, windows: _Windows, fill: Number, beyond: Number) ->
         if not shape[axis] or (window.size - 1) * window.dilation >= x.shape[axis]:
             sizes = tuple([window.size for window in windows])
             raise ValueError(f"{name}: the window {sizes} is larger than the input {shape}")
-        x = x.window(axis, window.size, window.step, window.dilation)
+        x = windowed(x, axis, window.size, window.step, window.dilation)
     return x
 
 
@@ -100,7 +100,8 @@ def _bin_means(x: UOp, axis: int, bins: Size) -> UOp:
     """Bin i is the mean from floor(i * length / bins) up to ceil((i + 1) * length / bins)."""
     length = x.shape[axis]
     if length % bins == 0:
-        return x.window(axis, length // bins, length // bins).reduce(Ops.ADD, 1) / (length // bins)
+        size = length // bins
+        return windowed(x, axis, size, size).reduce(Ops.ADD, 1) / size
     grid = (
         bins,
         min(length // bins + 2, length) if isinstance(length, int) else length // bins + 2,

@@ -19,7 +19,7 @@ from uopc.tensor.ops.arguments import (
     some_axes,
     unpacked,
 )
-from uopc.tensor.ops.axes import moved, without
+from uopc.tensor.ops.axes import moved, windowed, without
 from uopc.tensor.ops.base import TensorBase
 
 
@@ -97,7 +97,7 @@ def _unfold(x: UOp, axis: int, size: Size, step: Size) -> UOp:
     axis = axis_in("unfold", axis, x.shape)
     if not x.shape or step < 1 or not 0 < size <= x.shape[axis]:
         raise ValueError(f"unfold: axis {axis} of {x.shape} has no windows of {size}, step {step}")
-    return x.window(axis, size, step)
+    return windowed(x, axis, size, step)
 
 
 def _contiguous(x: UOp) -> UOp:
