@@ -3,6 +3,7 @@
     python differential.py 0 100       seeds 0 to 99; each failure is shrunk to a .uir file
     python differential.py FILE.uir    such a file again; with --source, print its C too
 
+With --lengths the graphs have run-time lengths. Each is compiled once, and run at several of them.
 CFLAGS adds flags for the compiler, such as those of the sanitizers.
 """
 
@@ -12,6 +13,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import math
 import multiprocessing
 import random
 import sys
@@ -26,10 +28,12 @@ from allowed import RUN_ERRORS, Reference, UndecidedError
 from lowering import target
 from random_graphs import OPENINGS, Builder
 from random_inputs import data, numpy_type, size_of
+from random_lengths import ChangingBuilder
 from toolchains import HOST, TOOLCHAINS
 
-from uopc.ir import Ops, UOp, dtypes, parse, sink, to_uir
+from uopc.ir import Dim, Ops, UOp, UOpError, dtypes, parse, sink, to_uir
 from uopc.ir.abi import Costs, Target
+from uopc.ir.sizes import assuming
 from uopc.lower import Options, lower
 
 SETTINGS = ("donated", "target", "options", "low_thresholds")
@@ -48,7 +52,10 @@ LOW_THRESHOLDS = {
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A graph, its data, and how to compile it."""
+    """A graph, its data, how to compile it, and the values of its lengths in each run.
+
+    A style that is a tuple holds the formula of a size, and gives indices below that.
+    """
 
     graph: UOp
     seed: int = 0
@@ -58,16 +65,28 @@ class Case:
     target: dict = dataclasses.field(default_factory=dict)
     options: dict = dataclasses.field(default_factory=dict)
     low_thresholds: bool = False
+    runs: tuple = ()
+
+    def at(self, lengths):
+        """The case with fixed shapes. A `UOpError` means that the graph is not valid there."""
+        styles = {
+            slot: max(eval(x[0], {}, lengths), 1) if isinstance(x, tuple) else x
+            for slot, x in self.styles.items()
+        }
+        return dataclasses.replace(self, graph=self.graph.resized(lengths), styles=styles, runs=())
+
+    @functools.cached_property
+    def buffers(self):
+        nodes = self.graph.toposort(enter_calls=False)
+        return {x.arg.slot: x.arg for x in nodes if x.op is Ops.BUFFER}
 
     @functools.cached_property
     def arrays(self):
-        nodes = self.graph.toposort(enter_calls=False)
-        buffers = {x.arg.slot: x.arg for x in nodes if x.op is Ops.BUFFER}
         return [
-            data(self.seed, *buffers[slot], self.styles.get(slot, "small"))
-            if slot in buffers
+            data(self.seed, *self.buffers[slot], self.styles.get(slot, "small"))
+            if slot in self.buffers
             else None
-            for slot in range(1 + max(buffers, default=-1))
+            for slot in range(1 + max(self.buffers, default=-1))
         ]
 
     @functools.cached_property
@@ -94,12 +113,12 @@ class Case:
         return [rng.randrange(len(candidates)) for candidates in kernels]
 
     def text(self):
-        used = [slot for slot, array in enumerate(self.arrays) if array is not None]
+        used = sorted(self.buffers)
         fields = {
             "seed": self.seed,
             "styles": {x: self.styles[x] for x in used if self.styles.get(x, "small") != "small"},
             "scalars": tuple(x if np.isfinite(float(x)) else str(x) for x in self.scalars),
-            **{name: getattr(self, name) for name in SETTINGS},
+            **{name: getattr(self, name) for name in (*SETTINGS, "runs")},
         }
         return f"# { {name: x for name, x in fields.items() if x} }\n{to_uir(self.graph)}"
 
@@ -113,9 +132,10 @@ class Case:
         )
 
 
-def random_case(seed, toolchain=HOST):
-    builder, rng = Builder(seed), random.Random(f"settings {seed}")
-    graph = builder.graph()
+def random_case(seed, toolchain=HOST, *, lengths=False):
+    builder = (ChangingBuilder if lengths else Builder)(seed)
+    graph, rng = builder.graph(), random.Random(f"settings {seed}")
+    runs = builder.runs(graph) if lengths else ()
     machine = {"threads": rng.choice([1, 2, 2, 3, 8, 64])}
     machine |= rng.choice([{}, {}, {"bits": 128}, {"bits": 256}, {"bits": 512}])
     machine |= {"fma": False} if rng.random() < 0.2 else {}
@@ -133,26 +153,30 @@ def random_case(seed, toolchain=HOST):
         machine["costs"] = {"chunk": rng.choice([20, 300])}
     options = rng.choice([{}] * 8 + [{"opt": 0}, {"opt": 2}])
     low_thresholds = options == {} and rng.random() < (0.8 if builder.theme in OPENINGS else 0.3)
-    if rng.random() < (0.6 if builder.theme == "sums" else 0.12) and nested_work(graph) < 2e7:
+    nests = rng.random() < (0.6 if builder.theme == "sums" else 0.12)
+    if nests and all(nested_work(graph, lengths) < 2e7 for lengths in runs or [{}]):
         options = options | {"fuse_reduce": True}
     donated = tuple(slot for slot in range(len(builder.arrays)) if rng.random() < 0.6)
-    styles = dict(enumerate(builder.styles))
+    styles = {at: (str(x),) if type(x) is Dim else x for at, x in enumerate(builder.styles)}
     scalars = tuple(builder.scalars)
-    case = Case(graph, seed, styles, scalars, donated, machine, options, low_thresholds)
-    case.reference.known = builder.reference.known
+    case = Case(graph, seed, styles, scalars, donated, machine, options, low_thresholds, runs)
+    if not lengths:
+        case.reference.known = builder.reference.known
     return case
 
 
-def nested_work(graph):
+def nested_work(graph, lengths):
     """Roughly how many operations it takes if nothing is stored, and each path is a copy."""
     work, copies = {}, {}
-    for node in graph.toposort():
+    with assuming(lengths):
+        sizes = {node: size_of(node) for node in graph.toposort()}
+    for node, size in sizes.items():
         terms = 1
         if node.op in (Ops.REDUCE, Ops.UNWINDOW):
-            terms = max(size_of(node.src[0]) // max(size_of(node), 1), 1)
+            terms = max(sizes[node.src[0]] // max(size, 1), 1)
         work[node] = 1 + terms * sum(work[source] for source in node.src)
         copies[node] = 1 + sum(copies[source] for source in node.src)
-    return max(sum(work[x] * size_of(x) for x in graph.src), copies[graph] * 1e4)
+    return max(sum(work[x] * sizes[x] for x in graph.src), copies[graph] * 1e4)
 
 
 def to_bytes(array, dtype):
@@ -171,6 +195,26 @@ class MismatchError(AssertionError):
 
 def check(case, run=HOST.run):
     """Raise unless the compiled graph is right. Return how many elements could show a fault."""
+    program = functools.cache(case.program)
+    if not case.runs:
+        return check_run(case, program, {}, run)
+    telling = 0
+    for lengths in case.runs:
+        try:
+            fixed = case.at(lengths)
+        except UOpError as error:
+            if program().allows(lengths):
+                raise MismatchError(f"allowed: although {error}") from None
+            continue
+        try:
+            telling += check_run(fixed, program, lengths, run)
+        except MismatchError as error:
+            raise MismatchError(f"{error}, with {lengths}") from None
+    return telling
+
+
+def check_run(case, lowered, lengths, run):
+    """`case` has fixed shapes, which `lowered()` gives a program for at these lengths."""
     expected, error = [], None
     try:
         expected = [case.reference(result) for result in case.graph.src]
@@ -178,11 +222,16 @@ def check(case, run=HOST.run):
         return 0
     except RUN_ERRORS as raised:
         error = raised
-    program = case.program()
+    program = lowered()
+    if not program.allows(lengths):
+        if isinstance(error, IndexError):  # An index into an empty axis may be refused beforehand.
+            return 0
+        raise MismatchError(f"refused: by the conditions {program.conditions}")
     inputs = [
         b"" if x is None else to_bytes(a, x.dtype) for x, a in zip(program.inputs, case.arrays)
     ]
-    outcome = run(program, inputs, case.scalars)
+    numbers = case.scalars[: len(program.scalars) - len(program.lengths)]
+    outcome = run(program, inputs, (*numbers, *[lengths[x.name] for x in program.lengths]))
     if outcome is None:
         return 0
     # When several checks fail, any of them may be the one reported.
@@ -230,6 +279,8 @@ def simpler(case):
     """Cases a step simpler than this one, those that gain most first."""
     graph, change = case.graph, functools.partial(dataclasses.replace, case)
     results = graph.src
+    if len(case.runs) > 1:
+        yield from (change(runs=(lengths,)) for lengths in case.runs)
     if len(results) > 1:
         yield from (change(graph=sink(result)) for result in results)
         yield from (
@@ -240,7 +291,8 @@ def simpler(case):
     if len(results) == 1:
         yield from (change(graph=sink(node)) for node in work if node is not results[0])
     for node in reversed(work):
-        fresh = UOp.buffer(len(case.arrays), node.dtype, size_of(node)).reshape(node.shape)
+        slot = 1 + max(case.buffers, default=-1)
+        fresh = UOp.buffer(slot, node.dtype, math.prod(node.shape)).reshape(node.shape)
         alike = [x for x in node.src if (x.shape, x.dtype) == (node.shape, node.dtype)]
         for other in [fresh, *alike] if node.op is not Ops.CALL else [fresh]:
             yield change(graph=graph.substitute({node: other}))
@@ -292,14 +344,16 @@ def main():
     )
     parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir()) / "uopc-failures")
     parser.add_argument("--on", choices=TOOLCHAINS, default="host")
+    parser.add_argument("--lengths", action="store_true", help="draw run-time lengths")
     given, failures, count = parser.parse_args(), [], 0
     seeded, toolchain = given.cases[0].isdigit(), TOOLCHAINS[given.on]
     run = Isolated(toolchain)
     for name in range(int(given.cases[0]), int(given.cases[-1])) if seeded else given.cases:
-        case, count = (
-            random_case(name, toolchain) if seeded else Case.parse(Path(name).read_text()),
-            count + 1,
-        )
+        count += 1
+        if seeded:
+            case = random_case(name, toolchain, lengths=given.lengths)
+        else:
+            case = Case.parse(Path(name).read_text())
         if given.source:
             print(*[kernel.src for kernel in case.program().kernels], sep="\n")
         if (failure := failure_of(case, run)) is None:

@@ -13,6 +13,7 @@ from random_loops import SIZE, LoopWriter
 
 from uopc.ir import TRANSCENDENTAL, Ops, UOp, WindowArg, dtypes, gradient, sink
 from uopc.ir.analysis import memory_root
+from uopc.ir.sizes import assuming, guess
 
 ON_ANY = [Ops.ADD, Ops.MUL, Ops.MAX]
 ON_INTEGERS = [Ops.FLOORDIV, Ops.FLOORMOD, Ops.SHL, Ops.SHR]
@@ -89,9 +90,12 @@ class Builder(Leaves):
             return x.check(~(y < self.operand(y.shape, y.dtype).minimum(y)), "holds")
         return UOp(Ops.STAGE if kind == 1 else Ops.DETACH, (x,))
 
+    def loop_size(self):
+        return SIZE
+
     def by_hand(self, x):
         """A call of a random loop program, on some elements of `x`."""
-        writer = LoopWriter(self.getrandbits(32))
+        writer = LoopWriter(self.getrandbits(32), size := self.loop_size())
         body, scalar = sink(writer.program()), UOp.param(0, writer.index_type)
         body = body.substitute({scalar: scalar.const_like(writer.scalars[0])})
         nodes = body.toposort()
@@ -99,9 +103,9 @@ class Builder(Leaves):
         slots = [memory.arg.slot for memory in written if memory.op is Ops.BUFFER]
         if not slots or not size_of(x):
             return None
-        first = x.reshape((size_of(x),)).pad([(0, SIZE)]).shrink([(0, SIZE)])
+        first = x.reshape((math.prod(x.shape),)).pad([(0, size)]).shrink([(0, size)])
         arguments = [
-            first.cast(y.dtype) if self.chance(0.5) else self.operand((SIZE,), y.dtype)
+            first.cast(y.dtype) if self.chance(0.5) else self.operand((size,), y.dtype)
             for y in (*writer.memories[:2], writer.table)
         ]
         return body.call(*arguments, name="by_hand", result=self.choice(slots))
@@ -134,7 +138,7 @@ class Builder(Leaves):
         if kind == 4:
             return x.flip(self.axes(x))
         if kind == 5:
-            cuts = [(self.randint(0, n // 3), n - self.randint(0, n // 3)) for n in x.shape]
+            cuts = [(self.up_to(n // 3), n - self.up_to(n // 3)) for n in x.shape]
             return x.shrink([cut if self.chance(0.6) else (0, n) for cut, n in zip(cuts, x.shape)])
         if kind == 6:
             margins = [self.choices([0, 0, 0, 1, 1, 2, 5, 17], k=2) for _ in x.shape]
@@ -172,7 +176,7 @@ class Builder(Leaves):
 
     def lookups(self, x):
         popped = self.randint(1, len(x.shape))
-        room = self.budget // max(math.prod(x.shape[popped:]), 1)
+        room = self.budget // max(guess(math.prod(x.shape[popped:])), 1)
         shape = self.lengths(self.randint(0, 2), max(room, 4))
         return [self.indices(shape, n) for n in x.shape[:popped]]
 
@@ -302,10 +306,10 @@ class Builder(Leaves):
         if size_of(x) * keys > MOST_ELEMENTS:
             return None
         k, v = (self.array((*batch, keys, depth), x.dtype) for _ in range(2))
-        scores, kind = self.matmul(x, swapped(k)) * (0.25 / depth), self.random()
+        scores, kind = self.matmul(x, swapped(k)) * (0.25 / guess(depth)), self.random()
         if kind < 0.6:
             row, column = (self.position(scores.shape, len(batch) + axis) for axis in (0, 1))
-            length = self.scalar(self.randrange(keys), dtypes.i32).expand(scores.shape)
+            length = self.scalar(self.randrange(guess(keys)), dtypes.i32).expand(scores.shape)
             last = self.choice([row, row, row + self.randint(1, 40), length, row + length])
             scores = (last < column).where(-math.inf, scores)
         elif kind < 0.8:
@@ -316,22 +320,23 @@ class Builder(Leaves):
 
     def long_attention(self):
         shape = [*self.choice([[], [], [2]]), self.choice([50, 64, 97, 128, 130, 160])]
-        return self.attend(self.array([*shape, self.randint(1, 4)], self.dtype))
+        return self.attend(self.array([*map(self.size, shape), self.randint(1, 4)], self.dtype))
 
     def half_product(self):
-        m, k, n = (self.choice([5, 16, 17, 32, 48, 64, 70, 128]) for _ in range(3))
+        m, k, n = (self.size(self.choice([5, 16, 17, 32, 48, 64, 70, 128])) for _ in range(3))
         dtype = self.choice([dtypes.f16, dtypes.bf16])
         a, b = (self.array(shape, dtype).cast(dtypes.f32) for shape in ((m, k), (k, n)))
         return self.matmul(a, b)
 
     def strided_product(self):
         """The terms of one operand lie a power of two apart, and so evict each other."""
-        k, n = self.choice([17, 20, 24]), self.choice([97, 128, 200, 240])
+        k, n = map(self.size, [self.choice([17, 20, 24]), self.choice([97, 128, 200, 240])])
         rows = swapped(self.buffer((k, 512), dtypes.f32))
         return self.matmul(rows, self.array((k, n), dtypes.f32))
 
     def long_sum(self):
         terms, few = self.choice([600, 1031, 4100, 9000]), self.choice([1, 2, 5, 8, 12])
+        terms, few = self.size(terms), self.size(few)
         x = self.array((few, terms), self.dtype)
         if self.chance(0.5):
             return x.reduce(self.choice([Ops.ADD, Ops.ADD, Ops.MAX]), self.randint(1, 2))
@@ -339,13 +344,20 @@ class Builder(Leaves):
 
     # Whole programs.
 
+    def fixed(self, x):
+        """The value with the shapes that the data has."""
+        return x
+
+    def attempt(self, step, *arguments):
+        return step(*arguments)
+
     def keeps(self, x):
         if x is None or len(x.shape) > 6 or size_of(x) > max(8 * self.budget, 2000):
             return False
         if any(size_of(node) > 2 * MOST_ELEMENTS for node in x.toposort()):
             return False
         try:
-            telling = self.reference(x).telling
+            telling = self.reference(self.fixed(x)).telling
         except (UndecidedError, *RUN_ERRORS):
             return False
         return not telling.size or telling.mean() >= 0.5
@@ -354,7 +366,7 @@ class Builder(Leaves):
         rank = self.choice([0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 4])
         shape = self.lengths(rank, self.budget)
         if self.theme == "rows":
-            long = self.choice([16, 33, 64, 128, 128, 130, 160, 192, 256, 300])
+            long = self.size(self.choice([16, 33, 64, 128, 128, 130, 160, 192, 256, 300]))
             other = self.choice([long, long, 4, 8, 16, 19, 32, self.length(200)])
             shape = [*self.choice([[], [], [2], [3], [2, 2]]), *self.sample([long, other], 2)]
             self.budget = 40_000
@@ -365,7 +377,7 @@ class Builder(Leaves):
             self.budget = 500 if self.theme == "sums" else self.budget  # so that they can be nested
             shape = self.lengths(self.choice([2, 2, 3, 4]), self.budget)
         wanted = self.choice([2, 3, 4, 5, 6, 8, 11])
-        if self.theme in OPENINGS and self.keeps(first := getattr(self, self.theme)()):
+        if self.theme in OPENINGS and self.keeps(first := self.attempt(getattr(self, self.theme))):
             self.values.append(first)
             wanted = self.randint(1, 3)
         else:
@@ -373,7 +385,7 @@ class Builder(Leaves):
         for _ in range(3 * wanted):
             x = self.values[-1] if self.chance(0.8) else self.choice(self.values)
             (name,) = self.choices(list(self.steps), list(self.steps.values()))
-            if len(self.values) < wanted and self.keeps(y := getattr(self, name)(x)):
+            if len(self.values) < wanted and self.keeps(y := self.attempt(getattr(self, name), x)):
                 self.values.append(y)
 
     def gradients(self, y):
@@ -383,14 +395,16 @@ class Builder(Leaves):
         if not y.dtype.is_float or not inputs or any(node.op is Ops.CALL for node in used):
             return []
         inputs = self.sample(inputs, min(len(inputs), 3))
-        found = gradient(y, inputs, self.operand(y.shape, y.dtype))
+        incoming = self.operand(y.shape, y.dtype)
+        with assuming({}):
+            found = gradient(y, inputs, incoming)
         return [x - g * 0.5 if self.chance(0.5) else g for x, g in zip(inputs, found)]
 
     def update(self):
         """A result that could take the place of an input, though perhaps not safely."""
         x = self.choice(self.leaves)
         changed = self.choice([x, x, x.flip(self.axes(x)), self.one_view(x)])
-        changed = changed.reshape(x.shape) if size_of(changed) == size_of(x) else x
+        changed = changed.reshape(x.shape) if math.prod(changed.shape) == math.prod(x.shape) else x
         step = self.choice(
             [self.binary, self.binary, self.scatter, self.row_statistic, self.select]
         )
@@ -408,8 +422,8 @@ class Builder(Leaves):
         self.grow()
         extra = self.choices(self.values, k=self.choice([0, 0, 0, 1, 1, 3]))
         if self.chance(0.9 if self.theme == "long_attention" else 0.5 if self.theme else 0.3):
-            extra += self.gradients(self.values[-1])
-        extra += [self.update() for _ in range(self.choice([0, 0, 0, 1, 2]))]
+            extra += self.attempt(self.gradients, self.values[-1]) or []
+        extra += [self.attempt(self.update) for _ in range(self.choice([0, 0, 0, 1, 2]))]
         extra += self.values[1:] if self.theme == "updates" else []
         results = [self.values[-1], *filter(self.keeps, extra)]
         if self.chance(0.05):

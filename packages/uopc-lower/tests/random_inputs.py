@@ -7,6 +7,7 @@ import numpy as np
 from allowed import narrowed
 
 from uopc.ir import DTYPES, Ops, UOp, convert, dtypes
+from uopc.ir.sizes import guess
 
 KINDS = [dtype for dtype in DTYPES.values() if dtype is not dtypes.void]
 INTEGERS = [dtype for dtype in KINDS if dtype.is_int]
@@ -49,7 +50,8 @@ def data(seed, slot, dtype, size, style):
 
 
 def size_of(x):
-    return math.prod(x.shape)
+    """The number of elements, when each length has the value that is assumed."""
+    return guess(math.prod(x.shape))
 
 
 class Leaves(random.Random):
@@ -71,13 +73,22 @@ class Leaves(random.Random):
         if self.empties and self.chance(0.2):
             return 0
         options = self.choice([SHORT, MEDIUM, MEDIUM, LONG, LONG])
-        return self.choice([n for n in options if n <= most] or [self.randint(1, max(most, 1))])
+        options = [n for n in options if n <= most] or [self.randint(1, max(guess(most), 1))]
+        return self.size(self.choice(options))
+
+    def size(self, n):
+        """The size for an axis of about `n` elements."""
+        return n
+
+    def up_to(self, n):
+        """A size from 0 to `n`."""
+        return self.randint(0, n)
 
     def lengths(self, rank, budget):
         shape = []
         for left in reversed(range(rank)):
             shape.append(self.length(budget // 3**left))
-            budget //= max(shape[-1], 1)
+            budget //= max(guess(shape[-1]), 1)
         return self.sample(shape, rank)
 
     def axes(self, x, least=1):
@@ -86,9 +97,9 @@ class Leaves(random.Random):
         )
 
     def buffer(self, shape, dtype, style=None):
-        slot = len(self.arrays)
-        self.styles.append(style or self.style)
-        self.arrays.append(data(self.data_seed, slot, dtype, math.prod(shape), self.styles[-1]))
+        slot, style = len(self.arrays), style or self.style
+        self.styles.append(style)
+        self.arrays.append(data(self.data_seed, slot, dtype, guess(math.prod(shape)), guess(style)))
         self.leaves.append(UOp.buffer(slot, dtype, math.prod(shape)).reshape(shape))
         return self.leaves[-1]
 
@@ -141,7 +152,7 @@ class Leaves(random.Random):
             return self.operand(shape, dtypes.bool)
         dtype, rank = self.choice([dtypes.i32, dtypes.i64]), len(shape)
         axis = rank - 1 if self.chance(0.6) else self.randrange(rank)
-        left, limit = self.position(shape, axis, dtype), self.randint(-1, shape[axis] + 1)
+        left, limit = self.position(shape, axis, dtype), self.randint(-1, guess(shape[axis]) + 1)
         if self.chance(0.6):
             right = self.position(
                 shape, self.choice([max(rank - 2, 0), self.randrange(rank)]), dtype
@@ -159,7 +170,7 @@ class Leaves(random.Random):
         if kind < 0.25:
             return self.operand(shape, dtype) % length
         if kind < 0.35:
-            return self.scalar(self.randrange(length), dtype).expand(shape)
+            return self.scalar(guess(self.up_to(length - 1)), dtype).expand(shape)
         if kind < 0.42:
             return UOp.const(self.randrange(length), dtype).expand(shape)
         return self.buffer(shape, dtype, length)

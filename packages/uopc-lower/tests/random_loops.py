@@ -2,7 +2,7 @@
 
 import random
 
-from uopc.ir import AxisType, Ops, UOp, dtypes, range_, sink
+from uopc.ir import AxisType, Dim, Ops, UOp, dtypes, range_, sink
 
 SIZE = 40
 KINDS = [dtypes.f32, dtypes.f32, dtypes.i64, dtypes.i64, dtypes.i32, dtypes.u8, dtypes.f16]
@@ -12,15 +12,21 @@ ORDERED = [AxisType.LOOP, AxisType.LOOP, AxisType.REDUCE, AxisType.UPCAST]
 class LoopWriter(random.Random):
     """Buffers 0 and 1 and the scratch are written. Buffer 2 is only read, so its loads can move."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, size=SIZE):
         super().__init__(seed)
-        *buffers, self.table = [UOp.buffer(slot, self.choice(KINDS), SIZE) for slot in range(3)]
-        self.scratch = UOp.alloc(0, self.choice(KINDS), SIZE)
+        *buffers, self.table = [UOp.buffer(slot, self.choice(KINDS), size) for slot in range(3)]
+        self.size, self.scratch = size, UOp.alloc(0, self.choice(KINDS), size)
         self.memories, self.scalars = [*buffers, self.scratch], [self.randint(-1, 7)]
         self.index_type, self.loops, self.last = self.choice([dtypes.i32, dtypes.i64]), [], []
 
+    def number(self, options):
+        """One of the options, or sometimes a run-time length."""
+        if isinstance(self.size, Dim) and self.random() < 0.3:
+            options = [self.size, self.size, self.size - 1, self.size // 2, (self.size + 3) // 4]
+        return UOp.const(self.choice(options), self.index_type)
+
     def integer(self):
-        total = UOp.const(self.choice([0, 0, 0, 1, -2, 9]), self.index_type)
+        total = self.number([0, 0, 0, 1, -2, 9])
         for term in [*self.loops, UOp.param(0, self.index_type)]:
             factor = self.choice([0, 1, 1, 1, -1, 2, 8] if term.op is Ops.RANGE else [0, 0, 0, 1])
             total = total + term * factor if factor else total
@@ -29,7 +35,7 @@ class LoopWriter(random.Random):
     def place(self, memory, index):
         """An address and its gate."""
         memory = memory if memory is self.table else memory.after(*self.last, *self.loops)
-        gate = (index >= 0) & (index < SIZE)
+        gate = (index >= 0) & (index < self.size)
         return memory.index(index), gate & self.condition() if self.random() < 0.2 else gate
 
     def condition(self):
@@ -40,7 +46,7 @@ class LoopWriter(random.Random):
         if self.random() < 0.15:
             index = self.load(readable).cast(self.index_type)
         if self.random() < 0.3:
-            return self.place(memory, index % SIZE)[0].load()
+            return self.place(memory, index % self.size)[0].load()
         return UOp.load(*self.place(memory, index))
 
     def value(self, dtype, readable, depth=2):
@@ -58,7 +64,8 @@ class LoopWriter(random.Random):
         return self.choice([a + b, a + 1, a * b, a.maximum(b), self.condition().where(a, b)])
 
     def loop(self, kind):
-        count = UOp.const(self.choice([0, 1, 2, 3, 4, 5, 8, 9]), self.index_type)
+        count = self.number([0, 1, 2, 3, 4, 5, 8, 9])
+        count = count.minimum(5) if self.loops and count.op is not Ops.CONST else count
         if kind is AxisType.VECTOR:
             count = count.const_like(self.choice([2, 4, 8, 16]))
         elif self.random() < 0.3 and all(x.arg.kind is not AxisType.VECTOR for x in self.loops):
@@ -100,6 +107,6 @@ class LoopWriter(random.Random):
         return self.last[-1]
 
     def program(self):
-        i = range_(SIZE, 0)
+        i = range_(self.size, 0)
         self.last = [self.scratch.index(i).store(i.cast(self.scratch.dtype)).end(i)]
         return self.block()

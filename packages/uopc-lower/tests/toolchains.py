@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import os
 import platform
 import shlex
@@ -12,13 +13,15 @@ from typing import NamedTuple
 
 from allowed import RUN_ERRORS
 
-from uopc.ir.abi import CHECK_ERRORS, CompileError, DeviceOptions, Region
+from uopc.ir.abi import CHECK_ERRORS, Argument, CompileError, DeviceOptions, Kernel, Region
 from uopc.ir.abi.runtime import ScalarPacker
 from uopc.ir.abi.storage import DiskCache
+from uopc.ir.sizes import lengths_in
 from uopc.runtime.cuda import CUDADevice, CUDASimulator
 from uopc.runtime.cuda.compiler import Compiler
 
-POISON = 0x7B  # Repeated, it is a large number of every type.
+POISON = b"\xff\x7f"  # Repeated, it is NaN in every type of float, and large in most others.
+MOST_POISONED_SCRATCH = 1 << 20  # Scratch memory for a huge capacity would take long to fill.
 
 
 class Outcome(NamedTuple):
@@ -59,6 +62,7 @@ class Toolchain:
         return absent and f"needs {' and '.join(absent)}"
 
     def run(self, program, inputs, scalars):
+        """The values of the program's lengths are the last of the scalars."""
         if self.gpu and self.runs:
             return on_device(gpu(self.gpu), program, inputs, scalars)
         if self.gpu:
@@ -67,11 +71,11 @@ class Toolchain:
             return None
         if not self.runs:
             return self.build(source_of(program), "-c", "-o", os.devnull)
-        program = dataclasses.replace(program, kernels=tuple(map(unsettled, program.kernels)))
+        program = unsettled(program)
         if not self.emulator:
             return on_device(device(self.compiler, self.flags), program, inputs, scalars)
         with tempfile.TemporaryDirectory() as folder:
-            standalone = Standalone(program, inputs, scalars)
+            standalone = Standalone(sized(program, scalars), inputs, scalars)
             self.build(standalone.source(), "-static", "-o", f"{folder}/main", "-lm")
             command = [self.emulator, f"{folder}/main"]
             done = subprocess.run(command, input=standalone.memory, capture_output=True, check=True)
@@ -111,18 +115,57 @@ TOOLCHAINS = {
 }
 
 
-def unsettled(kernel):
-    """The kernel with its chunks in reverse and its scratch poisoned, as neither may matter."""
-    symbol = f"{kernel.symbol}_reversed"
-    wrapper = (
-        f"void {symbol}(void *const *arguments, char *scratch, long long chunk) {{\n"
-        f"  for (long long i = 0; i < {kernel.scratch_bytes}; i++) scratch[i] = {POISON};\n"
-        f"  {kernel.symbol}(arguments, scratch, {kernel.chunks - 1} - chunk);\n}}\n"
-    )
-    if kernel.chunks == 1 and not kernel.scratch_bytes:
-        return kernel
-    source = f"__attribute__((noinline)) static\n{kernel.src}{wrapper}"
-    return dataclasses.replace(kernel, symbol=symbol, src=source)
+def sized(program, scalars):
+    """The program at the lengths that end the scalars."""
+    first = len(program.scalars) - len(program.lengths)
+    return program.at({x.name: n for x, n in zip(program.lengths, scalars[first:])})
+
+
+def poison(nbytes):
+    return (POISON * nbytes)[:nbytes]
+
+
+def unsettled(program):
+    """The program with its arena and scratch poisoned and its chunks reversed. None may matter."""
+    slots = {
+        x: at - len(program.lengths) + len(program.scalars) for at, x in enumerate(program.lengths)
+    }
+
+    def wrapped(kernel, size, body):
+        """The kernel with a new function, in whose statements `size` has its value."""
+        lengths, first = lengths_in(size), len(kernel.arguments)
+        lines = [
+            f"long long {x} = *(long long *)arguments[{at}];" for at, x in enumerate(lengths, first)
+        ]
+        lines += [f"long long size = {str(size).replace('//', '/')};", *body]
+        text = "(void *const *arguments, char *scratch, long long chunk) {\n" + "\n".join(lines)
+        symbol = f"unsettled_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        # Kernels of one source may differ in their wrappers, so that source is a declaration.
+        inner = [f"__attribute__((noinline)) static\n{kernel.src}"] if kernel.src else []
+        return dataclasses.replace(
+            kernel,
+            symbol=symbol,
+            src=f"void {symbol}{text}\n}}\n",
+            declarations=(*kernel.declarations, *inner),
+            arguments=(*kernel.arguments, *[Argument(Region.SCALAR, slots[x]) for x in lengths]),
+        )
+
+    def filling(memory, nbytes):
+        pattern = int.from_bytes(POISON, "little")
+        return f"for (long long i = 0; i < {nbytes} / 2; i++) ((short *){memory})[i] = {pattern};"
+
+    kernels = []
+    if program.arena_bytes != 0:
+        first = Kernel(name="poison", symbol="", src="", arguments=(Argument(Region.ARENA),))
+        kernels.append(wrapped(first, program.arena_bytes, [filling("arguments[0]", "size")]))
+    for kernel in program.kernels:
+        body = [
+            filling("scratch", min(kernel.scratch_bytes, MOST_POISONED_SCRATCH)),
+            f"{kernel.symbol}(arguments, scratch, size - 1 - chunk);",
+        ]
+        is_plain = kernel.chunks == 1 and not kernel.scratch_bytes
+        kernels.append(kernel if is_plain else wrapped(kernel, kernel.chunks, body))
+    return dataclasses.replace(program, kernels=tuple(kernels))
 
 
 @functools.cache
@@ -151,9 +194,10 @@ def on_device(device, program, inputs, scalars):
         buffer.read(memoryview(raw := bytearray(buffer.nbytes)))
         return bytes(raw)
 
+    program = sized(program, scalars)
     executable, given, error = device.load(program), [filled(raw) for raw in inputs], None
     outputs = [
-        filled(bytes([POISON]) * x.layout.nbytes) if x.reuses is None else given[x.reuses]
+        filled(poison(x.layout.nbytes)) if x.reuses is None else given[x.reuses]
         for x in program.outputs
     ]
     try:
@@ -178,16 +222,16 @@ class Standalone:
 
     def __init__(self, program, inputs, scalars):
         self.program, self.memory, self.spans = program, bytearray(64), {}
-        poison, packer = bytes([POISON]), ScalarPacker(program.scalars)
+        packer = ScalarPacker(program.scalars)
         for slot, raw in enumerate(inputs):
             self.spans[Region.INPUT, slot] = self.add(raw)
         for slot, output in enumerate(program.outputs):
             reused = self.spans.get((Region.INPUT, output.reuses))
-            self.spans[Region.OUTPUT, slot] = reused or self.add(poison * output.layout.nbytes)
+            self.spans[Region.OUTPUT, slot] = reused or self.add(poison(output.layout.nbytes))
         cells = packer.pack(scalars)
         for slot, offset in packer.offsets.items():
             self.spans[Region.SCALAR, slot] = self.add(cells[offset:])
-        self.spans[Region.ARENA, 0] = self.add(poison * program.arena_bytes)
+        self.spans[Region.ARENA, 0] = self.add(bytes(program.arena_bytes))
         self.scratch = self.add(bytes(max([0, *[x.scratch_bytes for x in program.kernels]]))).start
 
     def add(self, raw):
