@@ -7,7 +7,7 @@ import numpy as np
 from allowed import narrowed
 
 from uopc.ir import DTYPES, Ops, UOp, convert, dtypes
-from uopc.ir.sizes import guess
+from uopc.ir.sizes import capacity, guess
 
 KINDS = [dtype for dtype in DTYPES.values() if dtype is not dtypes.void]
 INTEGERS = [dtype for dtype in KINDS if dtype.is_int]
@@ -165,7 +165,7 @@ class Leaves(random.Random):
         return mask.apply(self.choice(ON_BITS), self.condition(shape)) if self.chance(0.2) else mask
 
     def indices(self, shape, length):
-        dtype = self.choice([x for x in INTEGERS if x.max >= length] + [dtypes.i32] * 4)
+        dtype = self.choice([x for x in INTEGERS if x.max >= capacity(length)] + [dtypes.i32] * 4)
         kind = self.random()
         if kind < 0.25:
             return self.operand(shape, dtype) % length

@@ -108,7 +108,7 @@ class ChangingBuilder(Builder):
         try:
             return step(*arguments)
         except UOpError as error:
-            if not str(error).startswith("arange"):  # Its type may not hold a huge capacity.
+            if not str(error).startswith(("arange", "const")):  # A type may not hold a capacity.
                 raise
             return None
 

@@ -74,8 +74,10 @@ def _derived(node: UOp, sources: list[Interval]) -> Interval | None:
     if op in _SAME_ELEMENTS:
         return sources[0]
     if op is Ops.RANGE:
-        # Were the counter of a length of 0 or 1 a constant, its loop's body would always run.
-        return 0, max(int(node.src[0].op is Ops.DIM), sources[0][1] - 1)
+        # Were the counter a constant, the loop's body would run even at lengths that skip it.
+        least, most = sources[0]
+        is_optional = least < 1 >= most and any(x.op is Ops.DIM for x in node.src[0].toposort())
+        return 0, max(int(is_optional), most - 1)
     if op is Ops.WHERE:
         return _hull([sources[1 if truth else 2] for truth in sources[0]])
     if op in (Ops.STACK, Ops.CAT, Ops.PAD):

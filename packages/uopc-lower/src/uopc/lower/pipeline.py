@@ -91,8 +91,9 @@ def run_passes(
 ) -> Lowering:
     """What `lower` does."""
     require_within_limits(graph)
-    graph = passes.done("inline", inline_calls(graph if graph.op is Ops.SINK else sink(graph)))
+    graph = inline_calls(graph if graph.op is Ops.SINK else sink(graph))
     graph, lengths, conditions = narrowed(graph)
+    passes.done("inline", graph)
     leaves = graph.toposort(enter_calls=False)
     inputs = _by_slot([(x, Layout(x.dtype, size(x))) for x in leaves if x.op is Ops.BUFFER])
     scalars = _by_slot([(x, x.dtype) for x in leaves if x.op is Ops.PARAM])

@@ -222,7 +222,7 @@ class Linear:
     def below(self, limit: Size) -> UOp:
         """The bool node for `self < limit`, a constant if the bounds decide it."""
         if isinstance(limit, Dim):
-            return (self - limit).below(0)
+            return gap.below(0) if (gap := self - limit).fits() else self.node() < limit
         if self.high < limit or self.low >= limit:
             return UOp.const(self.high < limit)
         if isinstance(self.constant, Dim):

@@ -285,6 +285,8 @@ def _divided(a: Dim, n: int) -> Size:
     terms = polynomial(a)
     if n < 0:
         return -a // -n
+    if a.low // n == a.capacity // n:
+        return a.low // n
     if terms[polynomials.leading(terms)] < 0:
         return -((n - 1 - a) // n)
     whole = size_of(collected([(x, k // n) for x, k in terms.items()]))

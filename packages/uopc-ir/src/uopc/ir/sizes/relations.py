@@ -59,6 +59,10 @@ def _common_divisor(a: Size, b: Size) -> Size:
     found = size_of(polynomials.common_divisor(polynomial(a), polynomial(b)))
     if not isinstance(found, Dim):
         return abs(found)
+    # Where the bounds leave its sign open, as for n - m, its cofactors must not be negative.
+    for part in (found, _quotient(a, found), _quotient(b, found)):
+        if part is not None and (lowest(part) >= 0) != (capacity(part) <= 0):
+            return found if lowest(part) >= 0 else -found
     return -found if (found.hint or found.low + found.capacity) < 0 else found
 
 

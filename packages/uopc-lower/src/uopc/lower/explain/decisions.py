@@ -18,6 +18,7 @@ from uopc.lower.explain.outlines import outline
 from uopc.lower.fusion.cut import Buffer
 from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.fusion.fuse import Group
+from uopc.lower.graph.lengths import narrowed
 from uopc.lower.kernels import lower_kernel
 from uopc.lower.options import Options
 from uopc.lower.passes import Passes
@@ -76,7 +77,8 @@ class _Follower(Passes):
         self._timer = Passes(lambda *stage: self.stages.append(Stage(*stage)))
         nodes = graph.toposort(enter_calls=False)[:-1]
         self.origins = {node: node for node in nodes}
-        self._images: dict[UOp, UOp] | None = dict(zip(nodes, inline_calls(sink(*nodes)).src))
+        inlined, _, _ = narrowed(inline_calls(sink(*nodes)))
+        self._images: dict[UOp, UOp] | None = dict(zip(nodes, inlined.src))
 
     def images(self) -> dict[UOp, UOp]:
         self._images = {}

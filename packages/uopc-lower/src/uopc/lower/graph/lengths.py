@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from uopc.ir import Dim, UOp, UOpError
 from uopc.ir.analysis import lengths_of, size_conditions
-from uopc.ir.sizes import capacity
+from uopc.ir.sizes import Size, capacity
 
 
 def narrowed(graph: UOp) -> tuple[UOp, list[Dim], list[Dim]]:
@@ -18,10 +18,12 @@ def narrowed(graph: UOp) -> tuple[UOp, list[Dim], list[Dim]]:
     if not (lengths := lengths_of(graph)):
         return graph, [], []
     conditions = size_conditions(graph)
-    new = [_within(x, [y for y in conditions if y.lengths == (x,)]) for x in lengths]
-    if new == lengths:
+    new = [_within(x, [y for y in conditions if x in y.lengths]) for x in lengths]
+    # A length with one value is an int, so that a size that must be 0 is seen to be empty.
+    sizes: list[Size] = [x.low if x.low == x.capacity else x for x in new]
+    if sizes == lengths:
         return graph, lengths, conditions
-    graph = graph.resized({str(length): length for length in new})
+    graph = graph.resized(dict(zip(map(str, new), sizes)))
     return graph, new, size_conditions(graph)
 
 

@@ -163,7 +163,9 @@ def scatter_in_f64(x: UOp) -> UOp | None:
     """A scatter cannot add in blocks, so a long one adds in f64, unless its target is larger."""
     base, values, *indices = x.src
     is_short = capacity(size(indices[0])) <= _MAX_SCATTERED_IN_F32
-    if x.arg is None or is_short or expected_size(base) > expected_size(values):
+    # Any number of values may come, whatever the hint, and a small target costs little to widen.
+    count = max(expected_size(values), min(capacity(size(values)), _MAX_SCATTERED_IN_F32))
+    if x.arg is None or is_short or expected_size(base) > count:
         return None
     return x.replace(src=(base.cast(dtypes.f64), values.cast(dtypes.f64), *indices)).cast(x.dtype)
 

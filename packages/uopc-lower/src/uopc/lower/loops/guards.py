@@ -14,7 +14,7 @@ from typing import Final, NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.analysis import Linear, closed_ranges, has_effect, nest_around, open_ranges
-from uopc.ir.sizes import Size, capacity, lowest
+from uopc.ir.sizes import Dim, Size, capacity, lowest
 from uopc.lower.loops.gates import TRUE, both
 from uopc.lower.loops.indices import INDEX, ZERO
 
@@ -50,7 +50,8 @@ def in_all_lanes(mask: UOp) -> UOp:
 def guarded(gate: UOp, spans: Iterable[Span], used: UOp) -> UOp:
     """The gate, with a check of what is not proven. That is an error only where `used` holds."""
     doubts = []
-    for index, size in spans:
+    for position, size in spans:
+        index = position.cast(INDEX) if isinstance(size, Dim) else position
         if _may_exceed(index, -1, 0, gate):
             doubts.append(~(index < 0))
         if _may_exceed(index, 1, size - 1, gate):

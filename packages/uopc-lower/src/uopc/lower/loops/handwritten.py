@@ -45,8 +45,11 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
         is_local = node.op is Ops.RANGE and node.arg.kind is AxisType.LOCAL
         if not on_gpu and (is_local or node.op is Ops.BARRIER):
             raise UOpError("lower: LOCAL ranges and BARRIER need a GPU; a CPU has THREAD ranges")
-        if node.op is Ops.RANGE and node.dtype is not INDEX:
-            return node.replace(src=(_index(src[0]).node(), *src[1:])).cast(node.dtype)
+        if node.op is Ops.RANGE:
+            count = src[0] if node.dtype is INDEX else _index(src[0]).node()
+            # A size may become the number of chunks, which cannot be negative.
+            count = count.maximum(0) if count.op is Ops.DIM and count.vmin < 0 else count
+            return node.replace(src=(count, *src[1:])).cast(node.dtype)
         if node.op in (Ops.END, Ops.REDUCE, Ops.STAGE, Ops.AFTER):
             loops = [
                 x.src[0] if old.op is Ops.RANGE and x.op is Ops.CAST else x

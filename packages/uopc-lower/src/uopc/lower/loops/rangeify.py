@@ -13,12 +13,20 @@ from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, AxisType, Ops, ReduceArg, Shape, UOp, WindowArg, sink
 from uopc.ir.analysis import Linear
-from uopc.ir.sizes import Size, exact_quotient, gcd
+from uopc.ir.sizes import Size, at_most, exact_quotient, gcd, lowest
 from uopc.lower.costs import is_long, size
 from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.graph.contraction import shaped_contraction
 from uopc.lower.loops.gates import FALSE, TRUE, both, gated, in_range
-from uopc.lower.loops.indices import INDEX, ZERO, as_index, counter, length_of
+from uopc.lower.loops.indices import (
+    INDEX,
+    ZERO,
+    as_index,
+    counter,
+    counters_in,
+    has_lengths,
+    length_of,
+)
 from uopc.lower.loops.merge import merge_loops
 from uopc.lower.loops.nests import LoopNest, RowKernel
 from uopc.lower.loops.rebind import tidy
@@ -73,17 +81,20 @@ class _Pusher:
     def divide(self, form: Linear, divisor: Size) -> tuple[Linear, Linear]:
         """Quotient and remainder, first splitting any loop that straddles the divisor."""
         for term, factor in form.terms.items():
-            inner = exact_quotient(divisor, gcd(factor))
-            if term not in self.origins or inner is None or inner == 1:
+            inner = exact_quotient(divisor, factor)
+            if term not in self.origins or inner is None:
                 continue
-            outer = exact_quotient(length_of(term), inner)
+            if exact_quotient(length_of(term), inner) is None:
+                continue
+            inner = gcd(length_of(term), inner)  # The factor may be negative.
+            outer = length_of(term) // inner
             too_short = (
                 isinstance(inner, int)
                 and inner <= _MAX_UNSPLIT
                 and term in self.innermost
                 and factor == 1
             )
-            if outer is not None and outer != 1 and not too_short:
+            if 1 not in (outer, inner) and not too_short:
                 key, part = self.origins[term]
                 self.splits[key][part : part + 1] = [outer, inner]
                 raise _SplitError
@@ -156,7 +167,8 @@ class _Pusher:
                         stack += [(element, None), *[(lookup, None) for lookup in missing]]
                         continue
                     found = [_to_index(self.values[lookup]) for lookup in lookups]
-                    rest = index[len(node.src[1].shape) :]
+                    place, rest = lookups[0].position, index[len(node.src[1].shape) :]
+                    gate = both(gate, _exist(found, node.src[0].shape, place))
                     plan = [_Element(node.src[0], (*found, *rest), gate)], TRUE, []
                 elif node.op in ELEMENTWISE or not node.src:
                     plan = [_Element(source, index, gate) for source in node.src], TRUE, []
@@ -207,8 +219,10 @@ class _Pusher:
         self, at: Linear, arg: WindowArg, old: Shape
     ) -> tuple[Linear, Linear, UOp, list[UOp]]:
         """The windows and taps that cover a position, where they exist, and the loop over them."""
-        if arg.dilation == 1:
-            ranges, back = self.reduction_loops((old[-1] + arg.step - 1) // arg.step)
+        are_apart = at_most(old[-1], arg.step)
+        if arg.dilation == 1 and (are_apart or isinstance(arg.step, int)):
+            covering = 1 if are_apart else (old[-1] + arg.step - 1) // arg.step
+            ranges, back = self.reduction_loops(covering)
             latest, offset = self.divide(at, arg.step)
             window, tap = latest - back, offset + back * arg.step
             exists = tap.below(old[-1])
@@ -250,6 +264,19 @@ class _Pusher:
 
 def _nodes(index: Sequence[Linear]) -> tuple[UOp, ...]:
     return tuple([form.node() for form in index])
+
+
+def _exist(found: Sequence[UOp], shape: Shape, place: Sequence[UOp]) -> UOp:
+    """A gate for the indices that were found at a place, whose axes may be empty.
+
+    Then no loop reaches that place, but a load would be hoisted out of those that it does not use.
+    """
+    gate = TRUE
+    for index, length in zip(found, shape):
+        if lowest(length) < 1 and in_range(Linear.of(index), length) is not TRUE:
+            unused = set().union(*map(counters_in, place)) - counters_in(index)
+            gate = both(gate, ZERO.below(length)) if any(map(has_lengths, unused)) else gate
+    return gate
 
 
 def _to_index(value: UOp) -> UOp:
