@@ -17,7 +17,8 @@ from safetensors.numpy import load_file, save_file  # noqa: E402
 from tiny_models import CONTEXT, END, GPT2, LLAMA, LLAMA3_ROPE, ODD_LLAMA, VOCAB  # noqa: E402
 
 from uopc.cli import main  # noqa: E402
-from uopc.models import LanguageModel  # noqa: E402
+from uopc.ir import Dim  # noqa: E402
+from uopc.models import LanguageModel, generation  # noqa: E402
 from uopc.models.cache import Cache  # noqa: E402
 from uopc.tensor import Tensor, dtypes, jit  # noqa: E402
 from uopc.tensor.plans import cache  # noqa: E402
@@ -75,6 +76,20 @@ def test_prompts_of_every_length_are_continued_by_the_same_few_plans(made, name,
         likeliest = made[name].logits((TOKENS[:length] + new)[:CONTEXT]).argmax(1)[length - 1 :]
         assert new == likeliest[: len(new)].tolist()
         assert len(new) == min(12, CONTEXT + 1 - length) or likeliest[len(new)] == END
+
+
+def test_a_later_process_finds_the_plan_for_a_prompt_of_another_length(made, monkeypatch):
+    next(made["gpt2"].model.generate(TOKENS[:20], 1, 0))
+    cache.forget_plans()
+    monkeypatch.setattr("uopc.lower.lower", lambda *_, **__: pytest.fail("it was lowered again"))
+    assert len(list(LanguageModel(made["gpt2"].folder).generate(TOKENS[:77], 1, 0))) == 1
+
+
+def test_a_prompt_is_read_in_chunks_that_fit_the_capacity(made, monkeypatch):
+    monkeypatch.setattr(generation, "_CHUNK", Dim("tokens", 64, low=1))
+    model, expected = LanguageModel(made["gpt2"].folder), made["gpt2"].logits(TOKENS[:130])
+    np.testing.assert_allclose(model.logits(TOKENS[:130]).numpy(), expected, atol=2e-4)
+    assert list(model.generate(TOKENS[:130], 1, 0)) == [expected[-1].argmax()]
 
 
 def test_generations_that_take_turns_do_not_share_a_cache(made):

@@ -95,7 +95,9 @@ def images(batch, height, width):
     ids=["encoder", "convnet"],
 )
 def test_sizes_after_the_second_compile_nothing(proto, inputs, sizes, wrap, compiles, monkeypatch):
-    run = wrap(load(proto))
+    model = load(proto)
+    model(*inputs(*sizes[0]))  # This folds its constants. Counting that would spoil a trace.
+    run = wrap(model)
     for shape in sizes[:2]:
         check(run, proto, *inputs(*shape))
     compiles.clear()

@@ -11,12 +11,14 @@ from typing import Final
 
 import numpy as np
 
+from uopc.ir import Dim
 from uopc.models.cache import Cache
 from uopc.models.files import Files
 from uopc.models.gpt2 import GPT2
 from uopc.models.llama import Llama
 from uopc.models.text import pieces
 from uopc.tensor import Tensor, jit
+from uopc.tensor.jit.decorator import jit_with_lengths
 
 _ARCHITECTURES: Final[dict[str, type[GPT2 | Llama]]] = {"gpt2": GPT2, "llama": Llama}
 # With these, transformers takes its settings, its weights or its cache from elsewhere.
@@ -27,9 +29,10 @@ _REFUSED: Final = (
 # With these, transformers forgets older tokens as it generates, though not within a prompt.
 _WINDOWS: Final = ("sliding_window", "attention_chunk_size")
 
-# A prompt is read this many tokens at a time, the last chunk padded, so all lengths share one plan.
-_CHUNK: Final = 64
-# A chunk takes about as long as this many single tokens, so fewer are read one by one.
+# The tokens that one call reads of a prompt. It is a run-time length from the first call on, so
+# the plan on disk serves the next process too. The capacity bounds the memory of a long prompt.
+_CHUNK: Final = Dim("tokens", 512, hint=64, low=1)
+# This many are read one by one in about the same time, which spares a short prompt that plan.
 _FEW: Final = 8
 # A cache has room for a power of two of tokens, and at least these, so that few plans are needed.
 _MIN_CAPACITY: Final = 1024
@@ -44,7 +47,7 @@ class _Steps:
         self._network = network
 
     def forward(self, tokens: Tensor, start: Tensor, caches: list[Cache]) -> Tensor:
-        return self._network(tokens, start + Tensor.arange(len(tokens)), caches)
+        return self._network(tokens, start + Tensor.arange(tokens.shape[0]), caches)
 
     def fill(self, tokens: Tensor, start: Tensor, caches: list[Cache]) -> None:
         self.forward(tokens, start, caches)  # Only what reaches the caches is computed.
@@ -71,7 +74,9 @@ class LanguageModel:
         self._network = network = architecture(config, files)
         self.context = network.context
         steps = _Steps(network)
-        self._forward, self._fill = jit(steps.forward), jit(steps.fill)
+        self._next = jit(steps.forward)
+        self._forward = jit_with_lengths(steps.forward, {(0, 0): _CHUNK})
+        self._fill = jit_with_lengths(steps.fill, {(0, 0): _CHUNK})
 
     def encode(self, text: str) -> list[int]:
         """The tokens of a prompt. An empty one is the token with which the model's texts begin."""
@@ -89,9 +94,8 @@ class LanguageModel:
         """For each token, the f32 logits of the next one: (len(tokens), vocabulary)."""
         tokens = self._checked(tokens)
         caches = self._caches(len(tokens))
-        starts = range(0, len(tokens), _CHUNK)
-        parts = [self._forward(_chunk(tokens, at), Tensor(at), caches) for at in starts]
-        return Tensor.cat(parts)[: len(tokens)]
+        parts = [self._forward(*chunk, caches) for chunk in _chunks(tokens)]
+        return Tensor.cat(parts) if len(parts) > 1 else parts[0]
 
     def generate(
         self, prompt: Sequence[int], max_tokens: int = 100, temperature: float = 0.8
@@ -119,12 +123,13 @@ class LanguageModel:
 
     def _continued(self, prompt: list[int], stop: int, temperature: float) -> Iterator[int]:
         *known, token = prompt
-        caches, done = self._caches(stop), 0
-        while len(known) - done > _FEW:
-            self._fill(_chunk(known, done), Tensor(done), caches)
-            done += _CHUNK
-        for position in range(done, len(known)):
-            self._step(known[position], position, caches)
+        caches = self._caches(stop)
+        if len(known) > _FEW:
+            for chunk in _chunks(known):
+                self._fill(*chunk, caches)
+        else:
+            for position, earlier in enumerate(known):
+                self._step(earlier, position, caches)
         heat = Tensor(float(temperature))
         for position in range(len(known), stop):
             logits = self._step(token, position, caches)
@@ -139,7 +144,7 @@ class LanguageModel:
 
     def _step(self, token: int, position: int, caches: list[Cache]) -> Tensor:
         tokens, start = np.array([token], np.int32), np.array(position, np.int32)
-        return self._forward(Tensor(tokens), Tensor(start), caches)
+        return self._next(Tensor(tokens), Tensor(start), caches)
 
     def _checked(self, given: Sequence[int]) -> list[int]:
         if isinstance(given, str):
@@ -158,14 +163,15 @@ class LanguageModel:
 
     def _caches(self, length: int) -> list[Cache]:
         network = self._network
-        wanted = min(max(1 << (length - 1).bit_length(), _MIN_CAPACITY), self.context)
-        shape = (network.key_heads, math.ceil(wanted / _CHUNK) * _CHUNK, network.head_size)
+        capacity = min(max(1 << (length - 1).bit_length(), _MIN_CAPACITY), self.context)
+        shape = (network.key_heads, capacity, network.head_size)
         return [Cache(Tensor.zeros(shape), Tensor.zeros(shape)) for _ in network.blocks]
 
 
-def _chunk(tokens: list[int], start: int) -> Tensor:
-    """No real token attends to the padding, and later ones overwrite it in the cache."""
-    return Tensor((tokens[start : start + _CHUNK] + [0] * _CHUNK)[:_CHUNK])
+def _chunks(tokens: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each chunk's tokens, and the position of its first."""
+    for start in range(0, len(tokens), _CHUNK.capacity):
+        yield Tensor(tokens[start : start + _CHUNK.capacity]), Tensor(start)
 
 
 def _is_sound(logits: Tensor) -> Tensor:

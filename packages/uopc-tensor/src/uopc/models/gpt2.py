@@ -59,10 +59,10 @@ class GPT2:
 
     def __call__(self, tokens: Tensor, positions: Tensor, caches: Sequence[Cache]) -> Tensor:
         x = tokens.embedding(self.tokens).float()
-        x = x + positions.minimum(self.context - 1).embedding(self.positions)  # Padding overruns.
+        x = x + positions.embedding(self.positions)
         for block, cache in zip(self.blocks, caches, strict=True):
             qkv = block["qkv"](block["attention_norm"](x))
-            q, k, v = qkv.reshape(len(x), 3, -1, self.head_size).unbind(1)
+            q, k, v = qkv.unflatten(1, (3, -1, self.head_size)).unbind(1)
             x = x + block["out"](cache.attend(q, k, v, positions))
             x = x + block["down"](self.activation(block["up"](block["mlp_norm"](x))))
         return self.norm(x) @ self.head.T
