@@ -16,7 +16,7 @@ from uopc.ir.sizes.formulas import extent
 
 MAX_LENGTHS: Final = 1000  # in a file
 # These hold for a size, and for the product of the sizes of a shape. Attention over the pixels of
-# a batch of images has 3 lengths, degree 5 and about 200 terms.
+# a batch of images has 3 lengths, degree 5 and some 500 terms.
 MAX_LENGTHS_IN_FORMULA: Final = 12
 MAX_DEGREE: Final = 12
 MAX_TERMS: Final = 1024
