@@ -36,7 +36,8 @@ def generalised(
     if held := pinned({x: values[repr(x)] for x in free.lengths}, conditions):
         raise ValueError(
             f"{problem} holds only when {held[0]} is {values[repr(held[0])]}, as when Python loops "
-            "over an axis or gives its size to NumPy; use tensor operations, or fix that axis"
+            "over an axis, calls len() or gives a size to NumPy; use x.shape and tensor "
+            "operations, or fix that axis"
         )
     for example in free.examples:
         if (broken := _broken(conditions, example)) is not None:

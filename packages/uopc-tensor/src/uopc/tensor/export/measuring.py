@@ -63,7 +63,7 @@ def length_fields(
             f"#define {f'{name}_{x}_capacity'.upper()} {x.capacity}" for x in lengths
         ),
         "measures": "\n".join(measures),
-        "requirements": requirements and f" So it does unless:{requirements}\n",
+        "requirements": requirements and f" These must hold too:{requirements}\n",
     }
     return {
         "sizes": filled({**fields, **header}, "lengths.h").rstrip(),
