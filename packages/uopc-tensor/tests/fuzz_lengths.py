@@ -20,7 +20,8 @@ from fuzz_scripts import interpreted
 from uopc.runtime.cpu import memory
 from uopc.runtime.cpu.native import ffi
 from uopc.tensor import Tensor, dtypes, jit, settings
-from uopc.tensor.plans import cache, families, policy
+from uopc.tensor.autograd import gradients
+from uopc.tensor.plans import cache, deferring, families, policy
 
 # `x` and `y` have the shape (a, b, c) at first, `longer` (a, b + 1, c), `flat` (a * b, c), `table`
 # (5, c) and `ids` (a, b). These lines need `x` as it was given.
@@ -153,14 +154,21 @@ def spoiled_memory():
         yield
 
 
+def new_gradients():
+    """Or `backward` would reuse the operations that the other run made."""
+    gradients._differentiate.cache_clear()
+    return mock.patch.dict(deferring._FAMILIES, clear=True)
+
+
 def run(lines, calls, *, jitted=False, device="cpu", compiled=True):
     """Raise unless plans with lengths agree with fixed shapes."""
     refusal = mock.patch.object(families.Family, "generalised", side_effect=ValueError("fixed"))
-    with interpreted(), refusal:
+    with interpreted(), refusal, new_gradients():
         expected = outcomes(lines, calls, lambda function: function)
     with (
         contextlib.nullcontext() if compiled else interpreted(),
         spoiled_memory(),
+        new_gradients(),
         settings(device=device),
         mock.patch.object(policy, "STREAK", 3),
     ):

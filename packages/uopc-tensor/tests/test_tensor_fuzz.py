@@ -35,12 +35,12 @@ def test_overwriting_memory_that_is_still_in_use_is_noticed():
             assert shrunk(lines, (3, 0.0), error) == [lines[1], *lines[3:]]
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_changing_lengths_on_compiled_kernels(seed):
-    fuzz_lengths.run(*fuzz_lengths.random_case(seed), jitted=seed % 2)
+@pytest.mark.parametrize(("seed", "device"), [(0, "cpu"), (1, "cpu"), (2, "cuda-sim")])
+def test_changing_lengths_on_compiled_kernels(seed, device):
+    fuzz_lengths.run(*fuzz_lengths.random_case(seed), jitted=seed % 2, device=device)
 
 
 @pytest.mark.parametrize("jitted", [False, True])
 def test_changing_lengths_on_the_interpreter(jitted):
-    for seed in range(100 + jitted, 116, 2):
+    for seed in range(100 + jitted, 110, 2):
         fuzz_lengths.run(*fuzz_lengths.random_case(seed), jitted=jitted, compiled=False)

@@ -164,15 +164,6 @@ def interned(key: Hashable, make: Callable[[], Operation]) -> Operation:
     return known
 
 
-def operation_on_used(name: str, body: UOp, device: str) -> tuple[Operation, list[int]]:
-    """An operation on only the PARAMs that `body` reads, and the slots that they had."""
-    used = [node for node in body.toposort(enter_calls=False) if node.op is Ops.PARAM]
-    renamed = {old: UOp.param(new, old.dtype, old.shape) for new, old in enumerate(used)}
-    body = body.substitute(renamed)
-    operation = interned((body, device), lambda: Operation(name, body, device))
-    return operation, [old.arg.slot for old in used]
-
-
 def pick(index: int) -> Pick:
     return _PICKS.get(index) or _PICKS.setdefault(index, Pick(index))
 
