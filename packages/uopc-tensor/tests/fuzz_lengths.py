@@ -138,6 +138,9 @@ def outcomes(lines, calls, wrap):
             found.append([result.numpy() for result in results])
         except (ValueError, IndexError) as error:
             found.append(repr(error))
+            # Under jit, a call that raises has no effects.
+            names["state"].assign(0).realize()
+            Tensor.manual_seed(len(found))
     return found
 
 
