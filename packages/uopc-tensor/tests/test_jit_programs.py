@@ -6,6 +6,7 @@ import pytest
 from jit_checks import counted
 
 SEEDS = 150
+SIZED_SEEDS = 20
 
 PRELUDE = """
 import collections, functools, operator, types
@@ -99,14 +100,22 @@ LEAVES = [
     ("Tensor([{}.0])", ["x * {}", "x * len({})"], ["{0}.assign({1}.0)"]),
     ("set([{}])", ["x * (1 in {})", "x * max({})"], ["{0}.add({1})"]),
 ]
+# Ways to use a number that depend on how many rows `x` has.
+SIZED = [
+    "x * (x.shape[0] + {})",
+    "(x if x.shape[0] > {} else -x)",
+    "x[{}:].sum()",
+    "x * (len(x) - {})",
+    "x[x > {} - 2].sum()",
+]
 
 
 class Chain:
     """A variable that holds a leaf inside some holders."""
 
-    def __init__(self, name, draw):
+    def __init__(self, name, draw, leaves):
         self.name, self.draw = name, draw
-        self.holders, self.leaf = draw.choices(HOLDERS, k=draw.randrange(4)), draw.choice(LEAVES)
+        self.holders, self.leaf = draw.choices(HOLDERS, k=draw.randrange(4)), draw.choice(leaves)
 
     def made(self, depth=0):
         text = self.leaf[0].format(self.draw.randrange(4))
@@ -132,9 +141,10 @@ class Chain:
         return draw.choice(self.holders[depth][2]).format(self.read(depth), self.made(depth + 1))
 
 
-def program(seed):
+def program(seed, is_sized=False):
     draw = random.Random(seed)
-    chains = [Chain(f"v{n}", draw) for n in range(3)]
+    leaves = LEAVES + [("{}", SIZED, [])] * len(LEAVES) * is_sized
+    chains = [Chain(f"v{n}", draw, leaves) for n in range(3)]
     body = [f"total = total + {draw.choice(chains).used()}" for _ in range(draw.randint(1, 3))]
     if draw.random() < 0.3:
         body.insert(draw.randint(0, len(body)), draw.choice(chains).change())
@@ -143,7 +153,9 @@ def program(seed):
     lines += [f"  {line}" for line in (*body, "return total")]
     for _ in range(6):
         lines += [draw.choice(chains).change() for _ in range(draw.randrange(3))]
-        lines += ["results.append(f(Tensor([-1.0, 2.0])).tolist())"] * 2
+        shapes = [(rows, 2) for rows in draw.sample(range(7), 4)] if is_sized else [(2,)] * 2
+        for shape in shapes:
+            lines += [f"results.append(f(Tensor(np.resize([-1.0, 2.0], {shape}))).tolist())"]
     lines += [
         f"x = Tensor([1.0, 1.0]); results.append(({chain.used()}).tolist())" for chain in chains
     ]
@@ -170,3 +182,18 @@ def test_random_programs_give_the_same_with_jit(part):
         assert run(text, wrap) == run(text, lambda function: function), f"seed {seed}:\n{text}"
     # Of a program's twelve calls, each second one finds nothing changed.
     assert sum(map(len, counts)) < 6 * len(counts)
+
+
+def test_random_programs_give_the_same_at_changing_sizes():
+    counts = []
+
+    def wrap(function):
+        jitted, traces = counted(function)
+        counts.append(traces)
+        return jitted
+
+    for seed in range(SIZED_SEEDS):
+        text = program(seed, is_sized=True)
+        assert run(text, wrap) == run(text, lambda function: function), f"seed {seed}:\n{text}"
+    # A program has 24 calls, and would be traced at nearly all of them if sizes stayed fixed.
+    assert sum(map(len, counts)) < 14 * len(counts)
