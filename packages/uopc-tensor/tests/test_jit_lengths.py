@@ -142,6 +142,18 @@ def test_the_second_trace_leaves_nothing_behind():
         assert type(each) is not Tensor or Dim not in map(type, each._value.kind.shape)
 
 
+@pytest.mark.parametrize("handled", ["", "Exception", "BaseException"])
+def test_a_second_trace_that_goes_astray_runs_no_handler(handled):
+    scope = {"log": []}
+    exec(
+        "def f(x):\n"
+        "  try: return x * 2 if [type][0](x.shape[0]) is int else 1 / 0\n"
+        f"  except {handled}: log.append(x.shape)",
+        scope,
+    )
+    assert (traces_over(scope["f"], [3, 4, 5]), scope["log"]) == (3, [])
+
+
 def test_random_numbers_are_those_of_the_plain_function():
     def program(wrap):
         Tensor.manual_seed(0)

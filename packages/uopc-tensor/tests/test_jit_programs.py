@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from fuzz_scripts import interpreted
 from jit_checks import counted
 
 SEEDS = 150
@@ -194,6 +195,7 @@ def test_random_programs_give_the_same_at_changing_sizes():
 
     for seed in range(SIZED_SEEDS):
         text = program(seed, is_sized=True)
-        assert run(text, wrap) == run(text, lambda function: function), f"seed {seed}:\n{text}"
+        with interpreted():
+            assert run(text, wrap) == run(text, lambda function: function), f"seed {seed}:\n{text}"
     # A program has 24 calls, and would be traced at nearly all of them if sizes stayed fixed.
     assert sum(map(len, counts)) < 14 * len(counts)

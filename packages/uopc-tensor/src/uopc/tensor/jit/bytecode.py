@@ -145,6 +145,7 @@ class Watch:
             if trust.is_library(module):
                 return None
             raise UnprovenError(f"it runs {module}.{code.co_name} by a way that it does not show")
+        self.course.enter(code, module)
         self._nested |= {id(x): x for x in code.co_consts if type(x) is types.CodeType}
         if "__class__" in code.co_freevars and code.co_argcount:  # What `super()` looks at.
             self.reach.escape(frame.f_locals.get(code.co_varnames[0]))

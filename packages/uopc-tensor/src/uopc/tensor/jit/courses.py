@@ -7,6 +7,8 @@ instruction that differs, so it can do nothing that the first did not.
 from __future__ import annotations
 
 import dis
+import functools
+import itertools
 import types
 from collections.abc import Sequence
 from typing import Any, Final
@@ -38,6 +40,11 @@ class Course:
         if self._expected is not None:
             raise Diverged(reason)
 
+    def enter(self, code: types.CodeType, module: str) -> None:
+        """Note that some code starts to run."""
+        if code.co_exceptiontable and not trust.is_own(module) and _handles_everything(code):
+            self.obstacle = self.obstacle or f"{code.co_name} handles every exception"
+
     def note(self, frame: types.FrameType, step: dis.Instruction, stack: Sequence[Any]) -> None:
         """Note an instruction that is about to run, given what is known of the stack."""
         if trust.is_own(str(frame.f_globals.get("__name__"))):
@@ -54,7 +61,7 @@ class Course:
     ) -> str | None:
         """A store may put back what it found, but would leave a length there or be cut short."""
         op, name = step.opname, step.argval
-        below, top = [UNKNOWN, UNKNOWN, *stack[-2:]][-2:]
+        third, below, top = [UNKNOWN, UNKNOWN, UNKNOWN, *stack[-3:]][-3:]
         if op == "CALL" and any(each is type for each in stack[-1 - name :]):
             is_harmless = name == 1 and top is not UNKNOWN and not isinstance(top, int | float)
             return None if is_harmless else f"it may ask for a size's type at line {frame.f_lineno}"
@@ -63,6 +70,7 @@ class Course:
             op == "STORE_GLOBAL"
             or (op == "STORE_DEREF" and name in frame.f_code.co_freevars)
             or (op == "LOAD_GLOBAL" and name == "setattr")
+            or (op == "STORE_SLICE" and self._may_last(third))
             or (op == "STORE_SUBSCR" and self._may_last(below))
             or (op == "STORE_ATTR" and name != "grad" and self._may_last(top))
             or (is_method and self._may_last(top) and not _is_python_method(top, name))
@@ -73,6 +81,13 @@ class Course:
         return owner is UNKNOWN or (
             self._guards.knows(owner) and not issubclass(type(owner), Handle)
         )
+
+
+@functools.lru_cache(maxsize=1024)
+def _handles_everything(code: types.CodeType) -> bool:
+    """Whether it has a bare `except`, or the like, which would catch `Diverged`."""
+    steps = itertools.pairwise([step.opname for step in dis.get_instructions(code)])
+    return "BaseException" in code.co_names or ("PUSH_EXC_INFO", "POP_TOP") in steps
 
 
 def _is_python_method(owner: object, name: str) -> bool:

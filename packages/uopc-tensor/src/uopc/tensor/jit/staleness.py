@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Final
 
 from uopc.tensor.jit.proof import Proven
 from uopc.tensor.jit.replay import constants_of, numbers_at, returned_at
 from uopc.tensor.jit.tracing import Recording
 from uopc.tensor.lazy import arrays
+from uopc.tensor.lazy.recipes import Composed
 from uopc.tensor.lazy.values import Kind
 
 _EFFECTS: Final = operator.attrgetter("writes", "gradients_set", "drawn", "final_seed")
@@ -44,10 +45,13 @@ def disagreement(
     """
     if list(map(id, found)) != list(map(id, new.found)):
         return "it uses other tensors"
-    (before, old_numbers), (after, new_numbers) = _steps(old, values), _steps(new.recording, {})
+    labels: dict[Hashable, int] = {}
+    before, old_numbers = _structure(old, values, labels)
+    after, new_numbers = _structure(new.recording, {}, labels)
     if before != after or _EFFECTS(old) != _EFFECTS(new.recording):
         return "it does other operations"
-    for first, second in zip(old_numbers, new_numbers, strict=True):
+    for label, first in old_numbers.items():
+        second = new_numbers.get(label, [])
         if len(first) == len(second) and (change := _number_change(first, second)):
             return change
     if repr(returned_at(old, values)) != repr(new.recording.returned):
@@ -60,16 +64,28 @@ def _number_change(before: list[Any], after: list[Any]) -> str | None:
     return "the number {} became {}".format(*changes[0]) if changes else None
 
 
-def _steps(recording: Recording, values: Mapping[str, int]) -> tuple[list[Any], list[list[Any]]]:
-    """What leads from the tensors from outside to the roots, and the numbers of each operation."""
+def _structure(
+    recording: Recording, values: Mapping[str, int], labels: dict[Hashable, int]
+) -> tuple[list[Any], dict[int, list[Any]]]:
+    """How each root comes from the tensors from outside, and the numbers of each operation.
+
+    Operations that are alike in that have one label, in this recording and in any other.
+    """
     graph, order = recording.graph, recording.graph.order
-    places = {at: at for at in range(recording.variables)}
-    steps, numbers = [], []
-    for at, entry in enumerate(graph.entries[: max(graph.roots, default=-1) + 1]):
-        if type(entry) is not Kind and (sources := [places[x] for x in entry[1:] if x in places]):
-            places[at] = len(places)
-            steps.append((entry[0].name, order[at].kind.at(values), sources))
-            own = [order[x].data for x in entry[1:] if not order[x].kind.device]
-            numbers.append(numbers_at(own, values))
-    roots = [(places.get(at), order[at].kind.at(values), order[at].role) for at in graph.roots]
-    return [steps, roots], numbers
+    found = {at: labels.setdefault(at, len(labels)) for at in range(recording.variables)}
+    numbers: dict[int, list[Any]] = {}
+    for at, entry in enumerate(graph.entries):
+        if type(entry) is Kind:
+            continue
+        step, *sources = entry
+        origin = [found[source] for source in sources if source in found]
+        own = [order[source].data for source in sources if not order[source].kind.device]
+        if isinstance(recipe := getattr(step, "recipe", None), Composed):
+            # Which forward values `backward` reads depends on the sizes.
+            origin, own = [x[0].name for x in recipe.entries if type(x) is not Kind], []
+        if origin:
+            key = (step.name, order[at].kind.at(values), *origin)
+            found[at] = labels.setdefault(key, len(labels))
+            numbers.setdefault(found[at], []).extend(numbers_at(own, values))
+    roots = [(found.get(at), order[at].kind.at(values), order[at].role) for at in graph.roots]
+    return roots, numbers
