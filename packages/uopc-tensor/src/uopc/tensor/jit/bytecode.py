@@ -52,7 +52,9 @@ _NAMING: Final = frozenset([*dis.hasname, *dis.hasfree]) - {
 _STORING: Final = frozenset({"STORE_FAST", "STORE_FAST_STORE_FAST", "STORE_DEREF"})
 _BY_NAME: Final = (getattr, hasattr, setattr, delattr)
 # An operation or a plan is made once and then looked up, with `jit` or without.
-_UNWATCHED: Final = frozenset([id(x.__code__) for x in (build_operation, interned, counted, realize)])
+_UNWATCHED: Final = frozenset(
+    [id(x.__code__) for x in (build_operation, interned, counted, realize)]
+)
 
 
 @functools.lru_cache(maxsize=1024)

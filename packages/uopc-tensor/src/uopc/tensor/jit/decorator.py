@@ -214,7 +214,9 @@ class _Jitted:
             earlier = [variant.check for variant in self._all() if variant.key == key]
             if made := self._generaliser.attempt(proven, call, earlier):
                 check, general = made
-                self._general = [_Variant(key, check, general), *self._general][:_MAX_GENERAL]
+                kept = [_Variant(key, check, general), *self._general][:_MAX_GENERAL]
+                # One that has lengths only for counts is specialised for its sizes, so it wins.
+                self._general = sorted(kept, key=lambda variant: bool(variant.replay.layouts))
                 return functools.partial(general.run, found, general.traced_sizes, False)
         if proven.masks_vary:
             raise trust.UnprovenError("it has no replay for every count of a mask")

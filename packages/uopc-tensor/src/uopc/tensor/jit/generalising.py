@@ -40,6 +40,8 @@ def misfit(check: Check, replay: GeneralReplay, changed: Changed) -> str | None:
         return None
     for length in replay.pattern.outgrown(row):
         return f"{_axis(check, replay, length)} has outgrown its capacity of {length.capacity:,}"
+    if not replay.pattern.describes(row, replay.pattern.values(row)):
+        return None
     if replay.match(changed) is not None and replay.recording.selections:
         return "a mask has a count at which it may do something else"
     return "it may do something else at these sizes"
@@ -83,7 +85,7 @@ class Generaliser:
             check, replay = self._unpinned(first, call, shaped)
             lengths = [_axis(check, replay, length) for length in replay.pattern.lengths]
             lengths += ["the count of a mask"] * bool(replay.recording.selections)
-            reason = f"{' and '.join(lengths)} became a run-time length"
+            reason = "; ".join([f"{length} became a run-time length" for length in lengths])
             replay.compile(self._constants_for(replay), reason)
         except (Exception, Diverged) as error:  # Whatever failed, the first trace is still right.
             if current().debug:

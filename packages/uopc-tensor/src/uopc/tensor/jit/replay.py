@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Final
 
+from uopc.ir import dtypes
 from uopc.ir.sizes import Dim
 from uopc.tensor.autograd.ignored import mark_zeros
 from uopc.tensor.devices.registry import device_name
@@ -18,7 +19,7 @@ from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.handle import ASSIGNED, Handle, mark_view
 from uopc.tensor.lazy.history import expire
 from uopc.tensor.lazy.lengths import Formula
-from uopc.tensor.lazy.values import DERIVED, LEAF, LOCK, Kind, Value
+from uopc.tensor.lazy.values import DERIVED, LEAF, LOCK, Kind, Value, number_value
 from uopc.tensor.plans.cache import plan_for
 from uopc.tensor.plans.plan import Plan
 from uopc.tensor.plans.realize import realize, realize_assigned
@@ -181,7 +182,9 @@ def with_keys(recording: Recording, numbers: list[Any], first: int) -> list[Any]
 
 def numbers_at(numbers: list[Any], values: Mapping[str, int]) -> list[Any]:
     """The numbers, with those that are computed from lengths worked out."""
-    return [x.at(values) if type(x) in _SYMBOLIC else x for x in numbers]
+    return [
+        number_value(x.at(values), dtypes.f64).data if type(x) in _SYMBOLIC else x for x in numbers
+    ]
 
 
 def returned_at(recording: Recording, values: Mapping[str, int]) -> Any:
