@@ -99,3 +99,17 @@ def test_one_program_agrees_with_the_interpreter_at_every_length(name):
             scale = np.abs(wanted).max(initial=0)
             got = np.frombuffer(got, "f").reshape(wanted.shape)
             np.testing.assert_allclose(got, wanted, 1e-4, 1e-4 * scale + 1e-6, err_msg=str(lengths))
+
+
+def test_positions_along_a_length_need_no_check():
+    (x,), positions = floats((T, 3)), UOp.arange(T)
+    checked = positions.check(positions < T, "out of range")
+    assert [kernel.check for kernel in lower(x.index(checked), target()).kernels] == [None]
+
+
+def test_windows_of_one_length_along_another_lower_whatever_their_names():
+    (x,) = floats((T,))
+    windows = x.window(0, B, 2)
+    program = lower(sink(*gradient(total(windows * windows), [x])), target())
+    assert program.allows({"b": 3, "t": 8})
+    assert not program.allows({"b": 9, "t": 8})

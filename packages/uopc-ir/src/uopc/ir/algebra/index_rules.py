@@ -7,6 +7,7 @@ happens. The other rules hold only without wrap-around, and ask `fits()` to prov
 from __future__ import annotations
 
 from uopc.ir.analysis.effects import has_effect
+from uopc.ir.analysis.lengths import exceeds
 from uopc.ir.analysis.linear import Linear
 from uopc.ir.dtype import INTEGERS
 from uopc.ir.node import UOp
@@ -108,6 +109,20 @@ def compare_indices(a: UOp, b: UOp, result: UOp) -> UOp | None:
     return left.node() < right.node() if shared.terms and left.fits() and right.fits() else None
 
 
+def compare_with_length(a: UOp, b: UOp, result: UOp) -> UOp | None:
+    """Positions along a run-time length are all below it, which no bounds in numbers can show."""
+    if not (_is_length(a) or _is_length(b)) or has_effect(result):
+        return None
+    is_less = exceeds(b, a, 1)
+    return result.const_like(is_less) if is_less or exceeds(a, b, 0) else None
+
+
+def _is_length(node: UOp) -> bool:
+    while node.op in (Ops.EXPAND, Ops.RESHAPE, Ops.CAST):
+        node = node.src[0]
+    return node.op is Ops.DIM
+
+
 _x, _n = UPat.var("x"), UPat.cvar("n")
 _division = UPat((Ops.FLOORDIV, Ops.FLOORMOD), src=(_x, UPat.var("n")), name="result")
 _sides = (UPat.var("a", INTEGERS), UPat.var("b"))
@@ -121,5 +136,6 @@ INDEX_RULES = PatternMatcher(
         (_x % _n, reduce_index),
         (_x // UPat.cvar("m") // _n, merge_divisions),
         (UPat((Ops.CMPLT, Ops.CMPNE), src=_sides, name="result"), compare_indices),
+        (UPat(Ops.CMPLT, src=_sides, name="result"), compare_with_length),
     ]
 )

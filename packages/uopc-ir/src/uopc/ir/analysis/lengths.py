@@ -72,6 +72,12 @@ def lies_within(index: UOp, size: Size) -> bool:
     return index.vmin >= 0 and all(any(at_most(x + 1, size) for x in found) for found in bounds)
 
 
+def exceeds(a: UOp, b: UOp, margin: int) -> bool:
+    """Whether each element of `a` is known to be at least `margin` above any element of `b`."""
+    lows, highs = _extremes(a, -1, _MAX_DEPTH), _extremes(b, 1, _MAX_DEPTH)
+    return any(at_most(high + margin, low) for low in lows for high in highs)
+
+
 def _extremes(node: UOp, sign: int, depth: int) -> list[Size]:
     """Some sizes that no element is above, or with a `sign` of -1 below."""
     while node.op in VIEWS or node.op is Ops.CHECK:

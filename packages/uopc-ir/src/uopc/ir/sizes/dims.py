@@ -287,7 +287,7 @@ def _divided(a: Dim, n: int) -> Size:
         return -a // -n
     if a.low // n == a.capacity // n:
         return a.low // n
-    if terms[polynomials.leading(terms)] < 0:
+    if sum([k for x, k in terms.items() if x]) < 0:  # The form must not depend on the names.
         return -((n - 1 - a) // n)
     whole = size_of(collected([(x, k // n) for x, k in terms.items()]))
     rest = collected([(x, k % n) for x, k in terms.items()])

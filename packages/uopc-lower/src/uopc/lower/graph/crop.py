@@ -15,6 +15,7 @@ from typing import Final, NamedTuple
 from uopc.ir import ELEMENTWISE, Ops, Shape, UOp
 from uopc.ir.sizes import Size, UndecidedError, at_most, exact_quotient, hint
 from uopc.lower.costs import expected_size, is_long
+from uopc.lower.passes import rebuild
 
 # Parts that lie far apart, such as the corners, are computed apart if they are no more than these.
 _MAX_BOXES: Final = 4
@@ -34,15 +35,19 @@ class _Recipe(NamedTuple):
 def crop(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
     """The graph with its slices moved towards its inputs. `images` gets what each node became."""
     nodes = graph.toposort(enter_calls=False)
-    if not any(
-        x.op is Ops.SHRINK and _SAVING * expected_size(x) < expected_size(x.src[0]) for x in nodes
-    ):
+    slices = [node for node in nodes if node.op is Ops.SHRINK]
+    if not any(_SAVING * expected_size(x) < expected_size(x.src[0]) for x in slices):
         return graph
-    needed: dict[UOp, list[_Box]] = {graph: [()]}
+    needed: dict[UOp, list[_Box]] = {}
+    entire = {graph}  # Most nodes are, and they are spared the boxes.
     recipes: dict[UOp, dict[_Box, _Recipe]] = {}
     for node in reversed(nodes):
+        if node in entire and node.op is not Ops.SHRINK:
+            entire.update(node.src)
+            continue
+        boxes = [_whole(node.shape)] if node in entire else needed.pop(node, [])
         try:
-            recipes[node] = {box: _recipe(node, box) for box in _cover(node, needed.pop(node, []))}
+            recipes[node] = {box: _recipe(node, box) for box in _cover(node, boxes)}
         except UndecidedError:
             recipes[node] = {_whole(node.shape): _recipe(node, _whole(node.shape))}
         for recipe in recipes[node].values():
@@ -50,18 +55,27 @@ def crop(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
                 needed.setdefault(source, []).append(box)
     made: dict[UOp, dict[_Box, UOp]] = {}
 
+    new: dict[UOp, UOp] = {}  # of the nodes that are made whole
+
     def part(node: UOp, box: _Box) -> UOp:
-        outer = next((outer for outer in made[node] if _contains(outer, box)), _whole(node.shape))
+        if node in new:
+            return _within(new[node], _whole(node.shape), box)
+        outer = next(outer for outer in made[node] if _contains(outer, box))
         return _within(made[node][outer], outer, box)
 
     for node in nodes:
+        if node not in recipes:
+            rebuild([node], lambda *_: None, new)
+            continue
         made[node] = {
             box: recipe.build(*[part(*each) for each in recipe.parts])
             for box, recipe in recipes[node].items()
         }
+        if _whole(node.shape) in made[node]:
+            new[node] = made[node][_whole(node.shape)]
     if images is not None:
-        images |= {node: value for node in nodes for value in made[node].values()}
-    return made[graph][()]
+        images |= {node: value for node, boxes in made.items() for value in boxes.values()} | new
+    return new[graph]
 
 
 def _whole(shape: Shape) -> _Box:

@@ -63,7 +63,13 @@ def prepare(graph: UOp, images: dict[UOp, UOp] | None = None) -> tuple[UOp, list
     results = new.pop(graph).src
     if images is not None:
         images |= zip(new, _simplified(sink(*new.values())).src, strict=True)
-    return _simplified(sink(*results, *flags)), list(conditions.values())
+    simple = _simplified(sink(*results, *flags)).src
+    checks = [x for x in zip(simple[len(results) :], conditions.values()) if _may_be_set(x[0])]
+    return sink(*simple[: len(results)], *[flag for flag, _ in checks]), [x for _, x in checks]
+
+
+def _may_be_set(flag: UOp) -> bool:
+    return bool((flag.src[0] if flag.op is Ops.REDUCE else flag).vmax)
 
 
 def _simplified(graph: UOp) -> UOp:
