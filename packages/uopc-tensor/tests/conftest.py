@@ -14,6 +14,13 @@ def seeded():
     Tensor.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def first_sizes():
+    """The sizes that earlier tests used do not give this one plans with lengths."""
+    cache._FAMILIES.clear()
+    cache._SIZED.clear()
+
+
 @pytest.fixture
 def compiles(monkeypatch):
     """A list that grows whenever a plan is made, starting from an empty plan cache."""
