@@ -262,7 +262,7 @@ class Tensor(Interop, Operations):
 
     def __repr__(self) -> str:
         if TRACE.get() is not None:
-            return f"<Tensor {self._value.kind} in a jit trace>"
+            return f"<Tensor {self.dtype}{list(self.shape)} in a jit trace>"
         notes = [np.array2string(self.numpy(), separator=", ", prefix="Tensor(")]
         notes += [f"shape={self.shape}"] * (self.numel() == 0)
         is_default = self.dtype in (dtypes.f32, dtypes.i64, dtypes.bool)

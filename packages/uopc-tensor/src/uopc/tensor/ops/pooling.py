@@ -36,6 +36,7 @@ class _Window(NamedTuple):
 
 
 _Windows = tuple[_Window, ...]
+_Margins = list[tuple[Size, Size]]
 
 
 def _windows(
@@ -56,8 +57,8 @@ def _slid(name: str, x: UOp, windows: _Windows, fill: Number, beyond: Number) ->
     if first < 0:
         raise ValueError(f"{name}: needs at least {len(windows)} axes, got the shape {x.shape}")
     shape, untouched = x.shape, [(0, 0)] * first
-    margins: list[tuple[Size, Size]] = [(window.padding, window.padding) for window in windows]
-    overhangs = [(0, w.overhang(n)) for w, n in zip(windows, shape[first:], strict=True)]
+    margins: _Margins = [(window.padding, window.padding) for window in windows]
+    overhangs: _Margins = [(0, w.overhang(n)) for w, n in zip(windows, shape[first:], strict=True)]
     if fill == beyond:
         stages = [([(a, b + c) for (a, b), (_, c) in zip(margins, overhangs, strict=True)], fill)]
     else:
