@@ -108,6 +108,20 @@ def test_sizes_after_the_second_compile_nothing(proto, inputs, sizes, wrap, comp
         assert (shape, len(compiles)) == (shape, 0)
 
 
+def test_margins_that_follow_from_a_size_share_a_replay(compiles):
+    proto = parsed(
+        """(float[1, 2, height, width] x) => (float[1, 4, ?, ?] y) {
+            c = Conv<auto_pad="SAME_UPPER", strides=[2, 2]>(x, w)
+            y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1>(c)
+        }""",
+        w=floats(4, 2, 3, 3),
+    )
+    run = jit(load(proto))
+    for height, width in [(12, 17), (15, 23), (13, 14), (14, 16), (21, 20), (40, 9)]:
+        check(run, proto, *images(1, height, width))
+    assert len(compiles) == 2
+
+
 def test_a_replay_refuses_what_the_model_would():
     run = jit(load(ENCODER))
     for shape in [(2, 5), (3, 7)]:

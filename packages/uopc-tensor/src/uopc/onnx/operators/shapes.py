@@ -212,7 +212,7 @@ def _pad(
     counted("pads", pads, 2 * len(chosen))
     given = dict(zip(chosen, zip(pads, pads[len(chosen) :])))
     margins = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
-    cuts = [(min(before, 0), min(after, 0)) for before, after in margins]
+    cuts = [(min(0, before), min(0, after)) for before, after in margins]
     margins = [(max(before, 0), max(after, 0)) for before, after in margins]
     if mode == "constant":
         x = x.pad(margins, None if value is None or not value.numel() else value.reshape(()))

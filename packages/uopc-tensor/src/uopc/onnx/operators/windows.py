@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Final, Literal, TypedDict, Unpack
@@ -56,10 +57,10 @@ class _Windows:
         if any(edges) and auto_pad != "NOTSET":
             raise ValueError(f"it cannot have both pads and auto_pad={auto_pad}")
         self.margins: _Margins = list(zip(edges, edges[self.rank :]))
-        if auto_pad.startswith("SAME"):
+        self.is_same = auto_pad.startswith("SAME")
+        if self.is_same:
             axes = zip(self.lengths, self.steps, self.spans)
-            totals = [max((n - 1) // step * step + span - n, 0) for n, step, span in axes]
-            self.margins = _halved(totals, auto_pad)
+            self.margins = _halved(list(itertools.starmap(_lacking, axes)), auto_pad)
 
     def overhangs(self, ceil_mode: int) -> _Margins:
         """How far the last windows reach beyond the margins. None starts after the input."""
@@ -75,7 +76,8 @@ class _Windows:
     def padded(self, x: Tensor, ceil_mode: int, fill: Number | None = None) -> Tensor:
         """`x` with its margins and overhangs."""
         pairs = zip(self.margins, self.overhangs(ceil_mode))
-        return _padded(x, [(before, after + extra) for (before, after), (_, extra) in pairs], fill)
+        margins = [(before, after + extra) for (before, after), (_, extra) in pairs]
+        return _padded(x, margins, fill, always=bool(ceil_mode) or self.is_same)
 
     def taps(self, padded: Tensor) -> Tensor:
         """Each window's elements, as new last axes."""
@@ -88,13 +90,22 @@ class _Windows:
         return self.taps(padded).sum(list(range(-self.rank, 0)))
 
 
+def _lacking(length: int, step: int, span: int) -> int:
+    """The padding with which there is a window for each step that starts within an axis."""
+    total = (length - 1) // step * step + span - length
+    return total if span >= step else max(0, total)
+
+
 def _halved(totals: Sequence[int], auto_pad: AutoPad) -> _Margins:
     pairs = [(total // 2, total - total // 2) for total in totals]
     return pairs if auto_pad == "SAME_UPPER" else [(more, less) for less, more in pairs]
 
 
-def _padded(x: Tensor, margins: _Margins, fill: Number | None = None) -> Tensor:
-    return x.pad([None, None, *margins], fill) if any(map(any, margins)) else x
+def _padded(
+    x: Tensor, margins: _Margins, fill: Number | None = None, *, always: bool = False
+) -> Tensor:
+    """Margins that depend on a size are `always` added, so that one expression fits all sizes."""
+    return x.pad([None, None, *margins], fill) if always or any(map(any, margins)) else x
 
 
 @operator("Conv")
@@ -103,8 +114,9 @@ def convolve(
 ) -> Tensor:
     """The convolution, which for integers is an i64."""
     windows = _Windows(x, window, w)
-    even = [max(min(margin), 0) for margin in windows.margins]
-    x = _padded(x, [(a - n, b - n) for (a, b), n in zip(windows.margins, even)])
+    varies = windows.is_same and max(windows.steps) > 1
+    even = [0 if varies else max(min(margin), 0) for margin in windows.margins]
+    x = _padded(x, [(a - n, b - n) for (a, b), n in zip(windows.margins, even)], always=varies)
     return _CONVOLUTIONS[windows.rank](x, w, bias, even, windows.steps, windows.gaps, group)
 
 
@@ -123,7 +135,7 @@ def _convolve_transposed(
     rank, cuts, auto_pad = windows.rank, windows.margins, windows.auto_pad
     extra = counted("output_padding", output_padding or [0] * rank, rank)
     full = _TRANSPOSED[rank](x, w, None, 0, windows.steps, windows.gaps, group)
-    if not output_shape and auto_pad.startswith("SAME"):
+    if not output_shape and windows.is_same:
         output_shape = [length * step for length, step in zip(windows.lengths, windows.steps)]
     if output_shape:
         sizes = zip(full.shape[2:], extra, counted("output_shape", output_shape, rank))
