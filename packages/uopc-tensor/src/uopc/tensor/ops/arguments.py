@@ -54,7 +54,10 @@ def unpacked(name: str, values: tuple[Sizes, ...]) -> tuple[int, ...]:
 
 def _any_below(values: Shape, least: int) -> bool:
     """Unlike `min`, it does not compare lengths with each other."""
-    return any(map(operator.lt, values, [least] * len(values)))
+    for value in values:  # noqa: SIM110 - a generator takes three times as long
+        if value < least:
+            return True
+    return False
 
 
 def new_shape(name: str, sizes: tuple[Sizes, ...]) -> tuple[int, ...]:
