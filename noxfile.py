@@ -331,7 +331,8 @@ def fuzz(session: nox.Session) -> None:
     session.install(*from_checkout(["uopc-lower", *needs]))
     script, seeds = "packages/uopc-lower/tests/differential.py", session.posargs or ["0", "1000"]
     for device in ("host", "cuda-sim"):
-        session.run("python", script, *seeds, "--on", device, env=own_cache(session))
+        for sizes in ([], ["--lengths"]):
+            session.run("python", script, *seeds, "--on", device, *sizes, env=own_cache(session))
 
 
 ON_DEVICE = "packages/uopc-runtime-cuda/tests/on_device.py"

@@ -48,7 +48,7 @@ IN_A_PROGRAM = {
     "a check": lambda x: any(kernel.check for kernel in x.kernels),
     "an update in place": lambda x: any(output.reuses is not None for output in x.outputs),
     "a buffer that starts at a slice": lambda x: any(
-        each.region is Region.INPUT and each.offset for y in x.kernels for each in y.arguments
+        each.region is Region.INPUT and each.offset != 0 for y in x.kernels for each in y.arguments
     ),
 }
 IN_A_KERNEL = {
@@ -153,10 +153,11 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("stop", type=int)
     parser.add_argument("--on", choices=TOOLCHAINS, default="host")
+    parser.add_argument("--lengths", action="store_true", help="draw run-time lengths")
     given, counts, firsts = parser.parse_args(), Counter(), {}
     toolchain = TOOLCHAINS[given.on]
     for seed in range(given.first, given.stop):
-        found = reached(random_case(seed, toolchain))
+        found = reached(random_case(seed, toolchain, lengths=given.lengths))
         counts.update(found)
         firsts = dict.fromkeys(found, seed) | firsts
     print("seeds  first")

@@ -11,7 +11,7 @@ from random_graphs import Builder
 from reach import reached, wanted
 from toolchains import HOST, TOOLCHAINS
 
-from uopc.ir import Ops, UOp, dtypes, sink
+from uopc.ir import Dim, Ops, UOp, dtypes, sink
 from uopc.ir.interpreter import interpret
 
 REGRESSIONS = sorted(Path(__file__).with_name("regressions").glob("*.uir"))
@@ -25,6 +25,25 @@ def buffer(slot, *shape, dtype=dtypes.f32):
 @pytest.mark.parametrize("first", range(0, 36, 4))
 def test_random_graphs_agree_with_the_interpreter(first):
     assert sum(check(random_case(seed)) for seed in range(first, first + 4)) > 0
+
+
+@pytest.mark.parametrize("name", ["host", "cuda-sim"])
+@pytest.mark.parametrize("first", [0, 3])
+def test_random_graphs_agree_with_the_interpreter_at_several_lengths(first, name):
+    toolchain = TOOLCHAINS[name]
+    cases = [random_case(seed, toolchain, lengths=True) for seed in range(first, first + 3)]
+    assert sum(check(case, toolchain.run) for case in cases) > 0
+
+
+def test_random_graphs_with_lengths_reach_what_rewrites_their_sizes_and_are_right_there():
+    missing = {"crop", "copies of a contraction", "spread", "trim", "normalize", "a check"}
+    for seed in range(MOST_SEEDS):
+        case = random_case(seed, lengths=True)
+        if len(case.runs) > 1 and (new := reached(case) & missing) and check(case) > len(case.runs):
+            missing -= new
+        if not missing:
+            break
+    assert not missing, "widen random_lengths.py until it reaches these"
 
 
 @pytest.mark.parametrize("name", ["host", "cuda-sim"])
@@ -93,6 +112,14 @@ def test_one_missing_term_in_a_long_sum_is_noticed():
     case = Case(sink(buffer(0, 9, 500).reduce(Ops.ADD, 1)), styles={0: "real"}, options={"opt": 0})
     with pytest.raises(MismatchError, match="wrong"):
         check(case, with_fault("< 500", "< 499"))
+
+
+def test_a_fault_at_one_length_is_noticed_and_shrunk():
+    x = UOp.buffer(0, dtypes.f32, Dim("n", 64))
+    case = Case(sink(x + 1), options={"opt": 0}, runs=({"n": 3}, {"n": 9}, {"n": 5}))
+    run = with_fault("< n0", "< n0 - (n0 == 9)")
+    small, failure = shrunk(case, failure_of(case, run), run)
+    assert (failure.kind, Case.parse(small.text()).runs) == ("wrong", ({"n": 9},))
 
 
 def test_an_error_of_one_bit_is_noticed_and_shrunk():

@@ -8,7 +8,8 @@ from lowering import attention, conv2d, device, layer_norm, matmul, over, softma
 
 from uopc.ir import Dim, Ops, UOp, dtypes, gradient, sink
 from uopc.ir.interpreter import interpret
-from uopc.lower import lower
+from uopc.lower import Options, lower
+from uopc.lower.explain import account
 
 B, T = Dim("b", 512, hint=64), Dim("t", 1024, hint=128)
 
@@ -113,3 +114,32 @@ def test_windows_of_one_length_along_another_lower_whatever_their_names():
     program = lower(sink(*gradient(total(windows * windows), [x])), target())
     assert program.allows({"b": 3, "t": 8})
     assert not program.allows({"b": 9, "t": 8})
+
+
+def test_an_account_follows_nodes_through_a_length_that_is_narrowed():
+    graph = built("last row")
+    program = lower(graph, target())
+    assert [length.low for length in program.lengths] == [1]
+    (origins,) = account(graph, Options(), (), program).origins
+    assert any(node.op is Ops.REDUCE for node in origins)
+    assert set(origins) <= set(graph.toposort())
+
+
+def test_a_scatter_stays_accurate_far_beyond_its_hint():
+    n, count = Dim("n", 1 << 20, hint=4), 1 << 19
+    bins, at = UOp.const(0.0).expand((100,)), UOp.buffer(0, dtypes.u8, n) & 63
+    program = lower(UOp(Ops.SCATTER, (bins, UOp.const(0.1).expand((n,)), at), Ops.ADD), target())
+    (got,) = device().run(program.at({"n": count}), np.zeros(count, "u1"), scalars=[count])
+    assert np.frombuffer(got, "f")[0] == pytest.approx(0.1 * count, rel=1e-6)
+
+
+@pytest.mark.parametrize("t", [1, 47, 131])
+def test_the_gradient_of_long_attention_stores_no_scores_and_is_right_when_short(t):
+    long = Dim("t", 16384, hint=2048)
+    graph = trained(attention)(*floats(*[(2, long, 16)] * 3))
+    program = lower(graph, target(threads=2))
+    assert program.at({"t": 4096}).arena_bytes < 4096 * 4096
+    arrays = np.random.default_rng(0).standard_normal((3, 2 * t * 16)).astype("f")
+    outputs = device().run(program.at({"t": t}), *arrays, scalars=[t])
+    for got, wanted in zip(outputs, interpret(graph.resized({"t": t}), list(arrays)), strict=True):
+        np.testing.assert_allclose(np.frombuffer(got, "f"), wanted.ravel(), 1e-4, 1e-4)

@@ -15,7 +15,7 @@ from lowering import matmul, softmax
 from reach import pass_names
 from toolchains import GPU, HOST, TOOLCHAINS, source_of, vectors
 
-from uopc.ir import Ops, UOp, dtypes, parse, sink, to_uir
+from uopc.ir import Dim, Ops, UOp, dtypes, parse, sink, to_uir
 from uopc.ir.interpreter import interpret
 from uopc.lower import Options, fusion
 from uopc.lower.cpu.partition import partition
@@ -118,7 +118,7 @@ def kernels(case, name, given):
 
 def launches(program):
     def place(argument):
-        offset = f" + {argument.offset} bytes" if argument.offset else ""
+        offset = f" + {argument.offset} bytes" if argument.offset != 0 else ""
         index = "" if argument.region.value == "arena" else f" {argument.index}"
         return f"{argument.region.value}{index}{offset}"
 
@@ -147,7 +147,10 @@ def statements(root, given=""):
         return "# Nothing changes.\n"
     names = {node: name for name, node in named_nodes(given).items()}
     text, counts, renamed, lines = to_uir(root), Counter(), {}, []
-    for (number, node), line in zip(named_nodes(text).items(), text.splitlines()[1:], strict=True):
+    declared = [line for line in text.splitlines()[1:] if not line.startswith("%")]
+    lines += [f"{line}\n" for line in declared if line not in given]
+    written = [line for line in text.splitlines() if line.startswith("%")]
+    for (number, node), line in zip(named_nodes(text).items(), written, strict=True):
         is_new = node not in names or node is root
         if is_new:
             counts[node.op] += 1
@@ -211,10 +214,13 @@ def buffer(slot, rows, columns):
     return UOp.buffer(slot, dtypes.f32, rows * columns).reshape((rows, columns))
 
 
+N, M = Dim("n", 512, hint=64), Dim("m", 1024, hint=128)
+RUNS = ({"n": 0, "m": 5}, {"n": 3, "m": 0}, {"n": 1, "m": 1}, {"n": 70, "m": 37})
 SNAPSHOTS = {
     "elementwise": (buffer(0, 10, 410) * buffer(1, 10, 410) + 1).maximum(0),
     "softmax": softmax(buffer(0, 64, 128)),
     "matmul": matmul(buffer(0, 96, 128), buffer(1, 128, 128)),
+    "lengths": buffer(0, N, M) * UOp.buffer(1, dtypes.f32, M).expand((N, M)) + 1,
 }
 MACHINES = {
     "c": vectors("avx2", 32, 16) | {"kind": "cpu", "threads": 4},
@@ -225,7 +231,7 @@ MACHINES = {
 @pytest.mark.parametrize("language", MACHINES)
 @pytest.mark.parametrize("name", SNAPSHOTS)
 def test_generated_code_is_that_of_its_snapshot(name, language):
-    case = Case(sink(SNAPSHOTS[name]), target=MACHINES[language])
+    case = Case(sink(SNAPSHOTS[name]), target=MACHINES[language], runs=RUNS * (name == "lengths"))
     portable = {"isa": "generic"} if language == "c" else {}  # It differs only in its builtins.
     check_compiled(replace(case, target=case.target | portable))
     compare(HERE / "snapshots" / f"{name}.{language}", source_of(case.program()))

@@ -120,7 +120,8 @@ def account(graph: UOp, options: Options, donated: Collection[int], program: Pro
     for number, launch in enumerate(launches):
         assert launch.group is not None and launch.cut is not None
         written = launch.group.buffers
-        for place, address in zip(arguments[number], again.kernels[number].arguments, strict=True):
+        # The kernel's lengths follow its places.
+        for place, address in zip(arguments[number], again.kernels[number].arguments, strict=False):
             buffer = place.buffer
             start = address.offset - place.offset * buffer.layout.dtype.itemsize
             index = start if buffer.region is Region.ARENA else buffer.index
