@@ -49,6 +49,11 @@ def test_the_grid_follows_the_lengths_and_their_addresses_come_last():
     assert [x.region is Region.SCALAR for x in kernel.arguments] == [False] * 3 + [True] * 2
 
 
+def test_the_grid_follows_a_length_that_is_a_quotient():
+    (kernel,) = checked(buffer(0, 128, (T + 2) // 3) + 1, [(0, 0), (0, 50)])
+    assert kernel.chunks == (T + 23) // 24
+
+
 def test_a_map_moves_16_bytes_at_a_time_only_if_every_length_allows_it():
     x, y = floats((B, T, 8), (T, 8))
     (even,), (odd,) = checked(x + y.expand(x.shape)), checked(built("map"), [(3, 301)])

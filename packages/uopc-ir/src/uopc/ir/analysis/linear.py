@@ -162,6 +162,8 @@ class Linear:
         """The floor of the quotient by n > 0."""
         if isinstance(n, Dim):
             return self._divided_by_length(n)[0]
+        if not self.terms:  # A size stays a size, even where its remainder has loose bounds.
+            return Linear(self.dtype, {}, self.constant // n)
         quotient, rest = self._split(n)
         if rest.low // n == rest.high // n:
             return quotient + rest.low // n
