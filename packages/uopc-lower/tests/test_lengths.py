@@ -1,6 +1,7 @@
 """One program serves every value of its run-time lengths, and computes what fixed shapes would."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -143,3 +144,13 @@ def test_the_gradient_of_long_attention_stores_no_scores_and_is_right_when_short
     outputs = device().run(program.at({"t": t}), *arrays, scalars=[t])
     for got, wanted in zip(outputs, interpret(graph.resized({"t": t}), list(arrays)), strict=True):
         np.testing.assert_allclose(np.frombuffer(got, "f"), wanted.ravel(), 1e-4, 1e-4)
+
+
+def test_a_sum_down_long_columns_stops_at_the_last_row_of_a_block():
+    rows, side = Dim("b", 512, hint=64), Dim("t", 512, hint=128)
+    (x,) = floats((rows, side, side))
+    shifted = x - over(x, Ops.MAX, 2, keep=True).expand(x.shape)
+    graph = sink(over(shifted, Ops.ADD, 1))
+    program = lower(graph, target(threads=1))
+    assert len(program.kernels) == 1
+    assert not re.search(r"i\d < \d+; ", program.kernels[0].src)

@@ -22,7 +22,6 @@ from uopc.lower.loops.indices import (
     counters_in,
     has_lengths,
     least,
-    length_of,
 )
 from uopc.lower.loops.nests import LoopNest
 from uopc.lower.loops.rebind import rebind, rebound
@@ -65,7 +64,8 @@ class Counters:
             count, kind = ZERO + ceil_div(span, loop.step), loop.kind
             if loop.parts:
                 self.ranges[at] = made = counter(loop.parts, first_idx + at, kind)
-                steps, part = ceil_div(length_of(axis), loop.step), Linear.of(made)
+                assert not length.terms, "parts divide a length that is the same in every pass"
+                steps, part = ceil_div(length.constant, loop.step), Linear.of(made)
                 base, end = ((part + n) * steps // loop.parts * loop.step for n in (0, 1))
                 grain = loop.step
                 continue

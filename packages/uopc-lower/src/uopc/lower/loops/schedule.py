@@ -15,7 +15,6 @@ from uopc.lower.loops.indices import (
     counters_in,
     expected,
     extent,
-    has_lengths,
     length_of,
 )
 from uopc.lower.loops.nests import LoopNest
@@ -140,7 +139,7 @@ def threaded(loops: Sequence[Loop], chunks: int, inside: int = 1) -> list[Loop]:
             break
         need = ceil_div(chunks, have)
         each = ceil_div(count, need)
-        if has_lengths(loop.axis):
+        if loop.axis.src[0].op is Ops.DIM:
             others = [x for x in loops[position + 1 :] if x.axis is not loop.axis and not x.sums]
             if not others or math.prod(counts[position + 1 :]) * inside < _LONG_PASS:
                 result.insert(position, replace(loop, kind=AxisType.THREAD, parts=need))
