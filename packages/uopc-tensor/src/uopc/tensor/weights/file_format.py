@@ -70,12 +70,12 @@ def header_for(values: Mapping[str, Value], fields: Mapping[str, Any]) -> bytes:
     end = 0
     for name in in_file_order(values):
         kind = values[name].kind
-        if not _is_within_limits(kind.shape):
+        if not _is_within_limits(shape := tuple(map(int, kind.shape))):
             raise ValueError(f"{name} cannot be saved: it has {_BAD_SHAPE}")
         entries[name] = {
             "dtype": kind.dtype.name.upper(),
-            "shape": kind.shape,
-            "data_offsets": [end, end := end + kind.nbytes],
+            "shape": shape,
+            "data_offsets": [end, end := end + int(kind.nbytes)],
         }
     text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
