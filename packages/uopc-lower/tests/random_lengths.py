@@ -30,20 +30,22 @@ class ChangingBuilder(Builder):
         super().__init__(seed)
         self.drawn, self.dims = {}, []
         self.budget = min(self.budget, 30_000)
-        self.changing = self.choice([0.4, 0.6, 0.9])
+        self.changing, self.shortness = self.choice([0.4, 0.6, 0.9]), self.choice([0, 0, 0, 0.5])
 
     def size(self, n):
-        """A length that is assumed to be `n`, or a formula in earlier ones that is no larger."""
+        """A length, or a formula in the earlier ones, that is assumed to be at most `n`."""
         if not self.chance(self.changing):
             return n
         if len(self.dims) < len(NAMES) and self.chance(0.6 ** len(self.dims)):
             return self.new_length(n)
         a, b = self.choices(self.dims, k=2)
-        sizes = [a] * 5 + [a + 1, a - 1, 2 * a, 8 * a, a + b, a * b, a // 2, (a + 2) // 3]
+        sizes = [a] * 5 + [a + 1, a - 1, 2 * a, 8 * a, a + b, a - b, a * b, a // 2, (a + 2) // 3]
         return self.choice([x for x in sizes if 0 < guess(x) <= n] or [n])
 
     def new_length(self, n):
         most = self.choice([n, n + 1, 2 * n, 512, 512, 1024, 4096, 1 << 15, 1 << 20, 1 << 31])
+        if self.chance(self.shortness):  # Then a loop may make one pass or none.
+            most = n = min(n, self.choice([1, 1, 2, 3, 8]))
         most, low = max(most, n, 1), min(self.choice([0, 0, 0, 0, 1, 1, 2, n // 2]), n)
         hint = self.choice([n, n, n, 64, 64, 128, 1024, 1, 4, 1 << 14])
         name = NAMES[len(self.dims)]
