@@ -31,12 +31,19 @@ class ChangingBuilder(Builder):
         self.drawn, self.dims = {}, []
         self.budget = min(self.budget, 30_000)
         self.changing, self.shortness = self.choice([0.4, 0.6, 0.9]), self.choice([0, 0, 0, 0.5])
+        # Programs for `Tensor`s are tuned for sizes that would be slow to interpret, on all axes.
+        self.is_roomy = self.theme in (None, "sums", "rows") and self.chance(0.4)
+        if self.is_roomy:
+            self.changing, self.steps = 0.95, self.steps | {"row_statistic": 8, "reduce": 8}
+
+    def lengths(self, rank, budget):
+        return super().lengths(rank if self.values or not self.is_roomy else 3, budget)
 
     def size(self, n):
         """A length, or a formula in the earlier ones, that is assumed to be at most `n`."""
         if not self.chance(self.changing):
             return n
-        if len(self.dims) < len(NAMES) and self.chance(0.6 ** len(self.dims)):
+        if len(self.dims) < len(NAMES) and (self.is_roomy or self.chance(0.6 ** len(self.dims))):
             return self.new_length(n)
         a, b = self.choices(self.dims, k=2)
         sizes = [a] * 5 + [a + 1, a - 1, 2 * a, 8 * a, a + b, a - b, a * b, a // 2, (a + 2) // 3]
@@ -48,6 +55,8 @@ class ChangingBuilder(Builder):
             most = n = min(n, self.choice([1, 1, 2, 3, 8]))
         most, low = max(most, n, 1), min(self.choice([0, 0, 0, 0, 1, 1, 2, n // 2]), n)
         hint = self.choice([n, n, n, 64, 64, 128, 1024, 1, 4, 1 << 14])
+        if self.is_roomy:
+            most, hint, low = max(8 * n, 512), self.choice([64, 128]), 0
         name = NAMES[len(self.dims)]
         self.dims.append(Dim(name, most, hint=min(max(hint, low), most), low=low))
         self.drawn[name] = n
