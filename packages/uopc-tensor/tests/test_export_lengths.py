@@ -42,6 +42,12 @@ def refuses(*lengths):
     return "a length is not one that model.h allows" in execute(*map(str, lengths)).stderr
 
 
+def test_a_selection_serves_as_an_example():
+    x = Tensor([1.0, -2.0, 3.0])
+    export(lambda y: y * 2, x[x > 0], ".", target=TARGET, more_examples=[x])
+    assert "output0; /* f32[length0] */" in Path("model.h").read_text()
+
+
 def test_attention_runs_at_any_batch_and_length_within_its_arrays():
     weight = Tensor(RANDOM.standard_normal((8, 8), "f"))
 

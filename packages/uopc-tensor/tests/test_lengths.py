@@ -87,6 +87,16 @@ def test_lengths_that_stay_short_earn_a_plan_for_short_ones(planned):
     assert planned[-1].src[0].shape[0].capacity == 8
 
 
+def test_a_plan_for_short_lengths_is_not_made_for_those_of_another_thread(planned, monkeypatch):
+    def overwritten(self, name, value):
+        is_streak = name == "_spans" and value
+        object.__setattr__(self, name, dict.fromkeys(value, (2, 2)) if is_streak else value)
+
+    monkeypatch.setattr(cache.GeneralPlan, "__setattr__", overwritten)
+    for size in [21, 31, *[3, 4] * STREAK]:
+        assert Tensor.ones(size).sum().item() == size
+
+
 def test_a_gpt_trains_at_any_batch_and_length(planned, monkeypatch):
     model, sweeps, sweep = GPT(11, 8, 2, 1, 40), [], gradients._sweep
     opt = nn.AdamW(nn.parameters(model))

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from fuzz_scripts import interpreted
 from jit_checks import counted
 
 from uopc.tensor import Tensor, get_rng_state, jit
@@ -93,6 +94,23 @@ def test_a_new_count_builds_no_operation(monkeypatch):
 def test_a_waiting_selection_serves_as_any_tensor(use):
     x = Tensor(signs(3))
     assert use(x[x > 0]).tolist() == use(Tensor(signs(3)[signs(3) > 0])).tolist()
+
+
+def test_no_method_shows_that_a_selection_was_waiting():
+    def outcome(name, is_settled):
+        Tensor.manual_seed(0)
+        y = (x := Tensor(signs(3)))[x > 0]
+        if is_settled:
+            len(y)
+        try:
+            found = getattr(y, name)
+            return repr(found() if callable(found) else found)
+        except (TypeError, ValueError, RuntimeError, IndexError) as error:
+            return repr(error)
+
+    with interpreted():
+        for name in ["__index__", *[name for name in dir(Tensor) if name[0] != "_"]]:
+            assert outcome(name, False) == outcome(name, True), name
 
 
 def test_errors_name_real_sizes_and_spare_other_selections():

@@ -66,9 +66,7 @@ class Tensor(Interop, Operations):
 
     def numel(self) -> int:
         """The number of elements."""
-        if (trace := TRACE.get()) is None:
-            return self._value.kind.size  # type: ignore[return-value]
-        return wrapped(trace.kind(self).size)  # type: ignore[no-any-return]
+        return wrapped(current_kind(self).size)  # type: ignore[no-any-return]
 
     @property
     def uop(self) -> UOp:
@@ -257,7 +255,7 @@ class Tensor(Interop, Operations):
 
     def __index__(self) -> int:
         if not self.dtype.is_int or self.numel() != 1:
-            raise TypeError(f"only a tensor of one integer is an index, not {self._value.kind}")
+            raise TypeError(f"only a tensor of one integer is an index, not {current_kind(self)}")
         return operator.index(self.item())
 
     def __repr__(self) -> str:

@@ -11,7 +11,7 @@ from typing import ClassVar, Literal
 
 from uopc.ir.dtype import DType
 from uopc.ir.ops import CheckArg
-from uopc.ir.sizes import Dim, Size, resized
+from uopc.ir.sizes import Dim, Size, resized, unmet
 
 ALIGNMENT = 64  # A cache line, and the widest vector.
 
@@ -212,8 +212,8 @@ class Program:
         for name, length in zip(self._names, self.lengths):
             if not length.low <= lengths.get(name, -1) <= length.capacity:
                 return f"{name} must be from {length.low} to {length.capacity}"
-        broken = [condition for condition in self.conditions if condition.at(lengths) < 0]
-        return f"{broken[0]} must not be negative" if broken else None
+        broken = unmet(self.conditions, lengths)
+        return None if broken is None else f"{broken} must not be negative"
 
 
 class _Bound(Program):

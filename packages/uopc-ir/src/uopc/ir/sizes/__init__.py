@@ -14,6 +14,7 @@ from uopc.ir.sizes.relations import (
     lengths_in,
     lowest,
     resized,
+    unmet,
 )
 from uopc.ir.sizes.solving import solve
 
@@ -35,4 +36,5 @@ __all__ = [
     "lowest",
     "resized",
     "solve",
+    "unmet",
 ]

@@ -1,10 +1,10 @@
-"""What holds of sizes for all values of their lengths. Nothing here assumes a value."""
+"""What holds of sizes for all values of their lengths, and what they are at given values."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from uopc.ir.sizes import polynomials
@@ -77,6 +77,14 @@ def lengths_in(tree: object) -> list[Dim]:
         parts = [x for part in tree if type(part) is not int for x in lengths_in(part)]
         return list(dict.fromkeys(parts))
     return list(tree.lengths) if isinstance(tree, Dim) else []
+
+
+def unmet(conditions: Iterable[Dim], lengths: Mapping[str, Size]) -> Dim | None:
+    """The first condition that is negative at these lengths, if one is."""
+    for condition in conditions:
+        if condition.at(lengths) < 0:
+            return condition
+    return None
 
 
 def resized(tree: _Tree, lengths: Mapping[str, Size]) -> _Tree:

@@ -6,15 +6,16 @@ The first trace, on real sizes, has shown that each call does the same, and has 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from uopc.ir.analysis import lengths_of, size_conditions
-from uopc.ir.sizes import Dim
+from uopc.ir.analysis import size_conditions
+from uopc.ir.sizes import Dim, unmet
 from uopc.tensor.export.capture import Captured, traced
 from uopc.tensor.export.lengths import FreeShapes
 from uopc.tensor.lazy.operations import symbolic
 from uopc.tensor.plans.fitting import pinned
+from uopc.tensor.plans.policy import with_possible_hints
 
 
 def generalised(
@@ -40,30 +41,18 @@ def generalised(
             "operations, or fix that axis"
         )
     for example in free.examples:
-        if (broken := _broken(conditions, example)) is not None:
+        if (broken := unmet(conditions, example)) is not None:
             raise ValueError(
                 f"{problem} needs {as_requirement(broken)}, which an example with {example} "
                 "breaks; it may branch on a size, and then each case needs an export of its own"
             )
     if [kind.at(values) for kind in captured.results] != fixed.results:
         raise ValueError(f"{problem} returns other shapes than it does for the example")
-    captured = captured._replace(lengths=free.lengths, conditions=conditions, example=values)
-    return _with_possible_hints(captured)
-
-
-def _with_possible_hints(captured: Captured) -> Captured:
-    """Kernels cannot be tuned for sizes that the function could never have."""
-    if _broken(captured.conditions, {repr(x): x.hint for x in captured.lengths}) is None:
-        return captured
-    tuned = {
-        repr(x): Dim(repr(x), x.capacity, hint=captured.example[repr(x)])
-        for x in lengths_of(captured.graph)
-    }
-    return captured._replace(graph=captured.graph.resized(tuned))
-
-
-def _broken(conditions: Iterable[Dim], lengths: Mapping[str, int]) -> Dim | None:
-    return next((condition for condition in conditions if condition.at(lengths) < 0), None)
+    tuned = with_possible_hints({repr(x): x for x in free.lengths}, conditions, values)
+    graph = captured.graph.resized(tuned)
+    return captured._replace(
+        graph=graph, lengths=free.lengths, conditions=conditions, example=values
+    )
 
 
 def as_requirement(condition: Dim) -> str:

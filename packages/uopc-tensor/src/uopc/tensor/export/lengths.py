@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 from uopc.ir import Shape
 from uopc.ir.sizes import Dim
 from uopc.tensor.jit import trees
-from uopc.tensor.lazy.handle import Handle
+from uopc.tensor.lazy.handle import Handle, current_kind
 from uopc.tensor.lazy.values import Kind
 from uopc.tensor.plans.policy import length_for
 
@@ -69,7 +69,7 @@ def free_shapes(examples: Sequence[Sequence[Any]], capacity: int | None) -> Free
 
 
 def _kinds(example: Sequence[Any]) -> list[Kind]:
-    return [tensor._value.kind for tensor in trees.leaves(tuple(example), Handle)]
+    return [current_kind(tensor) for tensor in trees.leaves(tuple(example), Handle)]
 
 
 def _outline(example: Sequence[Any]) -> object:

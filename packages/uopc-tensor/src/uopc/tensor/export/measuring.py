@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import Final
 
 from uopc.ir.abi import Program
-from uopc.ir.abi.runtime import SizeList, operations_per_thread
+from uopc.ir.abi.runtime import SizeList
 from uopc.ir.sizes import Dim, Size, capacity, lowest, resized
 from uopc.tensor.export.capture import Captured
 from uopc.tensor.export.general import as_requirement
 from uopc.tensor.export.spelling import arrays_of, filled, table
 
 # No size may come near what C's arithmetic holds, at any lengths within their capacities.
-_MAX_SIZE: Final = 1 << 62
+MAX_SIZE: Final = 1 << 62
 _COMMENT_COLUMNS: Final = 96
 
 
@@ -26,22 +26,15 @@ def length_fields(
     inputs, outputs = arrays_of(captured)
     arrays = inputs + outputs
     conditions = _conditions(captured, program)
-    if any(max(capacity(x), -lowest(x)) >= _MAX_SIZE for x in (nbytes, *conditions)):
+    if any(max(capacity(x), -lowest(x)) >= MAX_SIZE for x in (nbytes, *conditions)):
         most = max(length.capacity for length in lengths)
         raise ValueError(
             f"export: at a capacity of {most}, sizes outgrow 64 bits; give a lower one"
         )
-    operations = [
-        _MAX_SIZE if x.operations is None or capacity(x.operations) >= _MAX_SIZE else x.operations
-        for x in program.kernels
-    ]
     tables = [
         table("struct { int64_t most; }", "capacities", [[x.capacity] for x in lengths]),
         table("Position", "conditions", [[position(x)] for x in conditions]),
         table("Position", "elements", [[position(x.kind.size)] for x in arrays]),
-        "/* A kernel with fewer operations than these does not repay a second thread. */",
-        f"enum {{ SHARED_OPERATIONS = {2 * operations_per_thread(program)} }};",
-        table("Position", "operations", [[position(x)] for x in operations]),
         f"enum {{ ALL_WORKSPACE = {position(nbytes)} }};",
     ]
     measures, measuring = [], []
@@ -67,13 +60,6 @@ def length_fields(
     }
     return {
         "sizes": filled({**fields, **header}, "lengths.h").rstrip(),
-        "more_codes": f",\n    {name.upper()}_WRONG_LENGTH = 11",
-        "more_fields": "\n    char *memory;\n    size_t room;",
-        "more_closing": "\n    if (instance) free(instance->memory);",
-        "more_messages": (
-            f'\n    case {name.upper()}_WRONG_LENGTH: return "a length is not one that {name}.h '
-            'allows";'
-        ),
         "length_tables": "\n".join([*tables, f"enum {{ SIZES = {len(formulas)} }};"]),
         "length_values": ", ".join(f"lengths.{x}" for x in lengths),
         "formulas": "\n".join(f"    sizes[{at}] = {x};" for at, x in enumerate(formulas)),

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from uopc.ir.abi import ALIGNMENT, Program
-from uopc.ir.abi.runtime import SizeList, ieee_source
+from uopc.ir.abi.runtime import SizeList, ieee_source, operations_per_thread
 from uopc.ir.sizes import Size, capacity
 from uopc.tensor.export.capture import Captured
 from uopc.tensor.export.layout import Address, Copy, MemoryLayout, padded
-from uopc.tensor.export.measuring import example_with_lengths, length_fields
+from uopc.tensor.export.measuring import MAX_SIZE, example_with_lengths, length_fields
 from uopc.tensor.export.names import OPTIMIZER
 from uopc.tensor.export.spelling import Array, arrays_of, filled, table
 from uopc.tensor.export.weights import OTHER, RANDOM_STATE, Need, WeightsFile
@@ -74,9 +74,7 @@ def sources(
         "disable": _DISABLE if extensions else "",
         "able": "\n    && ".join(f'__builtin_cpu_supports("{x}")' for x in extensions) or "true",
         "parameters": ",".join(f"\n    {x}" for x in [f"{name}_instance *instance", *declared]),
-        "bases": ", ".join(
-            ["instance->weights", "instance->workspace", *[f"(char *){x.name}" for x in arrays]]
-        ),
+        "bases": ", ".join(["instance->weights", "NULL", *[f"(char *){x.name}" for x in arrays]]),
         "sharing": (
             f"A call updates the state, so another at the same time gets {name.upper()}_BUSY."
             if captured.changes_state
@@ -97,7 +95,7 @@ def sources(
         ending = ""
         fields["tables"] = _tables(name, captured, program, weights, layout, int)
         fields |= _fixed_fields(name, inputs, outputs)
-    parts = ("kernels", "threads", "reading", "writing", "opening", f"running{ending}", "closing")
+    parts = ("kernels", "threads", "reading", "writing", "instance", f"running{ending}")
     return {
         f"{name}.h": filled(fields, "header.h"),
         f"{name}.c": filled(fields, *[f"{part}.c" for part in parts]),
@@ -139,13 +137,16 @@ def _tables(
     for kernel in kernels:
         error = f"{name}_{kernel.check.kind}_error".upper() if kernel.check else 0
         arguments = len(addresses), len(kernel.arguments)
-        launches.append((kernel.symbol, number(kernel.chunks), *arguments, error))
+        work = MAX_SIZE if kernel.operations is None else kernel.operations
+        work = number(work if capacity(work) < MAX_SIZE else MAX_SIZE)
+        launches.append((kernel.symbol, number(kernel.chunks), work, *arguments, error))
         addresses += [address(layout.address(x)) for x in kernel.arguments]
     counts = {
         "CHANGES_STATE": int(captured.changes_state),
         "MAX_THREADS": min(max([1, *[capacity(x.chunks) for x in kernels]]), _MAX_THREADS),
         "MAX_ARGUMENTS": max([1, *[len(kernel.arguments) for kernel in kernels]]),
         "MAX_AXES": file_format.MAX_AXES,
+        "SHARED_OPERATIONS": 2 * operations_per_thread(program),
     }
     sizes = {f"{base.lower()}_bytes": nbytes for base, nbytes in layout.sizes.items()}
     if captured.lengths:
@@ -206,7 +207,7 @@ def _fixed_fields(name: str, inputs: list[Array], outputs: list[Array]) -> dict[
     arrays = inputs + outputs
     sizes = [f"#define {_size(name, x)} {x.kind.size} /* {x.kind} */" for x in arrays]
     heading = "/* The number of elements in each array. The last axis is contiguous. */\n"
-    return dict.fromkeys(("more_codes", "more_fields", "more_closing", "more_messages"), "") | {
+    return {
         "sizes": heading + "\n".join(sizes),
         "missing": " || ".join(["!instance", *[f"!{x.name}" for x in arrays if x.kind.size]]),
         "inputs": str(len(inputs)),

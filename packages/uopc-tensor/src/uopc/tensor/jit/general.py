@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, Final, TypeVar
 
-from uopc.ir.sizes import Dim
+from uopc.ir.sizes import Dim, unmet
 from uopc.tensor.jit.guards import Layout, is_resized
 from uopc.tensor.jit.histories import Histories
 from uopc.tensor.jit.replay import Replay, constants_of, numbers_at, with_keys
@@ -151,7 +151,7 @@ class GeneralReplay:
                 known[at] = Value(graph.order[at].kind.at(values), CONSTANT, outputs[place])
             known[graph.positions[id(selection.stand_in)]] = known[stage.roots[0]]
             values[repr(selection.length)] = int(arrays.fetch(known[stage.roots[1]]))
-            if not all(condition.at(values) >= 0 for condition in tests):
+            if unmet(tests, values) is not None:
                 return False
         return True
 

@@ -11,11 +11,11 @@ from __future__ import annotations
 
 import functools
 import typing
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Final, NamedTuple, Protocol
 
 from uopc.ir import Ops, UOp
-from uopc.ir.sizes import Dim, Size
+from uopc.ir.sizes import Dim, Size, unmet
 from uopc.tensor.lazy.graph import Entries
 from uopc.tensor.lazy.operations import Applied, apply
 from uopc.tensor.lazy.values import (
@@ -132,7 +132,7 @@ def _operation_outline(operation: Operation) -> Outline:
     recipe, sizes = operation.recipe, list[int]()
     rest: Hashable
     if isinstance(recipe, Applied):
-        rest = (recipe.function, recipe.device, static_outline(recipe, sizes))
+        rest = (recipe.function, recipe.device, _static_outline(recipe, sizes))
     elif isinstance(recipe, Composed):
         inner = outline(recipe.entries)
         rest = (recipe.function, inner.rest, recipe.arguments, recipe.read)
@@ -147,7 +147,7 @@ def _operation_outline(operation: Operation) -> Outline:
     return operation.outline
 
 
-def static_outline(recipe: Applied, sizes: list[int]) -> Hashable:
+def _static_outline(recipe: Applied, sizes: list[int]) -> Hashable:
     """The static arguments without their sizes, which it adds to `sizes`."""
 
     def taken(leaf: Any, is_size: bool) -> object:
@@ -270,8 +270,13 @@ def _recomposed(
 def _remade(old: Operation, operands: list[Kind], fit: Fit, start: int) -> Operation:
     recipe = old.recipe
     if isinstance(recipe, Applied):
-        static_outline(recipe, listed := list[int]())
-        static = static_with(recipe, iter(fit.sizes(start, len(listed), operands)))
+        _static_outline(recipe, listed := list[int]())
+        formulas = iter(fit.sizes(start, len(listed), operands))
+
+        def given(leaf: Any, is_size: bool) -> Any:
+            return leaf if not is_size else -next(formulas) if leaf < 0 else next(formulas)
+
+        static = _static_mapped(recipe, given)
         values = [Value(kind) for kind in operands]
         new = apply(recipe.function, values, static, tracked=False, device=recipe.device).step
         assert isinstance(new, Operation)
@@ -280,21 +285,12 @@ def _remade(old: Operation, operands: list[Kind], fit: Fit, start: int) -> Opera
         sizes = fit.sizes(start, len(recipe.values), operands)
         named = dict(zip(map(repr, recipe.lengths), sizes, strict=True))
         within = [x.low <= size <= x.capacity for x, size in zip(recipe.lengths, sizes)]
-        if not (all(within) and all(x.at(named) >= 0 for x in recipe.conditions)):
+        if not all(within) or unmet(recipe.conditions, named) is not None:
             raise ValueError(f"{old.name} was traced for other sizes")
         return Operation(old.name, recipe.operation.body.resized(named), old.kind.device)
     if any(x.shape != operands[x.arg.slot].shape for x in _params(old.body)):
         raise ValueError(f"{old.name} was built for one size")
     return old
-
-
-def static_with(recipe: Applied, sizes: Iterator[Size]) -> dict[str, Any]:
-    """The static arguments with other sizes."""
-
-    def given(leaf: Any, is_size: bool) -> Any:
-        return leaf if not is_size else -next(sizes) if leaf < 0 else next(sizes)
-
-    return _static_mapped(recipe, given)
 
 
 def _results_found(old: Operation, new: Operation, fit: Fit, start: int) -> int:

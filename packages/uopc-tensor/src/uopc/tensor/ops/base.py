@@ -27,8 +27,17 @@ from uopc.tensor.autograd import ignored
 from uopc.tensor.context.modes import GRADIENTS
 from uopc.tensor.devices.registry import device_name
 from uopc.tensor.lazy import arrays
-from uopc.tensor.lazy.handle import TRACE, Handle, Tracer, assign, local, mark_view, viewed
-from uopc.tensor.lazy.lengths import SYMBOLIC, raw, wrapped
+from uopc.tensor.lazy.handle import (
+    TRACE,
+    Handle,
+    Tracer,
+    assign,
+    current_kind,
+    local,
+    mark_view,
+    viewed,
+)
+from uopc.tensor.lazy.lengths import SYMBOLIC, LazyFloat, raw, wrapped
 from uopc.tensor.lazy.operations import Function, apply
 from uopc.tensor.lazy.pending import PENDING, settle
 from uopc.tensor.lazy.values import DERIVED, LEAF, Value, number_value
@@ -163,7 +172,7 @@ class TensorBase(Handle):
             array = np.asarray(data)
             if array.size and (array.dtype.kind == "f" or array.dtype.name == "bfloat16"):
                 raise TypeError(
-                    f"{name}: cannot put a float into {self._value.kind}; cast it first"
+                    f"{name}: cannot put a float into {current_kind(self)}; cast it first"
                 )
         return type(self)(data, self.dtype, device=self.device)
 
@@ -220,7 +229,8 @@ def _values(operands: Sequence[Any], device: str, trace: Tracer | None) -> list[
 
 
 def _without_lengths(static: dict[str, Hashable]) -> dict[str, Hashable]:
-    return {name: raw(value) for name, value in static.items()}
+    """No operation takes a formula for a float, so one is pinned."""
+    return {name: float(x) if type(x) is LazyFloat else raw(x) for name, x in static.items()}
 
 
 def _array_dtype(data: Any, beside: set[DType]) -> DType | None:

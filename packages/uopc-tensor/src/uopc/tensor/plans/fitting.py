@@ -13,7 +13,7 @@ import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Final
 
-from uopc.ir.sizes import Dim, Size
+from uopc.ir.sizes import Dim, Size, unmet
 from uopc.tensor.lazy.values import Kind
 from uopc.tensor.plans.policy import length_for
 
@@ -145,7 +145,7 @@ class Pattern:
         values = self.values(row)
         if self.outgrown(row) or not self.describes(row, values):
             return None
-        return values if _hold(self.conditions, values) else None
+        return values if unmet(self.conditions, values) is None else None
 
     def values(self, row: Row) -> dict[str, int]:
         return dict(zip(self._names, [row[at] // times for at, times in self.lengths.values()]))
@@ -166,10 +166,6 @@ def pinned(lengths: Mapping[Dim, int], conditions: Collection[Dim]) -> list[Dim]
         own = [condition for condition in conditions if condition.lengths == (length,)]
         others = {*range(value - 2, value + 3), *[value + x for x in _DIVISORS], 2 * value}
         tried = [x for x in others - {value} if length.low <= x <= length.capacity]
-        if not any(_hold(own, {repr(length): x}) for x in tried):
+        if all(unmet(own, {repr(length): x}) is not None for x in tried):
             found.append(length)
     return found
-
-
-def _hold(conditions: Collection[Dim], values: Mapping[str, int]) -> bool:
-    return all(condition.at(values) >= 0 for condition in conditions)

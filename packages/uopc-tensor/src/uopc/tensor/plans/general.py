@@ -8,16 +8,18 @@ from typing import Any, Final
 
 from uopc.ir import sink
 from uopc.ir.analysis import lengths_of, size_conditions
-from uopc.ir.sizes import Dim, Size
+from uopc.ir.sizes import Dim, Size, unmet
 from uopc.tensor.lazy.graph import Entries, plan_nodes
 from uopc.tensor.lazy.values import LOCK
 from uopc.tensor.plans.plan import Plan
-from uopc.tensor.plans.policy import SHORT, Streak
+from uopc.tensor.plans.policy import SHORT, Streak, with_possible_hints
 
 # A plan for one size is only some tables. This holds every length of a few batch sizes.
 _MAX_SIZES: Final = 1024
 
 _Values = tuple[tuple[str, int], ...]
+# The least and the most that each of some lengths is.
+_Spans = dict[str, tuple[int, int]]
 
 
 class GeneralPlan:
@@ -42,18 +44,17 @@ class GeneralPlan:
         self._whole = whole = sink(*[made[at] for at in roots])
         self._lengths = {repr(length): length for length in lengths_of(whole)}
         self._conditions = list(dict.fromkeys([*conditions, *size_conditions(whole)]))
-        if not self._holds(lengths):
+        if unmet(self._conditions, lengths) is not None:
             raise ValueError(f"the graph does not allow the lengths {dict(lengths)}")
         self._plan = self._compiled({}, lengths, reason)
-        # For each plan for short lengths, the least and the most that each of those can be.
-        self._short: list[tuple[dict[str, tuple[int, int]], Plan]] = []
-        self._spans: dict[str, tuple[int, int]] = {}  # The same, over the present streak.
+        self._short: list[tuple[_Spans, Plan]] = []  # The plans for short lengths.
+        self._spans: _Spans = {}  # Those of the present streak of short lengths.
         self._sizes: dict[_Values, Plan] = {}
         self._same, self._alike = Streak(), Streak()
 
     def allows(self, lengths: Mapping[str, int]) -> bool:
         """Whether it is right for these values. They must be within the Dims' own bounds."""
-        return self._holds(lengths) and self._plan._allows(lengths)
+        return unmet(self._conditions, lengths) is None and self._plan._allows(lengths)
 
     def at(self, lengths: Mapping[str, int]) -> Plan:
         """The plan for values that it allows."""
@@ -72,14 +73,11 @@ class GeneralPlan:
         short = [name for name in self._lengths if lengths[name] <= SHORT]
         if short and self._short and self._chosen(lengths) is not self._plan:
             short = []
-        if not short:
+        if short:
+            self._count_short(short, lengths)
+        else:
             self._alike.count = 0
-        elif self._is_short_streak(short, lengths):
-            self._add_short(self._spans, lengths)
         return self.at(lengths)
-
-    def _holds(self, lengths: Mapping[str, int]) -> bool:
-        return all(condition.at(lengths) >= 0 for condition in self._conditions)
 
     def _chosen(self, lengths: Mapping[str, int]) -> Plan:
         for spans, plan in self._short:
@@ -88,14 +86,16 @@ class GeneralPlan:
                 return plan
         return self._plan
 
-    def _is_short_streak(self, short: list[str], lengths: Mapping[str, int]) -> bool:
+    def _count_short(self, short: list[str], lengths: Mapping[str, int]) -> None:
         is_earned = self._alike.is_earned(tuple(short))
-        spans = {} if self._alike.count == 1 else self._spans
-        seen = {name: (*spans.get(name, ()), lengths[name]) for name in short}
-        self._spans = {name: (min(sizes), max(sizes)) for name, sizes in seen.items()}
-        return is_earned
+        before = {} if self._alike.count == 1 else self._spans
+        seen = {name: (*before.get(name, ()), lengths[name]) for name in short}
+        # Another thread may replace the attribute with spans that leave out these lengths.
+        self._spans = spans = {name: (min(sizes), max(sizes)) for name, sizes in seen.items()}
+        if is_earned:
+            self._add_short(spans, lengths)
 
-    def _add_short(self, seen: dict[str, tuple[int, int]], lengths: Mapping[str, int]) -> None:
+    def _add_short(self, seen: _Spans, lengths: Mapping[str, int]) -> None:
         """A length that kept one short value gets that value, as a decoder's one new token does."""
         sizes: dict[str, Size] = {}
         spans = dict(seen)
@@ -115,14 +115,7 @@ class GeneralPlan:
 
     def _compiled(self, sizes: dict[str, Size], lengths: Mapping[str, int], reason: str) -> Plan:
         """The plan with `sizes` in place of some lengths."""
-        sizes, hints = {**self._lengths, **sizes}, dict(lengths)
-        for name, size in sizes.items():
-            if not isinstance(size, Dim):
-                continue
-            if self._holds({**hints, name: size.hint}):
-                hints[name] = size.hint
-            else:  # Kernels cannot be tuned for a size that the graph could never have.
-                sizes[name] = Dim(name, size.capacity, hint=lengths[name], low=size.low)
+        sizes = with_possible_hints({**self._lengths, **sizes}, self._conditions, lengths)
         whole = self._whole if sizes == self._lengths else self._whole.resized(sizes)
         results = dict(zip(self._arguments[0], whole.src, strict=True))
         return Plan(results, *self._arguments, reason, is_specialised=False)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from typing import Final
 
-from uopc.ir.sizes import Dim
+from uopc.ir.sizes import Dim, Size, unmet
 
 # Only scratch memory and the width of indices depend on a capacity, so it is generous.
 _MIN_CAPACITY: Final = 512
@@ -25,6 +25,21 @@ def length_for(name: str, size: int) -> Dim:
     """
     rounded = 1 << max(size - 1, 0).bit_length()
     return Dim(name, max(_HEADROOM * rounded, _MIN_CAPACITY), hint=max(rounded, _MIN_HINT))
+
+
+def with_possible_hints(
+    sizes: Mapping[str, Size], conditions: Collection[Dim], values: Mapping[str, int]
+) -> dict[str, Size]:
+    """A length whose hint would break the conditions is tuned for its present value instead."""
+    found, hints = dict(sizes), dict(values)
+    for name, size in sizes.items():
+        if not isinstance(size, Dim):
+            continue
+        if unmet(conditions, {**hints, name: size.hint}) is None:
+            hints[name] = size.hint
+        else:
+            found[name] = Dim(name, size.capacity, hint=values[name], low=size.low)
+    return found
 
 
 class Streak:

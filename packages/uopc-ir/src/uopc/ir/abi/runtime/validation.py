@@ -26,12 +26,8 @@ def buffer_sizes(program: Program) -> Sizes:
     return {place: int(layout.nbytes) for place, layout in buffer_layouts(program).items()}
 
 
-def nbytes_behind(program: Program, argument: Argument) -> int:
+def nbytes_behind(program: Program, argument: Argument) -> Size:
     """The size of the buffer that an argument points into, or -1 if the program has none such."""
-    return int(_nbytes_behind(program, argument))
-
-
-def _nbytes_behind(program: Program, argument: Argument) -> Size:
     region, index = argument.region, argument.index
     if region is Region.ARENA:
         return program.arena_bytes
@@ -52,7 +48,7 @@ def require_loadable(program: Program, target: Target, *, is_supported: bool) ->
             "lower it for the device's target"
         )
     for slot in (output.reuses for output in program.outputs):
-        if slot is not None and _nbytes_behind(program, Argument(Region.INPUT, slot)) == -1:
+        if slot is not None and nbytes_behind(program, Argument(Region.INPUT, slot)) == -1:
             raise ValueError(f"load: an output reuses input {slot}, which is unused")
     count = len(program.lengths or program.length_values)
     if count and program.scalars[-count:] != (dtypes.i64,) * count:
@@ -61,7 +57,7 @@ def require_loadable(program: Program, target: Target, *, is_supported: bool) ->
         if kernel.check and not kernel.arguments:
             raise ValueError(f"load: kernel {kernel.name} has a check but no argument")
         for argument in kernel.arguments:
-            nbytes = _nbytes_behind(program, argument)
+            nbytes = nbytes_behind(program, argument)
             splits_a_scalar = argument.region is Region.SCALAR and argument.offset != 0
             # At some lengths a view has no elements, and then it may start beyond its buffer.
             if splits_a_scalar or nbytes == -1 or not (count or 0 <= argument.offset <= nbytes):

@@ -25,7 +25,8 @@ enum {
     ${NAME}_INDEX_ERROR = 7,
     ${NAME}_DIVISION_ERROR = 8,
     ${NAME}_VALUE_ERROR = 9,
-    ${NAME}_UNSAFE_MATH = 10$more_codes
+    ${NAME}_UNSAFE_MATH = 10,
+    ${NAME}_WRONG_LENGTH = 11
 };
 
 $sizes

@@ -118,8 +118,9 @@ typedef struct {
 } Stored;
 typedef struct { const char *name; int stored; } Name;
 
-/* Its `count` arguments start at `first`. If it has an `error`, it sets its first one to fail. */
-typedef struct { Kernel *kernel; long long chunks; int first, count, error; } Launch;
+/* Its `count` arguments start at `first`. If it has an `error`, it sets its first one to fail.
+ * With fewer than SHARED_OPERATIONS, it does not repay a second thread. */
+typedef struct { Kernel *kernel; long long chunks, operations; int first, count, error; } Launch;
 
 $tables
 
