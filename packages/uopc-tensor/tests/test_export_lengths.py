@@ -48,6 +48,11 @@ def test_a_selection_serves_as_an_example():
     assert "output0; /* f32[length0] */" in Path("model.h").read_text()
 
 
+def test_a_function_that_tells_a_length_from_an_int_is_refused():
+    with pytest.raises(ValueError, match="does not do what it does for the example"):
+        exported(lambda x: x * (2 if type(x.shape[0]) is int else 3), [(3,)], [(5,)])
+
+
 def test_attention_runs_at_any_batch_and_length_within_its_arrays():
     weight = Tensor(RANDOM.standard_normal((8, 8), "f"))
 

@@ -51,6 +51,7 @@ class Captured(NamedTuple):
     holders: list[Handle | None]
     results: list[Kind]
     writes: list[int]
+    recording: Recording
     lengths: Sequence[Dim] = ()
     conditions: Sequence[Dim] = ()
     example: Mapping[str, int] = MappingProxyType({})
@@ -167,6 +168,7 @@ def _closed(trace: Trace, tensors: list[Handle], returned: Any) -> Captured:
         [*state, *[None] * (len(weights) - len(state))],
         [graph.order[graph.roots[root]].kind for root in results],
         slots,
+        recording,
     )
 
 

@@ -13,6 +13,7 @@ from uopc.ir.analysis import size_conditions
 from uopc.ir.sizes import Dim, unmet
 from uopc.tensor.export.capture import Captured, traced
 from uopc.tensor.export.lengths import FreeShapes
+from uopc.tensor.jit.staleness import difference_at
 from uopc.tensor.lazy.operations import symbolic
 from uopc.tensor.plans.fitting import pinned
 from uopc.tensor.plans.policy import with_possible_hints
@@ -46,8 +47,11 @@ def generalised(
                 f"{problem} needs {as_requirement(broken)}, which an example with {example} "
                 "breaks; it may branch on a size, and then each case needs an export of its own"
             )
-    if [kind.at(values) for kind in captured.results] != fixed.results:
-        raise ValueError(f"{problem} returns other shapes than it does for the example")
+    if change := difference_at(captured.recording, values, fixed.recording):
+        raise ValueError(
+            f"{problem} does not do what it does for the example: {change}; it may ask for a "
+            "size's type, and can use isinstance"
+        )
     tuned = with_possible_hints({repr(x): x for x in free.lengths}, conditions, values)
     graph = captured.graph.resized(tuned)
     return captured._replace(

@@ -38,23 +38,28 @@ def difference(old: Recording, found: list[Any], new: Proven) -> str | None:
 def disagreement(
     old: Recording, found: list[Any], values: Mapping[str, int], new: Proven
 ) -> str | None:
-    """The same for a symbolic recording, when its lengths have these values.
+    """The same for a symbolic recording, when its lengths have these values."""
+    if list(map(id, found)) != list(map(id, new.found)):
+        return "it uses other tensors"
+    return difference_at(old, values, new.recording)
+
+
+def difference_at(old: Recording, values: Mapping[str, int], new: Recording) -> str | None:
+    """How a symbolic recording at these lengths differs from one of ints, on the same tensors.
 
     An int may be a constant or a static argument where a length is an operand. So this compares the
     operations on the tensors from outside, and their numbers where both have as many.
     """
-    if list(map(id, found)) != list(map(id, new.found)):
-        return "it uses other tensors"
     labels: dict[Hashable, int] = {}
     before, old_numbers = _structure(old, values, labels)
-    after, new_numbers = _structure(new.recording, {}, labels)
-    if before != after or _EFFECTS(old) != _EFFECTS(new.recording):
+    after, new_numbers = _structure(new, {}, labels)
+    if before != after or _EFFECTS(old) != _EFFECTS(new):
         return "it does other operations"
     for label, first in old_numbers.items():
         second = new_numbers.get(label, [])
         if len(first) == len(second) and (change := _number_change(first, second)):
             return change
-    if repr(returned_at(old, values)) != repr(new.recording.returned):
+    if repr(returned_at(old, values)) != repr(new.returned):
         return "it returns something else"
     return None
 
