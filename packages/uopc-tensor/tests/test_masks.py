@@ -1,6 +1,7 @@
 """`x[mask]` and `nonzero`, whose counts are lengths: with `jit` and without."""
 
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -111,6 +112,23 @@ def test_no_method_shows_that_a_selection_was_waiting():
     with interpreted():
         for name in ["__index__", *[name for name in dir(Tensor) if name[0] != "_"]]:
             assert outcome(name, False) == outcome(name, True), name
+
+
+def test_ctrl_c_cannot_leave_a_freed_selection_waiting(monkeypatch):
+    """The next value at its address would be given its operation."""
+
+    def interrupt(frame, event, argument):
+        if event == "call":
+            raise KeyboardInterrupt
+
+    selected = (x := Tensor(signs(3)))[x > 0]
+    address = id((doubled := selected * 2)._value)
+    assert address in operations.PENDING
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
+    sys.setprofile(interrupt)
+    del doubled
+    sys.setprofile(None)
+    assert address not in operations.PENDING
 
 
 def test_errors_name_real_sizes_and_spare_other_selections():

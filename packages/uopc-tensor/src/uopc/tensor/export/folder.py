@@ -16,7 +16,7 @@ from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
 from uopc.tensor.devices.targets import target_named
 from uopc.tensor.export.capture import Captured, capture
-from uopc.tensor.export.general import generalised
+from uopc.tensor.export.generalising import generalised
 from uopc.tensor.export.lengths import MAX_CAPACITY, FreeShapes, by_size, free_shapes
 from uopc.tensor.export.names import find_names
 from uopc.tensor.export.sources import MARK, sources

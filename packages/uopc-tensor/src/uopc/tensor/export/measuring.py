@@ -10,7 +10,7 @@ from uopc.ir.abi import Program
 from uopc.ir.abi.runtime import SizeList
 from uopc.ir.sizes import Dim, Size, capacity, lowest, resized
 from uopc.tensor.export.capture import Captured
-from uopc.tensor.export.general import as_requirement
+from uopc.tensor.export.generalising import as_requirement
 from uopc.tensor.export.spelling import arrays_of, filled, table
 
 # No size may come near what C's arithmetic holds, at any lengths within their capacities.

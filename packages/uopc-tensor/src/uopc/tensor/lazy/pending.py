@@ -8,6 +8,7 @@ kind and the operation that it would have had with ints.
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -68,8 +69,9 @@ def postpone(
     value: Value, counts: tuple[Count, ...], sized: Callable[[Mapping[str, int]], Operation]
 ) -> None:
     """Make a new value pending. `sized` will give its operation, from the values of the counts."""
-    key, forget = id(value), PENDING.pop
-    PENDING[key] = _Waiting(weakref.ref(value, lambda _: forget(key, None)), counts, sized)
+    # Ctrl-C could cut a callback in Python short, and leave the entry to a later value.
+    forget = functools.partial(PENDING.pop, id(value))
+    PENDING[id(value)] = _Waiting(weakref.ref(value, forget), counts, sized)
 
 
 def settle(*roots: Value) -> None:

@@ -3,6 +3,10 @@
 A Python number is compiled in as a constant until it is seen with a second value. From then on it
 is a run-time argument, so it costs one recompile at most. Likewise a graph's first size gets a
 specialised plan, and its second a general one, with lengths for the sizes that changed.
+
+A graph is looked for in `_PLANS`, which has the specialised plans, and then in `_SIZED`, which has
+the sizes that general plans have served. If it is in neither, its `row` of sizes is matched against
+the patterns of its family in `_FAMILIES`. Only if none fits is anything compiled.
 """
 
 from __future__ import annotations

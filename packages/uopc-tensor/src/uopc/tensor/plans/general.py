@@ -1,4 +1,7 @@
-"""A general plan: one that is compiled for run-time lengths, and gives a `Plan` for each size."""
+"""A general plan: one that is compiled for run-time lengths, and gives a `Plan` for each size.
+
+Its kernels are slow on very few rows, so lengths that stay short earn it a second set of kernels.
+"""
 
 from __future__ import annotations
 

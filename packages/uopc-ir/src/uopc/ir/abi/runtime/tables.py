@@ -6,6 +6,7 @@ once for a program with lengths, and all that another length needs is another su
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 import weakref
@@ -102,7 +103,7 @@ class Preparations(Generic[_Prepared]):
     """What a device has made of each program with lengths, for as long as that program lives."""
 
     def __init__(self) -> None:
-        self._known: dict[int, _Prepared] = {}
+        self._known: dict[int, tuple[_Prepared, weakref.ref[Program]]] = {}
 
     def of(
         self, program: Program, prepare: Callable[[Program], _Prepared]
@@ -117,8 +118,9 @@ class Preparations(Generic[_Prepared]):
         if (origin := program.origin) is None:
             return prepare(program), True
         if (known := self._known.get(id(origin))) is not None:
-            return known, False
+            return known[0], False
         made = prepare(origin)
-        weakref.finalize(origin, self._known.pop, id(origin), None).atexit = False
-        self._known[id(origin)] = made
+        # Ctrl-C could cut a callback in Python short, and leave the entry to a later program.
+        forget = functools.partial(self._known.pop, id(origin))
+        self._known[id(origin)] = made, weakref.ref(origin, forget)
         return made, True
