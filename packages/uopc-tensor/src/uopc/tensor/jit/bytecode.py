@@ -231,6 +231,12 @@ class _Frame:
             stack[-1:] = [reach.attribute(top, name)]
         elif op in _DROPPING:
             self._pop()
+        elif op == "COPY":  # With SWAP, it is how `y[i] += x` keeps hold of `y`.
+            taken = self._pop(count)
+            stack += [*taken, taken[0]]
+        elif op == "SWAP":
+            deepest, *between, last = self._pop(count)
+            stack += [last, *between, deepest]
         elif op == "IS_OP" or (op == "CONTAINS_OP" and reach.has(top, below) is not None):
             stack[-2:] = [UNKNOWN]
         elif op == "BUILD_TUPLE":

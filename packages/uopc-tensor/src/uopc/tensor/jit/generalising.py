@@ -6,21 +6,22 @@ The second trace counts only if it is proven too, and does at the real sizes wha
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
+from uopc.ir import Shape
 from uopc.ir.sizes import Dim
 from uopc.tensor.context.config import current, say
 from uopc.tensor.jit import trust
 from uopc.tensor.jit.courses import Diverged
 from uopc.tensor.jit.general import Changed, GeneralReplay
-from uopc.tensor.jit.guards import Check
+from uopc.tensor.jit.guards import Check, Sized
 from uopc.tensor.jit.proof import Proof, Proven
 from uopc.tensor.jit.staleness import disagreement
 from uopc.tensor.jit.throwaway import SymbolicTrace
 from uopc.tensor.jit.trust import UnprovenError
 from uopc.tensor.lazy.graph import number_kinds
-from uopc.tensor.lazy.lengths import Formula
+from uopc.tensor.lazy.lengths import Formula, SizedArray, wrapped
 from uopc.tensor.lazy.operations import symbolic
 from uopc.tensor.lazy.values import KEY, Kind
 from uopc.tensor.plans.fitting import Fitting, Pattern, Row, pinned
@@ -32,6 +33,8 @@ Declared = Mapping[tuple[int, int], Dim]
 
 # Few functions have more graphs than this, among which a number could come back changed.
 _MAX_STRUCTURES: Final = 16
+# Once its int arguments have failed to be lengths so often, they are taken to be choices.
+_MAX_REFUSALS: Final = 2
 
 
 def misfit(check: Check, replay: GeneralReplay, changed: Changed) -> str | None:
@@ -51,13 +54,13 @@ def _axis(check: Check, replay: GeneralReplay, length: Dim) -> str:
     """The axis that a length was made for."""
     axes = [(x, axis) for x, layout in replay.layouts.items() for axis in range(len(layout.shape))]
     variable, axis = axes[replay.pattern.lengths[length][0]]
-    return f"axis {axis} of {check.path(variable)}"
+    return f"axis {axis} of " * (variable not in check.numbers) + check.path(variable)
 
 
 class _Shaped(NamedTuple):
-    """Some tensors and arrays, and the sizes of all of them at each call. The present is last."""
+    """Some tensors, arrays and ints, and all their sizes at each call. The present is last."""
 
-    objects: list[Any]
+    objects: list[Sized]
     rows: list[Row]
 
 
@@ -69,18 +72,31 @@ class Generaliser:
 
     def __init__(self, declared: Declared) -> None:
         self.declared = declared
-        self._unrepaid = self._waited = 0
+        self._unrepaid = self._waited = self._refusals = 0
         self._owing: list[GeneralReplay] = []
         self._constants: dict[tuple[Any, ...], dict[int, Any]] = {}
 
     def attempt(
-        self, first: Proven, call: Call, earlier: Iterable[Check]
+        self, first: Proven, call: Call, earlier: Sequence[Check]
     ) -> tuple[Check, GeneralReplay] | None:
         """A general replay of the call, if its masks vary or it had other sizes `earlier`."""
-        shaped = _shaped(first.check, call, earlier, [call[1][at] for at, _ in self.declared])
+        declared = [Sized(id(x := call[1][at]), x.shape) for at, _ in self.declared]
+        shaped = _shaped(first.check, call, earlier, declared, self._refusals < _MAX_REFUSALS)
         if not (shaped.objects or first.masks_vary) or not (self.declared or self._is_due()):
             return None
+        made = self._made(first, call, shaped)
+        if made is None and any(x.key in first.check.numbers for x in shaped.objects):
+            self._refusals += 1
+            shaped = _shaped(first.check, call, earlier, declared, False)
+            if not (shaped.objects or first.masks_vary):
+                return None
+            made = self._made(first, call, shaped)
         self._unrepaid += 1
+        return made
+
+    def _made(
+        self, first: Proven, call: Call, shaped: _Shaped
+    ) -> tuple[Check, GeneralReplay] | None:
         try:
             check, replay = self._unpinned(first, call, shaped)
             lengths = [_axis(check, replay, length) for length in replay.pattern.lengths]
@@ -122,7 +138,7 @@ class Generaliser:
         if first.course.obstacle:
             raise UnprovenError(first.course.obstacle)
         ends = list(itertools.accumulate([len(x.shape) for x in shaped.objects], initial=0))
-        starts = dict(zip(map(id, shaped.objects), ends))
+        starts = dict(zip([x.key for x in shaped.objects], ends))
         fitting = Fitting(shaped.rows)
         for (argument, axis), length in self.declared.items():
             fitting.declare(starts[id(call[1][argument])] + axis, length)
@@ -132,10 +148,10 @@ class Generaliser:
         trace = SymbolicTrace(shapes, values, first.counts)
         with symbolic(values) as conditions:
             proof = Proof(trace, *call, first.course)
-            second = proof.conclude(trace.run(proof.run))
+            second = proof.conclude(trace.run(proof.run, _stand_ins(first, call, shapes)))
         if change := disagreement(second.recording, second.found, values, first):
             raise UnprovenError(f"on lengths {change}")
-        variables = {id(x): name for name, x in (second.check.shaped(*call) or {}).items()}
+        variables = {x.key: name for name, x in (second.check.shaped(*call) or {}).items()}
         layouts = {variables[key]: second.check.layouts[variables[key]] for key in starts}
         on_sizes = [x for x in conditions if fitting.lengths.keys() >= set(x.lengths)]
         pattern = Pattern(fitting, on_sizes)
@@ -158,16 +174,36 @@ class Generaliser:
         return constants
 
 
-def _shaped(check: Check, call: Call, earlier: Iterable[Check], declared: Sequence[Any]) -> _Shaped:
-    """The objects of a call that are `declared`, or had other sizes when all else was the same."""
-    objects = {id(x): x for x in declared}
-    calls: list[dict[int, Any]] = []
+def _stand_ins(first: Proven, call: Call, shapes: Mapping[int | str, Shape]) -> dict[Any, Any]:
+    """For the int arguments that are lengths, and for arrays that are only measured and copied."""
+    check = first.check
+    found = {at: wrapped(shapes[x][0]) for x, at in check.numbers.items() if x in shapes}
+    copied = {id(first.found[bound.place]) for bound in first.recording.bound}
+    arrays = {key: shapes[key] for key in copied & check.measured if key in shapes}
+    made: dict[int, SizedArray] = {}
+    for at, x in [*enumerate(call[1]), *call[2].items()]:
+        if id(x) in arrays:
+            found[at] = made.setdefault(id(x), SizedArray(x, arrays[id(x)]))
+    return found
+
+
+def _shaped(
+    check: Check, call: Call, earlier: Sequence[Check], declared: Sequence[Sized], numbers: bool
+) -> _Shaped:
+    """The objects of a call that are `declared`, or had other sizes when all else was the same.
+
+    With `numbers`, the int arguments count as sizes.
+    """
+    objects = {x.key: x for x in declared}
+    calls: list[dict[int | str, Any]] = []
     for other in earlier:
-        if (found := other.shaped(*call)) is not None:
-            calls.append({id(x): other.layouts[name].shape for name, x in found.items()})
+        if (found := other.shaped(*call)) is not None and (
+            numbers or all(found[x].shape == other.layouts[x].shape for x in other.numbers)
+        ):
+            calls.append({x.key: other.layouts[name].shape for name, x in found.items()})
     for x in (check.shaped(*call) or {}).values() if calls else ():
-        if any(shapes.get(id(x), x.shape) != x.shape for shapes in calls):
-            objects[id(x)] = x
+        if any(shapes.get(x.key, x.shape) != x.shape for shapes in calls):
+            objects[x.key] = x
     rows = [
         tuple([size for key, x in objects.items() for size in shapes.get(key, x.shape)])
         for shapes in [*calls, {}]

@@ -28,6 +28,8 @@ from uopc.tensor.tensor import Tensor
 # A line costs some tens of nanoseconds. At this many, a check takes seconds to compile.
 MAX_PLACES: Final = 100_000
 _PATH_WIDTH: Final = 120
+# An int argument that is larger is no size or position, but something like a seed.
+_MAX_NUMBER: Final = 1 << 24
 # These cannot change, and are made anew by some ways of reading them.
 WRAPPERS: Final = (tuple, slice, MethodType)
 
@@ -68,7 +70,7 @@ class Miss(NamedTuple):
 
 
 class ArrayLayout(NamedTuple):
-    """To an array what a `Kind` is to a tensor."""
+    """To an array what a `Kind` is to a tensor. An int argument has one too, as its one size."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -85,11 +87,20 @@ def is_resized(old: Layout, new: Layout) -> bool:
     return (old.dtype, old.device, len(old.shape)) == (new.dtype, new.device, len(new.shape))
 
 
+class Sized(NamedTuple):
+    """A tensor or an array, whose `key` is its id, or an int argument, whose key is its variable."""
+
+    key: int | str
+    shape: tuple[Any, ...]
+
+
 class Check:
     """`run(function, args, kwargs)` gives the list of wanted objects, or else a `Miss`.
 
     `layouts` has the layout of the tensor or array in each variable that holds one. If `run` is
     also given a list, it lets these differ, and adds each such variable and its layout to the list.
+    So it does for the int arguments, whose positions or keywords are in `numbers`. `measured` has
+    the ids of the array arguments whose sizes the traced call read.
     """
 
     def __init__(
@@ -97,16 +108,22 @@ class Check:
         run: Callable[..., list[Any] | Miss],
         notes: list[tuple[str, str]],
         layouts: dict[str, Layout],
+        numbers: dict[str, int | str],
+        measured: set[int],
     ) -> None:
         self.run, self._notes, self.layouts = run, notes, layouts
+        self.numbers, self.measured = numbers, measured
 
-    def shaped(self, *call: Any) -> dict[str, Any] | None:
-        """The object in each of those variables, if nothing but their sizes has changed."""
+    def shaped(self, *call: Any) -> dict[str, Sized] | None:
+        """What is in each of those variables, if nothing but their sizes has changed."""
         changed: list[tuple[str, Layout]] = []
         now: Any = self.run(*call, changed, True)
         if isinstance(now, Miss) or not all(is_resized(self.layouts[x], y) for x, y in changed):
             return None
-        return {variable: now[variable] for variable in self.layouts}
+        return {
+            x: Sized(x, (now[x],)) if x in self.numbers else Sized(id(now[x]), now[x].shape)
+            for x in self.layouts
+        }
 
     def path(self, variable: str) -> str:
         return self._notes[int(variable[1:])][0]
@@ -132,6 +149,9 @@ class Guards:
         self._scope: dict[str, Any] = {**_SCOPE, "Miss": Miss, "ArrayLayout": ArrayLayout}
         self._scope["READ_ERRORS"] = trust.READ_ERRORS
         self._layouts: dict[str, Layout] = {}
+        self._numbers: dict[str, int | str] = {}
+        self._arrays = {id(x) for x in (*args, *kwargs.values()) if type(x) is np.ndarray}
+        self._measured: set[int] = set()
         self._constants: dict[int, str] = {}
         self._lines: list[str] = []
         self._notes: list[tuple[str, str]] = []
@@ -141,9 +161,9 @@ class Guards:
         self._test("len(args)", len(args), "the number of positional arguments")
         self._test("tuple(kwargs)", tuple(kwargs), "the list of keyword arguments")
         for position, argument in enumerate(args):
-            self._add(argument, f"args[{position}]", f"argument {position + 1}")
+            self._argument(argument, position, f"args[{position}]", f"argument {position + 1}")
         for name, argument in kwargs.items():
-            self._add(argument, f"kwargs[{self._constant(name)}]", f"argument {name}")
+            self._argument(argument, name, f"kwargs[{self._constant(name)}]", f"argument {name}")
         self._distinct[type(function)].append("function")
 
     def knows(self, value: object) -> bool:
@@ -169,7 +189,11 @@ class Guards:
         value = _reader(template)(owner, key)
         if expression := self._first_use(owner, template, key):
             path = step if step.isidentifier() else self.path(owner) + step
-            self._add(value, expression, path[-_PATH_WIDTH:])
+            otherwise = ""
+            if id(owner) in self._arrays and key in ("shape", "size"):
+                self._measured.add(id(owner))
+                otherwise = " or changed is not None and everything"  # For `Check.shaped` alone.
+            self._add(value, expression, path[-_PATH_WIDTH:], otherwise)
         return value
 
     def keep(self, owner: object, template: str, what: str, key: object = None) -> None:
@@ -198,7 +222,8 @@ class Guards:
         source += ["  return Miss(error.__traceback__.tb_lineno - 3, MISSING)"]
         exec(compile("\n".join(source), "<jit check>", "exec"), self._scope)
         run = self._scope.pop("check")
-        check, now = Check(run, self._notes, self._layouts), run(*call, None, True)
+        check = Check(run, self._notes, self._layouts, self._numbers, self._measured)
+        now = run(*call, None, True)
         if isinstance(now, Miss):
             raise StateChangedError(f"it changes Python state: {check.explain(now)}")
         for value, variable, path in self._places.values():
@@ -214,12 +239,21 @@ class Guards:
         constant = self._constant(key, literal=True) if "{1}" in template else ""
         return template.format(self._places[id(owner)].variable, constant)
 
-    def _add(self, value: Any, expression: str, path: str) -> None:
+    def _argument(self, value: Any, place: int | str, expression: str, path: str) -> None:
+        variable, otherwise = f"v{len(self._lines)}", ""
+        if type(value) is int and 0 <= value <= _MAX_NUMBER:
+            self._numbers[variable], self._layouts[variable] = place, ArrayLayout((value,), int)
+            is_size = f"type({variable}) is int and 0 <= {variable} <= {_MAX_NUMBER}"
+            otherwise = f" or {is_size} and {_noting(variable, f'ArrayLayout(({variable},), int)')}"
+        self._add(value, expression, path, otherwise)
+
+    def _add(self, value: Any, expression: str, path: str, otherwise: str = "") -> None:
+        """`otherwise` ends the test of a plain value."""
         variable, kind = f"v{len(self._lines)}", type(value)
         got = f"({variable} := {expression})"
         if is_plain(value):
             expected = self._constant(value)
-            test = f"{got} is {expected} or same({variable}, {expected})"
+            test = f"{got} is {expected} or same({variable}, {expected}){otherwise}"
         elif self.knows(value):
             test = f"{got} is {self._places[id(value)].variable}"
         else:
@@ -246,7 +280,7 @@ class Guards:
         else:
             return ""
         self._layouts[variable] = layout
-        return f" and ({test} or changed is not None and not changed.append(({variable!r}, {now})))"
+        return f" and ({test} or {_noting(variable, now)})"
 
     def _test(self, expression: str, value: object, path: str) -> None:
         if type(value) is bytes or (type(value) is tuple and len(value) > 8):
@@ -266,6 +300,11 @@ class Guards:
         name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
         self._scope[name] = value
         return name
+
+
+def _noting(variable: str, layout: str) -> str:
+    """A test that passes if layouts may change, and notes this one."""
+    return f"changed is not None and not changed.append(({variable!r}, {layout}))"
 
 
 def _shown(value: Any) -> str:

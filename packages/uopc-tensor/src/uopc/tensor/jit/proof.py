@@ -6,7 +6,7 @@ is guarded, if it changed nothing but tensors, and if what it returned can be ma
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from uopc.tensor.autograd.ignored import stack_shown_by
@@ -58,8 +58,13 @@ class Proof:
         self._wanted: list[object] = []
         self._containers: set[int] = set()
 
-    def run(self) -> Any:
-        return self._watch.run(*self._call)
+    def run(self, stand_ins: Mapping[int | str, Any] | None = None) -> Any:
+        """Make the call, with stand-ins for the arguments at some positions and keywords."""
+        function, args, kwargs = self._call
+        if stand_ins:
+            args = tuple([stand_ins.get(at, x) for at, x in enumerate(args)])
+            kwargs = {name: stand_ins.get(name, x) for name, x in kwargs.items()}
+        return self._watch.run(function, args, kwargs)
 
     def conclude(self, returned: Any) -> Proven:
         """What has been proven, once the call has returned. Or `UnprovenError`."""

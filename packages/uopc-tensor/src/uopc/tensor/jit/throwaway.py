@@ -24,7 +24,7 @@ class SymbolicTrace(Trace):
     """
 
     def __init__(
-        self, shapes: Mapping[int, Shape], values: dict[str, int], counts: Sequence[int]
+        self, shapes: Mapping[int | str, Shape], values: dict[str, int], counts: Sequence[int]
     ) -> None:
         super().__init__()
         self._shapes, self._values, self._counts = shapes, values, counts

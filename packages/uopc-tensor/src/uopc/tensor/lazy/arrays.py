@@ -13,6 +13,7 @@ from uopc.ir import DTYPES, DType, dtypes
 from uopc.ir.abi import Buffer, HostBuffer
 from uopc.tensor.devices.registry import open_device
 from uopc.tensor.lazy.handle import TRACE, Upload
+from uopc.tensor.lazy.lengths import SizedArray
 from uopc.tensor.lazy.values import CONSTANT, Kind, Value, kind_of
 
 # How NumPy holds each dtype's bytes. It has no bf16, which travels as its bits.
@@ -30,6 +31,8 @@ def upload(data: Any, dtype: DType | None, device: str) -> Value:
     """A value that holds a copy of `data`."""
     if dtype is not None and (not isinstance(dtype, DType) or dtype is dtypes.void):
         raise TypeError(f"Tensor: dtype must be one of dtypes, such as dtypes.f32, got {dtype!r}")
+    if type(data) is SizedArray:
+        data = data._array
     if type(data) is not np.ndarray and str(getattr(data, "dtype", "")) == "torch.bfloat16":
         # NumPy has no such type, but f32 holds each of its numbers.
         data, dtype = data.float(), dtype or dtypes.bf16

@@ -190,6 +190,19 @@ class LazyFloat(_Symbolic):
 SYMBOLIC: Final[tuple[type, ...]] = (Length, LazyFloat)
 
 
+class SizedArray:
+    """Stands for a NumPy array whose sizes are lengths. It can be measured or become a tensor."""
+
+    __class__ = np.ndarray  # type: ignore[assignment]
+
+    def __init__(self, array: Any, shape: tuple[Size, ...]) -> None:
+        self._array, self.dtype, self.ndim = array, array.dtype, array.ndim
+        self.shape, self.size = wrapped(shape), wrapped(math.prod(shape))
+
+    def __len__(self) -> int:
+        return operator.index(self.shape[0])
+
+
 def _on_integers(function: _Binary, left: Any, right: Any) -> Any:
     """The result without pinning, or None."""
     a, b = raw(left), raw(right)
