@@ -98,11 +98,73 @@ def test_one_axis_may_stay_fixed_while_another_is_a_length():
     assert traces_over(lambda x: x * len(x), sizes, lambda shape: Tensor(numbers(*shape))) == 3
 
 
-def test_the_sizes_of_arrays_become_lengths_unless_the_code_reads_them():
+def test_the_sizes_of_arrays_become_lengths_unless_the_code_needs_the_number():
     sizes = [3, 4, 5, 6]
     assert traces_over(lambda a: Tensor(a) * 2, sizes, numbers) == 2
-    for read in (len, lambda a: a.shape[0], lambda a: a.size, np.shape):
-        assert traces_over(lambda a: (Tensor(a) * 2, read(a)), sizes, numbers) == 4  # noqa: B023
+    for read, traces in [(len, 4), (np.shape, 4), (lambda a: a.shape, 2), (lambda a: a.size, 2)]:
+        assert traces_over(lambda a: (Tensor(a) * 2, read(a)), sizes, numbers) == traces  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    ("function", "traces"),
+    [
+        (lambda a: Tensor.ones(a.shape), 2),
+        (lambda a: Tensor.ones(a.shape) * a, 2),
+        (lambda a: Tensor(a) * 2 if a.shape[0] > 5 else Tensor(a) + 1, 3),
+        (lambda a: Tensor(a * 2) * a.shape[0], 5),
+        (lambda a: Tensor(a) * a.shape[0] * (1 if type(a) is np.ndarray else 2), 5),
+    ],
+)
+def test_an_array_argument_may_be_measured(function, traces):
+    assert traces_over(function, [3, 4, 5, 6, 9], numbers) == traces
+
+
+def test_an_array_within_an_argument_is_traced_at_each_size_that_is_read(second_traces):
+    def f(batch):
+        return Tensor(batch["x"]) * batch["x"].shape[0]
+
+    assert traces_over(f, [3, 4, 5], lambda n: {"x": numbers(n)}) == 3
+    assert not second_traces
+
+
+def test_a_position_in_a_cache_may_be_an_int_argument():
+    cache = Tensor.zeros(20)
+
+    def step(x, position):
+        cache[position : position + x.shape[0]] = x
+        return cache[: position + x.shape[0]].sum(), position + x.shape[0]
+
+    (f, traces), position = counted(step), 0
+    for n in (4, 1, 1, 1, 3, 1):
+        total, position = f(Tensor.ones(n), position=position)
+        assert (total.item(), type(position)) == (position, int)
+    assert len(traces) == 2
+
+
+def test_only_a_natural_number_stands_for_a_length():
+    x = Tensor([1, 2])
+    assert traces_over(lambda n: (x * n, n), [3, 4, 0, 9, -1, True, 2.0, 1 << 40], lambda n: n) == 6
+
+
+def test_an_int_that_must_be_fixed_leaves_the_sizes_free():
+    f, traces = counted(lambda x, axis: x.sum(axis))
+    for n in range(2, 12):
+        for axis in (0, 1, 2):
+            x = numbers(n, 2, 3)
+            assert f(Tensor(x), axis).tolist() == x.sum(axis).tolist()
+        if n == 7:
+            traces.clear()
+    assert not traces
+
+
+def test_adding_to_some_elements_is_no_store_into_python_state():
+    def f(x):
+        y = x * 2
+        y[x > 0] += 1
+        y[1:] *= 3
+        return y
+
+    assert traces_over(f, [3, 5, 6, 9]) == 2
 
 
 def test_an_array_that_numpy_reads_keeps_its_shape():

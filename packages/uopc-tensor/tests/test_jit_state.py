@@ -482,7 +482,7 @@ def test_state_that_never_settles_is_seldom_watched_and_replayed_once_it_does(mo
     monkeypatch.setattr(bytecode.Watch, "run", lambda *call: watched.append(0) or run(*call))
     f, traces = counted(lambda x, step: x * min(step, 2))
     for step in range(300):
-        assert f(Tensor(1.0), min(step, 200)).item() == min(step, 2)
+        assert f(Tensor(1.0), float(min(step, 200))).item() == min(step, 2)
     assert (len(watched), len(traces), len(f._variants)) == (20, 256, 1)
 
 

@@ -287,3 +287,18 @@ def test_debug_says_what_became_of_each_size(compiles, capsys):
 
 def doubled(x):
     return x + x
+
+
+@pytest.mark.parametrize("by_cat", [False, True])
+def test_a_cache_that_is_never_read_whole_stops_compiling(compiles, by_cat):
+    cache = Tensor.zeros(0 if by_cat else 64, 2)
+    for position in range(12):
+        x = Tensor(np.full((1, 2), position, "f"))
+        if by_cat:
+            cache = Tensor.cat([cache, x])
+        else:
+            cache[position : position + 1] = x
+        assert cache[: position + 1].sum().item() == position * (position + 1)
+        if position == 4:
+            compiles.clear()
+    assert not compiles

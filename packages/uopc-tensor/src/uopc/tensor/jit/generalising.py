@@ -176,14 +176,11 @@ class Generaliser:
 
 def _stand_ins(first: Proven, call: Call, shapes: Mapping[int | str, Shape]) -> dict[Any, Any]:
     """For the int arguments that are lengths, and for arrays that are only measured and copied."""
-    check = first.check
-    found = {at: wrapped(shapes[x][0]) for x, at in check.numbers.items() if x in shapes}
-    copied = {id(first.found[bound.place]) for bound in first.recording.bound}
-    arrays = {key: shapes[key] for key in copied & check.measured if key in shapes}
+    found = {at: wrapped(shapes[x][0]) for x, at in first.check.numbers.items() if x in shapes}
     made: dict[int, SizedArray] = {}
     for at, x in [*enumerate(call[1]), *call[2].items()]:
-        if id(x) in arrays:
-            found[at] = made.setdefault(id(x), SizedArray(x, arrays[id(x)]))
+        if id(x) in first.measured and id(x) in shapes:
+            found[at] = made.setdefault(id(x), SizedArray(x, shapes[id(x)]))
     return found
 
 

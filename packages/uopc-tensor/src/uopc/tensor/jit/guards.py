@@ -88,7 +88,7 @@ def is_resized(old: Layout, new: Layout) -> bool:
 
 
 class Sized(NamedTuple):
-    """A tensor or an array, whose `key` is its id, or an int argument, whose key is its variable."""
+    """A tensor, an array or an int argument. Its `key` is its id, or for an int its variable."""
 
     key: int | str
     shape: tuple[Any, ...]
@@ -99,8 +99,7 @@ class Check:
 
     `layouts` has the layout of the tensor or array in each variable that holds one. If `run` is
     also given a list, it lets these differ, and adds each such variable and its layout to the list.
-    So it does for the int arguments, whose positions or keywords are in `numbers`. `measured` has
-    the ids of the array arguments whose sizes the traced call read.
+    So it does for the int arguments, whose positions or keywords are in `numbers`.
     """
 
     def __init__(
@@ -109,10 +108,9 @@ class Check:
         notes: list[tuple[str, str]],
         layouts: dict[str, Layout],
         numbers: dict[str, int | str],
-        measured: set[int],
     ) -> None:
         self.run, self._notes, self.layouts = run, notes, layouts
-        self.numbers, self.measured = numbers, measured
+        self.numbers = numbers
 
     def shaped(self, *call: Any) -> dict[str, Sized] | None:
         """What is in each of those variables, if nothing but their sizes has changed."""
@@ -151,7 +149,7 @@ class Guards:
         self._layouts: dict[str, Layout] = {}
         self._numbers: dict[str, int | str] = {}
         self._arrays = {id(x) for x in (*args, *kwargs.values()) if type(x) is np.ndarray}
-        self._measured: set[int] = set()
+        self.measured: list[Any] = []  # Those of these arguments whose sizes have been read.
         self._constants: dict[int, str] = {}
         self._lines: list[str] = []
         self._notes: list[tuple[str, str]] = []
@@ -191,7 +189,7 @@ class Guards:
             path = step if step.isidentifier() else self.path(owner) + step
             otherwise = ""
             if id(owner) in self._arrays and key in ("shape", "size"):
-                self._measured.add(id(owner))
+                self.measured.append(owner)
                 otherwise = " or changed is not None and everything"  # For `Check.shaped` alone.
             self._add(value, expression, path[-_PATH_WIDTH:], otherwise)
         return value
@@ -222,7 +220,7 @@ class Guards:
         source += ["  return Miss(error.__traceback__.tb_lineno - 3, MISSING)"]
         exec(compile("\n".join(source), "<jit check>", "exec"), self._scope)
         run = self._scope.pop("check")
-        check = Check(run, self._notes, self._layouts, self._numbers, self._measured)
+        check = Check(run, self._notes, self._layouts, self._numbers)
         now = run(*call, None, True)
         if isinstance(now, Miss):
             raise StateChangedError(f"it changes Python state: {check.explain(now)}")

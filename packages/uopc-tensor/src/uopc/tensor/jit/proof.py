@@ -28,6 +28,7 @@ class Proven(NamedTuple):
     """A trace that can be repeated, and what its check finds for the call that was traced.
 
     `counts` are those of its masks. If any of those may vary, its recording cannot be replayed.
+    `measured` has the ids of the array arguments whose sizes it read, and that NumPy never got.
     """
 
     check: Check
@@ -36,6 +37,7 @@ class Proven(NamedTuple):
     course: Course
     counts: list[int]
     masks_vary: bool
+    measured: set[int]
 
 
 class Proof:
@@ -97,7 +99,8 @@ class Proof:
             slots = [slot for slot, each in enumerate(constants) if each.data is value.data]
             recording.bound.append(Bound(place, dtype, value.kind.device, slots))
         masks = trace.counts, bool(trace.varying)
-        return Proven(check, recording, self._wanted, self._watch.course, *masks)
+        measured = {id(x) for x in self._guards.measured if reach.is_intact(x)}
+        return Proven(check, recording, self._wanted, self._watch.course, *masks, measured)
 
     def _guard(self, cell: Cell) -> None:
         guards, tensor = self._guards, cell.real

@@ -155,6 +155,18 @@ def assign(handle: Handle, source: Value, *, urgent: bool = True) -> None:
             expire(old)
 
 
+def keep_when_computed(handle: Handle) -> None:
+    """Have a plan that computes this tensor's value store it, if the tensor still has it then."""
+    if TRACE.get() is None and handle._value.data is None:
+        holder, written = weakref.ref(handle), weakref.ref(handle._value)
+
+        def held() -> Value | None:
+            tensor = holder()
+            return written() if tensor is not None and tensor._value is written() else None
+
+        handle._value.companions = (held,)
+
+
 def undo_assign(handle: Handle) -> None:
     """Take back a tensor's last assignment, unless that has been computed."""
     with LOCK:

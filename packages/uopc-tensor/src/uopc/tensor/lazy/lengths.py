@@ -202,6 +202,9 @@ class SizedArray:
     def __len__(self) -> int:
         return operator.index(self.shape[0])
 
+    def __array__(self, dtype: Any = None, copy: object = None) -> Any:
+        return np.asarray(self._array, dtype)
+
 
 def _on_integers(function: _Binary, left: Any, right: Any) -> Any:
     """The result without pinning, or None."""

@@ -9,6 +9,7 @@ from typing import Any, Final, Self
 from uopc.ir import Shape, UOp, dtypes
 from uopc.ir.sizes import Size, guess
 from uopc.tensor.context.modes import GRADIENTS
+from uopc.tensor.lazy.handle import keep_when_computed
 from uopc.tensor.lazy.lengths import Length, raw, wrapped
 from uopc.tensor.ops.alignment import stretched
 from uopc.tensor.ops.arguments import fitted
@@ -61,6 +62,8 @@ class Indexing(Pieces):
         else:
             parsed, operands = self._parsed(items)
             self._assign(self._apply(setitem, value, *operands, key=parsed))
+        # Or a cache that is only ever read in slices would repeat all its writes at each read.
+        keep_when_computed(self)
 
     def __iter__(self) -> Iterator[Self]:
         if not self.shape:

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias
 
 from uopc.ir import Ops, Shape, UOp
 from uopc.ir.sizes import Size, capacity, equal, guess
+from uopc.tensor.lazy.handle import keep_when_computed
 from uopc.tensor.lazy.lengths import wrapped
 from uopc.tensor.ops.alignment import common_dtype, respelled, same_shape, stored_as
 from uopc.tensor.ops.arguments import (
@@ -274,7 +275,11 @@ class Pieces(TensorBase):
     def cat(cls, tensors: Iterable[Self], dim: int = 0) -> Self:
         """The tensors end to end along an axis, the only one in which their shapes may differ."""
         first, *rest = cls._parts("cat", tensors)
-        return first._apply(_cat, *rest, axis=integer("cat", dim))
+        joined = first._apply(_cat, *rest, axis=integer("cat", dim))
+        keep_when_computed(
+            joined
+        )  # Or `cache = cat([cache, x])` would be a longer graph each time.
+        return joined
 
     @classmethod
     @axis_or_dim
