@@ -178,7 +178,8 @@ def _stand_ins(first: Proven, call: Call, shapes: Mapping[int | str, Shape]) -> 
     """For the int arguments that are lengths, and for arrays that are only measured and copied."""
     found = {at: wrapped(shapes[x][0]) for x, at in first.check.numbers.items() if x in shapes}
     made: dict[int, SizedArray] = {}
-    for at, x in [*enumerate(call[1]), *call[2].items()]:
+    arguments: list[tuple[int | str, Any]] = [*enumerate(call[1]), *call[2].items()]
+    for at, x in arguments:
         if id(x) in first.measured and id(x) in shapes:
             found[at] = made.setdefault(id(x), SizedArray(x, shapes[id(x)]))
     return found
