@@ -146,6 +146,11 @@ def test_only_a_natural_number_stands_for_a_length():
     assert traces_over(lambda n: (x * n, n), [3, 4, 0, 9, -1, True, 2.0, 1 << 40], lambda n: n) == 6
 
 
+def test_ints_that_are_compared_by_identity_are_no_lengths():
+    f = jit(lambda a, b: (Tensor(a), a is b))
+    assert [f(*pair)[1] for pair in [(1, 2), (3, 7), (4, 4)]] == [False, False, True]
+
+
 def test_an_int_that_must_be_fixed_leaves_the_sizes_free():
     f, traces = counted(lambda x, axis: x.sum(axis))
     for n in range(2, 12):

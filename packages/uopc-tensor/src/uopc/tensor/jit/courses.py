@@ -65,6 +65,8 @@ class Course:
         if op == "CALL" and any(each is type for each in stack[-1 - name :]):
             is_harmless = name == 1 and top is not UNKNOWN and not isinstance(top, int | float)
             return None if is_harmless else f"it may ask for a size's type at line {frame.f_lineno}"
+        if op == "IS_OP" and {type(x) for x in (below, top) if x is not UNKNOWN} == {int}:
+            return f"it compares ints with `is` at line {frame.f_lineno}"
         is_method = op in ("LOAD_ATTR", "LOAD_METHOD") and name in _STORING_METHODS
         stores = (
             op == "STORE_GLOBAL"
