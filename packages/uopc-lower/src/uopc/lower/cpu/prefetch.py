@@ -25,6 +25,7 @@ from uopc.lower.loops.indices import (
     counter,
     counters_in,
     expected,
+    has_lengths,
     is_sum,
     nested,
 )
@@ -180,6 +181,9 @@ def _footprint(access: UOp, loops: Sequence[UOp]) -> _Footprint | None:
     form, memory = Linear.of(access.src[0].src[1]), memory_root(access)
     lanes = [x for x in counters_in(access.src[0]) if x.arg.kind is AxisType.VECTOR]
     loops = list({*loops, *lanes})  # Lanes that a REDUCE combines have no END.
+    # What would suit the hint is too much or too little at other lengths, and slows both.
+    if any(has_lengths(loop) for loop in loops if loop in form.terms):
+        return None
     fixed = {term: factor for term, factor in form.terms.items() if term not in loops}
     # An index that is read from memory cannot be computed ahead.
     for term in fixed:
