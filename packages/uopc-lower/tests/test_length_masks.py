@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from lowering import Inputs, matmul, softmax, swapped, target
 
-from uopc.ir import UOp
+from uopc.ir import UOp, dtypes
 
 CAPACITY = 330
 SHIFTED = "j - i < n - 1"
@@ -60,3 +60,19 @@ def test_values_far_beyond_the_length_are_never_read(name, rows, threads, intege
     values[:, :, 64:] = np.nan
     result = attend(inputs, MASKS[name], integer(30), rows, values)
     np.testing.assert_allclose(inputs.run(result, on=target(threads=threads))[0], 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["j < n", "j <= n + i"])
+def test_a_narrow_length_that_is_compared_in_64_bits_also_stops_the_loops(name):
+    def widened(i, j, n):
+        return MASKS[name](*[x.cast(dtypes.i64) for x in (i, j, n)])
+
+    inputs, values = Inputs(), np.ones((2, 1, CAPACITY, 8), "f")
+    values[:, :, 64:] = np.nan
+    result = attend(inputs, widened, np.int32(30), 5, values)
+    np.testing.assert_allclose(inputs.run(result)[0], 1, rtol=1e-5)
+    inputs = Inputs()
+    result = attend(inputs, widened, np.int32(0), 5)
+    for length in (-(2**31), -1, 1, 63, 64, CAPACITY + 9, 2**31 - 1):
+        inputs.arrays[-1][0] = length
+        inputs.check(result)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes
@@ -31,7 +32,7 @@ class Buffer:
     sealed: bool = False
     reason: str = RESULT  # why its value is stored
 
-    @property
+    @cached_property
     def expected_bytes(self) -> int:
         return hint(self.layout.nbytes)
 

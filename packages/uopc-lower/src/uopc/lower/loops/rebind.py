@@ -21,6 +21,8 @@ def tidy(node: UOp) -> UOp:
         if node.dtype is INDEX and (form := as_index(src[0])):
             divisor = int(src[1].arg)
             return (form // divisor if op is Ops.FLOORDIV else form % divisor).node()
+    elif op is Ops.CAST and node.dtype is INDEX and src[0].dtype.is_int:
+        return form.node() if (form := as_index(src[0])) else node
     elif op is Ops.AND and node.dtype is dtypes.bool:
         return both(*src)
     elif op is Ops.WHERE and src[0].op is Ops.CONST:

@@ -102,11 +102,12 @@ def _edge(mask: UOp, nest: LoopNest, column: UOp) -> tuple[Linear, UOp] | None:
     """For a comparison: a column from which it has one value in the block, and that value."""
     if mask.op is not Ops.CMPLT or not mask.src[0].dtype.is_int:
         return None
-    left, right = [None if _is_data(side) else as_index(side) for side in mask.src]
+    sides = _data_apart(mask, column)
+    left, right = [None if _is_data(side) else as_index(side) for side in sides]
     if left and not right:
-        right = _limit(mask.src[1], left, nest, column)
+        right = _limit(sides[1], left, nest, column)
     elif right and not left:
-        left = _limit(mask.src[0], right, nest, column)
+        left = _limit(sides[0], right, nest, column)
     if not left or not right:
         return None
     form = left - right
@@ -118,6 +119,17 @@ def _edge(mask: UOp, nest: LoopNest, column: UOp) -> tuple[Linear, UOp] | None:
         return None
     inner = Linear(INDEX, {t: k for t, k in edge.terms.items() if counters_in(t) & nest.loops})
     return edge - inner + inner.high, TRUE if factor == -1 else FALSE
+
+
+def _data_apart(mask: UOp, column: UOp) -> Sequence[UOp]:
+    """The sides of a comparison, with the data on one and the column on the other."""
+    left, right = map(as_index, mask.src)
+    if not left or not right or not _is_data(mask):
+        return mask.src
+    gap = left - right
+    data = Linear(INDEX, {term: k for term, k in gap.terms.items() if _is_data(term)})
+    sides = (gap - data, data * -1) if gap.terms.get(column) == 1 else (data, data - gap)
+    return [side.node() for side in sides] if all(side.fits() for side in sides) else mask.src
 
 
 def _is_data(integer: UOp) -> bool:
