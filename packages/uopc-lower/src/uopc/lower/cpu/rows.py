@@ -39,6 +39,7 @@ _MIN_CONTRACTION_ROWS: Final = 12
 _PACK_ROWS: Final = 10
 # Rows this many cache lines apart would compete for a few sets of the cache.
 _ALIASING_LINES: Final = 16
+_HEADROOM: Final = 4  # Rows of so many times their hint still fit the first-level cache.
 
 Pick = Callable[[LoopNest, Setting], Schedule]
 
@@ -108,7 +109,8 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
     *outer, last = kernel.rows
     allocations = scratch_of(in_place(kernel.nests))
     row_bytes = sum([_pitch(memory, hint) * memory.dtype.itemsize for memory in allocations])
-    most = min(_BLOCK_ROWS, target.l1_bytes // 2 // row_bytes)
+    long_bytes = sum([_pitch(memory, _long) * memory.dtype.itemsize for memory in allocations])
+    most = min(_BLOCK_ROWS, target.l1_bytes // 2 // long_bytes)
     contracts = any(nest.shares_an_operand(last) for nest in kernel.nests)
     if contracts:
         fitting = target.l2_bytes // 2 // row_bytes // _MIN_CONTRACTION_ROWS
@@ -118,6 +120,11 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
         return most  # Whole register tiles are worth more than the few rows that are repeated.
     even = even_step(expected(last), most)
     return next((n for n in range(most, most * 5 // 8, -1) if expected(last) % n == 0), even)
+
+
+def _long(length: Size) -> int:
+    """A length to leave room for. Outgrowing the cache costs more than having too few rows."""
+    return min(capacity(length), _HEADROOM * hint(length))
 
 
 def _pitch(memory: UOp, measure: Callable[[Size], int]) -> int:
