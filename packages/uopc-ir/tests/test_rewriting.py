@@ -1,9 +1,21 @@
 import functools
 import math
+import operator
 
 import pytest
 
-from uopc.ir import Ops, PatternMatcher, RewriteError, UOp, UPat, dtypes, graph_rewrite
+from uopc.ir import (
+    DTYPES,
+    Ops,
+    PatternMatcher,
+    RewriteError,
+    UOp,
+    UOpError,
+    UPat,
+    dtypes,
+    graph_rewrite,
+    simplify,
+)
 
 const, var = UOp.const, UPat.var
 A, B, C = (UOp.param(slot, dtypes.i32) for slot in range(3))
@@ -22,6 +34,25 @@ F = UOp.param(3, dtypes.f32, (2,))
         (UPat(src=()), A, A + B),
         (UPat(Ops.ADD, src=(var(), UPat.cvar())), A + 1, 1 + A),
         (UPat(Ops.ADD, src=[var(), UPat.cvar()]), 1 + A, A + B),
+        (UPat.cvar(), const(2.0), F.const_like(2)),
+        (UPat.cvar(broadcast=True), F.const_like(2), F.reshape((1, 2))),
+        (var() * UPat.cvar(broadcast=True).named("c"), F * 2, F * F.expand((2,)).flip([0])),
+        (UPat(src=(var(), UPat.cvar()), allow_any_len=True), (A < B).where(1, A), -F),
+        (UPat(src=(var(), var()), allow_any_len=True).named("x"), A + B, A.cast(dtypes.u8)),
+        (
+            UPat(src=[UPat.cvar(), var()], allow_any_len=True),
+            (A < B).where(1, A),
+            (A < B).where(A, 1),
+        ),
+        (UPat(Ops.CALL, arg="f"), A.call(B, name="f"), A.call(B, name="g")),
+        (UPat(Ops.OPAQUE, arg="f"), A.opaque("f"), A.opaque("g")),
+        (var() ** 2, F**2, 2**F),
+        (~var(), ~A, A ^ 1),
+        (~var(), ~(A < B), A.ne(-1)),
+        (var() <= 2, F <= 2, F >= 2),
+        (var() <= var(), A <= B, ~(F < F * 2)),
+        (var().minimum(2), const(2).minimum(A), A.maximum(2)),
+        (abs(var()), abs(F), F.maximum(-F)),
         (var("x") + var("x"), A + A, A + B),
         (var() * 0.1, 0.1 * F, F * 0.2),
         (var() + 0, F + 0, F + -0.0),
@@ -40,6 +71,17 @@ F = UOp.param(3, dtypes.f32, (2,))
 def test_what_a_pattern_matches(pattern, hit, miss):
     assert pattern.match(hit)
     assert not pattern.match(miss)
+
+
+@pytest.mark.parametrize("dtype", [x for x in DTYPES.values() if x is not dtypes.void], ids=str)
+def test_an_operator_matches_what_it_builds_in_every_dtype(dtype):
+    a, b = (UOp.param(slot, dtype, (3,)) for slot in range(2))
+    builds = [operator.le, operator.ge, lambda a, b: a.eq(b), lambda a, b: a.minimum(b)]
+    builds += [] if dtype.is_float else [lambda a, b: ~a & b]
+    builds += [lambda a, b: abs(a) < b] if dtype.min < 0 else []
+    for build in builds:
+        assert {"a": a, "b": b} in build(var("a"), var("b")).match(build(a, b))
+    assert (var("a") <= var("b")).match(a <= b) == [{"a": a, "b": b}]
 
 
 def test_a_list_of_sources_matches_in_every_order():
@@ -99,6 +141,49 @@ def test_bodies_are_rewritten_unless_asked_otherwise():
     call = (A + 0).call(A + 0)
     assert graph_rewrite(call, RULES) is A.call(A)
     assert graph_rewrite(call, RULES, enter_calls=False) is (A + 0).call(A)
+
+
+def test_simplify_can_leave_bodies_alone():
+    assert simplify((A * 1).call(A * 1), enter_calls=False) is (A * 1).call(A)
+
+
+def test_the_context_goes_to_the_rules_that_ask_for_it():
+    def look_up(ctx, x):
+        return ctx.get(x)
+
+    rules = RULES + PatternMatcher([(UPat(Ops.PARAM, name="x"), look_up)])
+    assert graph_rewrite(A + B, rules, ctx={B: const(0)}) is A
+    assert graph_rewrite(A + B, rules, ctx={A: const(0)}) is B
+    assert graph_rewrite(A + B, rules, ctx={}) is A + B
+    assert simplify(A * B, rules, ctx={B: const(1)}) is A
+    assert rules.rewrite(A, ctx={A: C}) is C
+
+
+def test_ctx_can_still_be_a_name_in_a_pattern_or_have_a_default():
+    assert graph_rewrite(A + 0, PatternMatcher([(var("ctx") + 0, lambda ctx: ctx)]), ctx=B) is A
+    rules = PatternMatcher([(var() + 0, lambda ctx=B: ctx)])
+    assert graph_rewrite(A + 0, rules) is B
+    assert graph_rewrite(A + 0, rules, ctx=C) is C
+
+
+def widen(x):
+    return UOp.param(x.arg.slot, dtypes.i64) if x.dtype is dtypes.i32 else None
+
+
+def test_a_rule_that_breaks_a_consumer_with_a_new_type_is_named():
+    def total(x):
+        return x.reduce(Ops.ADD, 1)
+
+    rules = RULES + PatternMatcher([(UPat(Ops.PARAM, name="x"), widen), (var("x") * 3, total)])
+    with pytest.raises(UOpError, match=r"rule widen replaced a PARAM of i32\[\] with i64\[\].*mul"):
+        graph_rewrite((A + B) * 5, rules)
+    with pytest.raises(UOpError, match=r"rule total replaced a MUL of f32\[2\] with f32\[\].*add"):
+        graph_rewrite((F * 3).apply(Ops.EXP) + F, rules)
+
+
+def test_rules_may_change_the_types_of_a_whole_graph():
+    wide = graph_rewrite(A * B + A, PatternMatcher([(UPat(Ops.PARAM, name="x"), widen)]))
+    assert wide is widen(A) * widen(B) + widen(A)
 
 
 def test_rules_that_undo_each_other_are_named():

@@ -196,7 +196,7 @@ def test_an_error_gives_line_column_and_cause(text, column, cause):
     [
         ("", "there is no statement"),
         ("# only a comment\n", "there is no statement"),
-        ("# uir version 3\n%x = const 1", "version 3 of .uir"),
+        ("# uir version 4\n%x = const 1", "version 4 of .uir"),
         (b"%x = const 1\n# caf\xe9", "line 2, column 6: this is not UTF-8"),
         ("%i = range 4\n%j = range 4 : idx=0", "line 1 took idx=0 by default"),
         ("%0 = const 1\n" + "".join(f"%{n + 1} = stack %{n}\n" for n in range(70)), "64 axes"),
@@ -256,7 +256,11 @@ LATER_OPERATIONS = """
     %added = atomic_add 1.5
     %left = ldmatrix %bits : kind=transposed
     %product = mma %left, %bits, %added : kind=bf16
-    %all = sink %apart, %other, %product, %count
+    %own = opaque 1.5, 2 : name=gamma dtype=f64 shape=(n,)
+    %pair = sink %own, %count
+    %call = call %pair
+    %second = result %call : idx=1
+    %all = sink %apart, %other, %product, %second
 """
 
 
@@ -317,6 +321,8 @@ def random_argument(rng, op, x):
         Ops.SCATTER: lambda: rng.choice([None, Ops.ADD]),
         Ops.CHECK: lambda: ('a "b" # c', rng.choice(["value", "index", "division"])),
         Ops.CALL: lambda: (rng.choice(["f", "inf", "", "a b"]), rng.choice([None, None, 0])),
+        Ops.RESULT: lambda: rng.randrange(2),
+        Ops.OPAQUE: lambda: ("a b", rng.choice(VALUE_TYPES), rng.choice([(), x.shape])),
         Ops.LOAD: lambda: rng.choice([None, 1, 2]),
         Ops.DISTINCT: lambda: rng.randrange(3),
         Ops.LDMATRIX: lambda: rng.choice(["plain", "transposed"]),

@@ -3,6 +3,7 @@
 from uopc.ir.algebra.evaluation import run, to_python
 from uopc.ir.algebra.identities import simplify
 from uopc.ir.analysis.verifier import verify
+from uopc.ir.autodiff.custom import custom_gradient
 from uopc.ir.autodiff.reverse import gradient
 from uopc.ir.bounds import vmax, vmin
 from uopc.ir.dtype import DTYPES, HALVES, DType, Number, convert, dtypes
@@ -17,6 +18,7 @@ from uopc.ir.ops import (
     AddrSpace,
     AxisType,
     CallArg,
+    OpaqueArg,
     Ops,
     ParamArg,
     RangeArg,
@@ -25,7 +27,7 @@ from uopc.ir.ops import (
     WindowArg,
 )
 from uopc.ir.rewrite.calls import inline_calls
-from uopc.ir.rewrite.engine import PatternMatcher, graph_rewrite
+from uopc.ir.rewrite.engine import PatternMatcher, Rule, graph_rewrite
 from uopc.ir.rewrite.pattern import UPat
 from uopc.ir.sizes import Dim
 from uopc.ir.text.graphviz import to_dot
@@ -47,6 +49,7 @@ __all__ = [
     "DType",
     "Dim",
     "Number",
+    "OpaqueArg",
     "Ops",
     "ParamArg",
     "ParseError",
@@ -54,12 +57,14 @@ __all__ = [
     "RangeArg",
     "ReduceArg",
     "RewriteError",
+    "Rule",
     "Shape",
     "UOp",
     "UOpError",
     "UPat",
     "WindowArg",
     "convert",
+    "custom_gradient",
     "dtypes",
     "fold",
     "gradient",

@@ -27,6 +27,7 @@ from uopc.ir.ops import (
     BufferArg,
     CallArg,
     CheckArg,
+    OpaqueArg,
     Ops,
     ParamArg,
     RangeArg,
@@ -185,7 +186,9 @@ def _call(op: Ops, src: Sources, arg: Any) -> Inferred:
         raise _error(op, "needs a body")
     body, arguments = src[0], src[1:]
     _values(op, arguments, 0, math.inf)
-    if (body.dtype is _VOID) != (result is not None):
+    has_values = all(x.dtype is not _VOID for x in body.src)
+    several = body.op is Ops.SINK and bool(body.src) and has_values and result is None
+    if not several and (body.dtype is _VOID) != (result is not None):
         raise _error(op, "a loop program, and no other body, names the argument that is its result")
     if result is not None and (result := _integer(op, result)) >= len(arguments):
         raise _error(op, f"the result is argument {result}, but there are {len(arguments)}")
@@ -201,6 +204,30 @@ def _call(op: Ops, src: Sources, arg: Any) -> Inferred:
                 raise _error(op, f"{wanted}, got {_types((given,))}")
     value = body if result is None else arguments[result]
     return value.dtype, value.shape, None, CallArg(_text(op, name), result)
+
+
+def _results(op: Ops, call: UOp) -> Sources:
+    if call.op is not Ops.CALL or call.dtype is not _VOID:
+        raise _error(op, f"needs a CALL whose body is a SINK of values, got {call!r}")
+    return call.src[0].src
+
+
+@_rule(Ops.RESULT)
+def _result(op: Ops, src: Sources, arg: Any) -> Inferred:
+    if len(src) != 1:
+        raise _error(op, f"takes 1 source, got {len(src)}")
+    results, number = _results(op, src[0]), _integer(op, arg)
+    if number >= len(results):
+        raise _error(op, f"asks for result {number}, but the call has {len(results)}")
+    return results[number].dtype, results[number].shape, None, number
+
+
+@_rule(Ops.OPAQUE)
+def _opaque(op: Ops, src: Sources, arg: Any) -> Inferred:
+    _values(op, src, 1, math.inf)
+    name, dtype, shape = _record(op, OpaqueArg, arg)
+    opaque = OpaqueArg(_text(op, name), _dtype(op, dtype), _integers(op, shape, _size))
+    return dtype, opaque.shape, None, opaque
 
 
 def _elementwise(arity: int, kinds: str, result: DType | None = None) -> Rule:
@@ -395,9 +422,19 @@ def _wmma(op: Ops, src: Sources, arg: Any) -> Inferred:
 
 @_rule(Ops.DETACH)
 def _detach(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 1, 3, unwanted=arg)
-    _alike(op, src)
-    return src[0].dtype, src[0].shape, None, None
+    if arg is None:
+        _values(op, src, 1, 3)
+        _alike(op, src)
+        return src[0].dtype, src[0].shape, None, None
+    if len(src) != 2:
+        raise _error(op, f"with an argument it takes a value and a CALL, got {len(src)} sources")
+    gradients, arguments, number = _results(op, src[1]), src[1].src[1:], _integer(op, arg)
+    if len(gradients) + number >= len(arguments):
+        needed = f"{len(gradients)} inputs and then result {number}"
+        raise _error(op, f"the call must take {needed}, but has {len(arguments)} arguments")
+    for pair in (*zip(gradients, arguments), (src[0], arguments[len(gradients) + number])):
+        _alike(op, pair)
+    return src[0].dtype, src[0].shape, None, number
 
 
 @_rule(Ops.STAGE)

@@ -27,6 +27,7 @@ from uopc.ir.ops import (
     BufferArg,
     CallArg,
     CheckArg,
+    OpaqueArg,
     Ops,
     ParamArg,
     RangeArg,
@@ -208,8 +209,25 @@ class UOp(_Fields):
         return scalar.expand(self.shape) if self.shape else scalar
 
     def call(self, *arguments: UOp, name: str = "body", result: int | None = None) -> UOp:
-        """This graph as the body of a CALL. See `CallArg` for `result`."""
-        return build(Ops.CALL, (self, *arguments), CallArg(name, result))
+        """This graph as the body of a CALL. See `CallArg` for `result`.
+
+        Calling a SINK of values gives a SINK of the one CALL's RESULTs.
+        """
+        call = build(Ops.CALL, (self, *arguments), CallArg(name, result))
+        if call.dtype is not dtypes.void:
+            return call
+        return sink(*[build(Ops.RESULT, (call,), number) for number in range(len(self.src))])
+
+    def opaque(
+        self,
+        name: str,
+        *others: UOp,
+        dtype: DType | None = None,
+        shape: Sequence[Size] | None = None,
+    ) -> UOp:
+        """An operation of your own, with no body. By default it has this node's dtype and shape."""
+        arg = OpaqueArg(name, dtype or self.dtype, self.shape if shape is None else tuple(shape))
+        return build(Ops.OPAQUE, (self, *others), arg)
 
     # Elementwise.
 
@@ -238,6 +256,12 @@ class UOp(_Fields):
 
     def __invert__(self) -> UOp:
         return self.ne(True) if self.dtype is dtypes.bool else self ^ convert(-1, self.dtype)
+
+    def __abs__(self) -> UOp:
+        if self.dtype.min == 0:
+            return self
+        greater = self.maximum(-self)
+        return greater + 0 if self.dtype.is_float else greater  # -0.0 + 0 is 0.0.
 
     def __radd__(self, other: Number | Dim) -> UOp:
         return self._like(other) + self

@@ -29,6 +29,9 @@ class Operators:
     def __mod__(self, other: Self | Number | Dim) -> Self:
         return self.apply(Ops.FLOORMOD, other)
 
+    def __pow__(self, other: Self | Number | Dim) -> Self:
+        return self.apply(Ops.POW, other)
+
     def __and__(self, other: Self | Number | Dim) -> Self:
         return self.apply(Ops.AND, other)
 
@@ -58,6 +61,9 @@ class Operators:
 
     def __rmod__(self, other: Number | Dim) -> Self:
         return self._like(other) % self
+
+    def __rpow__(self, other: Number | Dim) -> Self:
+        return self._like(other) ** self
 
     def __rlshift__(self, other: Number | Dim) -> Self:
         return self._like(other) << self

@@ -34,7 +34,9 @@ class Ops(_Named):
     DIM = auto()  # (), a Dim: its value, as an i64
     ARANGE = auto()  # (), ArangeArg: 0, 1, ... size - 1
     PARAM = auto()  # (), ParamArg: an argument of the enclosing CALL, or of the whole program
-    CALL = auto()  # (body, *arguments), CallArg
+    CALL = auto()  # (body, *arguments), CallArg: has no value if the body is a SINK of values
+    RESULT = auto()  # (call of a SINK), a number: that one of its results
+    OPAQUE = auto()  # (*operands), OpaqueArg: a function that only the user's own code knows
 
     # Elementwise. Integers wrap around. On bool, ADD and MAX are "or" and MUL is "and".
     ADD = auto()
@@ -92,7 +94,9 @@ class Ops(_Named):
 
     # Identities on the value.
     STAGE = auto()  # (x, *ranges): write x to memory; each range adds a leading axis
-    DETACH = auto()  # (x[, carrier[, slope]]): is x; the carrier alone gets its gradient
+    # (x[, carrier[, slope]]): is x; the carrier alone gets its gradient. With a number k, the
+    # carrier is a CALL that computes custom gradients, of which x is result k: see autodiff/custom.
+    DETACH = auto()
     CHECK = auto()  # (x, ok), CheckArg: the run fails unless every element of ok is true
 
     # Memory and loops.
@@ -168,6 +172,14 @@ class CallArg(NamedTuple):
 
     name: str
     result: int | None = None
+
+
+class OpaqueArg(NamedTuple):
+    """The name of an operation that has no body, and the type of its value."""
+
+    name: str
+    dtype: DType
+    shape: Shape = ()
 
 
 class WindowArg(NamedTuple):

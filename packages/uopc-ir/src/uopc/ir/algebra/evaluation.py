@@ -12,14 +12,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final
 
 from uopc.ir.analysis.binding import fixed
-from uopc.ir.analysis.verifier import require_matrices
-from uopc.ir.constant import uniform_value
+from uopc.ir.analysis.verifier import refuse_opaque, require_matrices, require_picked
+from uopc.ir.constant import DTYPE_OF_CLASS, uniform_value
 from uopc.ir.dtype import convert, dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.folding import fold
 from uopc.ir.node import UOp
 from uopc.ir.ops import CHECK_ERRORS, ELEMENTWISE, THREAD_OPS, VIEWS, Ops, Shape
-from uopc.ir.rewrite.calls import inline
+from uopc.ir.rewrite.calls import inline, inline_result
 from uopc.ir.rewrite.engine import PatternMatcher, Trace, graph_rewrite
 from uopc.ir.rewrite.pattern import UPat
 from uopc.ir.sizes import lengths_in
@@ -36,8 +36,9 @@ def run(root: UOp, *, lengths: Mapping[str, int] | None = None, trace: Trace | N
     """
     if not isinstance(root, UOp):
         raise TypeError(f"run: expected a UOp, got a {type(root).__name__}")
+    require_picked(root, "run")
     root = graph_rewrite(fixed(root, lengths or {}, {}, {}, "run"), _DETACHING, trace=trace)
-    return graph_rewrite(root, _RULES, trace=trace, enter_calls=False)
+    return graph_rewrite(root, _RULES, ctx={}, trace=trace, enter_calls=False)
 
 
 def to_python(value: UOp) -> Any:
@@ -251,6 +252,8 @@ _RULES: Final = PatternMatcher(
         (UPat((Ops.PARAM, Ops.VAR, Ops.BUFFER), name="x"), _refuse_input),
         (UPat((Ops.ALLOC, Ops.RANGE, Ops.END, Ops.BARRIER, Ops.CALL), name="x"), _refuse_loops),
         (UPat(THREAD_OPS | {Ops.GUARD}, name="x"), _refuse_loops),
-        (UPat(Ops.CALL, name="call"), inline),
+        (UPat(Ops.OPAQUE, name="x"), lambda x: refuse_opaque(x, "run")),
+        (UPat(Ops.CALL, DTYPE_OF_CLASS.values(), name="call"), inline),
+        (UPat(Ops.RESULT, name="result"), inline_result),
     ]
 )

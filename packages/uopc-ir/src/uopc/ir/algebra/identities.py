@@ -16,7 +16,7 @@ from uopc.ir.dtype import FLOAT_FORMATS, FLOATS, INTEGERS, DType, convert, dtype
 from uopc.ir.folding import fold
 from uopc.ir.node import UOp
 from uopc.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Ops
-from uopc.ir.rewrite.engine import PatternMatcher, Trace
+from uopc.ir.rewrite.engine import PatternMatcher, Trace, in_context
 from uopc.ir.rewrite.loops import rewrite_keeping_loops
 from uopc.ir.rewrite.pattern import UPat
 
@@ -160,6 +160,7 @@ _HAVE_NEUTRAL = _EITHER_ORDER | {Ops.DIV, Ops.FLOORDIV, Ops.SHL, Ops.SHR}
 _WITH_ITSELF = (Ops.MAX, Ops.AND, Ops.OR, Ops.XOR, Ops.CMPLT, Ops.CMPNE)
 _DISCRETE = INTEGERS | {dtypes.bool}
 _x, _condition, _yes, _no = map(UPat.var, ("x", "condition", "yes", "no"))
+_truth = UPat.var("x", dtypes.bool)
 _negated = -UPat.var("x", FLOATS)
 
 _EXACT = (
@@ -170,15 +171,15 @@ _EXACT = (
             (UPat(_HAVE_NEUTRAL, name="result"), drop_neutral_operand),
             (UPat(_WITH_ITSELF, src=(_x, _x), name="result"), drop_repeated_operand),
             (-_negated, drop_double_negation),
-            (~~_x, drop_double_negation),
-            (UPat.var("x", dtypes.bool).ne(False), drop_comparison_with_false),
-            (UPat((Ops.AND, Ops.OR), src=[_x, ~_x], name="result"), fold_complement),
+            (~~_truth, drop_double_negation),
+            (_truth.ne(False), drop_comparison_with_false),
+            (UPat((Ops.AND, Ops.OR), src=[_x, ~_truth], name="result"), fold_complement),
             (UPat((Ops.ADD, Ops.MUL, Ops.XOR), INTEGERS, name="result"), merge_constants),
             (_x / UPat.var("divisor"), multiply_by_reciprocal),
             (UPat.var("x", _DISCRETE).maximum(UPat.var("y")), pick_maximum),
             (_condition.where(_yes, _no), pick_branch),
             (UPat(Ops.WHERE, dtypes.bool, _x.where(True, False).src), keep_condition),
-            ((~_condition).where(_yes, _no), swap_branches),
+            ((~_truth.named("condition")).where(_yes, _no), swap_branches),
             (_condition.where(_yes, _no), drop_nested_where),
             (UPat((Ops.CAST, Ops.BITCAST), src=(_x,), name="result"), drop_idle_cast),
             (_x.cast().named("middle").cast().named("result"), merge_casts),
@@ -198,12 +199,15 @@ def simplify(
     rules: PatternMatcher | None = None,
     *,
     exact: bool = False,
+    ctx: object = None,
     trace: Trace | None = None,
+    enter_calls: bool = True,
 ) -> UOp:
     """`root` with constants folded and identities applied.
 
     `rules` are the caller's own, tried first at each node. If `exact`, transcendentals are not
-    folded, since only compiled code knows how it rounds them. See `graph_rewrite` for `trace`.
+    folded, since only compiled code knows how it rounds them. See `graph_rewrite` for the rest.
     """
     builtin = _EXACT if exact else _ALL
-    return rewrite_keeping_loops(root, builtin if rules is None else rules + builtin, trace)
+    matcher = builtin if rules is None else in_context(rules + builtin, ctx)
+    return rewrite_keeping_loops(root, matcher, trace, enter_calls)

@@ -9,7 +9,7 @@ from uopc.ir.analysis.lengths import lengths_of, lies_within, size_conditions
 from uopc.ir.analysis.limits import require_within_limits, steps
 from uopc.ir.analysis.linear import Linear
 from uopc.ir.analysis.scopes import CLOSERS, closed_ranges, memory_root, nest_around, open_ranges
-from uopc.ir.analysis.verifier import require_shaped
+from uopc.ir.analysis.verifier import refuse_opaque, require_shaped
 from uopc.ir.constant import uniform_value
 from uopc.ir.errors import limit
 
@@ -25,6 +25,7 @@ __all__ = [
     "memory_root",
     "nest_around",
     "open_ranges",
+    "refuse_opaque",
     "require_shaped",
     "require_within_limits",
     "size_conditions",

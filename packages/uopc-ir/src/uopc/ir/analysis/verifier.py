@@ -38,6 +38,7 @@ def verify(root: UOp, stage: str) -> None:
     if stage == "kernels":
         _verify_kernels(root)
         return
+    require_picked(root, "verify")
     lengths_of(root)  # Refuses a name that stands for two lengths.
     if stage != "shaped" and root.dtype is not dtypes.void:
         raise UOpError(f"verify: a loop program is an effect, such as a SINK, got {root!r}")
@@ -91,7 +92,7 @@ def _verify_program(root: UOp, stage: str) -> list[UOp]:
         for node in scopes:
             if stage == "shaped":
                 require_shaped(node, "verify")
-                if node.op is Ops.SINK and node is not root:
+                if node.op is Ops.SINK and node is not body:
                     raise UOpError("verify: in a shaped graph only the root may be a SINK")
             else:
                 _check_loop_node(node, stage, pure=body is not root)
@@ -125,6 +126,19 @@ def require_matrices(node: UOp, who: str) -> None:
     """Refuse a WMMA of vectors: they are fragments that a warp holds, which only a GPU has."""
     if node.op is Ops.WMMA and len(node.shape) == 1:
         raise UOpError(f"{who}: a WMMA of fragments belongs in a loop program for a GPU")
+
+
+def require_picked(root: UOp, who: str) -> None:
+    """Refuse a graph that ends with a CALL of several results, and not with those."""
+    for node in root.src if root.op is Ops.SINK else (root,):
+        if node.op is Ops.CALL and node.dtype is dtypes.void:
+            raise UOpError(f"{who}: {node.arg.name} has several results; pick each with a RESULT")
+
+
+def refuse_opaque(node: UOp, who: str) -> None:
+    """Raise a `UOpError` that starts with `who` if this is an operation that has no body."""
+    if node.op is Ops.OPAQUE:
+        raise UOpError(f"{who}: the operation {node.arg.name} has no body; rewrite it first")
 
 
 def require_shaped(node: UOp, who: str) -> None:

@@ -7,10 +7,11 @@ nodes that lie between a target and the root are visited, and a gradient of zero
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
 from uopc.ir.analysis.scopes import CLOSERS
+from uopc.ir.autodiff.custom import custom_terms
 from uopc.ir.autodiff.derivatives import DERIVATIVES
 from uopc.ir.constant import uniform_value
 from uopc.ir.dtype import dtypes
@@ -20,6 +21,7 @@ from uopc.ir.ops import REARRANGEMENTS, Ops
 from uopc.ir.rewrite.calls import inline_calls
 
 _STOPS: Final = frozenset({Ops.FLOOR, Ops.BITCAST})
+_NUMBERED: Final = frozenset({Ops.RESULT, Ops.DETACH})  # They may stand for one result of a CALL.
 
 
 class _Contraction(NamedTuple):
@@ -51,6 +53,9 @@ class _Contraction(NamedTuple):
         return (self.a * self.b).reduce(Ops.ADD, self.pop) if self.pop else self.a * self.b
 
 
+_Terms = Sequence[tuple[UOp, UOp | _Contraction]]
+
+
 def gradient(root: UOp, targets: Iterable[UOp], seed: UOp | None = None) -> list[UOp]:
     """The gradient of `sum(root * seed)` with respect to each target, in that target's shape.
 
@@ -67,14 +72,16 @@ def gradient(root: UOp, targets: Iterable[UOp], seed: UOp | None = None) -> list
         seed = root.const_like(1)
     elif not isinstance(seed, UOp) or seed.dtype is not root.dtype or seed.shape != root.shape:
         raise UOpError(f"gradient: the seed must be {root.dtype}{list(root.shape)}, got {seed!r}")
-    found = _propagate(root, set(targets), seed)
+    found = _propagate(root, set(targets), [(root, seed)])
     return [found[target] if target in found else target.const_like(0) for target in targets]
 
 
-def _propagate(root: UOp, targets: set[UOp], seed: UOp) -> dict[UOp, UOp]:
-    """The gradient of each target, leaving out those that are zero."""
+def _propagate(root: UOp, targets: set[UOp], seeds: Iterable[tuple[UOp, UOp]]) -> dict[UOp, UOp]:
+    """The gradient of each target, given those of some nodes. Zeros are left out."""
     moving, broadcasts = _moving(root, targets)
-    gradients: dict[UOp, UOp] = {root: seed}
+    gradients: dict[UOp, UOp] = {}
+    # For a CALL of a SINK and a kind of consumer, the gradient of each result by its number.
+    numbered: dict[tuple[UOp, Ops], dict[int, UOp]] = {}
     contractions: dict[UOp, list[_Contraction]] = {}
     found: dict[UOp, UOp] = {}
 
@@ -86,6 +93,8 @@ def _propagate(root: UOp, targets: set[UOp], seed: UOp) -> dict[UOp, UOp]:
             term = term.node()
         gradients[source] = gradients[source] + term if source in gradients else term
 
+    for node, seed in seeds:
+        give(node, seed)
     for node, passes in reversed(moving.items()):
         incoming, own = gradients.pop(node, None), contractions.pop(node, ())
         if node in targets and (incoming is not None or own):
@@ -93,11 +102,19 @@ def _propagate(root: UOp, targets: set[UOp], seed: UOp) -> dict[UOp, UOp]:
             found[node] = functools.reduce(UOp.__add__, parts)
         for contraction in own:
             give(node.src[0], contraction.before(node))
-        if incoming is None or not passes:
+        if not passes or (incoming is None and node.op is not Ops.CALL):
             continue
         wanted = [k for k, source in enumerate(node.src) if source in moving]
-        if node.op is Ops.CALL and node.arg.result is None:
-            terms = _call_terms(node, incoming, [k - 1 for k in wanted if k], targets)
+        terms: _Terms = ()
+        if incoming is None:
+            custom, picked = (numbered.pop((node, op), {}) for op in (Ops.DETACH, Ops.RESULT))
+            terms = [pair for pair in custom_terms(node, custom) if pair[0] in moving]
+            terms = [*terms, *_call_terms(node, picked, wanted, targets)]
+        elif node.op in _NUMBERED and node.arg is not None:
+            known = numbered.setdefault((node.src[-1], node.op), {})
+            known[node.arg] = known[node.arg] + incoming if node.arg in known else incoming
+        elif node.op is Ops.CALL and node.arg.result is None:
+            terms = _call_terms(node, {0: incoming}, wanted, targets)
         else:
             terms = _terms(node, incoming, wanted, broadcasts)
         for source, term in terms:
@@ -128,11 +145,11 @@ def _moving(root: UOp, targets: set[UOp]) -> tuple[dict[UOp, bool], set[UOp]]:
     return moving, broadcasts
 
 
-def _terms(
-    node: UOp, incoming: UOp, wanted: Sequence[int], broadcasts: set[UOp]
-) -> Sequence[tuple[UOp, UOp | _Contraction]]:
+def _terms(node: UOp, incoming: UOp, wanted: Sequence[int], broadcasts: set[UOp]) -> _Terms:
     """What the gradient of `node` adds to that of each source at a `wanted` position."""
     op, src = node.op, node.src
+    if op is Ops.OPAQUE:
+        raise UOpError(f"gradient: the operation {node.arg.name} has no body; use custom_gradient")
     if op not in DERIVATIVES or (op in CLOSERS and len(src) > 1):
         raise UOpError(f"gradient: {node!r} belongs to a loop program, which has no derivative")
     term_of = DERIVATIVES[op](node, incoming)
@@ -146,22 +163,30 @@ def _terms(
 
 
 def _call_terms(
-    call: UOp, incoming: UOp, slots: Sequence[int], targets: set[UOp]
-) -> Sequence[tuple[UOp, UOp | _Contraction]]:
+    call: UOp, incoming: Mapping[int, UOp], wanted: Sequence[int], targets: set[UOp]
+) -> _Terms:
     """The body is differentiated in its own scope, and each result called on the same arguments.
 
-    A target that the body uses directly, such as a BUFFER, first becomes one more argument.
+    `incoming` has the gradients of the CALL's results by number. A target that the body uses
+    directly, such as a BUFFER, first becomes one more argument.
     """
+    if not incoming:
+        return ()
     captured = [node for node in call.src[0].toposort() if node in targets and not _has_param(node)]
     arguments = [*call.src[1:], *captured]
-    params = [UOp.param(slot, x.dtype, x.shape) for slot, x in enumerate([*arguments, incoming])]
+    given = [*arguments, *incoming.values()]
+    params = [UOp.param(slot, x.dtype, x.shape) for slot, x in enumerate(given)]
     added = range(len(call.src) - 1, len(arguments))
     lifted = {inline_calls(arguments[slot]): params[slot] for slot in added}
-    body, slots = inline_calls(call.src[0]).substitute(lifted), [*slots, *added]
-    found = _propagate(body, {params[slot] for slot in slots}, params[-1])
-    name = f"{call.arg.name}_gradient"
+    body = inline_calls(call.src[0]).substitute(lifted)
+    slots = [*[k - 1 for k in wanted if k], *added]
+    results = body.src if body.op is Ops.SINK else (body,)
+    seeds = zip([results[number] for number in incoming], params[len(arguments) :], strict=True)
+    found = _propagate(body, {params[slot] for slot in slots}, seeds)
+    numbers = list(incoming) if body.op is Ops.SINK else []
+    name = "_".join(map(str, [call.arg.name, *numbers, "gradient"]))
     return [
-        (arguments[slot], found[params[slot]].call(*arguments, incoming, name=name))
+        (arguments[slot], found[params[slot]].call(*given, name=f"{name}_{slot}"))
         for slot in slots
         if params[slot] in found
     ]

@@ -14,6 +14,7 @@ import numpy as np
 
 from uopc.ir.analysis.binding import fixed
 from uopc.ir.analysis.scopes import memory_root
+from uopc.ir.analysis.verifier import refuse_opaque
 from uopc.ir.constant import constant
 from uopc.ir.dtype import dtypes
 from uopc.ir.errors import UOpError
@@ -120,6 +121,10 @@ class _Scope:
         op = node.op
         if op is Ops.AFTER:
             return lambda memory, *dependencies: memory
+        if op is Ops.RESULT:
+            return lambda results: results[node.arg]
+        if op is Ops.OPAQUE:
+            return lambda *operands: refuse_opaque(node, "interpret")
         if op is Ops.ALLOC:
             return lambda: scratch(node)
         if self.has_memory and node.addrspace is not None:

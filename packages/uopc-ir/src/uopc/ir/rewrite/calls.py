@@ -9,7 +9,8 @@ from __future__ import annotations
 from typing import Final
 
 from uopc.ir.analysis.effects import has_effect
-from uopc.ir.node import UOp
+from uopc.ir.dtype import dtypes
+from uopc.ir.node import UOp, sink
 from uopc.ir.ops import Ops
 from uopc.ir.rewrite.engine import PatternMatcher, graph_rewrite
 from uopc.ir.rewrite.pattern import UPat
@@ -20,25 +21,39 @@ def inline(call: UOp) -> UOp:
     body, arguments = call.src[0], call.src[1:]
     params = [node for node in body.toposort(enter_calls=False) if node.op is Ops.PARAM]
     value = body.substitute({param: arguments[param.arg.slot] for param in params})
+    results = list(value.src) if call.dtype is dtypes.void else [value]
     for slot in sorted(set(range(len(arguments))) - {param.arg.slot for param in params}):
         ignored = arguments[slot]
         for node in ignored.toposort(enter_calls=False) if has_effect(ignored) else ():
             if node.op is Ops.CHECK:
-                value = node.replace(src=(value, node.src[1]))
-    return value
+                results = [node.replace(src=(result, node.src[1])) for result in results]
+    return sink(*results) if call.dtype is dtypes.void else results[0]
+
+
+def inline_result(result: UOp, ctx: dict[UOp, UOp]) -> UOp:
+    """One result of a CALL that has several. `ctx` keeps the inlined body for the others."""
+    call = result.src[0]
+    if call not in ctx:
+        ctx[call] = inline(call)
+    picked: UOp = ctx[call].src[result.arg]
+    return picked
 
 
 def inline_calls(root: UOp) -> UOp:
-    """`root` with every CALL inlined, except those whose body is a loop program."""
+    """`root` with every CALL inlined, except those of loop programs and custom gradients."""
     # Outer CALLs go first: from the inside, each body would be copied once for each level above it.
-    return graph_rewrite(root, _INLINING, enter_calls=False)
+    return graph_rewrite(root, _INLINING, ctx={}, enter_calls=False)
 
 
-def inline_call(call: UOp) -> UOp:
+def inline_call(call: UOp) -> UOp | None:
     """A loop program keeps its CALL, but loses those inside it."""
+    if call.dtype is dtypes.void:
+        return None  # It goes with its RESULTs.
     if call.arg.result is None:
         return inline(call)
     return call.replace(src=(inline_calls(call.src[0]), *call.src[1:]))
 
 
-_INLINING: Final = PatternMatcher([(UPat(Ops.CALL, name="call"), inline_call)])
+_INLINING: Final = PatternMatcher(
+    [(UPat(Ops.CALL, name="call"), inline_call), (UPat(Ops.RESULT, name="result"), inline_result)]
+)

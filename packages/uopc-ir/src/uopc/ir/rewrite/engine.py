@@ -5,12 +5,15 @@ Nothing recurses, and each node is visited once. Rules that never settle raise `
 
 from __future__ import annotations
 
+import copy
+import functools
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final
 
 from uopc.ir.dtype import DType
-from uopc.ir.errors import RewriteError
+from uopc.ir.errors import RewriteError, UOpError
 from uopc.ir.node import UOp, build
 from uopc.ir.ops import Ops
 from uopc.ir.rewrite.pattern import Attempt, UPat, compile_pattern
@@ -34,25 +37,43 @@ class _Entry:
         if not (is_pair and isinstance(rule[0], UPat) and callable(rule[1])):
             raise TypeError(f"PatternMatcher: a rule is a (UPat, function), got {rule!r}")
         self.pattern, self.function = rule
-        self._compiled: tuple[Attempt, str] | None = None
+        self._compiled: tuple[Attempt, str, bool] | None = None
 
-    def compiled(self) -> tuple[Attempt, str]:
+    def compiled(self, ctx: object) -> tuple[Attempt, str]:
         # Racing threads may both compile it. A lock could be left held in a forked child.
         if self._compiled is None:
-            self._compiled = compile_pattern(self.pattern, self.function), _name(self.function)
-        return self._compiled
+            default = _context_default(self.function)
+            attempt, takes_context = compile_pattern(self.pattern, self.function, default)
+            self._compiled = attempt, _name(self.function), takes_context
+        attempt, name, takes_context = self._compiled
+        if takes_context and ctx is not None:
+            return functools.partial(attempt, ctx=ctx), name
+        return attempt, name
+
+
+def _context_default(function: Callable[..., object]) -> tuple[object] | None:
+    """What a function gets as `ctx` if none is given, or None if it has no such parameter."""
+    try:
+        parameter = inspect.signature(function).parameters["ctx"]
+    except (KeyError, TypeError, ValueError):  # Some builtins have no signature.
+        return None
+    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        return None
+    return (None if parameter.default is parameter.empty else parameter.default,)
 
 
 class PatternMatcher:
     """A list of (pattern, function) rules, tried in order. `+` joins two lists.
 
     A function takes the pattern's bindings as keywords, and returns the node that replaces the
-    match, or None to decline. A rule is named after its function.
+    match, or None to decline. One with a parameter `ctx` also gets the context of the rewrite.
+    A rule is named after its function.
     """
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._entries = [_Entry(rule) for rule in rules]
         self._index: dict[Ops, dict[DType, list[tuple[Attempt, str]]]] = {}
+        self._ctx: object = None
 
     def __add__(self, other: PatternMatcher) -> PatternMatcher:
         if not isinstance(other, PatternMatcher):
@@ -61,9 +82,9 @@ class PatternMatcher:
         both._entries = self._entries + other._entries
         return both
 
-    def rewrite(self, node: UOp) -> UOp | None:
+    def rewrite(self, node: UOp, *, ctx: object = None) -> UOp | None:
         """What the first rule that applies makes of `node` itself, or None if none does."""
-        for attempt, name in self._rules_for(node.op, node.dtype):
+        for attempt, name in in_context(self, ctx)._rules_for(node.op, node.dtype):
             if (result := attempt(node)) is not None:
                 return _checked(result, name)
         return None
@@ -72,12 +93,21 @@ class PatternMatcher:
         by_dtype = self._index.setdefault(op, {})
         if dtype not in by_dtype:
             by_dtype[dtype] = [
-                entry.compiled()
+                entry.compiled(self._ctx)
                 for entry in self._entries
                 if entry.pattern.op is None or op in entry.pattern.op
                 if entry.pattern.dtype is None or dtype in entry.pattern.dtype
             ]
         return by_dtype[dtype]
+
+
+def in_context(matcher: PatternMatcher, ctx: object) -> PatternMatcher:
+    """The same rules, with `ctx` for those that ask. The others pay nothing for it."""
+    if ctx is None or not isinstance(matcher, PatternMatcher):
+        return matcher
+    bound = copy.copy(matcher)
+    bound._index, bound._ctx = {}, ctx
+    return bound
 
 
 def _name(function: Any) -> str:
@@ -99,17 +129,20 @@ def graph_rewrite(
     root: UOp,
     matcher: PatternMatcher,
     *,
+    ctx: object = None,
     trace: Trace | None = None,
     enter_calls: bool = True,
     max_depth: int | None = None,
 ) -> UOp:
     """`root` with the rules applied, sources first, until none applies anywhere.
 
-    `trace(rule_name, before, after)` sees each step. With `enter_calls` false, the bodies of CALLs
-    are left alone. `RewriteError` names the rules that go round in a circle, or that nest more
-    than `max_depth` rewrites: by default 5,000, plus 4 for each node of the graph.
+    `ctx` goes to each rule that has a parameter of that name. `trace(rule_name, before, after)`
+    sees each step. With `enter_calls` false, the bodies of CALLs are left alone. `RewriteError`
+    names the rules that go round in a circle, or that nest more than `max_depth` rewrites: by
+    default 5,000, plus 4 for each node of the graph. If a rule gives a node a dtype or a shape
+    that a consumer cannot take, `UOpError` names it.
     """
-    return rewrite_with(root, matcher, {}, trace, enter_calls, max_depth)
+    return rewrite_with(root, in_context(matcher, ctx), {}, trace, enter_calls, max_depth)
 
 
 def rewrite_with(
@@ -128,6 +161,8 @@ def rewrite_with(
     limit = _BASE_DEPTH if max_depth is None else max_depth
     # The nodes whose replacements are being rewritten, oldest first, with the rule of each.
     waiting: dict[UOp, str] = {}
+    # The steps that changed a dtype or a shape. That is a fault only if a consumer refuses it.
+    retypings: list[tuple[str, UOp, UOp]] = []
     # A frame is a node and its unvisited sources. Once a rule has fired, it is the triple
     # (node, its form with final sources, what the rule made of that) and the last of those.
     stack: list[tuple[Any, Iterator[UOp]]] = []
@@ -149,10 +184,15 @@ def rewrite_with(
                 continue
             current, op, old = node, node.op, node.src
             src = (old[0], *map(final, old[1:])) if op is opaque else tuple(map(final, old))
-            if src != old and (current := build(op, src, node.arg)) in done:
-                done[node] = done[current]
-                node, pending = stack.pop()
-                continue
+            if src != old:
+                try:
+                    current = build(op, src, node.arg)
+                except UOpError as error:
+                    raise _blamed(error, old, done, retypings) from None
+                if current in done:
+                    done[node] = done[current]
+                    node, pending = stack.pop()
+                    continue
             try:
                 rules = index[op][current.dtype]
             except KeyError:
@@ -162,6 +202,8 @@ def rewrite_with(
                     continue
                 if type(result) is not UOp:
                     _checked(result, name)
+                if result.dtype is not current.dtype or result.shape != current.shape:
+                    retypings.append((name, current, result))
                 if current in waiting:
                     circle = list(waiting.values())[list(waiting).index(current) :]
                     raise _runaway(f"they keep coming back to {current!r}", circle)
@@ -178,6 +220,37 @@ def rewrite_with(
             else:
                 done[node] = done[current] = current
                 node, pending = stack.pop()
+
+
+def _type(node: UOp) -> str:
+    return f"{node.dtype}{list(node.shape)}"
+
+
+def _blamed(
+    error: UOpError,
+    sources: tuple[UOp, ...],
+    done: dict[UOp, UOp],
+    retypings: list[tuple[str, UOp, UOp]],
+) -> UOpError:
+    """The error of a node that cannot take its new sources, with the step that is to blame.
+
+    A new type spreads to consumers, so the search goes down through the nodes that have one.
+    """
+    steps = {
+        done[after]: (name, before, after) for name, before, after in retypings if after in done
+    }
+    nodes = list(sources)
+    seen = set(nodes)
+    for node in nodes:
+        if _type(new := done.get(node, node)) == _type(node):
+            continue
+        if new in steps:
+            name, before, after = steps[new]
+            change = f"replaced a {before.op.name} of {_type(before)} with {_type(after)}"
+            return UOpError(f"graph_rewrite: the rule {name} {change}, and then {error}")
+        nodes += [source for source in node.src if source not in seen]
+        seen.update(node.src)
+    return error
 
 
 def _runaway(symptom: str, rules: list[str]) -> RewriteError:

@@ -17,21 +17,27 @@ _STORE: Final = Ops.STORE
 _NO_LOOPS: Final[frozenset[UOp]] = frozenset()
 
 
-def rewrite_keeping_loops(root: UOp, matcher: PatternMatcher, trace: Trace | None) -> UOp:
+def rewrite_keeping_loops(
+    root: UOp, matcher: PatternMatcher, trace: Trace | None, enter_calls: bool
+) -> UOp:
     """`graph_rewrite`, for rules that keep values but may drop a dependence on a RANGE."""
     done: dict[UOp, UOp] = {}
-    nodes = root.toposort() if isinstance(root, UOp) and root.src else []
+
+    def rewritten(node: UOp) -> UOp:
+        return rewrite_with(node, matcher, done, trace, enter_calls)
+
+    nodes = root.toposort(enter_calls=enter_calls) if isinstance(root, UOp) and root.src else []
     written = {memory_root(node) for node in nodes if node.op is _STORE}
     loops: dict[UOp, frozenset[UOp]] = {}
     for node in nodes if written else ():
         if node.op in (Ops.LOAD, Ops.STORE) and memory_root(node) in written:
-            new = rewrite_with(node, matcher, done, trace)
-            wanted = {rewrite_with(loop, matcher, done, trace) for loop in _open(node, loops)}
+            new = rewritten(node)
+            wanted = set(map(rewritten, _open(node, loops)))
             lost = [loop for loop in wanted - _open(new, loops) if not _runs_once(loop)]
             if lost:
                 lost.sort(key=lambda loop: (loop.arg.idx, loop._serial))
                 done[node] = new.replace(src=(_within(new.src[0], lost), *new.src[1:]))
-    return rewrite_with(root, matcher, done, trace)
+    return rewritten(root)
 
 
 def _runs_once(loop: UOp) -> bool:

@@ -17,12 +17,15 @@ from uopc.ir.dtype import DType, Number, convert, dtypes
 from uopc.ir.node import UOp
 from uopc.ir.operators import Operators
 from uopc.ir.ops import Ops
+from uopc.ir.rewrite.composites import absolute, inverted, lesser, ordered
 from uopc.ir.sizes import Dim
 
 _Choice = TypeVar("_Choice")
-Attempt = Callable[[UOp], Any]
+Attempt = Callable[..., Any]
+_Readings = Callable[[UOp], list[tuple[UOp, ...]]]
 
 _COMMUTATIVE: Final = frozenset({Ops.ADD, Ops.MUL, Ops.CMPNE, Ops.AND, Ops.OR, Ops.XOR})
+_CONSTANTS: Final = (Ops.CONST, Ops.RESHAPE, Ops.EXPAND)
 _MAX_REORDERED: Final = 20  # Each is a loop, and Python nests no more.
 
 
@@ -31,12 +34,13 @@ class UPat(Operators):
 
     `op` and `dtype` are one choice or several. `src` is a tuple of patterns, matched in order, or
     a list, matched in any order. `name` binds the node; a name used twice means the same node.
+    With `allow_any_len`, `src` matches the first sources, and the node may have more.
 
     Operators build patterns as they build nodes. The commutative ones match either order, and a
     number or a `Dim` matches that constant in any dtype and shape, with -0.0 distinct from 0.
     """
 
-    __slots__ = ("_test", "arg", "dtype", "name", "op", "src")
+    __slots__ = ("_readings", "_test", "allow_any_len", "arg", "dtype", "name", "op", "src")
 
     def __init__(
         self,
@@ -45,6 +49,8 @@ class UPat(Operators):
         src: tuple[UPat, ...] | list[UPat] | None = None,
         arg: Any = None,
         name: str | None = None,
+        *,
+        allow_any_len: bool = False,
     ) -> None:
         if src is not None and not (
             isinstance(src, tuple | list) and all(isinstance(part, UPat) for part in src)
@@ -57,7 +63,10 @@ class UPat(Operators):
         self.src: Final = None if src is None else src[:]
         self.arg: Final = arg
         self.name: Final = name
+        self.allow_any_len: Final = allow_any_len
         self._test: Callable[[UOp], bool] | None = None
+        # If set, `src` is matched with each tuple of operands that this finds in the node.
+        self._readings: _Readings | None = None
 
     @staticmethod
     def var(name: str | None = None, dtype: DType | Iterable[DType] | None = None) -> UPat:
@@ -65,23 +74,37 @@ class UPat(Operators):
         return UPat(dtype=dtype, name=name)
 
     @staticmethod
-    def cvar(name: str | None = None, dtype: DType | Iterable[DType] | None = None) -> UPat:
-        """Any CONST."""
-        return UPat(Ops.CONST, dtype, name=name)
+    def cvar(
+        name: str | None = None,
+        dtype: DType | Iterable[DType] | None = None,
+        *,
+        broadcast: bool = False,
+    ) -> UPat:
+        """Any CONST. With `broadcast`, also a constant of any shape: see `uniform_value`."""
+        pattern = UPat(_CONSTANTS if broadcast else Ops.CONST, dtype, name=name)
+        if broadcast:
+            pattern._test = lambda node: uniform_value(node) is not None
+        return pattern
 
     def named(self, name: str) -> UPat:
         """This pattern, binding the node that it matches to `name`."""
-        return UPat(self.op, self.dtype, self.src, self.arg, name)
+        same = UPat(self.op, self.dtype, self.src, self.arg, name, allow_any_len=self.allow_any_len)
+        same._test, same._readings = self._test, self._readings
+        return same
 
     def match(self, node: UOp) -> list[dict[str, UOp]]:
         """The bindings of each distinct way in which `node` matches."""
         found: list[dict[str, UOp]] = []
         if self.op is None or node.op in self.op:
-            compile_pattern(self, lambda **way: None if way in found else found.append(way))(node)
+            attempt, _ = compile_pattern(
+                self, lambda **way: None if way in found else found.append(way)
+            )
+            attempt(node)
         return found
 
     def __repr__(self) -> str:
         fields = {name: getattr(self, name) for name in ("op", "dtype", "src", "arg", "name")}
+        fields["allow_any_len"] = self.allow_any_len or None
         return f"UPat({', '.join(f'{k}={v!r}' for k, v in fields.items() if v is not None)})"
 
     def apply(self, op: Ops, *others: UPat | Number | Dim) -> UPat:
@@ -113,8 +136,27 @@ class UPat(Operators):
         return self + _where(lambda node: _is_negative_of(node, other))
 
     def __invert__(self) -> UPat:
-        """The negation of a bool."""
-        return self.ne(_where(lambda node: uniform_value(node) is True))
+        compares = self.op is not None and self.op <= {Ops.CMPLT, Ops.CMPNE} and not self._readings
+        if compares or (self.dtype is not None and self.dtype <= {dtypes.bool}):
+            return self.ne(_where(lambda node: uniform_value(node) is True))
+        return _composite((Ops.CMPNE, Ops.XOR), inverted, self)
+
+    def __abs__(self) -> UPat:
+        return _composite((Ops.ADD, Ops.MAX), absolute, self)
+
+    def __le__(self, other: UPat | Number | Dim) -> UPat:
+        return _composite((Ops.OR, Ops.CMPNE), ordered, self, self._like(other))
+
+    def __ge__(self, other: UPat | Number | Dim) -> UPat:
+        return self._like(other) <= self
+
+    def eq(self, other: UPat | Number | Dim) -> UPat:
+        """A test for equal elements, in either order."""
+        return ~self.ne(other)
+
+    def minimum(self, other: UPat | Number | Dim) -> UPat:
+        """The lesser of two nodes, in either order."""
+        return _composite((Ops.MUL, Ops.XOR, Ops.CMPNE), lesser, self, self._like(other))
 
     def __rsub__(self, other: Number | Dim) -> UPat:
         return self._like(other) - self
@@ -145,8 +187,15 @@ def _choices(given: Any, kind: type[_Choice]) -> frozenset[_Choice] | None:
 
 def _where(test: Callable[[UOp], bool], *other_ops: Ops) -> UPat:
     """The pattern of the constants, scalar or broadcast, that pass `test`."""
-    pattern = UPat((Ops.CONST, Ops.RESHAPE, Ops.EXPAND, *other_ops))
+    pattern = UPat((*_CONSTANTS, *other_ops))
     pattern._test = test
+    return pattern
+
+
+def _composite(ops: Iterable[Ops], readings: _Readings, *operands: UPat) -> UPat:
+    """The pattern of an operator whose nodes depend on the dtype, and end with one of `ops`."""
+    pattern = UPat(ops, src=operands)
+    pattern._readings = readings
     return pattern
 
 
@@ -175,6 +224,8 @@ def _is_negative_of(node: UOp, number: Number) -> bool:
 def _has_arg(node: UOp, arg: Any) -> bool:
     if node.op is Ops.CONST and isinstance(arg, int | float):
         return _holds(node, arg)
+    if node.op in (Ops.CALL, Ops.OPAQUE) and isinstance(arg, str):
+        return bool(node.arg.name == arg)
     return bool(node.arg == arg)
 
 
@@ -182,14 +233,18 @@ def _is_plain(name: str) -> bool:
     return name.isascii() and name.isidentifier() and name[0] != "_" and not keyword.iskeyword(name)
 
 
-def compile_pattern(pattern: UPat, function: Callable[..., Any]) -> Attempt:
+def compile_pattern(
+    pattern: UPat, function: Callable[..., Any], context: tuple[object] | None = None
+) -> tuple[Attempt, bool]:
     """A function that calls `function` with the bindings of each match of a node, in turn.
 
     It returns the first result that is neither None nor the node. The caller checks the root's op.
+    If there is a default `context`, and no part is named so, it takes a keyword `ctx` and passes
+    that on. The bool tells whether it does.
     """
     scope: dict[str, Any] = {"function": function, "has_arg": _has_arg}
     scope["orders"] = itertools.permutations
-    lines = ["def attempt(n0):"]
+    lines: list[str] = []
     bound: dict[str, str] = {}
     indent, fail = " ", "return None"
 
@@ -215,18 +270,21 @@ def compile_pattern(pattern: UPat, function: Callable[..., Any]) -> Attempt:
             tests.append(f"has_arg({node}, {hold(part.arg)})")
         if part._test is not None:
             tests.append(f"{hold(part._test)}({node})")
-        if part.src is not None:
-            tests.append(f"len({node}.src) == {len(part.src)}")
+        if part.src is not None and part._readings is None:
+            tests.append(f"len({node}.src) {'>=' if part.allow_any_len else '=='} {len(part.src)}")
         if tests:
             lines.append(f"{indent}if not ({' and '.join(tests)}): {fail}")
         if part.src:
             targets = "".join(f"n{len(parts) + k}, " for k in range(len(part.src)))
             parts += part.src
-            if isinstance(part.src, tuple) or len(part.src) == 1:
-                lines.append(f"{indent}{targets}= {node}.src")
+            src = f"{node}.src[:{len(part.src)}]" if part.allow_any_len else f"{node}.src"
+            if part._readings is not None:
+                orders = f"{hold(part._readings)}({node})"
+            elif isinstance(part.src, tuple) or len(part.src) == 1:
+                lines.append(f"{indent}{targets}= {src}")
                 continue
-            pair = f"({node}.src, {node}.src[::-1])"
-            orders = pair if len(part.src) == 2 else f"orders({node}.src)"
+            else:
+                orders = f"({src}, {src}[::-1])" if len(part.src) == 2 else f"orders({src})"
             lines.append(f"{indent}for {targets}in {orders}:")
             indent, fail = indent + " ", "continue"
             if len(indent) > _MAX_REORDERED:
@@ -236,8 +294,12 @@ def compile_pattern(pattern: UPat, function: Callable[..., Any]) -> Attempt:
         f"{name}={node}" if _is_plain(name) else f"**{{{hold(name)}: {node}}}"
         for name, node in bound.items()
     ]
+    parameters = "n0"
+    if context is not None and "ctx" not in bound:
+        parameters += f", ctx={hold(context[0])}"
+        bindings.append("ctx=ctx")
+    lines.insert(0, f"def attempt({parameters}):")
     lines.append(f"{indent}result = function({', '.join(bindings)})")
     lines.append(f"{indent}if result is not None and result is not n0: return result")
     exec(compile("\n".join(lines), "<pattern>", "exec"), scope)
-    attempt: Attempt = scope.pop("attempt")
-    return attempt
+    return scope.pop("attempt"), parameters != "n0"

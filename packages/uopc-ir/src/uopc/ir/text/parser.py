@@ -49,6 +49,9 @@ _KEYS: Final = {
     Ops.VAR: ("name",),
     Ops.PARAM: ("slot",),
     Ops.CALL: ("name", "slot"),
+    Ops.RESULT: ("idx",),
+    Ops.OPAQUE: ("name",),
+    Ops.DETACH: ("idx",),
     Ops.REDUCE: ("op", "pop"),
     Ops.SCATTER: ("op",),
     Ops.CHECK: ("kind", "size"),
@@ -229,7 +232,7 @@ class _Reader:
         if op is Ops.CONST and (len(operands) != 1 or isinstance(operands[0], UOp)):
             raise statement.error("const takes one number", 3)
         params = self._params(statement, operands) if op is Ops.CALL else None
-        types_literals = op not in (Ops.CMPLT, Ops.CMPNE, Ops.CAST, Ops.BITCAST)
+        types_literals = op not in (Ops.CMPLT, Ops.CMPNE, Ops.CAST, Ops.BITCAST, Ops.OPAQUE)
         src = sources(op, operands, dtype if types_literals else None, params)
         if op is Ops.CONST:
             return src[0]
@@ -289,6 +292,12 @@ class _Reader:
             return dtype
         if op is Ops.CALL:
             return _value(statement, "name", str, "body"), _value(statement, "slot", int)
+        if op in (Ops.RESULT, Ops.DETACH):
+            return _value(statement, "idx", int, 0 if op is Ops.RESULT else None)
+        if op is Ops.OPAQUE and src:
+            if (name := _value(statement, "name", str)) is None:
+                raise statement.error("opaque needs a name, as in ': name=gamma'")
+            return name, dtype or src[0].dtype, _value(statement, "shape", tuple, src[0].shape)
         if op is Ops.REDUCE:
             pop = _value(statement, "pop", int, 1 if len(src) == 1 else 0)
             return _choice(statement, "op", _COMBINERS) or Ops.ADD, pop

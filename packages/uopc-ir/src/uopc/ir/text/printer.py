@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from uopc.ir.analysis.lengths import lengths_of
 from uopc.ir.constant import uniform_size
+from uopc.ir.dtype import dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.node import UOp
 from uopc.ir.ops import ELEMENTWISE, Ops
@@ -27,10 +28,15 @@ class Line(NamedTuple):
 
 def to_uir(root: UOp) -> str:
     """The graph as `.uir` text, with a statement for each node and `root` last."""
-    lengths = declarations(root)
+    lengths, statements = declarations(root), list(lines(root))
     # The oldest version that will do, so that older releases read all that they can.
-    header = f"# uir version {2 if lengths else 1}"
-    return "\n".join([header, *lengths, *[f"{x.name} = {x.text}" for x in lines(root)], ""])
+    version = 3 if any(_needs_version_3(x.node) for x in statements) else 2 if lengths else 1
+    header = f"# uir version {version}"
+    return "\n".join([header, *lengths, *[f"{x.name} = {x.text}" for x in statements], ""])
+
+
+def _needs_version_3(node: UOp) -> bool:
+    return node.op is Ops.OPAQUE or (node.op is Ops.CALL and node.dtype is dtypes.void)
 
 
 def declarations(root: UOp) -> list[str]:
@@ -130,7 +136,9 @@ def _argument(node: UOp) -> tuple[list[object], dict[str, object]]:
             return [], {"shape": node.shape}
         case Ops.RANGE:
             return [], {"idx": arg.idx, "kind": arg.kind.name.lower()}
-        case Ops.DISTINCT:
+        case Ops.OPAQUE:
+            return [], {"name": spelled(arg.name), "dtype": dtype, "shape": arg.shape}
+        case Ops.DISTINCT | Ops.RESULT | Ops.DETACH:
             return [], {"idx": arg}
         case Ops.LDMATRIX | Ops.MMA:
             return [], {"kind": arg}

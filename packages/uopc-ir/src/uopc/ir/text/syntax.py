@@ -18,7 +18,8 @@ from uopc.ir.errors import UOpError
 from uopc.ir.sizes import Size
 from uopc.ir.text.formulas import Formulas, undeclared
 
-VERSIONS: Final = ("1", "2")  # Version 2 adds lengths.
+# Version 2 adds lengths. Version 3 adds OPAQUE, and CALLs with several results.
+VERSIONS: Final = ("1", "2", "3")
 LENGTH: Final = "length"  # The statement that declares one.
 
 # Far beyond any model's graph, and checked before any node is built.
@@ -242,7 +243,7 @@ def statements(text: str | bytes, formulas: Formulas) -> Iterator[Statement]:
     started = False
     for number, line in enumerate(text.split("\n"), 1):
         if not started and (header := _HEADER.fullmatch(line)) and header[1] not in VERSIONS:
-            known = " and ".join(VERSIONS)
+            known = f"{VERSIONS[0]} to {VERSIONS[-1]}"
             cause = f"this is version {header[1][:20]} of .uir, and this uopc-ir reads {known}"
             raise ParseError(f"{cause}; upgrade uopc-ir", number, header.start(1) + 1)
         if len(line) > MAX_LINE:

@@ -24,7 +24,7 @@ from uopc.ir import (
     sink,
 )
 from uopc.ir.abi import CheckArg
-from uopc.ir.analysis import lies_within, require_shaped
+from uopc.ir.analysis import lies_within, refuse_opaque, require_shaped
 from uopc.ir.sizes import Dim, Size, capacity, lowest
 from uopc.lower.costs import expected_size, size
 from uopc.lower.passes import Sources, rebuild
@@ -80,6 +80,7 @@ def _refuse_unshaped(node: UOp) -> None:
     is_plain_load = node.op is Ops.LOAD and len(node.src) == 1 and not node.arg
     if not is_plain_load:
         require_shaped(node, "lower")
+    refuse_opaque(node, "lower")
     if node.op is Ops.VAR:
         raise UOpError(f"lower: substitute a value or a PARAM for the variable {node.arg.name}")
     if node.op is Ops.PARAM and node.shape:

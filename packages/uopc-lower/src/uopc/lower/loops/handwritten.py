@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp, UOpError, inline_calls, simplify, sink, verify
-from uopc.ir.analysis import Linear, limit, memory_root, open_ranges
+from uopc.ir.analysis import Linear, limit, memory_root, open_ranges, refuse_opaque
 from uopc.ir.sizes import Size, capacity
 from uopc.lower.loops.gates import TRUE, gate_of, gated
 from uopc.lower.loops.guards import Span, Uses, guarded
@@ -28,6 +28,7 @@ def normalize(program: UOp, *, on_gpu: bool = False) -> UOp:
     verify(program, "ranged")
     program = inline_calls(program)
     for node in program.toposort():
+        refuse_opaque(node, "lower")
         if node.op in (Ops.SHUFFLE, Ops.ATOMIC_ADD, Ops.LDMATRIX, Ops.MMA):
             raise UOpError(
                 f"lower: {node.op.name} is made by the pass launch; use an earlier stage"
