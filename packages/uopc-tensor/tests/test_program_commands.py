@@ -1,6 +1,7 @@
 """`uopc compile`, `uopc run`, `uopc info` and `uopc cache`, as a user runs them."""
 
 import io
+import platform
 import re
 import subprocess
 import sys
@@ -115,6 +116,23 @@ def test_lengths_come_from_the_inputs_or_from_flags(uopc):
 )
 def test_lengths_that_do_not_suit_are_refused(refusal, arguments, cause):
     assert cause in refusal("run", "means.uir", "--param", 1, *arguments.split())
+
+
+def test_the_assembly_defines_each_kernel(uopc):
+    symbols = re.findall(r"^//   (\w+)\(", uopc("compile", "means.uir"), re.MULTILINE)
+    assembly = uopc("compile", "means.uir", "--emit", "asm")
+    assert symbols and all(f"{symbol}:" in assembly for symbol in symbols)
+    subprocess.run(["cc", "-c", "-x", "assembler", "-"], input=assembly.encode(), check=True)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the registers are x86's")
+def test_the_assembly_is_for_the_target_that_is_named(uopc, refusal):
+    Path("wide.uir").write_text("%x = buffer 1024\n%y = mul %x, %x")
+    for target, register in {"sse2": "%xmm", "avx2": "%ymm", "avx512": "%zmm"}.items():
+        assembly = uopc("compile", "wide.uir", "--emit", "asm", "--target", target)
+        assert max(re.findall("%[xyz]mm", assembly)) == register
+    for target, cause in {"neon": "cannot write assembly for neon", "sm_80": "not go with"}.items():
+        assert cause in refusal("compile", "wide.uir", "--emit", "asm", "--target", target)
 
 
 def test_cuda_needs_no_gpu(uopc):

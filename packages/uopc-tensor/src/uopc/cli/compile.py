@@ -1,4 +1,4 @@
-"""`uopc compile`: a `.uir` program after any pass, or as C or CUDA."""
+"""`uopc compile`: a `.uir` program after any pass, or as C, CUDA or assembly."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import nullcontext
-from typing import Final
+from typing import Final, Protocol, cast
 
 from uopc.ir import MAX_CHARACTERS, Ops, ParseError, UOp, parse, sink, to_uir
 from uopc.ir.abi import Program, Target
@@ -16,10 +16,11 @@ from uopc.lower import Options, lower
 from uopc.lower.explain import Stage, outline
 from uopc.tensor.context.config import current
 from uopc.tensor.debug.reports import duration
+from uopc.tensor.devices.registry import open_device
 from uopc.tensor.devices.targets import TARGET_NAMES, target_named
 from uopc.tensor.plans.programs import source_of
 
-SUMMARY = "Print a .uir program after any pass, or as C or CUDA."
+SUMMARY = "Print a .uir program after any pass, or as C, CUDA or assembly."
 
 # An A100 and an H100. Lowering needs neither a GPU nor the CUDA runtime.
 _GPUS: Final = {
@@ -33,6 +34,12 @@ _LENGTH: Final = re.compile(r"\s*(\w+)\s*=\s*([0-9]{1,19})\s*")
 _ONNX: Final = "for an ONNX model, use uopc export"
 
 
+class _Assembler(Protocol):
+    """What the CPU's device has besides the methods of any device."""
+
+    def assembly(self, program: Program) -> str: ...
+
+
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="a .uir file, or - for standard input")
@@ -40,7 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--emit",
         metavar="STAGE",
         type=str.lower,
-        help="c, cuda, loops, the name of a pass, or passes to list those (default: the source)",
+        help="c, cuda, asm, loops, a pass's name, or passes to list those (default: the source)",
     )
     add("--target", choices=[*TARGET_NAMES, *_GPUS], help="default: host, or sm_90 for cuda")
     add("--opt", type=int, choices=(0, 1), help="0 for plain loops (default: UOPC_OPT, or 1)")
@@ -86,7 +93,7 @@ def read_program(file: str) -> UOp:
 def run(arguments: Namespace) -> None:
     emit = arguments.emit
     name = arguments.target or ("sm_90" if emit == "cuda" else "host")
-    if emit == ("c" if name in _GPUS else "cuda"):
+    if emit in (("c", "asm") if name in _GPUS else ("cuda",)):
         raise ValueError(f"--emit {emit} does not go with --target {name}")
     graph = read_program(arguments.file)
     if lengths := find_lengths(graph, given_lengths(arguments), {}, {}):
@@ -97,6 +104,8 @@ def run(arguments: Namespace) -> None:
     program = lower(graph, target, options, observe=lambda *stage: stages.append(Stage(*stage)))
     if emit in (None, "c", "cuda", "render"):
         print(_launches(program), source_of(program.kernels), sep="\n")
+    elif emit == "asm":
+        print(cast(_Assembler, open_device("cpu")).assembly(program), end="")
     elif emit == "passes":
         for each in dict.fromkeys(stage.name for stage in stages):
             own = [stage for stage in stages if stage.name == each]
@@ -143,6 +152,6 @@ def _listings(stages: list[Stage], emit: str) -> list[str]:
     if not listings and (kernels or emit != "loops"):
         names = ", ".join(dict.fromkeys(stage.name for stage in stages if stage.name != "render"))
         raise ValueError(
-            f"this program has no stage {emit!r}; --emit takes c, cuda, loops, passes, {names}"
+            f"this program has no stage {emit!r}; --emit takes c, cuda, asm, loops, passes, {names}"
         )
     return listings

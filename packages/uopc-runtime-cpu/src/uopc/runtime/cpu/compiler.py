@@ -67,6 +67,17 @@ EXTENSIONS = {
 VECTOR_UNITS = sorted(EXTENSIONS[macro] for macro in INSTRUCTION_SETS["avx512"][0])
 HARMLESS = ("-march=", "-mcpu=", "-mtune=", "-mno-")  # Before the flags here, they enable nothing.
 
+# The least that a processor with each instruction set has, and the macro of its architecture.
+BASELINES = {
+    "avx512": ("__x86_64__", "-march=x86-64-v4", "-mprefer-vector-width=512", "-mno-red-zone"),
+    "avx2": ("__x86_64__", "-march=x86-64-v3", "-mno-red-zone"),
+    "sse2": ("__x86_64__", "-march=x86-64", "-mno-red-zone"),
+    "neon": ("__aarch64__", "-march=armv8-a"),
+    "generic": ("__GNUC__",),
+}
+# Assembly to read: the instructions, without tables for debuggers, unwinders or the linker.
+READABLE = ("-S", "-g0", "-fno-lto", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables")
+
 MESSAGE_CHARACTERS = 240  # Of the compiler's own words, in an error.
 
 
@@ -137,6 +148,32 @@ class Compiler:
         except OSError as error:
             raise CompileError(f"cannot build kernels ({error}); check CC and TMPDIR") from None
 
+    def assembly(self, source: str, isa: str) -> str:
+        """The source as `build` would compile it, or else for any processor of another `isa`."""
+        flags = self._flags
+        if isa != self.isa:
+            if isa not in BASELINES or BASELINES[isa][0] not in self._macros:
+                raise CompileError(f"{Path(self._command[0]).name} cannot write assembly for {isa}")
+            flags = [*FLAGS, *BASELINES[isa][1:]]
+        done = self._run([*flags, *READABLE, "-o", "-"], source)
+        if done.returncode:
+            raise self._failure(done.stderr, done.returncode)
+        return done.stdout
+
+    def _run(self, flags: Sequence[str], source: str) -> subprocess.CompletedProcess[str]:
+        try:
+            return subprocess.run(
+                [*self._command, *flags, "-x", "c", "-"],
+                env=sanitizer.compiler_environment(),
+                input=source,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                check=False,
+            )
+        except OSError as error:
+            raise self._failure(str(error), 1) from None
+
     def _start(self, file: Path, source: str) -> subprocess.Popen[bytes]:
         library = file.with_suffix(".so")
         light = self._links_lightly and "#include" not in source
@@ -162,18 +199,7 @@ class Compiler:
         if any(flag.startswith(("-march=", "-mcpu=")) for flag in flags):
             choices = [[]]
         for native in choices:
-            command = [*self._command, *FLAGS, *native, *flags, "-dM", "-E", "-x", "c", "-"]
-            try:
-                done = subprocess.run(
-                    command,
-                    env=sanitizer.compiler_environment(),
-                    input="",
-                    capture_output=True,
-                    errors="replace",
-                    check=False,
-                )
-            except OSError as error:
-                raise self._failure(str(error), 1) from None
+            done = self._run([*FLAGS, *native, *flags, "-dM", "-E"], "")
             rows = (line.split(" ", 2) for line in done.stdout.splitlines())
             macros = {row[1]: row[-1] for row in rows if row[0] == "#define"}
             if done.returncode == 0 and "__GNUC__" in macros:

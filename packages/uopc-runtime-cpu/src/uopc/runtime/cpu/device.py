@@ -11,7 +11,7 @@ from uopc.runtime.cpu import machine
 from uopc.runtime.cpu.compiler import INSTRUCTION_SETS, Compiler
 from uopc.runtime.cpu.executable import CPUExecutable
 from uopc.runtime.cpu.linked import Linked
-from uopc.runtime.cpu.loader import Loader
+from uopc.runtime.cpu.loader import Loader, joined
 from uopc.runtime.cpu.memory import CPUBuffer
 
 
@@ -46,6 +46,15 @@ class CPUDevice(BaseDevice):
         """Build a program, or find its kernels in a cache. Raises `CompileError`."""
         linked, is_new = self._linked.of(program, self._link)
         return CPUExecutable(program, linked, self.target.threads, linked.compiled * is_new)
+
+    def assembly(self, program: Program) -> str:
+        """The compiler's assembly for a program's kernels. Raises `CompileError`.
+
+        The program may be for any instruction set of this machine's architecture.
+        """
+        kernels = {kernel.symbol: kernel for kernel in program.kernels}
+        compiler = (self._ready or self._start())[1].compiler
+        return compiler.assembly(joined([*kernels.values()]), program.target.isa)
 
     def _link(self, program: Program) -> Linked:
         target, loader = self._ready or self._start()

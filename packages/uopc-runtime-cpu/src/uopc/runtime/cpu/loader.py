@@ -79,7 +79,7 @@ class Loader:
         found = {key: library for key in distinct if (library := self._find(key))}
         missing = {key: kernel for key, kernel in distinct.items() if key not in found}
         files = _balance(missing, machine.cores()) if missing else []
-        built = self._compile([_join([missing[key] for key in file]) for file in files])
+        built = self._compile([joined([missing[key] for key in file]) for file in files])
         for file, (image, library) in zip(files, built):
             name = f"{digest(*file)}.so"
             self._by_name[name] = library
@@ -171,6 +171,7 @@ def _balance(kernels: dict[str, Kernel], cores: int) -> list[list[str]]:
     return files
 
 
-def _join(kernels: Sequence[Kernel]) -> str:
+def joined(kernels: Sequence[Kernel]) -> str:
+    """One file that defines these kernels, which are distinct."""
     declarations = dict.fromkeys(text for kernel in kernels for text in kernel.declarations)
     return "\n".join([*declarations, *(kernel.src for kernel in kernels), ""])
