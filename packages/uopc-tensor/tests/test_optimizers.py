@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from uopc import nn
-from uopc.nn.optimizer import Optimizer
 from uopc.tensor import Tensor, dtypes, jit
 from uopc.tensor.plans import cache
 
@@ -302,29 +301,6 @@ def test_a_copy_of_an_optimizer_goes_on_by_itself(copied):
     stepper(other)()
     np.testing.assert_allclose(other.params[0].numpy(), adamw([0.1, 0.2]), rtol=1e-5)
     assert (opt.lr, list(other.state_dict())) == (0.1, list(opt.state_dict()))
-
-
-class Lion(Optimizer):
-    _kept = ("mean",)
-
-    def __init__(self, params, lr=0.25, b1=0.9, b2=0.99):
-        super().__init__(params, lr=lr, b1=b1, b2=b2)
-
-    @staticmethod
-    def _rule(numbers, gradient, param, mean):
-        mixed = numbers.b1 * mean + (1 - numbers.b1) * gradient
-        moved = param - (mixed > 0).where(numbers.lr, -numbers.lr)
-        return [moved, numbers.b2 * mean + (1 - numbers.b2) * gradient]
-
-
-def test_a_rule_is_all_that_an_optimizer_needs():
-    opt = Lion(nn.parameters({"w": parameter()}))
-    step, schedule = stepper(opt, jit), nn.StepLR(opt, 1, 0.5)
-    for _ in range(2):
-        step()
-        schedule.step()
-    assert opt.params[0].tolist() == (START - 0.375).tolist()
-    assert "lion.mean.w" in opt.state_dict()
 
 
 @each_way

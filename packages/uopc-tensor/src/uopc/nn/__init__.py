@@ -5,6 +5,7 @@ from uopc.nn.checkpoint import checkpoint_info, load_checkpoint, save_checkpoint
 from uopc.nn.layers import Conv1d, Conv2d, Dropout, Embedding, Linear, Sequential
 from uopc.nn.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from uopc.nn.optim import SGD, AdamW, clip_grad_norm_
+from uopc.nn.optimizer import Optimizer
 from uopc.nn.schedules import CosineAnnealingLR, LambdaLR, StepLR
 from uopc.nn.state import load_state_dict, parameters, state_dict
 from uopc.nn.storage import load, save
@@ -24,6 +25,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "MultiheadAttention",
+    "Optimizer",
     "RMSNorm",
     "Sequential",
     "StepLR",

@@ -6,16 +6,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from uopc.ir import Ops, UOp
-from uopc.nn.optimizer import Optimizer, Params
+from uopc.nn.fused import FusedOptimizer
+from uopc.nn.optimizer import Params
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.autograd.ignored import reached_gradient, run_time_flag, set_gradient_if
 from uopc.tensor.ops.alignment import wide_dtype
 
 
-class SGD(Optimizer):
+class SGD(FusedOptimizer):
     """Gradient descent: v = momentum * v + grad + wd * p, and then p -= lr * v."""
 
-    _kept, _needs = ("velocity",), "momentum"
+    kept, _needs, _counts_steps = ("velocity",), "momentum", False
 
     def __init__(
         self, params: Params, lr: float = 0.01, momentum: float = 0.0, wd: float = 0.0
@@ -31,14 +32,14 @@ class SGD(Optimizer):
         return [param - numbers.lr * direction, *[direction] * len(kept)]
 
 
-class AdamW(Optimizer):
+class AdamW(FusedOptimizer):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
     With m and v the running means of grad and grad², corrected for starting at zero,
     p = p * (1 - lr * wd) - lr * m / (√v + eps). The correction counts each parameter's own steps.
     """
 
-    _kept, _counts_steps = ("mean", "square"), True
+    kept = ("mean", "square")
 
     def __init__(
         self,

@@ -9,38 +9,42 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
-from uopc.ir import UOp, dtypes, sink
+from uopc.ir import DType, UOp, sink
 from uopc.nn import optimizer_state
 from uopc.nn.groups import OTHER_SPELLINGS, Group, require_known
 from uopc.nn.state import Finish, Parameters, Trainer
-from uopc.tensor import Tensor
+from uopc.tensor import Tensor, no_grad
 from uopc.tensor.autograd.ignored import reached_gradient, run_time_flag
-from uopc.tensor.lazy.operations import Function
-from uopc.tensor.ops.alignment import wide_dtype
-from uopc.tensor.updates import Update, compute, compute_each, update
+from uopc.tensor.ops.alignment import respelled, same_shape, wide_dtype
+from uopc.tensor.updates import Update, compute, update
 from uopc.tensor.weights.walk import Survey
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+# A group's settings, a parameter's gradient, the parameter, and what is kept for it.
+Row = tuple[Tensor, ...]
 
 
 class Optimizer(Trainer):
-    """`params` are tensors, or groups like `{"params": ..., "lr": 1}`.
+    """The base of optimizers. A subclass names what is `kept`, and defines a `rule`.
 
-    A parameter that is frozen, or has no gradient at a step, is left alone. Each setting is an
-    attribute, as `lr` is.
+    `params` are tensors, or groups like `{"params": ..., "lr": 1}`. `defaults` are the
+    hyperparameters, each of which becomes an attribute, as `lr` is. A parameter that is frozen, or
+    has no gradient at a step, is left alone.
     """
 
-    _kept: ClassVar[tuple[str, ...]] = ()  # What is kept for each parameter: zeros at first.
+    kept: ClassVar[tuple[str, ...]] = ()
+    """The names of the tensors that are kept for each parameter, which start as zeros."""
     _needs: ClassVar[str | None] = None  # The setting without which nothing need be kept.
-    _counts_steps: ClassVar[bool] = False  # Whether `_factors` uses its `steps`.
+    _counts_steps: ClassVar[bool] = True
 
     def __init__(self, params: Params, **defaults: float) -> None:
         if isinstance(params, Tensor):
             raise TypeError("optimizer: expected a list of tensors, such as nn.parameters(model)")
+        _require_free_names(type(self), defaults)
         self.param_groups: list[Group] = []
         """A mapping for each group, of its `"params"` and its settings, which can be set."""
         self.params: list[Tensor] = []
@@ -54,18 +58,13 @@ class Optimizer(Trainer):
         if not self.params:
             raise ValueError("optimizer: there are no parameters; is requires_grad set on them?")
 
-    @staticmethod
-    def _rule(numbers: Any, gradient: UOp, param: UOp, *kept: UOp) -> list[UOp]:
-        """The new `param` and `kept`. `numbers` has each setting and factor as an attribute.
+    def rule(self, group: Any, param: Tensor, grad: Tensor, /, *kept: Tensor) -> Any:
+        """What a subclass defines: the new parameter, followed by the new value of each of `kept`.
 
-        All of them have the parameter's shape, and a dtype of at least 32 bits.
+        `group` has each hyperparameter as an attribute, and `steps`, which counts this parameter's
+        updates from 1. All are tensors, and floats of at least 32 bits.
         """
-        raise NotImplementedError
-
-    @staticmethod
-    def _factors(settings: Any, steps: UOp) -> dict[str, UOp]:
-        """Numbers to work out in f64, from the settings and a parameter's count of steps."""
-        return {}
+        raise NotImplementedError(f"{type(self).__name__}: a subclass of Optimizer needs a rule")
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Train more parameters. Settings that the group lacks are the constructor's."""
@@ -80,7 +79,7 @@ class Optimizer(Trainer):
             raise ValueError("optimizer: a parameter is in more than one group")
         Tensor.realize_all(*members)
         settings = self._defaults | settings
-        group = Group(members, settings, self._kept, self._needs, counts_steps=self._counts_steps)
+        group = Group(members, settings, self.kept, self._needs, counts_steps=self._counts_steps)
         self.param_groups.append(group)
         self.params += members
         # Two layers that were searched apart each have a "weight".
@@ -147,20 +146,52 @@ class Optimizer(Trainer):
         }
         flags: list[Any] = list(map(run_time_flag, group._params))
         doubtful = [at for at in rows if flags[at] is not None]
-        method: Any = (type(self), group._names)
-        updates, factors = list[Update](), list[Tensor]()
+        updates, counted = list[Update](), list[Tensor]()
         if rows and group.steps is not None:
             moving = tuple([at in rows for at in range(len(group._params))])
-            steps, *factors = compute(_count, settings, group.steps, method=method, moving=moving)
+            counted = self._counted(group, group.steps, moving)
+            steps = counted[0]
             for at in doubtful:
                 steps[at] = flags[at].where(steps[at], group.steps[at])
             updates.append((group.steps, steps))
-        new = compute_each(_mover(method, 1 + len(group.state)), rows, factors)
+        new = self._moved(group, rows, counted)
         old = [x for row in rows.values() for x in row[2:]]
         if doubtful:
             each = [flags[at] for at, row in rows.items() for _ in row[2:]]
             new = [b if flag is None else flag.where(b, a) for a, b, flag in zip(old, new, each)]
         return updates + list(zip(old, new, strict=True))
+
+    def _counted(self, group: Group, steps: Tensor, moving: tuple[bool, ...]) -> list[Tensor]:
+        """The group's new counts, and then whatever else `_moved` needs of the whole group."""
+        return compute(advanced, steps, moving=moving)
+
+    def _moved(
+        self, group: Group, rows: Mapping[int, Row], counted: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The new value of each parameter, each followed by those of what is kept for it."""
+        numbers: dict[DType, dict[str, Tensor]] = {}
+        moved = []
+        with no_grad():
+            for at, (settings, gradient, *own) in rows.items():
+                if (dtype := wide_dtype(own[0].dtype)) not in numbers:
+                    numbers[dtype] = {
+                        x: settings[k].cast(dtype) for k, x in enumerate(group._names)
+                    }
+                given = SimpleNamespace(**numbers[dtype], steps=counted[0][at].cast(dtype))
+                # The rule may write to these, and a step that fails must have changed nothing.
+                param, grad, *kept = [x.cast(dtype).clone() for x in (own[0], gradient, *own[1:])]
+                moved += self._fitted(self.rule(given, param, grad, *kept), own)
+        return moved
+
+    def _fitted(self, returned: Any, own: Sequence[Tensor]) -> list[Tensor]:
+        """What the rule returned, in the dtypes of the tensors that it replaces."""
+        new = returned if isinstance(returned, tuple | list) else [returned]
+        rule, names = f"{type(self).__name__}.rule", ("param", *self.kept)
+        if len(new) != len(names) or not all(isinstance(x, Tensor) for x in new):
+            got = ", ".join([type(x).__name__ for x in new])
+            raise TypeError(f"{rule}: expected the new tensors ({', '.join(names)}), got ({got})")
+        whats = [f"{rule}: the new {name}" for name in names]
+        return [compute(_stored, x, old, what=what)[0] for x, old, what in zip(new, own, whats)]
 
     def _named_state(self, names: Mapping[int, str] | None) -> dict[str, Tensor]:
         return optimizer_state.named(self._layout(names))
@@ -173,7 +204,7 @@ class Optimizer(Trainer):
 
     def _layout(self, names: Mapping[int, str] | None) -> optimizer_state.Layout:
         known = self._names if names is None else [names.get(id(param)) for param in self.params]
-        definer = next(cls for cls in type(self).__mro__ if "_rule" in vars(cls))
+        definer = next(cls for cls in type(self).__mro__ if {"rule", "_rule"} & {*vars(cls)})
         numbers = itertools.count()
         labels = iter([f"#{next(numbers)}" if name is None else name for name in known])
         grouped = [[next(labels) for _ in group._params] for group in self.param_groups]
@@ -199,47 +230,35 @@ def _members(given: Any, names: Mapping[int, str]) -> list[Tensor]:
     return list({id(param): param for param in members}.values())
 
 
-# An optimizer's class, and the names of its settings.
-_Method = tuple[type[Optimizer], tuple[str, ...]]
+def _require_free_names(cls: type[Optimizer], settings: Collection[str]) -> None:
+    """Settings become attributes, and what is kept becomes part of the names in a checkpoint."""
+    if "lr" not in settings:
+        raise TypeError(f"{cls.__name__}: an optimizer needs the hyperparameter lr")
+    for name in settings:
+        if name in ("params", "param_groups", "steps") or (name != "lr" and hasattr(cls, name)):
+            raise TypeError(
+                f"{cls.__name__}: {name!r} is taken; give the hyperparameter another name"
+            )
+    kept, taken = cls.kept, optimizer_state.RESERVED
+    are_names = type(kept) is tuple and all(type(x) is str and x.isidentifier() for x in kept)
+    if not are_names or len(set(kept) - taken) < len(kept):
+        raise TypeError(
+            f"{cls.__name__}: kept must be a tuple of distinct names other than "
+            f"{', '.join(sorted(taken))}, got {kept!r}"
+        )
 
 
-def _numbers(method: _Method, settings: UOp, steps: UOp) -> tuple[dict[str, UOp], list[str]]:
-    """The settings and factors in the shape of `steps`, and the names of those that use it."""
-    kind, names = method
-    numbers = {
-        name: settings.shrink([(at, at + 1)]).reshape(()).expand(steps.shape)
-        for at, name in enumerate(names)
-    }
-    numbers |= kind._factors(SimpleNamespace(**numbers), steps)
-    return numbers, [name for name, number in numbers.items() if steps in number.toposort()]
-
-
-def _count(settings: UOp, steps: UOp, *, method: _Method, moving: tuple[bool, ...]) -> UOp:
-    """One kernel for a group: each parameter's new count, and the factors that follow from it."""
+def advanced(steps: UOp, *, moving: tuple[bool, ...]) -> UOp:
+    """A SINK of a group's counts, each one higher if its parameter is moving."""
     at, start, spans = UOp.arange(len(moving)), 0, []
     for moves, run in itertools.groupby(moving):
         span = (at >= start) & (at < (start := start + len(list(run))))
         spans += [span] * moves
     steps = steps + (1 if all(moving) else functools.reduce(operator.or_, spans).cast(steps.dtype))
-    numbers, counted = _numbers(method, settings, steps.cast(dtypes.f64).maximum(1))
-    return sink(steps, *[numbers[name] for name in counted])
+    return sink(steps)
 
 
-@functools.lru_cache(maxsize=256)
-def _mover(method: _Method, own: int) -> Function:
-    """The operation that updates a parameter which has `own` tensors, itself among them."""
-
-    def move(settings: UOp, gradient: UOp, *rest: UOp) -> UOp:
-        """`rest` is those tensors, the parameter's place, and `_count`'s factors."""
-        param, dtype = rest[0], wide_dtype(rest[0].dtype)
-        numbers, counted = _numbers(method, settings, UOp.param(len(rest) + 2, dtypes.f64))
-        for name, vector in zip(counted, rest[own + 1 :], strict=True):
-            numbers[name] = vector.index(
-                rest[own].cast(dtypes.i32).maximum(0).minimum(vector.shape[0] - 1)
-            )
-        spread = {name: number.cast(dtype).expand(param.shape) for name, number in numbers.items()}
-        operands = gradient.cast(dtype), param.cast(dtype), *rest[1:own]
-        new, *kept = method[0]._rule(SimpleNamespace(**spread), *operands)
-        return sink(new.cast(param.dtype), *kept)
-
-    return move
+def _stored(new: UOp, old: UOp, *, what: str) -> UOp:
+    if not same_shape(new.shape, old.shape):
+        raise ValueError(f"{what} must have the shape {old.shape}, got {new.shape}")
+    return sink(respelled(new, old.shape).cast(old.dtype))

@@ -22,6 +22,7 @@ from uopc.tensor import Tensor
 from uopc.tensor.weights.walk import Survey
 
 _OF_GROUPS: Final = ("groups.", "steps.", "initial.")
+RESERVED: Final = frozenset({"groups", "steps", "initial", "place", "value"})
 _SMALLEST_POWER: Final = 1e-300  # Below this a float has too few digits to give a count.
 
 # What is kept for each parameter of a group, as in `Group.state`.
