@@ -10,10 +10,13 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
+from uopc.ir import PatternMatcher, UOp
 from uopc.ir.abi.storage import cache_root
 from uopc.tensor.context.scopes import Scope
+
+Pass: TypeAlias = PatternMatcher | Callable[[UOp], UOp]
 
 _RANGES: Final = {
     "opt": range(3),
@@ -48,6 +51,7 @@ class Settings:
     check_nan: bool = False
     profile: str | None = None
     search_seconds: int = 20
+    passes: tuple[Pass, ...] = ()
     watcher: Callable[[Any], None] | None = None  # It is shown each run before it starts.
 
     def __post_init__(self) -> None:
@@ -59,7 +63,8 @@ class Settings:
         if lines := bool(self.check_nan or self.watcher):
             LINES_ASKED.add(True)
         key = "\n".join([f"{name}={getattr(self, name)!r}" for name in _PLAN_FIELDS])
-        object.__setattr__(self, "key", key)
+        # Passes that share a name share this key, and are told apart by what they do to a graph.
+        object.__setattr__(self, "key", f"{key}\npasses={list(map(pass_name, self.passes))}")
         object.__setattr__(self, "lines", lines)
         object.__setattr__(self, "watched", bool(lines or self.debug or self.profile))
 
@@ -101,10 +106,13 @@ def settings(
     check_nan: bool | None = None,
     profile: str | os.PathLike[str] | None = None,
     search_seconds: int | None = None,
+    passes: Sequence[Pass] | None = None,
 ) -> Scope:
     """A block, or a decorator, within which this thread uses other settings.
 
     `device` applies when a tensor is made, and the others when a plan is compiled or run.
+    `passes` are `PatternMatcher`s, or functions from a SINK to a SINK, which rewrite each plan's
+    graph in this order.
     """
     flags = shlex.split(cflags) if isinstance(cflags, str) else cflags
     given: dict[str, Any] = {
@@ -121,8 +129,23 @@ def settings(
         "check_nan": check_nan,
         "profile": profile and os.path.abspath(profile),
         "search_seconds": search_seconds,
+        "passes": None if passes is None else _passes(passes),
     }
     return Changes(**{name: value for name, value in given.items() if value is not None})
+
+
+def _passes(given: Sequence[Pass]) -> tuple[Pass, ...]:
+    if not isinstance(given, list | tuple):
+        raise TypeError(f"settings: passes must be a list, got a {type(given).__name__}")
+    for each in given:
+        if not (isinstance(each, PatternMatcher) or callable(each)):
+            raise TypeError(f"settings: a pass is a PatternMatcher or a function, got {each!r}")
+    return tuple(given)
+
+
+def pass_name(given: Pass) -> str:
+    named = getattr(given, "func", given)  # What a functools.partial wraps.
+    return str(getattr(named, "__name__", type(named).__name__))
 
 
 def say(text: str) -> None:

@@ -50,6 +50,8 @@ def _blame(run: Run, spoiled: list[int]) -> str:
     if not (roots := [root for root in roots if root in nans]):
         if hooks.ranks.are_summed(order):  # The second program exchanges nothing.
             return "the NaN came of a sum over the ranks; another rank may name its maker"
+        if run.recipe.passes:  # The second program is of the graph before them.
+            return "a result holds a NaN, but only after the passes in the settings"
         return "a result holds a NaN, but only with its sums taken in this order: one overflows"
 
     maker, reader = _first(roots, nans, tested, order)

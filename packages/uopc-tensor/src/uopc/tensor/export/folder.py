@@ -22,6 +22,7 @@ from uopc.tensor.export.names import find_names
 from uopc.tensor.export.sources import MARK, sources
 from uopc.tensor.export.weights import is_exported, weights_file
 from uopc.tensor.lazy.graph import slots_read
+from uopc.tensor.plans.passes import rewritten
 from uopc.tensor.tensor import Tensor, require_tensors
 from uopc.tensor.weights import file_format
 
@@ -90,12 +91,13 @@ def write_export(
     captured, chosen = capture(fn, examples), current()
     if free is not None:
         captured = generalised(fn, examples, captured, free)
-    nodes = captured.graph.toposort(enter_calls=False)
+    graph = rewritten(captured.graph, chosen.passes)
+    nodes = graph.toposort(enter_calls=False)
     if hooks.ranks.are_summed(nodes):
         raise ValueError("export: the function averages over the ranks; export it without mpiexec")
     options = Options(opt=min(chosen.opt, 1), fuse_reduce=chosen.fuse_reduce)
     program = lower(
-        captured.graph, machine, options, donated=slots_read(nodes).intersection(captured.writes)
+        graph, machine, options, donated=slots_read(nodes).intersection(captured.writes)
     )
     used = {id(holder) for holder in captured.holders if holder is not None}
     weights = weights_file(captured, find_names(fn, examples, used, model))

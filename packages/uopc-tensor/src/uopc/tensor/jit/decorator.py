@@ -120,6 +120,8 @@ class _Jitted:
                 variant.key == key
                 and type(found := variant.check.run(function, args, kwargs)) is list
             ):
+                if chosen.passes and variant.replay.plan._is_stale():
+                    return self._trace_afresh(key, args, kwargs)
                 if variant is not self._settled:
                     self._use(variant)
                 if self._check or chosen.check_jit:
@@ -135,6 +137,8 @@ class _Jitted:
                 and type(found := general.check.run(function, args, kwargs, changed)) is list
                 and (values := (replay := general.replay).match(changed)) is not None
             ):
+                if chosen.passes and replay.is_stale():
+                    return self._trace_afresh(key, args, kwargs)
                 verify = None
                 if self._check or chosen.check_jit:
                     call = (function, args, kwargs)
@@ -164,6 +168,15 @@ class _Jitted:
             variant.replay = Replay.of(replay.recording, specialised=True)
         else:
             self._settled = None
+
+    def _trace_afresh(
+        self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Trace, in place of the replays whose plans were made by passes that have changed."""
+        self._variants = [variant for variant in self._variants if variant.key != key]
+        self._general = [variant for variant in self._general if variant.key != key]
+        self._obstacle = "the passes now leave another graph"
+        return self._trace(key, args, kwargs)
 
     def _trace(
         self,

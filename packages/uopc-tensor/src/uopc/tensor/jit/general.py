@@ -74,6 +74,10 @@ class GeneralReplay:
         """Whether it has run a call that the first trace's recording could not have."""
         return len(self._replays) > 1 or self._staged_runs > 1
 
+    def is_stale(self) -> bool:
+        """Whether the user's passes would now give any of its stages another graph."""
+        return any(stage.plan.is_stale() for stage in (*self._counting, self._last))
+
     def row(self, changed: Changed) -> tuple[Any, ...] | None:
         """The sizes that the pattern describes. None if anything else has changed."""
         now = dict(self.layouts)

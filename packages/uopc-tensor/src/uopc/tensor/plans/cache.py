@@ -32,6 +32,7 @@ MAX_PLANS: Final = 256
 MAX_SIZED_ENTRIES: Final = 1 << 19
 # What the tables of a plan at one size weigh, in entries.
 _TABLE_ENTRIES: Final = 128
+_PASS_CHANGED: Final = "the passes now leave another graph"
 
 _Key = tuple[Entries, tuple[int, ...], frozenset[int], str]
 _Constants = dict[int, Any]
@@ -55,13 +56,14 @@ class _General:
 
     def compile(
         self, call: _Call, constants: _Constants, lengths: dict[str, int], reason: str
-    ) -> None:
+    ) -> GeneralPlan:
         _, roots, donated, _ = call.key
         graph = (self._entries, roots, call.device, donated)
         plan = GeneralPlan(*graph, constants, self._conditions, lengths, reason)
         plan.at(lengths)  # Whatever fails to compile fails here.
         with LOCK:
             self.plan, self.constants = plan, constants
+        return plan
 
 
 class _Plans(Family[_General]):
@@ -114,6 +116,8 @@ def plan_for(
         if (known := _PLANS.get(key)) is not None:
             _PLANS.move_to_end(key)
     if known is not None and _are_same(known._constants, numbers):
+        if chosen.passes and known._is_stale():
+            return _specialised(_Call(key, numbers, device), known._constants, _PASS_CHANGED)
         return known
     call = _Call(key, numbers, device)
     specialised = specialised or chosen.watcher is not None
@@ -174,15 +178,14 @@ def _from_general(call: _Call, family: _Plans, general: _General, lengths: dict[
     with LOCK:
         plan, constants = general.plan, general.constants
         before, general.numbers = general.numbers, numbers
-    if not _are_same(constants, numbers):
+    if not (is_same := _are_same(constants, numbers)) or (current().passes and plan.is_stale()):
         family.constants = _unchanged(family.constants or {}, numbers)
-        reason = _number_change(constants, numbers)
+        reason = _PASS_CHANGED if is_same else _number_change(constants, numbers)
         try:
-            general.compile(call, _unchanged(constants, numbers), lengths, reason)
+            plan = general.compile(call, _unchanged(constants, numbers), lengths, reason)
         except Exception as error:
             reason += f"; it gets no run-time lengths, since {error}"
             return _specialised(call, _unchanged(constants, numbers), reason)
-        return _from_general(call, family, general, lengths)
     if (sized := plan.for_call(lengths)) is not None:
         return sized
     constants = _unchanged(_every_constant(call), before)

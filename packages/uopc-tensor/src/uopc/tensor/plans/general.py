@@ -59,6 +59,10 @@ class GeneralPlan:
         """Whether it is right for these values. They must be within the Dims' own bounds."""
         return unmet(self._conditions, lengths) is None and self._plan._allows(lengths)
 
+    def is_stale(self) -> bool:
+        """Whether the user's passes would now give any of its plans another graph."""
+        return self._plan._is_stale() or any(plan._is_stale() for _, plan in self._short)
+
     def at(self, lengths: Mapping[str, int]) -> Plan:
         """The plan for values that it allows."""
         if (plan := self._sizes.get(key := tuple(lengths.items()))) is None:

@@ -17,6 +17,7 @@ from uopc.tensor.context.config import current
 from uopc.tensor.devices.registry import open_device
 from uopc.tensor.lazy.graph import Graph, slots_read
 from uopc.tensor.plans.builds import Build
+from uopc.tensor.plans.passes import Rewriting, rewritten
 from uopc.tensor.plans.runs import Compilation, Recipe, Run
 
 # Attributes to set once a run has succeeded: an object, a name and a value for each.
@@ -52,14 +53,19 @@ class Plan:
         self._device = open_device(device)
         self._build: Build | None = None
         self._compilation: Compilation | None = None
+        self._rewriting: Rewriting | None = None
         if computed:
             chosen, whole = current(), sink(*computed)
+            if chosen.passes:
+                self._rewriting = Rewriting(whole, rewritten(whole, chosen.passes))
+                whole = self._rewriting.after
             nodes = whole.toposort(enter_calls=False)
             free = (donated & slots_read(nodes)).difference(copies.values())
             options = Options(opt=chosen.opt, fuse_reduce=chosen.fuse_reduce)
             builder = hooks.ranks.staged if hooks.ranks.are_summed(nodes) else Build
             self._build = built = builder(whole, self._device, options, free)
-            self._recipe = Recipe((), constants, list(computed.values()), options, free)
+            outputs = list(computed.values())
+            self._recipe = Recipe((), constants, outputs, options, free, chosen.passes)
             seconds, recalled = time.perf_counter() - started, built.recalled and not built.compiled
             self._compilation = Compilation(started, seconds, recalled, reason)
         self._describe()
@@ -68,6 +74,10 @@ class Plan:
         outputs = self._build.outputs if self._build else ()
         self._outputs: list[tuple[Any, int | None]] = [(x.layout.nbytes, x.reuses) for x in outputs]
         self._overwritten = [slot for _, slot in self._outputs if slot is not None]
+
+    def _is_stale(self) -> bool:
+        """Whether the user's passes would now give it another graph."""
+        return self._rewriting is not None and self._rewriting.is_stale()
 
     def _allows(self, lengths: Mapping[str, int]) -> bool:
         return self._build is None or self._build.allows(lengths)

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from uopc.ir import UOp, sink
 from uopc.ir.abi import Buffer, Device, Executable, Program
 from uopc.lower import Options
+from uopc.tensor.context.config import Pass
 from uopc.tensor.lazy.graph import Entries, Graph, plan_nodes
+from uopc.tensor.plans.passes import rewritten
 
 
 class Recipe(NamedTuple):
@@ -19,6 +21,7 @@ class Recipe(NamedTuple):
     outputs: list[int]
     options: Options
     donated: frozenset[int]
+    passes: tuple[Pass, ...]
 
     def nodes(self) -> list[UOp]:
         """The UOp of each entry."""
@@ -27,7 +30,7 @@ class Recipe(NamedTuple):
     def graph(self) -> UOp:
         """What is lowered."""
         nodes = self.nodes()
-        return sink(*[nodes[at] for at in self.outputs])
+        return rewritten(sink(*[nodes[at] for at in self.outputs]), self.passes)
 
 
 class Compilation(NamedTuple):

@@ -1,0 +1,77 @@
+"""The user's own passes, which `settings(passes=...)` runs on a plan's graph before it is lowered.
+
+A pass may read any Python state, so no cache is keyed on the pass. The disk cache is keyed on the
+graph that it leaves, and a plan in memory is used only while it would still leave that graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from uopc.ir import Ops, PatternMatcher, RewriteError, UOp, UOpError, graph_rewrite, verify
+from uopc.ir.analysis import lengths_of
+from uopc.tensor.context.config import Pass, current, pass_name
+
+_INPUTS: Final = frozenset({Ops.BUFFER, Ops.PARAM, Ops.VAR})
+
+
+class Rewriting(NamedTuple):
+    """A SINK, and what the passes made of it."""
+
+    before: UOp
+    after: UOp
+
+    def is_stale(self) -> bool:
+        """Whether the passes that are now in force make something else of it."""
+        graph = self.before
+        try:
+            for each in current().passes:
+                graph = (
+                    graph_rewrite(graph, each) if isinstance(each, PatternMatcher) else each(graph)
+                )
+        except Exception:  # Compiling again raises it, with the pass's name.
+            return True
+        return graph is not self.after
+
+
+def rewritten(graph: UOp, passes: Sequence[Pass]) -> UOp:
+    """A SINK after the passes. `UOpError` names the one that leaves a bad graph."""
+    for position, each in enumerate(passes):
+        rules: list[str] = []
+        try:
+            graph = _checked(graph, _applied(each, graph, rules))
+        except Exception as error:
+            applied = f", which applied {', '.join(dict.fromkeys(rules))}" * bool(rules)
+            name = f"passes[{position}] ({pass_name(each)}{applied})"
+            if isinstance(error, UOpError | RewriteError):
+                raise UOpError(f"{name}: {error}") from error
+            error.add_note(f"It was raised in {name}.")
+            raise
+    return graph
+
+
+def _applied(each: Pass, graph: UOp, rules: list[str]) -> object:
+    """What a pass returns. The name of each rule that it applies is added to `rules`."""
+    if isinstance(each, PatternMatcher):
+        return graph_rewrite(graph, each, trace=lambda rule, *_: rules.append(rule))
+    return each(graph)
+
+
+def _checked(before: UOp, after: object) -> UOp:
+    """A plan's buffers are fixed, so a pass must keep the results' types and add no input."""
+    if after is before:
+        return before
+    if not isinstance(after, UOp) or after.op is not Ops.SINK or len(after.src) != len(before.src):
+        raise UOpError(f"it must return a SINK of as many results as it is given, got {after!r}")
+    for number, (old, new) in enumerate(zip(before.src, after.src)):
+        if (old.dtype, old.shape) != (new.dtype, new.shape):
+            was, now = (f"{node.dtype}{list(node.shape)}" for node in (old, new))
+            raise UOpError(f"result {number} was {was} and is now {now}")
+    verify(after, "shaped")
+    given = {*before.toposort(enter_calls=False), *lengths_of(before)}
+    inputs = [node for node in after.toposort(enter_calls=False) if node.op in _INPUTS]
+    for read in (*inputs, *lengths_of(after)):
+        if read not in given:
+            raise UOpError(f"the graph now reads {read!r}, which is not one of its inputs")
+    return after

@@ -1,0 +1,144 @@
+"""`settings(passes=...)`: the user's rewrites on each plan's graph."""
+
+import base64
+import gzip
+import re
+
+import numpy as np
+import pytest
+from jit_checks import counted
+
+from uopc.ir import Dim, Ops, PatternMatcher, UOp, UOpError, UPat, dtypes, sink
+from uopc.tensor import Tensor, explain, export, jit, plan, settings
+from uopc.tensor.plans import cache
+
+each_way = pytest.mark.parametrize("wrap", [lambda f: f, jit], ids=["plain", "jit"])
+EXP = UPat(Ops.EXP, src=(UPat.var("x"),))
+
+
+def exp_as(function):
+    """A pass whose work shows, since it does not keep the result."""
+    return PatternMatcher([(EXP, function)])
+
+
+def doubled(graph):
+    return sink(*[result * 2 for result in graph.src])
+
+
+@each_way
+def test_passes_run_in_order_and_only_within_their_block(wrap):
+    x, run = Tensor([0.0]), wrap(lambda x: x.exp())
+    assert run(x).item() == 1
+    with settings(passes=[exp_as(lambda x: x + 3), doubled]):
+        assert run(x).item() == 6
+        with settings(passes=[]):
+            assert run(x).item() == 1
+    assert run(x).item() == 1
+
+
+@each_way
+@pytest.mark.parametrize("sizes", [[2] * 4, [10, 11, 12, 11]], ids=["fixed", "lengths"])
+def test_a_pass_that_changes_meets_no_stale_plan(wrap, sizes):
+    state, run = {}, wrap(lambda x: x.exp())
+    with settings(passes=[exp_as(lambda x: x + state["shift"])]):
+        for shift in (1, 2, 1):
+            state["shift"] = shift
+            for size in sizes:
+                assert run(Tensor(np.zeros(size, "f"))).tolist() == [shift] * size
+
+
+def test_a_pass_that_changes_reaches_the_stages_of_a_mask():
+    state, run = {}, jit(lambda x: x[x.exp() > 0].sum())
+    with settings(passes=[exp_as(lambda x: x - state["least"])]):
+        for state["least"], expected in [(0, 6), (0, 6), (1, 5), (2, 3)]:
+            assert run(Tensor([1.0, 2.0, 3.0])).item() == expected
+
+
+def test_the_disk_cache_tells_passes_of_one_name_apart(tmp_path):
+    for shift in (1, 2):
+        cache.forget_plans()  # As in a new process.
+        with settings(cache=tmp_path, passes=[exp_as(lambda x, shift=shift: x + shift)]):
+            assert Tensor([0.0]).exp().item() == shift
+
+
+def test_a_pass_that_does_the_same_keeps_its_plan_and_its_replay(compiles):
+    run, traces = counted(lambda x: x.exp())
+    for _ in range(3):
+        with settings(passes=[exp_as(lambda x: x + 1)]):
+            assert run(Tensor([1.0])).item() == 2
+    assert (len(traces), len(compiles)) == (1, 1)
+
+
+@each_way
+def test_results_may_become_equal_or_become_inputs(wrap):
+    x, y = Tensor([1.0, 2.0]), Tensor([3.0, 4.0])
+
+    @wrap
+    def step():
+        results = x.exp(), x.exp().exp(), y.exp()
+        x.assign(y.exp() + x)
+        Tensor.realize_all(*results)
+        return results
+
+    with settings(passes=[exp_as(lambda x: x)]):
+        assert [each.tolist() for each in step()] == [[1, 2], [1, 2], [3, 4]]
+        assert [each.tolist() for each in step()] == [[4, 6], [4, 6], [3, 4]]
+    assert (x.tolist(), y.tolist()) == ([7, 10], [3, 4])
+
+
+def narrowed(x):
+    return x.cast(dtypes.f16)
+
+
+def each_result(change):
+    def broken(graph):
+        return sink(*map(change, graph.src))
+
+    return broken
+
+
+@each_way
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (lambda graph: None, r"<lambda>\): it must return a SINK"),
+        (lambda graph: sink(*graph.src, *graph.src), r"<lambda>\): .* as many results"),
+        (exp_as(narrowed), r"PatternMatcher.*narrowed"),
+        (exp_as(lambda x: x.apply(Ops.EXP).apply(Ops.EXP)), r"PatternMatcher.*no fixed point"),
+        (each_result(lambda x: x.reshape(1, 1)), r"broken\): result 0 was f32\[1\] and is now"),
+        (each_result(lambda x: x + UOp.buffer(7, x.dtype, 1)), r"broken\): .* not one of its"),
+        (each_result(lambda x: x + Dim("m", 9)), r"broken\): the graph now reads m"),
+        (each_result(lambda x: UOp.alloc(0, x.dtype, 1)), r"broken\): .* a loop program"),
+    ],
+)
+def test_a_pass_that_leaves_a_bad_graph_is_named(wrap, bad, cause):
+    x, run = Tensor([0.0]), wrap(lambda x: x.exp())
+    with settings(passes=[lambda x: x, bad]), pytest.raises(UOpError, match=rf"\[1\] \({cause}"):
+        run(x).realize()
+    assert run(x).item() == 1
+
+
+def test_a_passs_own_error_is_kept_with_a_note():
+    with settings(passes=[lambda graph: 1 / 0]), pytest.raises(ZeroDivisionError) as caught:
+        Tensor([0.0]).exp().realize()
+    assert caught.value.__notes__ == ["It was raised in passes[0] (<lambda>)."]
+
+
+@pytest.mark.parametrize("given", [doubled, "doubled", [3]])
+def test_what_is_not_a_list_of_passes_is_refused(given):
+    with pytest.raises(TypeError, match=r"settings: .*pass"):
+        settings(passes=given)
+
+
+def test_plan_explain_export_and_check_nan_see_the_passes(tmp_path):
+    x, mark = Tensor([1.0, 2.0]), "a mark that the pass leaves"
+    with settings(passes=[exp_as(lambda x: x.check(x > 0, mark))]):
+        assert [k.check.message for k in plan(x.exp()).kernels if k.check] == [mark]
+        page = explain(Tensor.exp, x, path=tmp_path / "page.html").read_text("utf-8")
+        export(Tensor.exp, [x], tmp_path, name="marked")
+    facts = gzip.decompress(base64.b64decode(re.search(r'"text/plain">([^<]+)<', page)[1]))
+    assert mark in facts.decode()
+    assert "MARKED_VALUE_ERROR}" in (tmp_path / "marked.c").read_text("utf-8")  # A checked launch.
+    spoiling = settings(passes=[exp_as(lambda x: x * np.nan)], check_nan=True)
+    with spoiling, pytest.raises(FloatingPointError, match="only after the passes"):
+        x.exp().realize()
