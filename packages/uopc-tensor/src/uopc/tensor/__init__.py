@@ -3,6 +3,7 @@
 from uopc.ir import dtypes
 from uopc.tensor.context.config import settings
 from uopc.tensor.context.modes import eval_mode, is_training, no_grad, train_mode
+from uopc.tensor.custom.operations import custom_op
 from uopc.tensor.debug.explain import explain
 from uopc.tensor.export.folder import export
 from uopc.tensor.jit.decorator import jit
@@ -12,6 +13,7 @@ from uopc.tensor.tensor import Tensor, get_rng_state, set_rng_state
 __all__ = [
     "Tensor",
     "custom_kernel",
+    "custom_op",
     "dtypes",
     "eval_mode",
     "explain",

@@ -1,0 +1,1 @@
+"""Operations and gradients that users define."""
