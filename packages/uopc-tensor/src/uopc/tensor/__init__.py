@@ -3,6 +3,7 @@
 from uopc.ir import dtypes
 from uopc.tensor.context.config import settings
 from uopc.tensor.context.modes import eval_mode, is_training, no_grad, train_mode
+from uopc.tensor.custom.gradients import custom_vjp
 from uopc.tensor.custom.operations import custom_op
 from uopc.tensor.debug.explain import explain
 from uopc.tensor.export.folder import export
@@ -14,6 +15,7 @@ __all__ = [
     "Tensor",
     "custom_kernel",
     "custom_op",
+    "custom_vjp",
     "dtypes",
     "eval_mode",
     "explain",
