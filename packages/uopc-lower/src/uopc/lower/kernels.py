@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Container
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -23,13 +24,14 @@ from uopc.lower.emit.expand import expand
 from uopc.lower.emit.writer import Lowered
 from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.gpu.integers import fit_integers
-from uopc.lower.gpu.launch import launch
+from uopc.lower.gpu.launch import Launch, launch
 from uopc.lower.gpu.render import render_cuda
 from uopc.lower.gpu.rows import schedule_for_gpu
 from uopc.lower.gpu.widen import widen
 from uopc.lower.graph.shapes import unreshaped
 from uopc.lower.loops.handwritten import normalize
 from uopc.lower.loops.indices import length_of
+from uopc.lower.loops.nests import RowKernel
 from uopc.lower.loops.rangeify import rangeify
 from uopc.lower.options import Options
 from uopc.lower.passes import Passes
@@ -42,6 +44,20 @@ class Variant(NamedTuple):
     rank: int = 0
 
 
+class Draft(NamedTuple):
+    """A kernel's loop program between two stages, with what its graph does not say."""
+
+    graph: UOp
+    plain: UOp  # the program before it was scheduled, whose work is counted
+    name: str
+    heading: str
+    is_generated: bool
+    nests: RowKernel | None = None  # what is still to be scheduled
+    unaligned: Container[int] = ()
+    blocks: Size = 1  # of a GPU's grid
+    threads: int = 1
+
+
 def lower_kernel(
     kernel: ShapedKernel,
     target: Target,
@@ -49,41 +65,70 @@ def lower_kernel(
     passes: Passes,
     variant: Variant | None = None,
 ) -> Lowered:
-    """The passes that each kernel goes through."""
-    on_gpu, generated, tuned = target.kind == "gpu", kernel.name is None, options.opt > 0
-    if kernel.name is None:
-        rows = rangeify(kernel)
-        plain = passes.done("rangeify", rows.program())
-        name, heading = _described(kernel, plain)
-        scheduler = schedule_for_gpu if on_gpu else schedule_for_cpu
-        program = passes.done("schedule", scheduler(rows, options, *(variant or Variant(target))))
-    else:
-        name = heading = c_name(kernel.name)
-        program = plain = passes.done("normalize", normalize(kernel.graph, on_gpu=on_gpu))
-    if on_gpu:
-        grid = launch(program, handwritten=not generated)
-        program = passes.done("launch", grid.program)
+    """The four stages that each kernel goes through. `stages.py` offers them one by one."""
+    draft = with_loops(kernel, target, passes)
+    draft = scheduled(draft, target, options, passes, variant)
+    draft = linearized(draft, target, options, passes)
+    return rendered(draft, target, passes)
+
+
+def with_loops(kernel: ShapedKernel, target: Target, passes: Passes) -> Draft:
+    """A generated kernel with a loop for each axis, or a hand-written one in the same form."""
+    if kernel.name is not None:
+        plain = passes.done("normalize", normalize(kernel.graph, on_gpu=target.kind == "gpu"))
+        return Draft(plain, plain, c_name(kernel.name), c_name(kernel.name), is_generated=False)
+    nests = rangeify(kernel)
+    plain = passes.done("rangeify", nests.program())
+    return Draft(plain, plain, *_described(kernel, plain), True, nests, _unaligned(kernel))
+
+
+def scheduled(
+    draft: Draft, target: Target, options: Options, passes: Passes, variant: Variant | None = None
+) -> Draft:
+    """The loops, fitted to the target. Hand-written ones stay as they are."""
+    if draft.nests is None:
+        return draft
+    scheduler = schedule_for_gpu if target.kind == "gpu" else schedule_for_cpu
+    program = scheduler(draft.nests, options, *(variant or Variant(target)))
+    return draft._replace(graph=passes.done("schedule", program), nests=None)
+
+
+def linearized(draft: Draft, target: Target, options: Options, passes: Passes) -> Draft:
+    """The program as statements: each node is something that the target's language can say."""
+    program, generated, tuned = draft.graph, draft.is_generated, options.opt > 0
+    if target.kind == "gpu":
+        program, blocks, threads = launch(program, handwritten=not generated)
+        passes.done("launch", program)
         program = passes.done("accumulate", accumulate(program, fma=tuned))
         program = passes.done("expand", expand(program, fma=True))
         if generated:
-            program = passes.done("widen", widen(program, _unaligned(kernel)))
+            program = passes.done("widen", widen(program, draft.unaligned))
         program = passes.done("integers", fit_integers(program))
-        source = render_cuda(grid._replace(program=program), target, name, heading)
+        return draft._replace(graph=program, blocks=blocks, threads=threads)
+    program = passes.done("accumulate", accumulate(program, fma=target.fma and tuned))
+    if tuned and generated:
+        program = passes.done("transpose", transpose(program))
+        program = passes.done("prefetch", prefetch(program, target))
+    if tuned:
+        program = passes.done("partition", partition(program))
+    program = passes.done("vectorize", vectorize(program))
+    program = passes.done("expand", expand(program, fma=target.fma))
+    return draft._replace(graph=program)
+
+
+def rendered(draft: Draft, target: Target, passes: Passes) -> Lowered:
+    """The source, with the work that it does."""
+    program, plain = draft.graph, draft.plain
+    if target.kind == "gpu":
+        grid = Launch(program, draft.blocks, draft.threads)
+        source = render_cuda(grid, target, draft.name, draft.heading)
     else:
-        program = passes.done("accumulate", accumulate(program, fma=target.fma and tuned))
-        if tuned and generated:
-            program = passes.done("transpose", transpose(program))
-            program = passes.done("prefetch", prefetch(program, target))
-        if tuned:
-            program = passes.done("partition", partition(program))
-        program = passes.done("vectorize", vectorize(program))
-        program = passes.done("expand", expand(program, fma=target.fma))
-        source = render_c(program, target, name, heading)
+        source = render_c(program, target, draft.name, draft.heading)
     passes.done("render", program)
     flops, operations = _work(plain)
     moved = sum([size(x) * x.dtype.itemsize for x in plain.toposort() if x.op is Ops.BUFFER])
     # A loop's length is a factor of some size, which two negative factors could make as well.
-    counts = [length_of(x) for x in plain.toposort() if x.op is Ops.RANGE and generated]
+    counts = [length_of(x) for x in plain.toposort() if x.op is Ops.RANGE and draft.is_generated]
     source = source._replace(
         conditions=tuple([x for x in counts if isinstance(x, Dim) and x.low < 0])
     )

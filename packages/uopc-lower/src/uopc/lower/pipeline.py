@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from uopc.ir import Ops, UOp, UOpError, dtypes, inline_calls, sink
+from uopc.ir import DType, Ops, UOp, UOpError, dtypes, inline_calls, sink
 from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Target
 from uopc.ir.analysis import lengths_of, limit, require_within_limits
 from uopc.ir.sizes import Dim, assuming, capacity, resized
@@ -44,6 +44,17 @@ class Launch(NamedTuple):
     group: Group | None = None
     cut: Cut | None = None
     lengths: tuple[tuple[str, Dim], ...] = ()  # what each of the kernel's own stands for
+
+
+class Division(NamedTuple):
+    """A graph as launches in order, with the fields of its `Program` that are known by then."""
+
+    launches: list[Launch]
+    inputs: tuple[Layout | None, ...]
+    scalars: tuple[DType | None, ...]
+    outputs: list[Output]
+    lengths: list[Dim]
+    conditions: list[Dim]
 
 
 class Lowering(NamedTuple):
@@ -90,19 +101,9 @@ def run_passes(
     measure: Measure | None = None,
 ) -> Lowering:
     """What `lower` does."""
-    require_within_limits(graph)
-    graph = inline_calls(graph if graph.op is Ops.SINK else sink(graph))
-    graph, lengths, conditions = narrowed(graph)
-    passes.done("inline", graph)
-    leaves = graph.toposort(enter_calls=False)
-    inputs = _by_slot([(x, Layout(x.dtype, size(x))) for x in leaves if x.op is Ops.BUFFER])
-    scalars = _by_slot([(x, x.dtype) for x in leaves if x.op is Ops.PARAM])
-    if any(result.dtype is dtypes.void for result in graph.src):
-        launches, outputs = _loop_program(graph, inputs, len(scalars))
-    else:
-        launches, outputs = _kernelize(graph, target, options, donated, passes)
-    launches = [step for launch in launches for step in _with_flag(launch)]
-    launches = list(map(_with_own_lengths, launches)) if lengths else launches
+    launches, inputs, scalars, outputs, lengths, conditions = divided(
+        graph, target, options, donated, passes
+    )
     lowered: dict[ShapedKernel, Lowered] = {}
     for kernel in dict.fromkeys(launch.kernel for launch in launches):
         if passes.observe is None:
@@ -144,6 +145,26 @@ def run_passes(
         conditions=tuple(dict.fromkeys(conditions)),
     )
     return Lowering(program, launches, used)
+
+
+def divided(
+    graph: UOp, target: Target, options: Options, donated: Collection[int], passes: Passes
+) -> Division:
+    """The passes over the whole graph, which end with its kernels."""
+    require_within_limits(graph)
+    graph = inline_calls(graph if graph.op is Ops.SINK else sink(graph))
+    graph, lengths, conditions = narrowed(graph)
+    passes.done("inline", graph)
+    leaves = graph.toposort(enter_calls=False)
+    inputs = _by_slot([(x, Layout(x.dtype, size(x))) for x in leaves if x.op is Ops.BUFFER])
+    scalars = _by_slot([(x, x.dtype) for x in leaves if x.op is Ops.PARAM])
+    if any(result.dtype is dtypes.void for result in graph.src):
+        launches, outputs = _loop_program(graph, inputs, len(scalars))
+    else:
+        launches, outputs = _kernelize(graph, target, options, donated, passes)
+    launches = [step for launch in launches for step in _with_flag(launch)]
+    launches = list(map(_with_own_lengths, launches)) if lengths else launches
+    return Division(launches, inputs, scalars, outputs, lengths, conditions)
 
 
 def _with_own_lengths(launch: Launch) -> Launch:
