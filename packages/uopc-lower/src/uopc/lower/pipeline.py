@@ -8,10 +8,10 @@ from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from uopc.ir import DType, Ops, UOp, UOpError, dtypes, inline_calls, sink
-from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Target
+from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Setup, Target
 from uopc.ir.analysis import lengths_of, limit, require_within_limits
 from uopc.ir.sizes import Dim, assuming, capacity, resized
-from uopc.lower.costs import size
+from uopc.lower.costs import expected_bytes, size
 from uopc.lower.emit.writer import Lowered
 from uopc.lower.fusion.arena import plan_arena
 from uopc.lower.fusion.cut import Buffer, Cut, Place, cut
@@ -20,6 +20,7 @@ from uopc.lower.fusion.fuse import Group, fuse
 from uopc.lower.fusion.order import order, update_in_place
 from uopc.lower.graph.calls import scalars_as_buffers, stored_slots
 from uopc.lower.graph.casts import defer_casts
+from uopc.lower.graph.constants import Hoisted, apart, hoist, inverse
 from uopc.lower.graph.crop import crop
 from uopc.lower.graph.lengths import narrowed
 from uopc.lower.graph.prepare import prepare
@@ -27,12 +28,15 @@ from uopc.lower.graph.recompute import recompute_contractions
 from uopc.lower.graph.spread import spread_reductions
 from uopc.lower.kernels import c_name, lower_kernel, lower_kernel_once
 from uopc.lower.loops.handwritten import may_fail
+from uopc.lower.loops.rangeify import irregular_slots
 from uopc.lower.options import Options
 from uopc.lower.passes import Observer, Passes
 from uopc.lower.search import Candidates, Measure
 
 _Declared = TypeVar("_Declared")
 _SIZE_FIELDS = ("chunks", "flops", "bytes_moved", "operations")
+# Holding a smaller constant twice costs less than compiling the way back to it.
+_MIN_UNDONE_BYTES = 256 << 10
 
 
 class Launch(NamedTuple):
@@ -55,6 +59,7 @@ class Division(NamedTuple):
     outputs: list[Output]
     lengths: list[Dim]
     conditions: list[Dim]
+    hoisted: list[Hoisted]
 
 
 class Lowering(NamedTuple):
@@ -71,6 +76,7 @@ def lower(
     options: Options = Options(),
     *,
     donated: Collection[int] = frozenset(),
+    constants: Collection[int] = frozenset(),
     observe: Observer | None = None,
     measure: Measure | None = None,
 ) -> Program:
@@ -82,13 +88,16 @@ def lower(
     that reuses its input. `observe(name, result, seconds)` is called after each pass.
     If shapes hold `Dim`s, the program serves all lengths for which the graph is valid.
 
+    The inputs in the slots `constants` seldom change, as the weights of a model that is only run.
+    Work that depends only on them, such as packing, may then move to the program's `setups`.
+
     With `opt=2`, `measure` gets a list of candidate programs for each distinct kernel, the default
     first, and returns the position of the one to use in each list.
     """
     if not isinstance(graph, UOp) or not isinstance(target, Target):
         given = f"{type(graph).__name__} and {type(target).__name__}"
         raise TypeError(f"lower: takes a UOp and a Target, got {given}")
-    return run_passes(graph, target, options, donated, Passes(observe), measure).program
+    return run_passes(graph, target, options, donated, Passes(observe), measure, constants).program
 
 
 @assuming({})  # Whatever the caller assumes of the lengths, the program serves them all.
@@ -99,10 +108,11 @@ def run_passes(
     donated: Collection[int],
     passes: Passes,
     measure: Measure | None = None,
+    constants: Collection[int] = (),
 ) -> Lowering:
     """What `lower` does."""
-    launches, inputs, scalars, outputs, lengths, conditions = divided(
-        graph, target, options, donated, passes
+    launches, inputs, scalars, outputs, lengths, conditions, hoisted = divided(
+        graph, target, options, donated, passes, constants
     )
     lowered: dict[ShapedKernel, Lowered] = {}
     for kernel in dict.fromkeys(launch.kernel for launch in launches):
@@ -143,12 +153,29 @@ def run_passes(
         arena_bytes=arena_bytes,
         lengths=tuple(lengths),
         conditions=tuple(dict.fromkeys(conditions)),
+        setups=tuple([_setup(x, target) for x in hoisted]),
     )
     return Lowering(program, launches, used)
 
 
+def _setup(hoisted: Hoisted, target: Target) -> Setup:
+    back = inverse(hoisted.graph) if expected_bytes(hoisted.graph) >= _MIN_UNDONE_BYTES else None
+    undo = None if back is None else _lowered_once(back, target)
+    return Setup(_lowered_once(hoisted.graph, target), hoisted.sources, undo)
+
+
+@lru_cache(maxsize=256)
+def _lowered_once(graph: UOp, target: Target) -> Program:
+    return lower(graph, target)
+
+
 def divided(
-    graph: UOp, target: Target, options: Options, donated: Collection[int], passes: Passes
+    graph: UOp,
+    target: Target,
+    options: Options,
+    donated: Collection[int],
+    passes: Passes,
+    constants: Collection[int] = (),
 ) -> Division:
     """The passes over the whole graph, which end with its kernels."""
     require_within_limits(graph)
@@ -158,13 +185,44 @@ def divided(
     leaves = graph.toposort(enter_calls=False)
     inputs = _by_slot([(x, Layout(x.dtype, size(x))) for x in leaves if x.op is Ops.BUFFER])
     scalars = _by_slot([(x, x.dtype) for x in leaves if x.op is Ops.PARAM])
+    hoisted: list[Hoisted] = []
     if any(result.dtype is dtypes.void for result in graph.src):
         launches, outputs = _loop_program(graph, inputs, len(scalars))
     else:
-        launches, outputs = _kernelize(graph, target, options, donated, passes)
+        prepared, checks = _prepared(graph, options, passes)
+        if options.opt > 0 and (constants := set(constants).difference(donated)):
+            prepared, hoisted = hoist(prepared, constants, len(inputs), target, passes.images())
+            inputs = _with_hoisted(inputs, hoisted, passes.done("constants", prepared))
+        prepared = _fitted(prepared, target, options, passes)
+        launches, outputs = _kernelize(prepared, checks, target, options, donated)
+        if tangled := _tangled(launches, hoisted):
+            prepared = passes.done("constants", apart(prepared, tangled, passes.images()))
+            launches, outputs = _kernelize(prepared, checks, target, options, donated)
+        passes.done("kernelize", sink(*[launch.kernel.graph for launch in launches]))
     launches = [step for launch in launches for step in _with_flag(launch)]
     launches = list(map(_with_own_lengths, launches)) if lengths else launches
-    return Division(launches, inputs, scalars, outputs, lengths, conditions)
+    return Division(launches, inputs, scalars, outputs, lengths, conditions, hoisted)
+
+
+def _with_hoisted(
+    inputs: Sequence[Layout | None], hoisted: list[Hoisted], graph: UOp
+) -> tuple[Layout | None, ...]:
+    """The inputs without those that only set-up graphs read, and then the results of those."""
+    read = {x.arg.slot for x in graph.toposort(enter_calls=False) if x.op is Ops.BUFFER}
+    spared = {slot for x in hoisted for slot in x.sources} - read
+    kept = [None if slot in spared else layout for slot, layout in enumerate(inputs)]
+    return (*kept, *[Layout(x.buffer.dtype, size(x.buffer)) for x in hoisted])
+
+
+def _tangled(launches: list[Launch], hoisted: list[Hoisted]) -> set[int]:
+    """The packed inputs whose panels a kernel cannot follow, as a view divides them otherwise."""
+    packed, found = {x.buffer.arg.slot for x in hoisted if x.is_packed}, set[int]()
+    for launch in launches if packed else ():
+        inputs = {at: x.buffer for at, x in enumerate(launch.places)}
+        slots = {at: x.index for at, x in inputs.items() if x.region is Region.INPUT}
+        if launch.kernel.name is None and not packed.isdisjoint(slots.values()):
+            found.update([slots[at] for at in irregular_slots(launch.kernel) if at in slots])
+    return found & packed
 
 
 def _with_own_lengths(launch: Launch) -> Launch:
@@ -203,19 +261,30 @@ def _by_slot(leaves: list[tuple[UOp, _Declared]]) -> tuple[_Declared | None, ...
     return tuple([slots.get(slot) for slot in range(1 + max(slots, default=-1))])
 
 
-def _kernelize(
-    graph: UOp, target: Target, options: Options, donated: Collection[int], passes: Passes
-) -> tuple[list[Launch], list[Output]]:
+def _prepared(graph: UOp, options: Options, passes: Passes) -> tuple[UOp, list[CheckArg]]:
+    """The passes before constants are hoisted. The graph's last results are the checks' flags."""
     prepared, checks = prepare(graph, passes.images())
     passes.done("prepare", prepared)
     prepared = passes.done("crop", crop(prepared, passes.images()))
     if options.opt > 0:
         prepared = passes.done("recompute", recompute_contractions(prepared, passes.images()))
+    return prepared, checks
+
+
+def _fitted(prepared: UOp, target: Target, options: Options, passes: Passes) -> UOp:
+    """The passes after that."""
+    if options.opt > 0:
         prepared = passes.done("spread", spread_reductions(prepared, target, passes.images()))
         if target.kind == "gpu":
             prepared = passes.done("casts", defer_casts(prepared, passes.images()))
-    writes = cut(prepared, options)
-    results = writes.results[: len(graph.src)]
+    return prepared
+
+
+def _kernelize(
+    graph: UOp, checks: list[CheckArg], target: Target, options: Options, donated: Collection[int]
+) -> tuple[list[Launch], list[Output]]:
+    writes = cut(graph, options)
+    results = writes.results[: len(graph.src) - len(checks)]
     flags = dict(zip(writes.results[len(results) :], checks, strict=True))
     for index, buffer in enumerate(results):
         buffer.region, buffer.index = Region.OUTPUT, index
@@ -231,7 +300,6 @@ def _kernelize(
         if not _copies_onto_itself(kernel, places, reuses):
             check = next(filter(None, map(flags.get, group.buffers)), None)
             launches.append(Launch(kernel, places, check, group, writes))
-    passes.done("kernelize", sink(*[launch.kernel.graph for launch in launches]))
     return launches, [Output(x.layout, reuses[x].index if x in reuses else None) for x in results]
 
 

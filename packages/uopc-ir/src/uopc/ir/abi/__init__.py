@@ -28,6 +28,7 @@ from uopc.ir.abi.program import (
     Output,
     Program,
     Region,
+    Setup,
     Target,
 )
 from uopc.ir.dtype import DType, Number, dtypes
@@ -54,6 +55,7 @@ __all__ = [
     "Output",
     "Program",
     "Region",
+    "Setup",
     "Size",
     "Target",
     "dtypes",

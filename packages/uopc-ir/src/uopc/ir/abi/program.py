@@ -144,12 +144,26 @@ class Kernel:
     check: CheckArg | None = None
 
 
+@dataclass(frozen=True)
+class Setup:
+    """How to make an input from constant ones: it is the output of `program` on the `sources`.
+
+    It stays valid until one of those changes, and serves every program with an equal `program`.
+    If it holds all the elements of its one source, `undo` may give that source back from it.
+    """
+
+    program: Program
+    sources: tuple[int, ...]
+    undo: Program | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Program:
     """Kernels to run in order, and the memory they need.
 
     `inputs` and `scalars` are listed by slot, with None for a slot that the graph does not use.
-    A scalar is passed to kernels as the address of one element.
+    A scalar is passed to kernels as the address of one element. The last inputs are the results of
+    the `setups`, which the caller runs beforehand. A slot that only those read is None.
 
     If there are `lengths`, they are the last scalars, each an i64, and any `Size` in the program
     may be computed from them. None of the `conditions` may be negative. A device loads only what
@@ -166,6 +180,7 @@ class Program:
     lengths: tuple[Dim, ...] = ()
     conditions: tuple[Dim, ...] = ()
     length_values: tuple[int, ...] = ()
+    setups: tuple[Setup, ...] = ()
     origin: Program | None = field(default=None, init=False, repr=False, compare=False)
 
     def allows(self, lengths: Mapping[str, int]) -> bool:
@@ -200,6 +215,7 @@ class Program:
             outputs=tuple(outputs),
             arena_bytes=resized(self.arena_bytes, values),
             length_values=tuple(values.values()),
+            setups=self.setups,
             origin=self,
         )
         return bound

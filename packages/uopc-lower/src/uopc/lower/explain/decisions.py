@@ -107,10 +107,18 @@ def _inherited(graph: UOp, origins: dict[UOp, UOp]) -> dict[UOp, UOp]:
     return origins
 
 
-def account(graph: UOp, options: Options, donated: Collection[int], program: Program) -> Account:
+def account(
+    graph: UOp,
+    options: Options,
+    donated: Collection[int],
+    program: Program,
+    constants: Collection[int] = (),
+) -> Account:
     """How `program` came of lowering a SINK of results with these options."""
     follower = _Follower(graph)
-    again, launches, arguments = run_passes(graph, program.target, options, donated, follower)
+    again, launches, arguments = run_passes(
+        graph, program.target, options, donated, follower, None, constants
+    )
     symbols = {kernel.symbol for kernel in program.kernels}
     kernels = {
         kernel: _kernel_account(kernel, program.target, options, symbols)

@@ -9,10 +9,11 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, AxisType, Ops, ReduceArg, Shape, UOp, WindowArg, sink
-from uopc.ir.analysis import Linear
+from uopc.ir.analysis import Linear, memory_root
 from uopc.ir.sizes import Size, at_most, exact_quotient, gcd, lowest
 from uopc.lower.costs import is_long, size
 from uopc.lower.fusion.extract import ShapedKernel
@@ -55,6 +56,14 @@ def rangeify(kernel: ShapedKernel) -> RowKernel:
             return merge_loops(_Pusher(splits).kernel(kernel))
         except _SplitError:
             continue
+
+
+@lru_cache(maxsize=1024)
+def irregular_slots(kernel: ShapedKernel) -> frozenset[int]:
+    """The slots of the BUFFERs whose addresses do not move by a fixed step with each loop."""
+    accesses = [access for nest in rangeify(kernel).nests for access in nest.accesses.items()]
+    roots = [memory_root(access) for access, steps in accesses if None in steps.values()]
+    return frozenset([root.arg.slot for root in roots if root.op is Ops.BUFFER])
 
 
 class _Pusher:

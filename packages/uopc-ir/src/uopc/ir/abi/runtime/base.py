@@ -45,9 +45,14 @@ class BaseDevice(Device):
         `scalars` need not end with the program's lengths. Any that are not named in `lengths` are
         worked out from the sizes of the arrays.
         """
-        used = [slot for slot, layout in enumerate(program.inputs) if layout]
+        given = len(program.inputs) - len(program.setups)
+        used = [slot for slot, layout in enumerate(program.inputs[:given]) if layout]
+        used += [slot for setup in program.setups for slot in setup.sources]
         if len(arrays) <= max(used, default=-1):
             raise TypeError(f"run: needs {max(used) + 1} arrays, got {len(arrays)}")
+        if program.setups:
+            made = [self.run(x.program, *[arrays[at] for at in x.sources]) for x in program.setups]
+            arrays = (*(*arrays, *[None] * given)[:given], *[output for (output,) in made])
         program = _bound(program, arrays, lengths or {})
         if program.length_values and len(scalars) < len(program.scalars):
             count = len(program.scalars) - len(program.length_values)

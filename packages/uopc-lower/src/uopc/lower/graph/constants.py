@@ -1,0 +1,251 @@
+"""Hoist the work that depends only on constant inputs, such as weights, into set-up graphs.
+
+Each hoisted value becomes a new input. Three kinds are hoisted: the matrix of a contraction, packed
+into panels; a value that was to be stored anyway (a STAGE); and arithmetic that is read through a
+broadcast. A set-up graph depends on nothing but its value, so other graphs can share its result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Container
+from typing import Final, NamedTuple
+
+from uopc.ir import ELEMENTWISE, VIEWS, Ops, UOp, simplify
+from uopc.ir.abi import Target
+from uopc.ir.sizes import Dim, Size
+from uopc.lower.costs import (
+    CACHE_LINE,
+    ceil_div,
+    expected_bytes,
+    expected_size,
+    instructions,
+    is_long,
+    size,
+)
+from uopc.lower.graph.contraction import shaped_contraction
+from uopc.lower.graph.shapes import under_views, unreshaped
+from uopc.lower.passes import Sources, rebuild
+
+# A longer sum is the work that the caller asked for, and no mere rearrangement of its weights.
+_MAX_TERMS: Final = 64
+# A stored value may have so many bytes for each that it is made from. Winograd's weights have 4.
+_MAX_GROWTH: Final = 4.5
+# Fewer operations take less time than handing a kernel one more input.
+_MIN_OPERATIONS: Final = 1024
+# A smaller matrix stays in the first-level cache, where any layout is read as fast.
+_MIN_PACKED_BYTES: Final = 16 << 10
+
+# Division and indexing are left out, since they may fail a check.
+_HOISTABLE: Final = (ELEMENTWISE | VIEWS) - {Ops.FLOORDIV, Ops.FLOORMOD} | {
+    *(Ops.CONST, Ops.ARANGE, Ops.PAD, Ops.CAT, Ops.STAGE, Ops.REDUCE)
+}
+
+
+class Hoisted(NamedTuple):
+    """The new input `buffer` is the value of `graph`, whose BUFFERs stand for the `sources`."""
+
+    buffer: UOp
+    graph: UOp
+    sources: tuple[int, ...]
+    is_packed: bool
+
+
+def hoist(
+    graph: UOp,
+    constants: Collection[int],
+    first_slot: int,
+    target: Target,
+    images: dict[UOp, UOp] | None = None,
+) -> tuple[UOp, list[Hoisted]]:
+    """A prepared graph with new inputs from `first_slot` on, and what each of those is.
+
+    `images` is filled with what each node became.
+    """
+    nodes = graph.toposort(enter_calls=False)
+    reads = _constant_nodes(nodes, constants)
+    hoisted: dict[UOp, Hoisted] = {}
+
+    def as_input(value: UOp, is_packed: bool = False) -> UOp:
+        if (flat := unreshaped(simplify(value, exact=True))) not in hoisted:
+            buffer = UOp.buffer(first_slot + len(hoisted), flat.dtype, size(flat))
+            leaves = [x for x in flat.toposort() if x.op is Ops.BUFFER]
+            own = {x: UOp.buffer(slot, x.dtype, size(x)) for slot, x in enumerate(leaves)}
+            sources = tuple([x.arg.slot for x in leaves])
+            hoisted[flat] = Hoisted(buffer, flat.substitute(own), sources, is_packed)
+        return hoisted[flat].buffer.reshape(value.shape)
+
+    # From the results back, so that only the largest constant values are hoisted.
+    matrices: dict[UOp, _Matrix] = {}
+    chosen: set[UOp] = set()
+    is_repeated = {graph: False}
+    serving: set[UOp] = set()  # What is not just a constant result, which must be written anyway.
+    for node in reversed(nodes):
+        if node not in is_repeated:
+            continue
+        sources = node.src[1:] if node.op is Ops.CALL else node.src
+        if node in reads:
+            if node in serving and _repays_storing(node, reads[node], is_repeated[node]):
+                chosen.add(node)
+                continue
+        elif target.kind == "cpu" and (matrix := _matrix(node, reads, target)):
+            matrices[node], sources = matrix, (node.src[0].src[1 - matrix.position],)
+        if node in serving or not (node in reads or node is graph):
+            serving.update(sources)
+        for source in sources:
+            repeats = node.op is Ops.EXPAND or (is_repeated[node] and node.op in VIEWS | {Ops.CAST})
+            is_repeated[source] = is_repeated.get(source, False) or repeats
+
+    def from_inputs(node: UOp, src: Sources) -> UOp | None:
+        if node in chosen:
+            return as_input(node.src[0] if node.op is Ops.STAGE else node)
+        if (matrix := matrices.get(node)) is None:
+            return None
+        other = node.src[0].src[1 - matrix.position]
+        return matrix.product(as_input(matrix.panels(), is_packed=True), new[other])
+
+    new = {} if images is None else images
+    rebuild([node for node in nodes if node in is_repeated], from_inputs, new)
+    return new[graph], list(hoisted.values())
+
+
+def _constant_nodes(nodes: list[UOp], constants: Container[int]) -> dict[UOp, frozenset[UOp]]:
+    """The nodes that a set-up graph could compute, each with the BUFFERs that it reads."""
+    reads: dict[UOp, frozenset[UOp]] = {}
+    for node in nodes:
+        if node.dtype.itemsize == 0 or _has_lengths(node):
+            continue
+        if node.op is Ops.BUFFER and node.arg.slot in constants:
+            reads[node] = frozenset([node])
+        elif node.op in _HOISTABLE and all(x in reads for x in node.src) and not _sums_many(node):
+            reads[node] = frozenset().union(*[reads[source] for source in node.src])
+    return reads
+
+
+def _sums_many(node: UOp) -> bool:
+    return node.op is Ops.REDUCE and expected_size(node.src[0]) > _MAX_TERMS * expected_size(node)
+
+
+def _has_lengths(node: UOp) -> bool:
+    spans = [n for span in node.arg for n in span] if node.op in (Ops.SHRINK, Ops.PAD) else []
+    window = node.arg if node.op is Ops.WINDOW else ()
+    return any(isinstance(n, Dim) for n in (*node.shape, *spans, *window))
+
+
+def _growth(value: UOp, buffers: Collection[UOp]) -> float:
+    """How many bytes a value has for each byte of the buffers that it is made from."""
+    read = sum(map(expected_bytes, buffers))
+    return expected_bytes(value) / read if read else math.inf
+
+
+def _repays_storing(value: UOp, buffers: Collection[UOp], is_repeated: bool) -> bool:
+    if value.op is Ops.STAGE:
+        is_in_memory = unreshaped(value.src[0]).op is Ops.BUFFER
+        return not is_in_memory and _growth(value, buffers) <= _MAX_GROWTH
+    if not is_repeated or value.op in VIEWS or _growth(value, buffers) > 1:
+        return False
+    return instructions(value.toposort()) * expected_size(value) >= _MIN_OPERATIONS
+
+
+class _Matrix(NamedTuple):
+    """Factor number `position` of `reduction`, which is `value` broadcast and widened.
+
+    It alone varies along `axis`, the last long axis of the results.
+    """
+
+    reduction: UOp
+    position: int
+    value: UOp
+    axis: int
+    width: int
+
+    @property
+    def _columns(self) -> int:
+        return ceil_div(int(self.value.shape[self.axis]), self.width) * self.width
+
+    def _with(self, shape: tuple[Size, ...], *lengths: Size) -> tuple[Size, ...]:
+        return (*shape[: self.axis], *lengths, *shape[self.axis + 1 :])
+
+    def panels(self) -> UOp:
+        """The value in panels of `width` columns, each of which lies in the order of the sum."""
+        shape, axis = self.value.shape, self.axis
+        batch, depth = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        matrices = self.value.reshape((batch, shape[axis], depth))
+        padded = matrices.pad([(0, 0), (0, self._columns - shape[axis]), (0, 0)])
+        panels = padded.reshape((batch * self._columns // self.width, self.width, depth))
+        return panels.permute((0, 2, 1))
+
+    def product(self, panels: UOp, other: UOp) -> UOp:
+        """The reduction, from the panels and the other factor."""
+        results, terms = self.reduction.shape, self._with(other.shape, self._columns)
+        matrix = panels.permute((0, 2, 1)).reshape(self._with(self.value.shape, self._columns))
+        factors = [matrix.cast(other.dtype).expand(terms), other.src[0].expand(terms)]
+        term = UOp(Ops.MUL, factors[::-1] if self.position else factors)
+        total = self.reduction.replace(src=(term,))
+        if total.shape == results:
+            return total
+        # Loops can follow the panels only if they cover the padding too.
+        return UOp(Ops.STAGE, (total,)).shrink([(0, n) for n in results])
+
+
+def _matrix(node: UOp, reads: dict[UOp, frozenset[UOp]], target: Target) -> _Matrix | None:
+    """The factor of a contraction that a tile would read as vectors, if it is worth packing."""
+    found = shaped_contraction(node)
+    if found is None or found.is_viewed or not (found.is_sum and found.multiplies):
+        return None
+    axis = max([at for at, n in enumerate(node.shape) if is_long(n)], default=None)
+    position = next((at for at, free in enumerate(found.free) if axis in free), None)
+    if axis is None or position is None or not node.dtype.is_float:
+        return None
+    factor, other = found.factors[position], found.factors[1 - position]
+    wide = factor.src[0] if factor.op is Ops.EXPAND else factor
+    if wide not in reads or other.op is not Ops.EXPAND or is_long(other.src[0].shape[axis]):
+        return None
+    # A tile is two vectors wide, or a multiple of that, and uses all of each cache line.
+    width = max(2 * target.vector_bytes, CACHE_LINE) // max(node.dtype.itemsize, 4)
+    value, columns = _narrowest(wide), wide.shape[axis]
+    if columns % width and columns < 4 * width:
+        return None  # Much of the work would be on padding.
+    most = _MAX_GROWTH if under_views(value).op is Ops.STAGE else 1
+    if expected_bytes(value) < _MIN_PACKED_BYTES or _growth(value, reads[wide]) > most:
+        return None
+    return _Matrix(node, position, value, axis, width)
+
+
+def _narrowest(value: UOp) -> UOp:
+    """The value without a last cast to a wider float, which is left to the kernel that reads it."""
+    inner = under_views(value)
+    if inner.op is not Ops.CAST or inner.src[0].dtype.itemsize >= inner.dtype.itemsize:
+        return value
+    return value.substitute({inner: inner.src[0]})
+
+
+def apart(graph: UOp, slots: Container[int], images: dict[UOp, UOp] | None = None) -> UOp:
+    """The graph, in which the sums that read these inputs are stored before anything reads them."""
+    reading: set[UOp] = set()
+
+    def stored(node: UOp, src: Sources) -> UOp | None:
+        if (node.op is Ops.BUFFER and node.arg.slot in slots) or not reading.isdisjoint(node.src):
+            if node.op is Ops.REDUCE:
+                return UOp(Ops.STAGE, (node.replace(src=src),))
+            reading.add(node)
+        return None
+
+    return rebuild(graph.toposort(enter_calls=False), stored, images)[graph]
+
+
+def inverse(graph: UOp) -> UOp | None:
+    """The graph that gives a set-up graph's one input back, if that only moves its elements."""
+    value = UOp.buffer(0, graph.dtype, size(graph)).reshape(graph.shape)
+    while graph.op is not Ops.BUFFER:
+        source = graph.src[0] if graph.src else graph
+        if graph.op is Ops.PERMUTE:
+            value = value.permute([graph.arg.index(axis) for axis in range(len(graph.arg))])
+        elif graph.op is Ops.PAD:
+            value = value.shrink([(a, a + n) for (a, _), n in zip(graph.arg, source.shape)])
+        elif graph.op in (Ops.RESHAPE, Ops.STAGE):
+            value = value.reshape(source.shape)
+        else:
+            return None
+        graph = source
+    return value
