@@ -37,7 +37,7 @@ def _silu(x: UOp) -> UOp:
     return (working(x) * working(x).apply(Ops.SIGMOID)).cast(float_dtype(x))
 
 
-def _gelu(x: UOp, approximate: str) -> UOp:
+def gelu(x: UOp, approximate: str) -> UOp:
     wide = working(x)
     if approximate == "tanh":
         gate = (wide * (wide * wide * _GELU_CUBIC + _GELU_LINEAR)).apply(Ops.SIGMOID)
@@ -85,7 +85,7 @@ class Activations(TensorBase):
         With `approximate="none"` it is the exact x/2 * (1 + erf(x / sqrt(2))).
         """
         form = one_of("gelu", "approximate", approximate, "tanh", "none")
-        return self._apply(_gelu, approximate=form)
+        return self._apply(gelu, approximate=form)
 
     def softplus(self) -> Self:
         """log(1 + exp(x)), with no overflow."""

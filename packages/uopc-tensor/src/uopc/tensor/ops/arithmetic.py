@@ -71,7 +71,7 @@ def _remainder_and_borrow(a: UOp, b: UOp) -> tuple[UOp, UOp]:
 
 
 @_binary
-def _floor_divide(name: str, a: UOp, b: UOp) -> UOp:
+def floor_divide(name: str, a: UOp, b: UOp) -> UOp:
     a, b = _numbers(name, a, b)
     if a.dtype.is_int:
         return a // b
@@ -86,7 +86,7 @@ def _floor_divide(name: str, a: UOp, b: UOp) -> UOp:
 
 
 @_binary
-def _remainder(name: str, a: UOp, b: UOp) -> UOp:
+def remainder(name: str, a: UOp, b: UOp) -> UOp:
     a, b = _numbers(name, a, b)
     if a.dtype.is_int:
         return a % b
@@ -95,7 +95,7 @@ def _remainder(name: str, a: UOp, b: UOp) -> UOp:
 
 
 @_binary
-def _fmod(name: str, a: UOp, b: UOp) -> UOp:
+def fmod(name: str, a: UOp, b: UOp) -> UOp:
     a, b = _numbers(name, a, b)
     if a.dtype.is_float:
         return a.apply(Ops.FMOD, b)
@@ -190,10 +190,10 @@ class Arithmetic(TensorBase):
         return self._operate(_div, other)
 
     def __floordiv__(self, other: Operand) -> Self:
-        return self._operate(_floor_divide, other)
+        return self._operate(floor_divide, other)
 
     def __mod__(self, other: Operand) -> Self:
-        return self._operate(_remainder, other)
+        return self._operate(remainder, other)
 
     def __pow__(self, other: Operand) -> Self:
         return self.pow(other)
@@ -211,10 +211,10 @@ class Arithmetic(TensorBase):
         return self._operate(_div, other, swapped=True)
 
     def __rfloordiv__(self, other: Operand) -> Self:
-        return self._operate(_floor_divide, other, swapped=True)
+        return self._operate(floor_divide, other, swapped=True)
 
     def __rmod__(self, other: Operand) -> Self:
-        return self._operate(_remainder, other, swapped=True)
+        return self._operate(remainder, other, swapped=True)
 
     def __rpow__(self, other: Operand) -> Self:
         return self._operate(_pow, other, swapped=True)
@@ -258,7 +258,7 @@ class Arithmetic(TensorBase):
 
     def fmod(self, other: Operand) -> Self:
         """The remainder with the sign of `self`, as in C. That of `%` has the sign of `other`."""
-        return self._operate(_fmod, other)
+        return self._operate(fmod, other)
 
     def maximum(self, other: Operand) -> Self:
         """The greater of each pair, and NaN if either is. A tie splits the gradient."""

@@ -94,7 +94,7 @@ def _resized(images: UOp, margins: Sequence[tuple[Size, Size]]) -> UOp:
     return images.shrink(inward(images.shape, pairs))
 
 
-def _convolve(
+def convolve(
     x: UOp,
     w: UOp,
     *bias: UOp,
@@ -125,7 +125,7 @@ def _convolve(
     return _finished(name, total, x, w, bias)
 
 
-def _convolve_transposed(
+def convolve_transposed(
     x: UOp,
     w: UOp,
     *bias: UOp,
@@ -178,9 +178,9 @@ class Convolution(TensorBase):
         (groups,) = per_axis(name, "groups", groups, 1, 1)
         static = {"padding": margins, "stride": steps, "dilation": gaps, "groups": groups}
         if not output_padding:
-            return self._apply(_convolve, *operands, **static)
+            return self._apply(convolve, *operands, **static)
         extra = per_axis(name, "output_padding", output_padding[0], rank, 0)
-        return self._apply(_convolve_transposed, *operands, extra=extra, **static)
+        return self._apply(convolve_transposed, *operands, extra=extra, **static)
 
     def conv1d(
         self,

@@ -22,14 +22,14 @@ def rsqrt(x: UOp) -> UOp:
     return working(x).apply(Ops.SQRT).apply(Ops.RECIP).cast(float_dtype(x))
 
 
-def _log10(x: UOp) -> UOp:
+def log10(x: UOp) -> UOp:
     # Each form is exact at the powers of ten that its type can hold.
     if x.dtype is dtypes.f64:
         return x.apply(Ops.LOG2) * math.log10(2)
     return (working(x).apply(Ops.LOG) / math.log(10)).cast(float_dtype(x))
 
 
-def _tan(x: UOp) -> UOp:
+def tan(x: UOp) -> UOp:
     return (working(x).apply(Ops.SIN) / working(x).apply(Ops.COS)).cast(float_dtype(x))
 
 
@@ -50,19 +50,19 @@ def _sign(x: UOp) -> UOp:
     return (x > 0).where(1, (x < 0).where(-1, UOp(Ops.DETACH, (x,))))
 
 
-def _floor(x: UOp) -> UOp:
+def floor(x: UOp) -> UOp:
     return x.apply(Ops.FLOOR) if x.dtype.is_float else x
 
 
-def _ceil(x: UOp) -> UOp:
-    return -_floor(-x) if x.dtype.is_float else x
+def ceil(x: UOp) -> UOp:
+    return -floor(-x) if x.dtype.is_float else x
 
 
-def _trunc(x: UOp) -> UOp:
-    return (x < 0).where(_ceil(x), _floor(x)) if x.dtype.is_float else x
+def trunc(x: UOp) -> UOp:
+    return (x < 0).where(ceil(x), floor(x)) if x.dtype.is_float else x
 
 
-def _round(x: UOp) -> UOp:
+def round_(x: UOp) -> UOp:
     if not x.dtype.is_float:
         return x
     wide = working(x)
@@ -116,7 +116,7 @@ class Functions(TensorBase):
 
     def log10(self) -> Self:
         """The logarithm to base 10."""
-        return self._apply(_log10)
+        return self._apply(log10)
 
     def log1p(self) -> Self:
         """log(1 + x), accurate near zero."""
@@ -132,7 +132,7 @@ class Functions(TensorBase):
 
     def tan(self) -> Self:
         """sin(x) / cos(x)."""
-        return self._apply(_tan)
+        return self._apply(tan)
 
     def tanh(self) -> Self:
         """The hyperbolic tangent."""
@@ -156,18 +156,18 @@ class Functions(TensorBase):
 
     def floor(self) -> Self:
         """The greatest whole number that is at most x, in the same dtype."""
-        return self._apply(_floor)
+        return self._apply(floor)
 
     def ceil(self) -> Self:
         """The least whole number that is at least x, in the same dtype."""
-        return self._apply(_ceil)
+        return self._apply(ceil)
 
     def trunc(self) -> Self:
         """The whole part, towards zero, in the same dtype."""
-        return self._apply(_trunc)
+        return self._apply(trunc)
 
     def round(self) -> Self:
         """The nearest whole number, with ties to even, in the same dtype."""
-        return self._apply(_round)
+        return self._apply(round_)
 
     __abs__ = abs

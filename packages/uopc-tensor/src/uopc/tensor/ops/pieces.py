@@ -75,7 +75,7 @@ def _pad(x: UOp, *fill: UOp, margins: _Pairs) -> UOp:
     return padded(x, added, stored_as("pad", fill[0], x.dtype).expand(x.pad(added).shape))
 
 
-def _pad_from_edges(x: UOp, margins: _Pairs, mode: str) -> UOp:
+def pad_from_edges(x: UOp, margins: _Pairs, mode: str) -> UOp:
     x, added = _cropped(x, margins)
     for axis, ((before, after), n) in enumerate(zip(added, x.shape)):
         if before == after == 0:
@@ -128,7 +128,7 @@ def _stack(*parts: UOp, axis: int) -> UOp:
     return _joined("stack", [respelled(x, first).reshape(layer) for x in parts], axis)
 
 
-def _repeat(x: UOp, counts: Shape) -> UOp:
+def repeat(x: UOp, counts: Shape) -> UOp:
     if len(counts) < len(x.shape):
         raise ValueError(f"repeat: needs a count for each axis of {x.shape}, got {counts}")
     pairs = list(zip(counts, (1,) * (len(counts) - len(x.shape)) + x.shape, strict=True))
@@ -149,9 +149,9 @@ def repeat_interleave(x: UOp, count: Size, axis: int | None) -> UOp:
     return copies.reshape((*before, n * count, *after))
 
 
-def _roll(x: UOp, shifts: tuple[Size, ...], axes: tuple[int, ...] | None) -> UOp:
+def roll(x: UOp, shifts: tuple[Size, ...], axes: tuple[int, ...] | None) -> UOp:
     if axes is None:
-        return _roll(x.reshape((math.prod(x.shape),)), shifts, (0,)).reshape(x.shape)
+        return roll(x.reshape((math.prod(x.shape),)), shifts, (0,)).reshape(x.shape)
     if len(shifts) != len(axes):
         raise ValueError(f"roll: needs one shift for each axis, got {shifts} for {axes}")
     for shift, axis in zip(shifts, axes, strict=True):
@@ -165,7 +165,7 @@ def _roll(x: UOp, shifts: tuple[Size, ...], axes: tuple[int, ...] | None) -> UOp
     return x
 
 
-def _triangle(x: UOp, diagonal: Size, name: str) -> UOp:
+def triangle(x: UOp, diagonal: Size, name: str) -> UOp:
     if len(x.shape) < 2:
         raise ValueError(f"{name}: needs a matrix, got the shape {x.shape}")
     matrix = x.shape[-2:]
@@ -221,7 +221,7 @@ class Pieces(TensorBase):
             return self._apply(_pad, *fill, margins=pairs)
         if value is not None:
             raise ValueError(f"pad: the mode {mode!r} takes no value")
-        return self._apply(_pad_from_edges, margins=pairs, mode=mode)
+        return self._apply(pad_from_edges, margins=pairs, mode=mode)
 
     def _length(self, name: str, axis: int) -> tuple[int, Size]:
         if not (shape := self._sizes):
@@ -295,7 +295,7 @@ class Pieces(TensorBase):
 
     def repeat(self, *counts: Sizes) -> Self:
         """The whole tensor tiled, `counts[i]` times along axis i. Extra counts add leading axes."""
-        return self._apply(_repeat, counts=new_shape("repeat", counts))
+        return self._apply(repeat, counts=new_shape("repeat", counts))
 
     @axis_or_dim
     def repeat_interleave(self, repeats: int, axis: int | None = None) -> Self:
@@ -308,15 +308,15 @@ class Pieces(TensorBase):
     def roll(self, shifts: Sizes, axis: Sizes | None = None) -> Self:
         """Moved `shifts` places up along `axis`, wrapping around; by default, as if flat."""
         axes = None if axis is None else integers("roll", axis)
-        return self._apply(_roll, shifts=integers("roll", shifts), axes=axes)
+        return self._apply(roll, shifts=integers("roll", shifts), axes=axes)
 
     def tril(self, diagonal: int = 0) -> Self:
         """In the last two axes, zeros wherever column > row + diagonal."""
-        return self._apply(_triangle, diagonal=integer("tril", diagonal), name="tril")
+        return self._apply(triangle, diagonal=integer("tril", diagonal), name="tril")
 
     def triu(self, diagonal: int = 0) -> Self:
         """In the last two axes, zeros wherever column < row + diagonal."""
-        return self._apply(_triangle, diagonal=integer("triu", diagonal), name="triu")
+        return self._apply(triangle, diagonal=integer("triu", diagonal), name="triu")
 
     def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
         """The elements at (i, i + offset) in axes `dim1` and `dim2`, as a new last axis."""

@@ -32,7 +32,7 @@ def _float_type(name: str, dtype: DType) -> DType:
     return dtype
 
 
-def _uniform(key: UOp, low: UOp, high: UOp, shape: Shape, dtype: DType) -> UOp:
+def uniform(key: UOp, low: UOp, high: UOp, shape: Shape, dtype: DType) -> UOp:
     fraction = sampling.uniform(key, shape, dtype).cast(low.dtype)
     drawn = (fraction * (high - low).expand(shape) + low.expand(shape)).cast(dtype)
     # Rounding can reach `high` itself.
@@ -61,7 +61,7 @@ def dropout(key: UOp, x: UOp, p: UOp) -> UOp:
     return dropped.where(0, wide * scale.expand(x.shape)).cast(float_dtype(x))
 
 
-def _multinomial(key: UOp, weights: UOp, count: Size, replacement: bool) -> UOp:
+def multinomial(key: UOp, weights: UOp, count: Size, replacement: bool) -> UOp:
     if not weights.shape or not weights.dtype.is_float:
         raise TypeError(f"multinomial: needs rows of floats, got {described(weights)}")
     *batch, length = weights.shape
@@ -107,7 +107,7 @@ class Randomness(TensorBase):
         if not 0 <= high - low < math.inf:
             raise ValueError(f"uniform: needs finite low <= high, got {low} and {high}")
         static = {"shape": new_shape("uniform", shape), "dtype": _float_type("uniform", dtype)}
-        return cls._draw(_uniform, *limits, device=device, requires_grad=requires_grad, **static)
+        return cls._draw(uniform, *limits, device=device, requires_grad=requires_grad, **static)
 
     @classmethod
     def rand(
@@ -222,4 +222,4 @@ class Randomness(TensorBase):
         Weights need not sum to 1. One that is negative or not finite fails when the plan runs.
         """
         count = integer("multinomial", num_samples)
-        return self._draw(_multinomial, self, count=count, replacement=bool(replacement))
+        return self._draw(multinomial, self, count=count, replacement=bool(replacement))

@@ -56,7 +56,7 @@ def centre(x: UOp, axes: _Axes) -> UOp:
     return first + mean(x - first.expand(x.shape), axes)
 
 
-def _variance(x: UOp, axes: _Axes, correction: UOp) -> UOp:
+def variance(x: UOp, axes: _Axes, correction: UOp) -> UOp:
     wide = x.cast(dtypes.f64) if x.dtype.itemsize == 8 else working(x)
     centred = wide - centre(wide, axes).expand(x.shape)
     total = reduced(centred * centred, Ops.ADD, axes)
@@ -69,11 +69,11 @@ def _root(square: UOp) -> UOp:
 
 
 def _var(x: UOp, axes: _Axes, correction: UOp) -> UOp:
-    return _variance(x, axes, correction).cast(float_dtype(x))
+    return variance(x, axes, correction).cast(float_dtype(x))
 
 
 def _std(x: UOp, axes: _Axes, correction: UOp) -> UOp:
-    return _root(_variance(x, axes, correction)).cast(float_dtype(x))
+    return _root(variance(x, axes, correction)).cast(float_dtype(x))
 
 
 def norm(x: UOp, axes: _Axes, order: UOp, p: float | None) -> UOp:

@@ -52,7 +52,7 @@ def _plus_quarters(angle: UOp, quarters: UOp) -> UOp:
     return quarters * high + (angle + quarters * float(_PI / 4 - Fraction(high)))
 
 
-def _atan(x: UOp) -> UOp:
+def atan(x: UOp) -> UOp:
     size = _size(x)
     flat, steep = size <= 0.5, size > 2
     ratio = flat.where(size, steep.where(-1, size - 1) / steep.where(size, size + 1))
@@ -77,20 +77,20 @@ def _asin_slope(x: UOp) -> UOp:
     return 1 / ((1 - x) * (1 + x)).apply(Ops.SQRT)
 
 
-def _asin(x: UOp) -> UOp:
+def asin(x: UOp) -> UOp:
     small, angle = _arc(_size(x))
     angle = small.where(angle, _plus_quarters(-angle, x.const_like(2)))
     return _with_slope(_signed(angle, x), x, _asin_slope(x))
 
 
-def _acos(x: UOp) -> UOp:
+def acos(x: UOp) -> UOp:
     small, angle = _arc(_size(x))
     quarters = small.where(2, (x < 0).where(4, x.const_like(0)))
     angle = _plus_quarters(small.ne(x < 0).where(-angle, angle), quarters)
     return _with_slope(angle, x, -_asin_slope(x))
 
 
-def _sinh_and_cosh(x: UOp) -> tuple[UOp, UOp]:
+def sinh_and_cosh(x: UOp) -> tuple[UOp, UOp]:
     """Both from t = exp(|x|) - 1. Their own gradients are those of their definitions."""
     size = _size(x)
     steep = size > _STEEP
@@ -103,12 +103,12 @@ def _sinh_and_cosh(x: UOp) -> tuple[UOp, UOp]:
 
 
 def _sinh(x: UOp) -> UOp:
-    sinh, cosh = _sinh_and_cosh(x)
+    sinh, cosh = sinh_and_cosh(x)
     return _with_slope(sinh, x, cosh)
 
 
 def _cosh(x: UOp) -> UOp:
-    sinh, cosh = _sinh_and_cosh(x)
+    sinh, cosh = sinh_and_cosh(x)
     return _with_slope(cosh, x, sinh)
 
 
@@ -118,7 +118,7 @@ def _logarithm(x: UOp, less_one: UOp) -> UOp:
     return huge.where(x - 1, less_one).apply(Ops.LOG1P) + huge.where(math.log(2), x.const_like(0))
 
 
-def _asinh(x: UOp) -> UOp:
+def asinh(x: UOp) -> UOp:
     size = _size(x)
     # A branch that is not taken must stay finite, or its gradient would be 0 * inf.
     modest = (size > _HUGE).where(0, x)
@@ -127,14 +127,14 @@ def _asinh(x: UOp) -> UOp:
     return _with_slope(_signed(value, x), x, 1 / (size > _HUGE).where(size, root))
 
 
-def _acosh(x: UOp) -> UOp:
+def acosh(x: UOp) -> UOp:
     root = ((x - 1) * (x > _HUGE).where(1, x + 1)).apply(Ops.SQRT)
     half = _series(((x - 1) * 0.5).apply(Ops.SQRT), lambda n: (-1) ** n * _asin_term(n))
     value = (x <= 1.5).where(half + half, _logarithm(x, (x - 1) + root))
     return _with_slope(value, x, 1 / (x > _HUGE).where(x, root))
 
 
-def _atanh(x: UOp) -> UOp:
+def atanh(x: UOp) -> UOp:
     size = _size(x)
     far = ((size + size) / (1 - size)).apply(Ops.LOG1P) * 0.5
     value = (size <= 0.5).where(_series(size, lambda n: 1 / (2 * n + 1)), far)
@@ -152,15 +152,15 @@ class Trigonometry(TensorBase):
 
     def asin(self) -> Self:
         """The angle in [-pi/2, pi/2] with this sine."""
-        return self._apply(_by_formula, formula=_asin)
+        return self._apply(_by_formula, formula=asin)
 
     def acos(self) -> Self:
         """The angle in [0, pi] with this cosine."""
-        return self._apply(_by_formula, formula=_acos)
+        return self._apply(_by_formula, formula=acos)
 
     def atan(self) -> Self:
         """The angle in [-pi/2, pi/2] with this tangent."""
-        return self._apply(_by_formula, formula=_atan)
+        return self._apply(_by_formula, formula=atan)
 
     def sinh(self) -> Self:
         """(exp(x) - exp(-x)) / 2, accurate near zero."""
@@ -172,12 +172,12 @@ class Trigonometry(TensorBase):
 
     def asinh(self) -> Self:
         """The inverse of `sinh`."""
-        return self._apply(_by_formula, formula=_asinh)
+        return self._apply(_by_formula, formula=asinh)
 
     def acosh(self) -> Self:
         """The inverse of `cosh`, from 1 up."""
-        return self._apply(_by_formula, formula=_acosh)
+        return self._apply(_by_formula, formula=acosh)
 
     def atanh(self) -> Self:
         """The inverse of `tanh`, on [-1, 1]."""
-        return self._apply(_by_formula, formula=_atanh)
+        return self._apply(_by_formula, formula=atanh)

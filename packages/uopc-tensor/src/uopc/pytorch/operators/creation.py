@@ -1,0 +1,71 @@
+"""New tensors, casts and copies, and the operators that only check something."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from uopc.ir import Dim, DType, UOp, convert, dtypes
+from uopc.pytorch.operators.arithmetic import where
+from uopc.pytorch.operators.registry import Call, Operand, Unsupported, cast, filled, operator
+
+
+def fitting(value: Operand, dtype: DType) -> Operand:
+    """A value to fill in. PyTorch has its own errors and exceptions for one that does not fit."""
+    if isinstance(value, UOp | Dim) or dtype is dtypes.bool:
+        return value
+    overflows = math.isfinite(value) and math.isinf(convert(value, dtype))
+    lowest = dtype.min or -dtype.max  # A negative number wraps around into an unsigned type.
+    if overflows if dtype.is_float else not lowest <= value <= dtype.max:
+        raise Unsupported(f"{value} does not fit {dtype}")
+    return value
+
+
+@operator("full", "full_like", "fill", "new_full", "scalar_tensor")
+def full(call: Call, *arguments: Any) -> UOp:
+    return filled(fitting(arguments[-1], call.dtype), call.dtype, call.shape)
+
+
+@operator("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
+@operator(
+    "empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted"
+)
+def zeros(call: Call, *_: Any) -> UOp:
+    return full(call, 0)
+
+
+@operator("ones", "ones_like", "new_ones")
+def ones(call: Call, *_: Any) -> UOp:
+    return full(call, 1)
+
+
+@operator("masked_fill")
+def masked_fill(call: Call, x: UOp, mask: UOp, value: Operand) -> UOp:
+    return where(call, mask, fitting(value, call.dtype), x)
+
+
+@operator("arange")
+def arange(call: Call, start: Operand, end: Operand | None = None, step: Operand = 1) -> UOp:
+    start = 0 if end is None else start
+    is_whole = all(isinstance(x, int | Dim) for x in (start, step))
+    exact = dtypes.i64 if is_whole or not call.dtype.is_float else dtypes.f64
+    places = UOp.arange(call.shape[0], dtypes.i64).cast(exact)
+    places = places if step == 1 else places * filled(step, exact, call.shape)
+    return (places if start == 0 else places + filled(start, exact, call.shape)).cast(call.dtype)
+
+
+@operator("_to_copy", "prims.convert_element_type", "clone", "alias", "alias_copy", "detach")
+@operator("lift_fresh", "lift_fresh_copy", "_lazy_clone", "_conj", "conj_physical")
+def to(call: Call, x: UOp) -> UOp:
+    return cast(x, call.dtype)
+
+
+@operator("copy")
+def copy(call: Call, _: UOp, source: UOp) -> UOp:
+    extra = max(len(source.shape) - len(call.shape), 0)
+    return filled(source.reshape(source.shape[extra:]), call.dtype, call.shape)
+
+
+@operator("_assert_tensor_metadata")
+def assert_metadata(call: Call, *_: Any) -> None:
+    """Tracing has checked it."""
