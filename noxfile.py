@@ -333,6 +333,8 @@ def fuzz(session: nox.Session) -> None:
     for device in ("host", "cuda-sim"):
         for sizes in ([], ["--lengths"]):
             session.run("python", script, *seeds, "--on", device, *sizes, env=own_cache(session))
+    script = "packages/uopc-lower/tests/random_convolutions.py"
+    session.run("python", script, *seeds, env=own_cache(session))
 
 
 ON_DEVICE = "packages/uopc-runtime-cuda/tests/on_device.py"

@@ -98,7 +98,7 @@ class Remote:
 @contextlib.contextmanager
 def remotes(names: Sequence[str]) -> Iterator[list[Remote]]:
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(Remote(name)) for name in names]
+        yield [stack.enter_context(Remote(name, **dict(PEERS[name].settings))) for name in names]
 
 
 @dataclass(frozen=True)

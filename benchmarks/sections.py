@@ -27,7 +27,7 @@ from benchmarks.race import (
     remotes,
 )
 from benchmarks.report import Report, number, ratio_text
-from benchmarks.sweep import sweep
+from benchmarks.sweep import dense_convolutions, sweep
 from benchmarks.workloads import (
     CNN,
     LARGE_GPT,
@@ -36,6 +36,7 @@ from benchmarks.workloads import (
     RESNET,
     SMALL_GPT,
     TABLE,
+    WINOGRAD,
     Workload,
     attention,
     gpt,
@@ -118,6 +119,15 @@ def speed(context: Context) -> None:
     text = "Milliseconds per call in f32. The ratio is the best peer's time ÷ uopc's."
     context.report.heading("Speed", text)
     context.ratios = _compare(context, TABLE, ["uopc", *context.rivals])
+
+
+def fast(context: Context) -> None:
+    """convolutions with precision="fast", against every peer"""
+    text = "Milliseconds per call in f32. The ratio is the best peer's time ÷ uopc's."
+    context.report.heading("Fast precision", text)
+    _compare(
+        context, [*WINOGRAD, *dense_convolutions(context.seed)], ["uopc-fast", *context.rivals]
+    )
 
 
 def eager(context: Context) -> None:
@@ -407,6 +417,7 @@ def general(context: Context) -> None:
 
 SECTIONS: dict[str, Callable[[Context], None]] = {
     "speed": speed,
+    "fast": fast,
     "eager": eager,
     "sweep": untuned,
     "search": searched,

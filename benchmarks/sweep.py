@@ -16,6 +16,15 @@ def sweep(seed: int) -> list[Workload]:
     return [workload for family in families for workload in family(random)]
 
 
+def dense_convolutions(seed: int) -> Iterator[Workload]:
+    """3×3 convolutions with few channels on large images, and with many on small ones."""
+    random = Random(seed)
+    for few, many, small, large in ((48, 96, 35, 70), (190, 330, 12, 22)) * 2:
+        channels, outputs = _size(random, few, many), _size(random, few, many)
+        images = (_size(random, 5, 12), channels, *[_size(random, small, large)] * 2)
+        yield convolution(f"conv-3x3-{_text(*images)}-{outputs}", images, (outputs, channels, 3, 3))
+
+
 def _size(random: Random, low: int, high: int) -> int:
     return round(math.exp(random.uniform(math.log(low), math.log(high))))
 

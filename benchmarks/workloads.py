@@ -56,6 +56,7 @@ def rows(name: str, kind: str, shape: Shape) -> Workload:
     return Workload(name, kind, (shape, *[shape[-1:]] * vectors))
 
 
+CONVOLUTION = convolution("conv-3x3", (8, 64, 56, 56), (64, 64, 3, 3))
 MLP = Workload("mlp-step", "mlp", ((128, 784),))
 CNN = Workload("cnn-step", "cnn", ((64, 784),))
 SMALL_GPT = gpt("gpt-small-step", layers=2, dim=64, context=64, batch=16)
@@ -69,12 +70,13 @@ TABLE = (
     rows("layernorm", "layernorm", (4096, 768)),
     rows("gelu-bias", "gelu", (2048, 2048)),
     attention("attention", (1, 8, 1024, 64)),
-    convolution("conv-3x3", (8, 64, 56, 56), (64, 64, 3, 3)),
+    CONVOLUTION,
     MLP,
     CNN,
     SMALL_GPT,
     LARGE_GPT,
 )
+WINOGRAD = (CONVOLUTION, convolution("conv-3x3-256", (8, 256, 16, 16), (256, 256, 3, 3)))
 MINILM = tuple(
     Workload(f"minilm-{batch}x{length}", "minilm", ((batch, length),))
     for batch, length in ((1, 16), (1, 128), (8, 128))

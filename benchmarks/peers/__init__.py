@@ -16,12 +16,14 @@ class Peer(NamedTuple):
     library: str
     compiled: bool
     kinds: tuple[str, ...] = ()
+    settings: tuple[tuple[str, str], ...] = ()  # Variables of its environment.
 
 
 PEERS = {
     "uopc": Peer("uopc", compiled=True),
     "uopc-eager": Peer("uopc", compiled=False),
     "uopc-opt2": Peer("uopc", compiled=True),
+    "uopc-fast": Peer("uopc", compiled=True, settings=(("UOPC_PRECISION", "fast"),)),
     "torch": Peer("torch", compiled=False),
     "torch.compile": Peer("torch", compiled=True),
     "jax": Peer("jax", compiled=True),

@@ -10,11 +10,15 @@ class Options:
     opt: 0 gives plain scalar loops and a kernel at every reduction; 1 gives tuned kernels;
         2 also offers other schedules to the `measure` function that `lower` is given.
     fuse_reduce: nest reductions in one kernel, however much work that repeats.
+    precision: "fast" also allows algorithms that lose a few digits, such as Winograd's.
     """
 
     opt: int = 1
     fuse_reduce: bool = False
+    precision: str = "exact"
 
     def __post_init__(self) -> None:
         if self.opt not in (0, 1, 2):
             raise ValueError(f"opt must be 0, 1 or 2, got {self.opt!r}")
+        if self.precision not in ("exact", "fast"):
+            raise ValueError(f'precision must be "exact" or "fast", got {self.precision!r}')

@@ -26,6 +26,7 @@ from uopc.lower.graph.lengths import narrowed
 from uopc.lower.graph.prepare import prepare
 from uopc.lower.graph.recompute import recompute_contractions
 from uopc.lower.graph.spread import spread_reductions
+from uopc.lower.graph.winograd import winograd
 from uopc.lower.kernels import c_name, lower_kernel, lower_kernel_once
 from uopc.lower.loops.handwritten import may_fail
 from uopc.lower.loops.rangeify import irregular_slots
@@ -189,7 +190,7 @@ def divided(
     if any(result.dtype is dtypes.void for result in graph.src):
         launches, outputs = _loop_program(graph, inputs, len(scalars))
     else:
-        prepared, checks = _prepared(graph, options, passes)
+        prepared, checks = _prepared(graph, target, options, passes)
         if options.opt > 0 and (constants := set(constants).difference(donated)):
             prepared, hoisted = hoist(prepared, constants, len(inputs), target, passes.images())
             inputs = _with_hoisted(inputs, hoisted, passes.done("constants", prepared))
@@ -261,12 +262,16 @@ def _by_slot(leaves: list[tuple[UOp, _Declared]]) -> tuple[_Declared | None, ...
     return tuple([slots.get(slot) for slot in range(1 + max(slots, default=-1))])
 
 
-def _prepared(graph: UOp, options: Options, passes: Passes) -> tuple[UOp, list[CheckArg]]:
+def _prepared(
+    graph: UOp, target: Target, options: Options, passes: Passes
+) -> tuple[UOp, list[CheckArg]]:
     """The passes before constants are hoisted. The graph's last results are the checks' flags."""
     prepared, checks = prepare(graph, passes.images())
     passes.done("prepare", prepared)
     prepared = passes.done("crop", crop(prepared, passes.images()))
     if options.opt > 0:
+        if options.precision != "exact" and target.kind == "cpu":
+            prepared = passes.done("winograd", winograd(prepared, target, passes.images()))
         prepared = passes.done("recompute", recompute_contractions(prepared, passes.images()))
     return prepared, checks
 

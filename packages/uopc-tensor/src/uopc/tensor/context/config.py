@@ -25,9 +25,10 @@ _RANGES: Final = {
     "search_seconds": range(1, 86401),
 }
 _SWITCHES: Final = {"check_jit": range(2), "check_nan": range(2)}
+_PRECISIONS: Final = ("exact", "fast")
 # All that a plan depends on.
 _PLAN_FIELDS: Final = (
-    *("opt", "threads", "cache", "fuse_reduce", "search_seconds"),
+    *("opt", "threads", "cache", "fuse_reduce", "precision", "search_seconds"),
     *("cc", "cflags", "inherited_cflags"),
 )
 # Empty until some settings ask for Python lines, so that operations need not look the settings up.
@@ -47,6 +48,7 @@ class Settings:
     cflags: tuple[str, ...] = ()
     inherited_cflags: tuple[str, ...] = ()  # CFLAGS, which may be meant for other programs.
     fuse_reduce: bool = False
+    precision: str = "exact"
     check_jit: bool = False
     check_nan: bool = False
     profile: str | None = None
@@ -60,6 +62,7 @@ class Settings:
             unset = value is None and name == "threads"
             if not unset and (not isinstance(value, int) or value not in _RANGES[name]):
                 raise ValueError(f"settings: {name} {_must_be(_RANGES[name], value)}")
+        _check_precision("settings: precision", self.precision)
         if lines := bool(self.check_nan or self.watcher):
             LINES_ASKED.add(True)
         key = "\n".join([f"{name}={getattr(self, name)!r}" for name in _PLAN_FIELDS])
@@ -102,6 +105,7 @@ def settings(
     cc: str | None = None,
     cflags: str | Sequence[str] | None = None,
     fuse_reduce: bool | None = None,
+    precision: str | None = None,
     check_jit: bool | None = None,
     check_nan: bool | None = None,
     profile: str | os.PathLike[str] | None = None,
@@ -125,6 +129,7 @@ def settings(
         "cflags": None if flags is None else tuple(flags),
         "inherited_cflags": None if flags is None else (),
         "fuse_reduce": fuse_reduce,
+        "precision": precision,
         "check_jit": check_jit,
         "check_nan": check_nan,
         "profile": profile and os.path.abspath(profile),
@@ -185,10 +190,17 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
             fields[name] = tuple(shlex.split(given.get(variable, "")))
         except ValueError as error:
             raise ValueError(f"{variable} cannot be split into words: {error}") from None
+    fields["precision"] = given.get("UOPC_PRECISION", "exact").lower()
+    _check_precision("UOPC_PRECISION", fields["precision"])
     device = given.get("UOPC_DEVICE", "cpu").lower()
     if profile := given.get("UOPC_PROFILE"):
         fields["profile"] = os.path.abspath(profile)  # The process may change its folder.
     return Settings(device=device, cache=given.get("UOPC_CACHE"), cc=given.get("CC"), **fields)
+
+
+def _check_precision(name: str, value: str) -> None:
+    if value not in _PRECISIONS:
+        raise ValueError(f"{name} must be {' or '.join(_PRECISIONS)}, got {value!r}")
 
 
 def _spells(text: str, allowed: range) -> bool:

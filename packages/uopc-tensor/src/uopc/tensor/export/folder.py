@@ -95,7 +95,9 @@ def write_export(
     nodes = graph.toposort(enter_calls=False)
     if hooks.ranks.are_summed(nodes):
         raise ValueError("export: the function averages over the ranks; export it without mpiexec")
-    options = Options(opt=min(chosen.opt, 1), fuse_reduce=chosen.fuse_reduce)
+    options = Options(
+        opt=min(chosen.opt, 1), fuse_reduce=chosen.fuse_reduce, precision=chosen.precision
+    )
     program = lower(
         graph, machine, options, donated=slots_read(nodes).intersection(captured.writes)
     )

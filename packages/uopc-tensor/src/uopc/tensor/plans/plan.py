@@ -61,7 +61,9 @@ class Plan:
                 whole = self._rewriting.after
             nodes = whole.toposort(enter_calls=False)
             free = (donated & slots_read(nodes)).difference(copies.values())
-            options = Options(opt=chosen.opt, fuse_reduce=chosen.fuse_reduce)
+            options = Options(
+                opt=chosen.opt, fuse_reduce=chosen.fuse_reduce, precision=chosen.precision
+            )
             builder = hooks.ranks.staged if hooks.ranks.are_summed(nodes) else Build
             self._build = built = builder(whole, self._device, options, free)
             outputs = list(computed.values())
