@@ -104,17 +104,16 @@ def reading(nbytes: int, threads: int | None) -> Callable[[], float]:
 
 def profile(run: Callable[[], object], seconds: float) -> list[tuple[Kernel, float]]:
     """Every kernel that a call launches, in order, with its median time over repeated calls."""
-    original = CPUExecutable._run
+    original = CPUExecutable.run
     calls: list[list[tuple[Kernel, float]]] = []
 
     def profiled(self: CPUExecutable, *arguments: Any) -> None:
-        inputs, outputs, scalars, _, finished = arguments
-        with mock.patch.object(CPUExecutable, "_run", original):
-            times = self.profile(inputs, outputs, scalars, finished)
+        with mock.patch.object(CPUExecutable, "run", original):
+            times = self.profile(*arguments)
         calls[-1] += zip(self._program.kernels, times)
 
     deadline = time.perf_counter() + seconds
-    with mock.patch.object(CPUExecutable, "_run", profiled):
+    with mock.patch.object(CPUExecutable, "run", profiled):
         while len(calls) < 3 or time.perf_counter() < deadline:
             calls.append([])
             run()

@@ -66,6 +66,7 @@ TABLE = (
     Workload("matmul-1024", "matmul", ((1024, 1024), (1024, 1024))),
     Workload("matmul-1000x777x513", "matmul", ((1000, 777), (777, 513))),
     Workload("matmul-1x768x3072", "matmul", ((1, 768), (768, 3072))),
+    Workload("matmul-4x16x16", "matmul", ((4, 16), (16, 16))),  # The cost of a call.
     rows("softmax", "softmax", (4096, 1024)),
     rows("layernorm", "layernorm", (4096, 768)),
     rows("gelu-bias", "gelu", (2048, 2048)),

@@ -74,11 +74,10 @@ def function(workload: Workload, compiled: bool) -> Callable[..., Tensor]:
     if workload.kind in ("minilm", "resnet"):
         return imported(workload, compiled)
     if not workload.trains:
-
-        def operation(*inputs: Tensor) -> Tensor:
-            return OPERATIONS[workload.kind](*inputs, **workload.options).realize()
-
-        return jit(operation) if compiled else operation
+        operation = OPERATIONS[workload.kind]
+        if workload.options:
+            operation = partial(operation, **workload.options)
+        return jit(operation) if compiled else lambda *inputs: operation(*inputs).realize()
 
     model: Callable[[Tensor], Tensor]
     if workload.kind == "gpt":

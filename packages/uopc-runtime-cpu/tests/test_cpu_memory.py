@@ -148,3 +148,11 @@ def test_a_buffer_can_be_freed_after_an_exit_has_cleared_the_module(monkeypatch)
         monkeypatch.setattr(memory, name, None)
     del block
     assert not errors
+
+
+def test_a_small_block_is_not_lent_again_while_a_view_of_it_lives(device):
+    view = device.allocate(24).view()
+    view[:] = bytes(range(24))
+    for _ in range(10):
+        device.allocate(24).write(memoryview(bytes(24)))
+    assert bytes(view) == bytes(range(24))

@@ -540,3 +540,27 @@ def test_an_attribute_that_is_not_read_costs_no_trace_and_a_flag_one():
 def test_numpy_zeros_of_either_sign_are_two_arguments():
     f = jit(lambda x, k: x * k)
     assert [np.signbit(f(Tensor(1.0), np.float32(k)).item()) for k in (0.0, -0.0)] == [False, True]
+
+
+def test_a_call_that_has_settled_still_notices_every_change():
+    w, scale = Tensor([1.0, 2.0]), [2]
+    f = jit(lambda x: (x + w) * scale[0] * (1 if is_training() else -1))
+    x = Tensor([1.0, 1.0])
+
+    def settle():
+        results = [f(x) for _ in range(5)]
+        assert len({id(result._value.data) for result in results}) == 5
+        return [result.tolist() for result in results][-1]
+
+    assert settle() == [4, 6]
+    with eval_mode():
+        assert settle() == [-4, -6]
+    assert settle() == [4, 6]
+    assert f(x + 1).tolist() == [6, 8]
+    w.assign(w + 1)
+    assert settle() == [6, 8]
+    scale[0] = 1
+    assert settle() == [3, 4]
+    w.assign(w * float("nan")).realize()
+    with settings(check_nan=True), pytest.raises(FloatingPointError):
+        f(x)

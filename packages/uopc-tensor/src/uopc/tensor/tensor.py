@@ -78,7 +78,8 @@ class Tensor(Interop, Operations):
 
     def realize(self) -> Self:
         """Compute this tensor now, and return it."""
-        self.realize_all(self)
+        if self._value.data is None or TRACE.get() is not None:
+            self.realize_all(self)
         return self
 
     @staticmethod

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import operator
-
 from uopc.ir.abi import Buffer, DeviceOptions, Executable, Program, Target
 from uopc.ir.abi.runtime import BaseDevice, Preparations, require_loadable
 from uopc.ir.abi.storage import DiskCache
@@ -12,7 +10,7 @@ from uopc.runtime.cpu.compiler import INSTRUCTION_SETS, Compiler
 from uopc.runtime.cpu.executable import CPUExecutable
 from uopc.runtime.cpu.linked import Linked
 from uopc.runtime.cpu.loader import Loader, joined
-from uopc.runtime.cpu.memory import CPUBuffer
+from uopc.runtime.cpu.memory import allocate
 
 
 class CPUDevice(BaseDevice):
@@ -40,7 +38,7 @@ class CPUDevice(BaseDevice):
 
     def allocate(self, nbytes: int) -> Buffer:
         """Aligned memory with undefined contents. Raises `MemoryError` if there is no room."""
-        return CPUBuffer(operator.index(nbytes))
+        return allocate(nbytes)
 
     def load(self, program: Program) -> Executable:
         """Build a program, or find its kernels in a cache. Raises `CompileError`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import struct
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from uopc.ir.abi import CHECK_ERRORS, Buffer, Number, Program
 from uopc.ir.abi.runtime import buffer_sizes, checked_buffers, require_lengths
 from uopc.runtime.cpu import sanitizer
 from uopc.runtime.cpu.linked import Linked
-from uopc.runtime.cpu.memory import HUGE_PAGE, POOL, SPARSE_POOL, Block, CPUBuffer
+from uopc.runtime.cpu.memory import HUGE_PAGE, INTEGER, POOL, RECORD, SPARSE_POOL, Block, CPUBuffer
 from uopc.runtime.cpu.native import ffi
 from uopc.runtime.cpu.workspace import Workspace
 
@@ -26,6 +27,8 @@ SIZES, PLAN, SECONDS, FLAG, STOPPABLE = map(
 
 # A program with no more ends at once anyway, and is spared the system calls that let it be stopped.
 BRIEF_OPERATIONS = 10**8
+# If it also needs no more working memory, that is on the stack. As in launch.c.
+SMALL_BYTES = 32 << 10
 # A stopped run starts again if Python's handler raises nothing. After so many, it is left to end.
 MAX_STOPS = 3
 # To stop a run that overwrites its inputs takes a backup of them. One is made if it is small, or if
@@ -41,9 +44,9 @@ class CPUExecutable:
 
     def __init__(self, program: Program, linked: Linked, threads: int, compiled: int) -> None:
         self._program, self._linked, self.compiled = program, linked, compiled
-        self._call, self._scalars = linked.call, linked.tables.scalars
+        self._call, self._call_small = linked.launcher["run"], linked.launcher["run_small"]
+        self._records, self._scalars = linked.records, linked.tables.scalars
         self._packs, self._has_lengths = bool(self._scalars.offsets), bool(program.length_values)
-        self._input_slots, self._output_slots = linked.input_slots, range(len(program.outputs))
 
         sizes, rows = linked.tables.sizes(program.length_values), linked.tables.rows
         threads = max(1, min(threads, max([sizes[row.chunks] for row in rows], default=1)))
@@ -67,6 +70,9 @@ class CPUExecutable:
         self._is_brief = sum(bounds) <= BRIEF_OPERATIONS
         self._seconds = max(known / OPERATIONS_PER_SECOND / threads, LONG_SECONDS)
         self._overwritten_bytes = sum([sizes[at] for at in linked.overwritten])
+        fits = space.nbytes + RECORD.size * base <= SMALL_BYTES and not sanitizer.ACTIVE
+        self._is_small = self._is_brief and fits
+        self._address = struct.pack("P", int(ffi.cast(INTEGER, self._plan)))
 
     def run(
         self,
@@ -74,9 +80,28 @@ class CPUExecutable:
         outputs: Sequence[Buffer],
         scalars: Sequence[Number] = (),
         finished: bytearray | None = None,
+        seconds: Any = None,
     ) -> None:
         """Run every kernel. Entries in unused slots, and past the last slot, are ignored."""
-        self._run(inputs, outputs, scalars, NULL, finished)
+        cells = self._scalars.pack(scalars) if self._packs else b""
+        if self._has_lengths:
+            require_lengths(self._program, scalars)
+        flag = NULL if finished is None else ffi.from_buffer(FLAG, finished, True)
+        pack, call = self._records, self._call_small
+        try:
+            block = pack(self._address, inputs, outputs, cells)
+        except (AttributeError, IndexError):
+            raise self._wrong_buffer(inputs, outputs) from None
+        if self._is_small and seconds is None:
+            status = call(block, flag)
+        else:
+            records = block[len(self._address) : len(block) - len(cells)]
+            status = self._run_large(records, cells, seconds or NULL, flag)
+        if status:
+            position, outcome = divmod(status, OUTCOMES)
+            if outcome == CHECK_FAILED and (check := self._program.kernels[position].check):
+                raise CHECK_ERRORS[check.kind](check.text)
+            raise self._wrong_buffer(inputs, outputs)
 
     def profile(
         self,
@@ -87,38 +112,23 @@ class CPUExecutable:
     ) -> list[float]:
         """Run as `run` does, and return the seconds that each kernel took."""
         seconds = ffi.new(SECONDS, len(self._linked.tables.rows))
-        self._run(inputs, outputs, scalars, seconds, finished)
+        self.run(inputs, outputs, scalars, finished, seconds)
         return list(seconds)
 
-    def _run(
-        self,
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
-        scalars: Sequence[Number],
-        seconds: Any,
-        finished: bytearray | None,
-    ) -> None:
-        try:
-            records = [inputs[slot].record for slot in self._input_slots]
-            records += [outputs[slot].record for slot in self._output_slots]
-        except (AttributeError, IndexError):
-            raise self._wrong_buffer(inputs, outputs) from None
-        cells = self._scalars.pack(scalars) if self._packs else b""
-        flag = NULL if finished is None else ffi.from_buffer(FLAG, finished, True)
+    def _run_large(self, buffers: bytes, cells: bytes, seconds: Any, flag: Any) -> int:
+        """Run in working memory from the pool, until it is done or has failed."""
         nbytes, sparse = self._workspace.nbytes, None
         if self._has_lengths:
-            require_lengths(self._program, scalars)
             nbytes = POOL.workspace_size(nbytes)
         block = POOL.idle(nbytes) or POOL.take(nbytes)  # The usual case is one call.
         try:
             if sanitizer.poison:
                 _guard(self._workspace, block)
-            records.append(block[0])
+            buffers += block[0]
             if self._sparse:
                 sparse = SPARSE_POOL.take(self._sparse.nbytes)
                 _guard(self._sparse, sparse)
-                records.append(sparse[0])
-            buffers = b"".join(records)
+                buffers += sparse[0]
             start, stops, stoppable = 0, 0, NULL
             # Python handles signals in its main thread alone.
             if not self._is_brief and threading.get_ident() == threading.main_thread().ident:
@@ -128,12 +138,11 @@ class CPUExecutable:
                 start, outcome = divmod(status, OUTCOMES)
                 if outcome == STOPPED and (stops := stops + 1) == MAX_STOPS:
                     stoppable = NULL
-                if outcome == WRONG_BUFFER:
-                    raise self._wrong_buffer(inputs, outputs)
-                if outcome == CHECK_FAILED and (check := self._program.kernels[start].check):
-                    raise CHECK_ERRORS[check.kind](check.text)
+                if outcome in (WRONG_BUFFER, CHECK_FAILED):
+                    return int(status)
             if stoppable:
                 self._seconds = time.perf_counter() - began
+            return DONE
         finally:
             POOL.give(nbytes, block)
             if sparse and self._sparse:

@@ -5,6 +5,9 @@
 /* For the handlers of other signals than Ctrl-C, a long run returns this often to be resumed. */
 enum { PAUSE_NS = 100000000 };
 
+/* The workspace of a small run, which is on the stack. */
+enum { SMALL_BYTES = 32 << 10 };
+
 /* What a run returns: DONE, or one of the others plus OUTCOMES times a buffer or launch number. */
 enum { DONE, WRONG_BUFFER, CHECK_FAILED, PAUSED, STOPPED, OUTCOMES };
 
@@ -54,7 +57,7 @@ static long long run_launches(
     char *workspace = buffers[plan->scratch_base].address;
     const long long *sizes = plan->sizes;
     void **table = (void **)(workspace + plan->table_offset);
-    long long began = now_ns();
+    long long began = start + 1 < plan->launch_count ? now_ns() : 0;
     for (long long index = start; index < plan->launch_count; index++) {
         if (index > start && index <= plan->first_write && now_ns() - began > PAUSE_NS)
             return PAUSED + OUTCOMES * index;
@@ -105,5 +108,21 @@ long long uopc_run(
     if (stoppable) end_watch();
     swap_float_mode(mode);
     if (finished && outcome == DONE) *finished = 1;
+    return outcome;
+}
+
+/* A whole run that is brief and needs little memory. Each argument costs Python more than such a
+ * run's kernels do, so the scalars come last in one block with the plan and the caller's buffers. */
+typedef struct { const Plan *plan; Record buffers[]; } SmallRun;
+
+long long uopc_run_small(const SmallRun *run, char *finished) {
+    _Alignas(64) char workspace[SMALL_BYTES];
+    long long count = run->plan->buffer_count, outcome = PAUSED;
+    Record buffers[count + 1];
+    for (long long index = 0; index < count; index++) buffers[index] = run->buffers[index];
+    buffers[count].address = workspace;
+    char *scalars = (char *)(run->buffers + count);
+    while (outcome % OUTCOMES == PAUSED)
+        outcome = uopc_run(run->plan, buffers, scalars, outcome / OUTCOMES, 0, finished, 0);
     return outcome;
 }

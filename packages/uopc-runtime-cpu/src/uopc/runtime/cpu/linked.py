@@ -11,12 +11,19 @@ EXPECTED, ADDRESSES, LAUNCHES = map(ffi.typeof, ("Expected[]", "Address[]", "Lau
 
 
 class Linked:
-    """`fields` are the first of a Plan. `overwritten` has positions in the list of sizes."""
+    """`fields` are the first of a Plan. `overwritten` has positions in the list of sizes.
+
+    `records(head, inputs, outputs, tail)` puts the records of a call's buffers between two bytes.
+    """
 
     def __init__(self, program: Program, loader: Loader) -> None:
         kernels = program.kernels
         self.tables = tables = Tables(program)
         self.input_slots = [slot for slot, layout in enumerate(program.inputs) if layout]
+        buffers = [f"inputs[{slot}]" for slot in self.input_slots]
+        buffers += [f"outputs[{slot}]" for slot in range(len(program.outputs))]
+        listed = "".join(f"{buffer}.record, " for buffer in buffers)
+        self.records = eval(f"lambda head, inputs, outputs, tail: b''.join((head, {listed}tail))")
         self.scratch_bytes = max((kernel.scratch_bytes for kernel in kernels), default=0)
         self.most_arguments = max((len(kernel.arguments) for kernel in kernels), default=0)
 
@@ -26,7 +33,7 @@ class Linked:
                 same_as[base] = tables.bases[Region.INPUT, output.reuses]
                 self.overwritten.append(tables.buffers[Region.OUTPUT, base - len(self.input_slots)])
 
-        self.call, self._libraries, self.compiled = loader.load(kernels)
+        self.launcher, self._libraries, self.compiled = loader.load(kernels)
         addresses: list[tuple[int, int]] = []
         launches = []
         for library, kernel, row in zip(self._libraries, kernels, tables.rows):

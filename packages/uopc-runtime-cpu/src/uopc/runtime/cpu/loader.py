@@ -61,8 +61,8 @@ class Loader:
         self._probed = False
         self._warned = False
 
-    def load(self, kernels: Sequence[Kernel]) -> tuple[Any, list[Library], int]:
-        """The launcher's entry point, each kernel's library, and how many kernels were compiled."""
+    def load(self, kernels: Sequence[Kernel]) -> tuple[dict[str, Any], list[Library], int]:
+        """The launcher's functions, each kernel's library, and how many kernels were compiled."""
         if self.compiler.forgone and not self._warned:
             self._warned = True
             warnings.warn(
@@ -95,7 +95,7 @@ class Loader:
             self._recent.popitem(last=False)
         if cores := unbound_cores():
             _launcher["set_cores"](list(cores), len(cores))
-        return _launcher["run"], [found[key] for key in keys], len(missing)
+        return _launcher, [found[key] for key in keys], len(missing)
 
     def _find(self, key: str) -> Library | None:
         if library := self._by_kernel.get(key):
@@ -139,10 +139,10 @@ class Loader:
             *images, launcher = self.compiler.build([*sources, source])
             handle = self._open(launcher)
             self._disk.put(name, launcher)
-        run = ffi.cast("Run", find_symbol(handle, "uopc_run"))
-        set_cores = ffi.cast("SetCores", find_symbol(handle, "uopc_set_cores"))
+        types = {"run": "Run", "run_small": "RunSmall", "set_cores": "SetCores"}
+        found = {x: ffi.cast(types[x], find_symbol(handle, f"uopc_{x}")) for x in types}
         if not _launcher:  # Another thread may have been quicker.
-            _launcher.update(run=run, set_cores=set_cores)
+            _launcher.update(found)
         return images
 
     def _open_cached(self, name: str) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import operator
 import struct
 import sys
 import weakref
@@ -34,6 +35,10 @@ UNCHECKED_BYTES = 32 << 20
 # From this size on, buffers whose size keeps changing share blocks. Below it, malloc does as well.
 SHARED_BYTES = 16 << 10
 CLASSES_PER_DOUBLING = 4  # Such a block is at most a quarter too large.
+# Smaller blocks are lent again without coming back first. A loop that keeps its latest result
+# needs two of a size.
+RECENT_LOANS = 3
+RECENT_SIZES = 256
 
 # A block is a record for launch.c (address and size), a pointer, and whatever owns the memory.
 Block = tuple[bytes, Any, object]
@@ -50,6 +55,7 @@ class Pool:
         self.limit = limit
         self.spare: dict[int, list[Block]] = {}
         self.spare_bytes = 0
+        self.recent: dict[int, tuple[tuple[bytes, Any], ...]] = {}  # Small loans, by their size.
         self._lent: dict[weakref.ref[Any], tuple[int, Block]] = {}
         self._ended: list[weakref.ref[Any]] = []
         self._unchecked = 0
@@ -72,7 +78,12 @@ class Pool:
         # Python drops a Ctrl-C that lands in a callback, so the frequent one runs no Python code.
         callback = self._ended.append if nbytes < HUGE_PAGE else self._take_back
         self._lent[weakref.ref(pointer, callback)] = size, block
-        return record, pointer
+        loan = record, pointer
+        if nbytes < SHARED_BYTES <= self.limit:
+            if len(self.recent) > RECENT_SIZES:
+                self.recent = {}
+            self.recent[nbytes] = (loan, *self.recent.get(nbytes, ())[: RECENT_LOANS - 1])
+        return loan
 
     def _block_size(self, nbytes: int) -> int:
         """The size itself, unless a block of about that size lies idle: then the top of its class.
@@ -235,17 +246,16 @@ class CPUBuffer:
     """`nbytes` of aligned memory, which go back to the pool with this object."""
 
     __slots__ = ("__weakref__", "_pointer", "nbytes", "record")
-
-    def __init__(self, nbytes: int) -> None:
-        self.record, self._pointer = POOL.lend(nbytes)
-        self.nbytes = nbytes
+    _pointer: Any
+    nbytes: int
+    record: bytes
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a buffer cannot be copied or pickled; read its bytes instead")
 
     def copy(self) -> CPUBuffer:
         """A new buffer with the same bytes."""
-        other = CPUBuffer(self.nbytes)
+        other = allocate(self.nbytes)
         ffi.memmove(other._pointer, self._pointer, self.nbytes)
         return other
 
@@ -262,3 +272,16 @@ class CPUBuffer:
         """Copy the buffer to `nbytes` contiguous bytes."""
         check_transfer("read", into, self.nbytes)
         ffi.memmove(into, self._pointer, self.nbytes)
+
+
+def allocate(nbytes: int) -> CPUBuffer:
+    """A new buffer. Python's count of references tells whether a recent loan has ended."""
+    buffer = CPUBuffer()
+    buffer.nbytes = nbytes = operator.index(nbytes)
+    for loan in POOL.recent.get(nbytes, ()):
+        # The buffer takes hold first, so that two threads cannot both find that they are alone.
+        buffer.record, buffer._pointer = loan
+        if sys.getrefcount(buffer._pointer) == 3:  # The loan, this buffer and the argument.
+            return buffer
+    buffer.record, buffer._pointer = POOL.lend(nbytes)
+    return buffer

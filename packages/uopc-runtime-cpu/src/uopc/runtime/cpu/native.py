@@ -45,6 +45,7 @@ ffi.cdef("""
     typedef long long (*Run)(
         const Plan *, const char *, const char *, long long, double *, char *, const Stoppable *
     );
+    typedef long long (*RunSmall)(const char *, char *);
 """)
 libc: Any = ffi.dlopen(None)
 

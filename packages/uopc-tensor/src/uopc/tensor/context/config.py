@@ -76,19 +76,19 @@ class Settings:
     watched: bool = dataclasses.field(init=False, repr=False)
 
 
-_SCOPED: Final[ContextVar[Settings | None]] = ContextVar("uopc.settings", default=None)
+SCOPED: Final[ContextVar[Settings | None]] = ContextVar("uopc.settings", default=None)
 
 
 def current() -> Settings:
     """The settings in force in this thread."""
-    return _SCOPED.get() or _defaults()
+    return SCOPED.get() or _defaults()
 
 
 class Changes(Scope):
     """Some fields, laid over the settings that are in force whenever the block begins."""
 
     def __init__(self, **fields: Any) -> None:
-        super().__init__(_SCOPED, None)
+        super().__init__(SCOPED, None)
         self._fields = fields
 
     def value(self) -> Settings:

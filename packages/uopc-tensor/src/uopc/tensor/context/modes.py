@@ -14,12 +14,12 @@ from typing import Final
 from uopc.tensor.context.scopes import Scope
 
 GRADIENTS: Final = ContextVar("uopc.gradients", default=True)
-_TRAINING: Final[ContextVar[bool | None]] = ContextVar("uopc.training", default=None)
+TRAINING: Final[ContextVar[bool | None]] = ContextVar("uopc.training", default=None)
 
 # For each thread's open `eval_mode` blocks, the threads that it is taken not to give work to.
-_EVALUATING: Final[dict[threading.Thread, list[frozenset[threading.Thread]]]] = {}
+EVALUATING: Final[dict[threading.Thread, list[frozenset[threading.Thread]]]] = {}
 # The threads that may still have work from a block that has ended.
-_IN_DOUBT: Final[weakref.WeakSet[threading.Thread]] = weakref.WeakSet()
+IN_DOUBT: Final[set[weakref.ref[threading.Thread]]] = set()
 
 
 class _Evaluation(Scope):
@@ -28,16 +28,17 @@ class _Evaluation(Scope):
     def __enter__(self) -> None:
         thread = threading.current_thread()
         others = [thread] if thread is threading.main_thread() else threading.enumerate()
-        _EVALUATING.setdefault(thread, []).append(frozenset(others))
+        EVALUATING.setdefault(thread, []).append(frozenset(others))
         super().__enter__()
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
-        if blocks := _EVALUATING.get(thread := threading.current_thread()):
-            _IN_DOUBT.update(set(threading.enumerate()) - blocks[-1])
+        if blocks := EVALUATING.get(thread := threading.current_thread()):
+            started = set(threading.enumerate()) - blocks[-1]
+            IN_DOUBT.update([weakref.ref(other, IN_DOUBT.discard) for other in started])
             blocks.pop()
             if not blocks:
-                del _EVALUATING[thread]
+                del EVALUATING[thread]
 
 
 def no_grad() -> Scope:
@@ -47,30 +48,28 @@ def no_grad() -> Scope:
 
 def train_mode(enabled: bool = True) -> Scope:
     """A block, or a decorator, within which dropout drops and BatchNorm learns: the default."""
-    return Scope(_TRAINING, True) if enabled else eval_mode()
+    return Scope(TRAINING, True) if enabled else eval_mode()
 
 
 def eval_mode() -> Scope:
     """`train_mode(False)`: dropout is off, and BatchNorm uses its running statistics."""
-    return _Evaluation(_TRAINING, False)
+    return _Evaluation(TRAINING, False)
 
 
 def modes() -> tuple[bool | None, bool]:
     """Whether layers train, which is None if in doubt, and whether gradients are tracked."""
-    training = _TRAINING.get()
-    if training is None and not _is_in_doubt():
+    training = TRAINING.get()
+    if training is None and not ((EVALUATING or IN_DOUBT) and _is_in_doubt()):
         training = True
     return training, GRADIENTS.get()
 
 
 def _is_in_doubt() -> bool:
-    if not (_EVALUATING or _IN_DOUBT):
-        return False
     if (thread := threading.current_thread()) is threading.main_thread():
         return False
     # A block that ends moves its threads from the first to the second, so look in this order.
-    blocks = [others for blocks in list(_EVALUATING.values()) for others in list(blocks)]
-    return any(thread not in others for others in blocks) or thread in _IN_DOUBT
+    blocks = [others for blocks in list(EVALUATING.values()) for others in list(blocks)]
+    return any(thread not in others for others in blocks) or weakref.ref(thread) in IN_DOUBT
 
 
 def is_training() -> bool:

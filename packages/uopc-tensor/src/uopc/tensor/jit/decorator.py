@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, Final, Generic, ParamSpec, TypeVar, overload
 
-from uopc.tensor.context.config import current, say, setting_change
-from uopc.tensor.context.modes import modes
+from uopc.tensor.context.config import SCOPED, current, say, setting_change
+from uopc.tensor.context.modes import EVALUATING, GRADIENTS, IN_DOUBT, TRAINING, modes
 from uopc.tensor.jit import trust
 from uopc.tensor.jit.counting import CountingTrace
 from uopc.tensor.jit.finishing import abandon, finish
@@ -35,6 +35,9 @@ MAX_RECORDINGS: Final = 64
 _MAX_GENERAL: Final = 16
 # Watching is slow. After this many traces that nothing replayed, ever fewer calls are watched.
 _PATIENCE: Final = 16
+_NO_SHORTCUT: Final = (None,) * 5
+# To look these methods up would be a tenth of a small call.
+_trace, _gradients, _training, _scoped = TRACE.get, GRADIENTS.get, TRAINING.get, SCOPED.get
 
 
 @overload
@@ -73,6 +76,7 @@ class _Variant(Generic[_Replay]):
     check: Check
     replay: _Replay
     is_used: bool = False
+    run: Callable[[list[Any]], Any] | None = None  # The quickest form of a settled replay.
 
 
 class _Jitted:
@@ -85,6 +89,7 @@ class _Jitted:
         self._check = check
         self._variants: list[_Variant[Replay]] = []  # The latest to be used comes first.
         self._settled: _Variant[Replay] | None = None  # That one, if there is no more to do for it.
+        self._shortcut: tuple[Any, ...] = _NO_SHORTCUT
         self._general: list[_Variant[GeneralReplay]] = []
         self._generaliser, self._streak = Generaliser(lengths or {}), Streak()
         self._misses = 0
@@ -110,9 +115,18 @@ class _Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self.__wrapped__
-        if TRACE.get() is not None:
+        if _trace() is not None:
             return function(*args, **kwargs)
-        chosen = current()
+        gradients, training, chosen, check, run = self._shortcut
+        if (
+            gradients is _gradients()
+            and training is _training()
+            and chosen is _scoped()
+            and (training is not None or not (EVALUATING or IN_DOUBT) or modes()[0])
+            and type(found := check(function, args, kwargs)) is list
+        ):
+            return run(found)
+        self._shortcut, chosen = _NO_SHORTCUT, current()
         training, gradients = modes()
         key = (training, gradients, chosen.key, chosen.device, chosen.lines)
         for variant in self._variants:
@@ -124,6 +138,8 @@ class _Jitted:
                     return self._trace_afresh(key, args, kwargs)
                 if variant is not self._settled:
                     self._use(variant)
+                elif training is not None:
+                    self._take_shortcut(variant)
                 if self._check or chosen.check_jit:
                     self._require_fresh(variant.replay.recording, found, (function, args, kwargs))
                 return variant.replay.run(found)
@@ -168,6 +184,13 @@ class _Jitted:
             variant.replay = Replay.of(replay.recording, specialised=True)
         else:
             self._settled = None
+
+    def _take_shortcut(self, variant: _Variant[Replay]) -> None:
+        """Let the next call go straight to a settled variant, if it is made in the same scopes."""
+        chosen = current()
+        if not (chosen.passes or chosen.watched or chosen.check_jit or self._check):
+            variant.run = run = variant.run or variant.replay.quickest()
+            self._shortcut = _gradients(), _training(), _scoped(), variant.check.run, run
 
     def _trace_afresh(
         self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -157,7 +157,9 @@ class Guards:
         self._distinct: defaultdict[type, list[str]] = defaultdict(list)
         self._places = {id(function): _Place(function, "function", trust.name_of(function))}
         self._test("len(args)", len(args), "the number of positional arguments")
-        self._test("tuple(kwargs)", tuple(kwargs), "the list of keyword arguments")
+        keywords = tuple(kwargs)
+        test = f"tuple(kwargs) == {self._constant(keywords)}" if kwargs else "not kwargs"
+        self._line(test, "the list of keyword arguments", _shown(keywords), "tuple(kwargs)")
         for position, argument in enumerate(args):
             self._argument(argument, position, f"args[{position}]", f"argument {position + 1}")
         for name, argument in kwargs.items():
@@ -208,7 +210,9 @@ class Guards:
     def compiled(self, wanted: Sequence[object], *call: Any) -> Check:
         """The check, once the call has ended. Each place must still hold the very same object."""
         for kind, variables in self._distinct.items():
-            if len(variables) > 1:
+            if len(variables) == 2:
+                self._line(" is not ".join(variables), "two objects that it uses are now one")
+            elif variables[2:]:
                 keys = variables if kind is Tensor else [f"id({each})" for each in variables]
                 test = f"len({{{', '.join(keys)}}}) == {len(keys)}"
                 self._line(test, "two objects that it uses are now one")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 from uopc.ir import dtypes
@@ -19,13 +19,14 @@ from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.handle import ASSIGNED, Handle, mark_view
 from uopc.tensor.lazy.history import expire
 from uopc.tensor.lazy.lengths import Formula
-from uopc.tensor.lazy.values import DERIVED, LEAF, LOCK, Kind, Value, number_value
+from uopc.tensor.lazy.values import CONSTANT, DERIVED, LEAF, LOCK, Kind, Value, number_value
 from uopc.tensor.plans.cache import plan_for
 from uopc.tensor.plans.plan import Plan
 from uopc.tensor.plans.realize import realize, realize_assigned
 from uopc.tensor.random.counter import COUNTER, STATES
 
 _SYMBOLIC: Final = (Dim, Formula)
+_new: Final = object.__new__
 
 
 class Replay:
@@ -88,8 +89,12 @@ class Replay:
             COUNTER.state = recording.final_seed
         while True:
             with LOCK:
-                inputs = [handle._value.data for handle in handles]
-                if None not in inputs:
+                inputs = []
+                for handle in handles:
+                    if handle._value.data is None:
+                        break
+                    inputs.append(handle._value.data)
+                else:
                     if constants:
                         inputs += [constant.data for constant in constants]
                     if self._only_reads:
@@ -102,6 +107,39 @@ class Replay:
         outputs = self.plan._allocate(inputs)
         self.plan._run(self._graph, inputs, outputs, numbers, ())
         return self._returned(found, outputs, {})
+
+    def quickest(self) -> Callable[[list[Any]], Any]:
+        """What does the same as `run` while nothing watches, once that has succeeded.
+
+        Most functions only read tensors, and return one. That needs so little that it counts.
+        """
+        recording, leaf, loaded = self.recording, self._template, self.plan._bare_executable()
+        is_plain = self._only_reads and not (recording.bound or recording.drawn)
+        if not (is_plain and loaded and recording.final_seed is None and type(leaf) is Result):
+            return self.run
+        (kind, role, _, place), cls = self._roots[leaf.root], recording.classes[leaf.root]
+        if leaf.base is not None or role != CONSTANT or place or len(self.plan._outputs) != 1:
+            return self.run
+        allocate, nbytes = self.plan._device.allocate, self.plan._outputs[0][0]
+        constants, numbers = [constant.data for constant in self._constants], self._numbers
+
+        def quick(found: list[Any]) -> Any:
+            inputs, is_ready = [], not ASSIGNED.handles
+            with LOCK:
+                for handle in found:
+                    inputs.append(data := handle._value.data)
+                    is_ready = is_ready and data is not None
+            if not is_ready:
+                inputs, data = [], None  # They would keep an assignment from being made in place.
+                return self.run(found)
+            data = allocate(nbytes)
+            loaded.run(inputs + constants if constants else inputs, (data,), numbers)
+            tensor = _new(cls)
+            tensor._value = Value(kind, CONSTANT, data)
+            tensor._grad = tensor._bases = None
+            return tensor
+
+        return quick
 
     def _update(
         self, found: list[Any], constants: list[Value], inputs: list[Any], numbers: list[Any]

@@ -75,8 +75,11 @@ class GeneralPlan:
 
     def for_call(self, lengths: Mapping[str, int]) -> Plan | None:
         """`at`, counting the call. None says that this size has earned a specialised plan."""
-        if self._same.is_earned(tuple(lengths.items())):
+        if self._same.is_earned(key := tuple(lengths.items())):
             return None
+        if min(lengths.values(), default=0) > SHORT:
+            self._alike.count = 0
+            return self._sizes.get(key) or self.at(lengths)
         short = [name for name in self._lengths if lengths[name] <= SHORT]
         if short and self._short and self._chosen(lengths) is not self._plan:
             short = []

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from uopc.ir import Ops, UOp, sink
-from uopc.ir.abi import Buffer, Kernel
+from uopc.ir.abi import Buffer, Executable, Kernel
 from uopc.lower import Options
 from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
@@ -111,9 +111,15 @@ class Plan:
 
     def _allocate(self, inputs: list[Buffer]) -> list[Buffer]:
         """The program's outputs and then the inputs. `_places` has each root's place among them."""
-        allocate = self._device.allocate
-        outputs = [allocate(n) if slot is None else inputs[slot] for n, slot in self._outputs]
+        outputs = []
+        for nbytes, slot in self._outputs:
+            outputs.append(self._device.allocate(nbytes) if slot is None else inputs[slot])
         return outputs + inputs
+
+    def _bare_executable(self) -> Executable | None:
+        """Its executable, if `_run` only runs that while nothing watches or changes."""
+        is_ready = isinstance(self._build, Build) and self._compilation is None
+        return self._build.executable((), ()) if self._build and is_ready else None
 
     def _run(
         self,
@@ -124,21 +130,21 @@ class Plan:
         changes: Changes,
     ) -> None:
         """Run, and make the changes. Even under Ctrl-C, both happen or neither does."""
-        finished = bytearray(1)
+        finished = bytearray(1) if changes else None
         try:
             if (built := self._build) is None:
-                finished[0] = 1
+                finished = bytearray([1])
             elif (chosen := current()).watched:
                 loaded = (self._device, built.executable(inputs, numbers), built.program)
                 recipe = self._recipe._replace(entries=tuple(graph.entries))
                 run = Run(graph, recipe, *loaded, inputs, outputs, numbers, self._compilation)
-                hooks.debugger.run(run, chosen, finished)
+                hooks.debugger.run(run, chosen, finished or bytearray(1))
             else:
                 built.executable(inputs, numbers).run(inputs, outputs, numbers, finished)
             if changes:
                 commit(changes)
         except BaseException:
-            if finished[0]:
+            if finished and finished[0]:
                 commit(changes)
             raise
         self._compilation = None
