@@ -12,7 +12,7 @@ from uopc.ir import ELEMENTWISE, Ops, UOp
 from uopc.ir.abi import Target
 from uopc.ir.analysis import memory_root, open_ranges
 from uopc.ir.sizes import Dim, Size
-from uopc.lower.costs import is_long, size
+from uopc.lower.costs import size
 from uopc.lower.cpu.choose import schedule_for_cpu
 from uopc.lower.cpu.partition import partition
 from uopc.lower.cpu.prefetch import prefetch
@@ -28,12 +28,13 @@ from uopc.lower.gpu.launch import Launch, launch
 from uopc.lower.gpu.render import render_cuda
 from uopc.lower.gpu.rows import schedule_for_gpu
 from uopc.lower.gpu.widen import widen
-from uopc.lower.graph.shapes import unreshaped
+from uopc.lower.graph.shapes import kernel_name, unreshaped
 from uopc.lower.loops.handwritten import normalize
 from uopc.lower.loops.indices import length_of
 from uopc.lower.loops.nests import RowKernel
 from uopc.lower.loops.rangeify import rangeify
 from uopc.lower.options import Options
+from uopc.lower.opts import Opts
 from uopc.lower.passes import Passes
 
 
@@ -56,6 +57,7 @@ class Draft(NamedTuple):
     unaligned: Container[int] = ()
     blocks: Size = 1  # of a GPU's grid
     threads: int = 1
+    schedule: Opts | str = "as written"
 
 
 def lower_kernel(
@@ -89,8 +91,8 @@ def scheduled(
     if draft.nests is None:
         return draft
     scheduler = schedule_for_gpu if target.kind == "gpu" else schedule_for_cpu
-    program = scheduler(draft.nests, options, *(variant or Variant(target)))
-    return draft._replace(graph=passes.done("schedule", program), nests=None)
+    program, used = scheduler(draft.nests, options, *(variant or Variant(target)))
+    return draft._replace(graph=passes.done("schedule", program), nests=None, schedule=used)
 
 
 def linearized(draft: Draft, target: Target, options: Options, passes: Passes) -> Draft:
@@ -132,7 +134,9 @@ def rendered(draft: Draft, target: Target, passes: Passes) -> Lowered:
     source = source._replace(
         conditions=tuple([x for x in counts if isinstance(x, Dim) and x.low < 0])
     )
-    return source.changed(flops=flops, operations=operations, bytes_moved=moved)
+    return source.changed(
+        flops=flops, operations=operations, bytes_moved=moved, schedule=draft.schedule
+    )
 
 
 def _unaligned(kernel: ShapedKernel) -> set[int]:
@@ -183,9 +187,6 @@ def _work(program: UOp) -> tuple[Size, Size]:
 def _described(kernel: ShapedKernel, program: UOp) -> tuple[str, str]:
     """A generated kernel's name, and a line on what it computes."""
     nodes, result = program.toposort(), unreshaped(kernel.graph.src[-1].src[-1].src[1])
-    # So many axes come from grouping or windowing, and not from the user.
-    shape = [n for n in result.shape if is_long(n)] if len(result.shape) > 4 else result.shape
-    kind = "r" if any(node.op is Ops.REDUCE for node in nodes) else "e"
     steps = []
     for node in nodes:
         if node.op is Ops.REDUCE:
@@ -194,7 +195,7 @@ def _described(kernel: ShapedKernel, program: UOp) -> tuple[str, str]:
             steps.append(node.op.name.lower())
     results = {memory_root(node): None for node in nodes if node.op is Ops.STORE}
     written = ", ".join(f"{x.dtype}[{x.shape[0]}]" for x in results if x.op is Ops.BUFFER)
-    name = "_".join([kind, *(["n" if isinstance(x, Dim) else str(x) for x in shape] or ["1"])])
+    name = kernel_name(result.shape, reduces=any(node.op is Ops.REDUCE for node in nodes))
     return name, f"{name}: {', '.join(dict.fromkeys(steps)) or 'copy'} -> {written}"
 
 

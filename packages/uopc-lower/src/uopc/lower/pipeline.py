@@ -16,7 +16,7 @@ from uopc.lower.emit.writer import Lowered
 from uopc.lower.fusion.arena import plan_arena
 from uopc.lower.fusion.cut import Buffer, Cut, Place, cut
 from uopc.lower.fusion.extract import ShapedKernel, extract
-from uopc.lower.fusion.fuse import Group, fuse
+from uopc.lower.fusion.fuse import Group, fuse_loops, fuse_rows
 from uopc.lower.fusion.order import order, update_in_place
 from uopc.lower.graph.calls import scalars_as_buffers, stored_slots
 from uopc.lower.graph.casts import defer_casts
@@ -28,6 +28,7 @@ from uopc.lower.graph.recompute import recompute_contractions
 from uopc.lower.graph.spread import spread_reductions
 from uopc.lower.graph.winograd import winograd
 from uopc.lower.kernels import c_name, lower_kernel, lower_kernel_once
+from uopc.lower.loops.assign import assign
 from uopc.lower.loops.handwritten import may_fail
 from uopc.lower.loops.rangeify import irregular_slots
 from uopc.lower.options import Options
@@ -115,6 +116,7 @@ def run_passes(
     launches, inputs, scalars, outputs, lengths, conditions, hoisted = divided(
         graph, target, options, donated, passes, constants
     )
+    options = replace(options, schedule=None)  # Each kernel now has its own.
     lowered: dict[ShapedKernel, Lowered] = {}
     for kernel in dict.fromkeys(launch.kernel for launch in launches):
         if passes.observe is None:
@@ -122,7 +124,7 @@ def run_passes(
         else:
             lowered[kernel] = lower_kernel(kernel, target, options, passes)
     if options.opt == 2 and measure is not None and not lengths:
-        lists = {x: Candidates(x, target, options) for x in lowered if x.name is None}
+        lists = {x: Candidates(x, target, options) for x in lowered if not (x.name or x.opts)}
         for kernel, winner in zip(lists, measure(list(lists.values())), strict=True):
             lowered[kernel] = lists[kernel].lowered(winner)
     used = [[launch.places[slot] for slot in lowered[launch.kernel].slots] for launch in launches]
@@ -191,10 +193,11 @@ def divided(
         launches, outputs = _loop_program(graph, inputs, len(scalars))
     else:
         prepared, checks = _prepared(graph, target, options, passes)
-        if options.opt > 0 and (constants := set(constants).difference(donated)):
+        is_free = options.opt > 0 and options.schedule is None  # Packing changes the axes.
+        if is_free and (constants := set(constants).difference(donated)):
             prepared, hoisted = hoist(prepared, constants, len(inputs), target, passes.images())
             inputs = _with_hoisted(inputs, hoisted, passes.done("constants", prepared))
-        prepared = _fitted(prepared, target, options, passes)
+        prepared = _fitted(prepared, len(graph.src), target, options, passes)
         launches, outputs = _kernelize(prepared, checks, target, options, donated)
         if tangled := _tangled(launches, hoisted):
             prepared = passes.done("constants", apart(prepared, tangled, passes.images()))
@@ -236,8 +239,9 @@ def _numbered(kernel: ShapedKernel) -> tuple[ShapedKernel, tuple[tuple[str, Dim]
     """A kernel with lengths named n0, n1 and so on, so that it serves others like them too."""
     old = {f"n{number}": length for number, length in enumerate(lengths_of(kernel.graph))}
     new = {str(x): Dim(name, x.capacity, hint=x.hint, low=x.low) for name, x in old.items()}
-    graph, rows = kernel.graph.resized(new), resized(kernel.rows, new)
-    return ShapedKernel(graph, rows, kernel.name), tuple(old.items())
+    rows, shape = resized((kernel.rows, kernel.shape), new)
+    kernel = kernel._replace(graph=kernel.graph.resized(new), rows=rows, shape=shape)
+    return kernel, tuple(old.items())
 
 
 def _with_flag(launch: Launch) -> list[Launch]:
@@ -270,16 +274,17 @@ def _prepared(
     passes.done("prepare", prepared)
     prepared = passes.done("crop", crop(prepared, passes.images()))
     if options.opt > 0:
-        if options.precision != "exact" and target.kind == "cpu":
+        if options.precision != "exact" and target.kind == "cpu" and options.schedule is None:
             prepared = passes.done("winograd", winograd(prepared, target, passes.images()))
         prepared = passes.done("recompute", recompute_contractions(prepared, passes.images()))
     return prepared, checks
 
 
-def _fitted(prepared: UOp, target: Target, options: Options, passes: Passes) -> UOp:
+def _fitted(prepared: UOp, results: int, target: Target, options: Options, passes: Passes) -> UOp:
     """The passes after that."""
     if options.opt > 0:
-        prepared = passes.done("spread", spread_reductions(prepared, target, passes.images()))
+        kept = _scheduled_sums(prepared, results, target, options)
+        prepared = passes.done("spread", spread_reductions(prepared, target, passes.images(), kept))
         if target.kind == "gpu":
             prepared = passes.done("casts", defer_casts(prepared, passes.images()))
     return prepared
@@ -288,12 +293,10 @@ def _fitted(prepared: UOp, target: Target, options: Options, passes: Passes) -> 
 def _kernelize(
     graph: UOp, checks: list[CheckArg], target: Target, options: Options, donated: Collection[int]
 ) -> tuple[list[Launch], list[Output]]:
-    writes = cut(graph, options)
+    writes, groups = _nests(graph, len(graph.src) - len(checks), target, options)
     results = writes.results[: len(graph.src) - len(checks)]
     flags = dict(zip(writes.results[len(results) :], checks, strict=True))
-    for index, buffer in enumerate(results):
-        buffer.region, buffer.index = Region.OUTPUT, index
-    groups = fuse(writes, target, options)
+    groups = fuse_rows(groups, writes, target, options)
     reuses = update_in_place(writes, groups, donated, may_fail)
     needed = set(writes.results)
     for group in groups:
@@ -306,6 +309,26 @@ def _kernelize(
             check = next(filter(None, map(flags.get, group.buffers)), None)
             launches.append(Launch(kernel, places, check, group, writes))
     return launches, [Output(x.layout, reuses[x].index if x in reuses else None) for x in results]
+
+
+def _nests(graph: UOp, results: int, target: Target, options: Options) -> tuple[Cut, list[Group]]:
+    """Kernels of one nest each, with the user's schedules. Checks follow the graph's `results`."""
+    writes = cut(graph, options)
+    for index, buffer in enumerate(writes.results[:results]):
+        buffer.region, buffer.index = Region.OUTPUT, index
+    groups = fuse_loops(writes, options)
+    if options.schedule is not None:
+        assign(groups, writes, target, options.schedule)
+    return writes, groups
+
+
+def _scheduled_sums(graph: UOp, results: int, target: Target, options: Options) -> set[UOp]:
+    """The reductions that get a user's schedule. To spread one would change its axes."""
+    if options.schedule is None or spread_reductions(graph, target) is graph:
+        return set()
+    writes, groups = _nests(graph, results, target, options)
+    nodes = [x for group in groups if group.opts for x in sink(*group.nests[0].writes).toposort()]
+    return {writes.origins[node] for node in nodes if node.op is Ops.REDUCE}
 
 
 def _copies_onto_itself(

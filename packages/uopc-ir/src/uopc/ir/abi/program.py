@@ -126,7 +126,7 @@ class Kernel:
     with `CHECK_ERRORS[check.kind](check.message)`. No input is overwritten before the last check.
 
     With no `chunks` it is not called. `operations` bounds its loads, stores and arithmetic of every
-    dtype, if a bound is known.
+    dtype, if a bound is known. `schedule` is for people: a `uopc.lower.Opts`, or else words.
     """
 
     name: str
@@ -142,6 +142,7 @@ class Kernel:
     bytes_moved: Size = 0
     operations: Size | None = None
     check: CheckArg | None = None
+    schedule: object = None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp
@@ -9,33 +10,54 @@ from uopc.ir.abi import Target
 from uopc.lower.costs import CHUNKS_PER_THREAD, MAX_SCRATCH_BYTES
 from uopc.lower.cpu.contractions import tile_choices
 from uopc.lower.cpu.dots import dot_choices
+from uopc.lower.cpu.fitted import fitted_schedule
 from uopc.lower.cpu.rows import by_rows
 from uopc.lower.cpu.streams import stream_choices
 from uopc.lower.cpu.traits import Setting, Traits
 from uopc.lower.loops.apply import apply
+from uopc.lower.loops.fitting import fit, tensor_axes
 from uopc.lower.loops.nests import LoopNest, RowKernel, chain
 from uopc.lower.loops.schedule import Choice, Schedule, packed_bytes, plain, threaded
+from uopc.lower.loops.wording import shown
 from uopc.lower.options import Options
+from uopc.lower.opts import Opts
 
 # A search tries no schedule that is expected to take this many times as long as the best.
 _HOPELESS: Final = 2
 
 
-def schedule_for_cpu(kernel: RowKernel, options: Options, target: Target, rank: int = 0) -> UOp:
-    """The kernel as a loop program that may still hold STAGE, REDUCE and VECTOR ranges."""
+def schedule_for_cpu(
+    kernel: RowKernel,
+    options: Options,
+    target: Target,
+    rank: int = 0,
+    told: Callable[[list[tuple[float, Opts | str]]], object] | None = None,
+) -> tuple[UOp, Opts | str]:
+    """A loop program that may still hold STAGE, REDUCE and VECTOR ranges, and its schedule.
+
+    `told` gets the candidates for each nest that has some, with their cycles, the best first.
+    """
     ranges = [node for nest in kernel.nests for node in nest.nodes if node.op is Ops.RANGE]
     first_idx = 1 + max([loop.arg.idx for loop in (*ranges, *kernel.rows)], default=-1)
-    if options.opt == 0:
-        return chain(apply(nest, plain(nest), first_idx) for nest in kernel.nests)
+    if kernel.opts is not None:
+        fitted = fit(kernel, kernel.opts)
+        return apply(fitted.nest, fitted_schedule(fitted, target), first_idx), kernel.opts
+    axes, used = tensor_axes(kernel), list[Opts | str]()
 
     def pick(nest: LoopNest, setting: Setting) -> Schedule:
-        ranked = choices(nest, setting)[: rank + 1]
-        return [x for x in ranked if x.cycles <= _HOPELESS * ranked[0].cycles][-1].schedule
+        ranked = choices(nest, setting) if options.opt else [Choice(0, plain(nest))]
+        if told is not None and options.opt:
+            told([(x.cycles, shown(nest, x.schedule, axes)) for x in ranked])
+        best = [x for x in ranked[: rank + 1] if x.cycles <= _HOPELESS * ranked[0].cycles][-1]
+        used.append(shown(nest, best.schedule, axes))
+        return best.schedule
 
     if kernel.rows:
-        return by_rows(kernel, target, first_idx, pick)
+        program = by_rows(kernel, target, first_idx, pick)
+        return program, "in blocks of rows; " + "; then ".join(map(str, used))
     setting = Setting(target, target.threads if len(kernel.nests) == 1 else 1)
-    return chain(apply(nest, pick(nest, setting), first_idx) for nest in kernel.nests)
+    program = chain(apply(nest, pick(nest, setting), first_idx) for nest in kernel.nests)
+    return program, used[0] if len(used) == 1 else "; then ".join(map(str, used))
 
 
 def choices(nest: LoopNest, setting: Setting) -> list[Choice]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from uopc.ir import Ops, UOp, dtypes
+from uopc.ir import Ops, Shape, UOp, dtypes
 from uopc.ir.abi import Layout, Region
 from uopc.ir.sizes import Size, hint
 from uopc.lower.costs import is_narrow, size
@@ -31,6 +31,7 @@ class Buffer:
     index: int = 0
     sealed: bool = False
     reason: str = RESULT  # why its value is stored
+    shape: Shape | None = None  # of a result, as the caller sees it
 
     @cached_property
     def expected_bytes(self) -> int:
@@ -124,6 +125,7 @@ def cut(graph: UOp, options: Options) -> Cut:
         if buffer.region is not Region.ARENA or buffer in claimed:
             buffer = result.places[result.store(array, RESULT)].buffer
         claimed.add(buffer)
+        buffer.shape = value.shape
         result.results.append(buffer)
     return result
 

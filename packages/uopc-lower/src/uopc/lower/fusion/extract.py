@@ -11,13 +11,15 @@ import math
 from collections.abc import Container
 from typing import NamedTuple
 
-from uopc.ir import Ops, UOp, sink
-from uopc.ir.abi import Target
+from uopc.ir import Ops, Shape, UOp, sink
+from uopc.ir.abi import Region, Target
 from uopc.ir.analysis import memory_root
 from uopc.ir.sizes import Size, UndecidedError
 from uopc.lower.costs import size
 from uopc.lower.fusion.cut import Buffer, Cut, Place
 from uopc.lower.fusion.fuse import Group
+from uopc.lower.graph.shapes import unreshaped
+from uopc.lower.opts import Opts
 
 
 class ShapedKernel(NamedTuple):
@@ -26,6 +28,8 @@ class ShapedKernel(NamedTuple):
     graph: UOp
     rows: Size = 1
     name: str | None = None  # of a loop program
+    shape: Shape | None = None  # of the tensor that it computes
+    opts: Opts | None = None  # the user's schedule, in the axes of that shape
 
 
 def extract(
@@ -55,8 +59,24 @@ def extract(
     written = [memory_root(store) for nest in nests for store in nest.src]
     arguments = [x for x in dict.fromkeys(written + graph.toposort()) if x.op is Ops.BUFFER]
     local = {node: UOp.buffer(slot, node.dtype, size(node)) for slot, node in enumerate(arguments)}
-    kernel = ShapedKernel(graph.substitute(local), group.rows if len(nests) > 1 else 1)
+    rows, shape = (group.rows, None) if len(nests) > 1 else (1, shape_of(group, cut))
+    kernel = ShapedKernel(graph.substitute(local), rows, shape=shape, opts=group.opts)
     return kernel, [cut.places[node] for node in arguments]
+
+
+def shape_of(group: Group, cut: Cut) -> Shape | None:
+    """The shape of the tensor that a kernel computes, unless its loops are not for users to set.
+
+    Those of a scatter, a check and a loop program are not. Of several tensors, a result counts.
+    """
+    writes = group.nests[-1].writes
+    if writes[0].op is Ops.CALL or writes[0].src[0].op is Ops.INDEX:
+        return None
+    for write in reversed(writes):
+        buffer = cut.places[memory_root(write)].buffer
+        if buffer.shape is not None and write.src[0].op is Ops.BUFFER:
+            return buffer.shape if buffer.region is Region.OUTPUT else None
+    return unreshaped(writes[-1].src[1]).shape
 
 
 def _from_slices(graph: UOp, cut: Cut, alignment: int) -> UOp:

@@ -26,6 +26,7 @@ from uopc.lower.graph.contraction import is_matmul_like
 from uopc.lower.graph.recompute import GROWTH
 from uopc.lower.graph.shapes import hides_scores, is_reduction, rows_read
 from uopc.lower.options import Options
+from uopc.lower.opts import Opts
 
 # More streams than these defeat the hardware prefetcher, or make kernels too unlike to be shared.
 _MAX_NEST_WRITES: Final = 8
@@ -78,6 +79,7 @@ class Group:
     ancestors: int = 0  # a bit for each write that must come before it
     # For a buffer that it reads and a round, "loop" or "rows": why the writer did not join it.
     refusals: dict[tuple[Buffer, str], str] = field(default_factory=dict)
+    opts: Opts | None = None  # the user's schedule
 
     @property
     def buffers(self) -> set[Buffer]:
@@ -106,8 +108,8 @@ class Group:
                 stack += group.consumers
 
 
-def fuse(cut: Cut, target: Target, options: Options) -> list[Group]:
-    """The kernels, each linked to those that it needs."""
+def fuse_loops(cut: Cut, options: Options) -> list[Group]:
+    """The first round: kernels of one nest, each linked to those that it needs."""
     groups: list[Group] = []
     writers: dict[Buffer, list[Group]] = {}
     flags = {buffer for buffer in cut.results if buffer.region is Region.ARENA}
@@ -125,12 +127,16 @@ def fuse(cut: Cut, target: Target, options: Options) -> list[Group]:
         for buffer in group.buffers:
             writers.setdefault(buffer, []).append(group)
         groups.append(group)
+    return groups if options.opt == 0 else _merge_all(groups, "loop", _join_nests)
+
+
+def fuse_rows(groups: list[Group], cut: Cut, target: Target, options: Options) -> list[Group]:
+    """The second round."""
     if options.opt == 0:
         return groups
     if target.kind == "gpu":  # A kernel also takes the address of each length that it uses.
         lengths = lengths_of(sink(*cut.writes))
         target = replace(target, max_arguments=target.max_arguments - len(lengths))
-    groups = _merge_all(groups, "loop", _join_nests)
     return _merge_all(groups, "rows", lambda first, second: _join_rows(first, second, target))
 
 
@@ -177,6 +183,8 @@ def _merge_all(
 def _obstacle(producer: Group, group: Group, shared: set[Buffer], indirect: int) -> str | None:
     if not (producer.fusable and group.fusable):
         return "a scatter, a part of a join, a check or a hand-written kernel runs alone"
+    if producer.opts or group.opts:
+        return "a kernel with a schedule of the user's runs alone"
     if any(buffer.sealed for buffer in shared):
         return "the value must be whole in memory"
     if indirect & producer.members:

@@ -70,6 +70,8 @@ def tiled_contraction(nest: LoopNest, team: Team, rank: int) -> UOp | None:
     if not ranked:
         return None
     tile = ranked[: rank + 1][-1]
+    cores = " on tensor cores" * tensor_cores
+    team.notes.append(f"tiles of {tile.rows} × {tile.columns}, {tile.depth} terms a step{cores}")
     sizes = (batch, 1), (left.side, tile.rows), (right.side, tile.columns)
     chunks = [team.chunks(span.steps(each)) for span, each in sizes]
     matrix, top, start = batch.at(chunks[0]), chunks[1] * tile.rows, chunks[2] * tile.columns

@@ -6,6 +6,7 @@ between them stays in shared memory. That gives one-kernel softmax, LayerNorm an
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Final
 
@@ -15,9 +16,11 @@ from uopc.ir.analysis import Linear
 from uopc.ir.sizes import capacity
 from uopc.lower.costs import ceil_div, row_bytes
 from uopc.lower.gpu.contractions import tiled_contraction
+from uopc.lower.gpu.fitted import fitted_program
 from uopc.lower.gpu.limits import ACCESS_BYTES, THREADS, WARP
 from uopc.lower.gpu.streams import stream
 from uopc.lower.gpu.teams import Span, Team, barrier, ranges
+from uopc.lower.loops.fitting import fit
 from uopc.lower.loops.indices import (
     ZERO,
     has_lengths,
@@ -31,6 +34,7 @@ from uopc.lower.loops.nests import LoopNest, RowKernel, chain
 from uopc.lower.loops.rows import in_block, in_place, scratch_of
 from uopc.lower.loops.trim import trim
 from uopc.lower.options import Options
+from uopc.lower.opts import Opts
 
 # With this much shared memory each, enough blocks fit a multiprocessor to keep its loads flowing.
 _STREAMING_BYTES: Final = 24 << 10
@@ -39,15 +43,22 @@ _CONTRACTION_ROWS: Final = 32
 _MIN_CONTRACTION_ROWS: Final = 16
 
 
-def schedule_for_gpu(kernel: RowKernel, options: Options, target: Target, rank: int = 0) -> UOp:
-    """The kernel as a loop program with GLOBAL and LOCAL ranges. `rank` picks a lesser tile."""
+def schedule_for_gpu(
+    kernel: RowKernel, options: Options, target: Target, rank: int = 0
+) -> tuple[UOp, Opts | str]:
+    """A loop program with GLOBAL and LOCAL ranges, and its schedule. `rank` picks a lesser tile."""
+    if kernel.opts is not None:
+        fitted = fit(kernel, kernel.opts)
+        team = Team(target, kernel, math.prod(fitted.local.values()))
+        return fitted_program(fitted, team), kernel.opts
 
     def scheduled(nest: LoopNest, team: Team) -> UOp:
         tiled = tiled_contraction(nest, team, rank) if options.opt > 0 else None
         return stream(nest, team, tuned=options.opt > 0) if tiled is None else tiled
 
     if len(kernel.nests) == 1:
-        return scheduled(kernel.nests[0], Team(target, kernel))
+        team = Team(target, kernel)
+        return scheduled(kernel.nests[0], team), f"blocks of {THREADS} threads; {team.notes[0]}"
     count = _block_rows(kernel, target)
     while True:
         team = Team(target, kernel)
@@ -58,7 +69,8 @@ def schedule_for_gpu(kernel: RowKernel, options: Options, target: Target, rank: 
     team.room -= _nbytes(nests) + ACCESS_BYTES * len(scratch_of(nests))
     *firsts, final = [scheduled(nest, team) for nest in nests]
     anew = {memory: memory.after(*ranges(team.block or ZERO)) for memory in scratch_of(nests)}
-    return chain([*map(barrier, firsts), final], anew).end(*team.grid, *ranges(team.thread))
+    program = chain([*map(barrier, firsts), final], anew).end(*team.grid, *ranges(team.thread))
+    return program, f"blocks of {THREADS} threads for {count} rows; {'; then '.join(team.notes)}"
 
 
 def _nbytes(nests: Sequence[LoopNest]) -> int:

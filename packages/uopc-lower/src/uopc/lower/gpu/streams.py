@@ -49,6 +49,8 @@ def stream(nest: LoopNest, team: Team, *, tuned: bool) -> UOp:
     group = _group(nest, team, results) if tuned and len(nest.reductions) == 1 else _Group(Span(()))
     lanes = _result_lanes(nest, team, results) if tuned and group.size == 1 else 1
 
+    own_results = f"{lanes} result{'s' * (lanes > 1)} for each thread"
+    team.notes.append(f"{group.size} threads for each result" if group.size > 1 else own_results)
     thread, each = team.thread, THREADS // group.size
     chunk = team.chunks(results.steps(each * lanes))
     own = thread // (group.size * group.spacing) * group.spacing + thread % group.spacing

@@ -28,16 +28,17 @@ _MAX_LANES: Final = 8  # of one access
 class Team:
     """The whole grid, or one `block` of a row kernel. `room` is the shared memory still free."""
 
-    def __init__(self, target: Target, kernel: RowKernel) -> None:
+    def __init__(self, target: Target, kernel: RowKernel, threads: int = THREADS) -> None:
         nodes = [*kernel.rows, *[x for nest in kernel.nests for x in (*nest.axes, *nest.nodes)]]
         self.target, self.room = target, target.shared_bytes
         self.block: Linear | None = None
         self.grid: list[UOp] = []
+        self.notes: list[str] = []  # the schedule of each nest, in words
         self._idx = 1 + max((x.arg.idx for x in nodes if x.op is Ops.RANGE), default=-1)
         self._slots = free_slots(nodes)
         # Ranges of the grid lie outside the threads, though they are made later.
         self._grid_idx = self.reserve(3)
-        self.thread = self.loop(THREADS, AxisType.LOCAL)
+        self.thread = self.loop(threads, AxisType.LOCAL)
 
     @property
     def processors(self) -> int:

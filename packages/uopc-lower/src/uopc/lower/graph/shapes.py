@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from uopc.ir import VIEWS, Ops, UOp, dtypes
-from uopc.ir.sizes import Size, at_most, gcd, hint
+from uopc.ir import VIEWS, Ops, Shape, UOp, dtypes
+from uopc.ir.sizes import Dim, Size, at_most, gcd, hint
 from uopc.lower.costs import expected_size, is_long, size
 
 
@@ -65,6 +65,14 @@ def unreshaped(node: UOp) -> UOp:
     while node.op is Ops.RESHAPE:
         node = node.src[0]
     return node
+
+
+def kernel_name(shape: Shape, *, reduces: bool) -> str:
+    """The name of a kernel that computes a value of this shape."""
+    # So many axes come from grouping or windowing, and not from the user.
+    shape = tuple(filter(is_long, shape)) if len(shape) > 4 else shape
+    sizes = ["n" if isinstance(length, Dim) else str(length) for length in shape]
+    return "_".join(["r" if reduces else "e", *(sizes or ["1"])])
 
 
 def leading_rows(node: UOp) -> Size:

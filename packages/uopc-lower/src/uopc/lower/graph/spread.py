@@ -6,6 +6,7 @@ depend on the thread count alone, so a result does not depend on timing.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Final
 
 from uopc.ir import Ops, UOp
@@ -29,11 +30,14 @@ _MIN_CONTRACTION_PARTS: Final = 4  # Fewer do not repay the second kernel.
 _TILE_RESULTS: Final = 64 * 64
 
 
-def spread_reductions(graph: UOp, target: Target, images: dict[UOp, UOp] | None = None) -> UOp:
-    """The graph with those reductions split. `images` is filled with what each node became."""
+def spread_reductions(
+    graph: UOp, target: Target, images: dict[UOp, UOp] | None = None, kept: Container[UOp] = ()
+) -> UOp:
+    """The graph with those reductions split, unless `kept`. `images` gets what each node became."""
 
     def spread(node: UOp, src: Sources) -> UOp | None:
-        return _spread(node.replace(src=src), target) if node.op is Ops.REDUCE else None
+        is_free = node.op is Ops.REDUCE and node not in kept
+        return _spread(node.replace(src=src), target) if is_free else None
 
     return rebuild(graph.toposort(enter_calls=False), spread, images)[graph]
 

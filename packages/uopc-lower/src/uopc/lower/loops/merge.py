@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from uopc.ir import Ops, UOp, sink
 from uopc.ir.analysis import CLOSERS, Linear
@@ -14,7 +15,7 @@ from uopc.lower.passes import Sources
 
 
 def merge_loops(kernel: RowKernel) -> RowKernel:
-    """Merge each two neighbouring loops that every index walks as one."""
+    """Merge each two neighbouring loops that every index walks as one, unless `opts` name them."""
     whole = sink(*[nest.body for nest in kernel.nests])
     nodes = whole.toposort()
     pending = [
@@ -47,7 +48,8 @@ def merge_loops(kernel: RowKernel) -> RowKernel:
                 replacements[last] = counter(math.prod(map(length_of, (*outers, last))), *last.arg)
         return tuple([replacements.get(run[-1], run[-1]) for run in runs])
 
-    rows, axes = merged(kernel.rows), [merged(nest.axes) for nest in kernel.nests]
+    rows = merged(kernel.rows)
+    axes = [nest.axes if kernel.opts else merged(nest.axes) for nest in kernel.nests]
     summed = {node: merged(node.src[1:]) for node in nodes if node.op is Ops.REDUCE}
     if not replacements:
         return kernel
@@ -56,4 +58,5 @@ def merge_loops(kernel: RowKernel) -> RowKernel:
         return node.replace(src=(src[0], *summed[node])) if node in summed else None
 
     new = rebind(nodes, replacements, rule=with_merged_loops)
-    return RowKernel(rows, tuple(map(LoopNest, axes, [new[nest.body] for nest in kernel.nests])))
+    nests = map(LoopNest, axes, [new[nest.body] for nest in kernel.nests])
+    return replace(kernel, rows=rows, nests=tuple(nests))

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from uopc.ir import AddrSpace, Ops, UOp, sink
+from uopc.ir import AddrSpace, Ops, Shape, UOp, sink
 from uopc.ir.analysis import open_ranges
 from uopc.ir.sizes import Size
 from uopc.lower.graph.contraction import Contraction, loop_contraction
 from uopc.lower.loops.gates import both, gate_of, gated
 from uopc.lower.loops.indices import strides
+from uopc.lower.opts import Opts
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,15 @@ class LoopNest:
 
 @dataclass(frozen=True)
 class RowKernel:
-    """Nests that run one after another, for every value of `rows`. Each ALLOC holds one row."""
+    """Nests that run one after another, for every value of `rows`. Each ALLOC holds one row.
+
+    `opts` is the user's schedule. Its axes are those of `shape`, or else the loops of the one nest.
+    """
 
     rows: tuple[UOp, ...]
     nests: tuple[LoopNest, ...]
+    shape: Shape | None = None
+    opts: Opts | None = None
 
     def program(self) -> UOp:
         """The kernel as a loop program."""

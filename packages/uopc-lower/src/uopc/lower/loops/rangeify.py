@@ -2,6 +2,7 @@
 
 Every index map is defined here, in `_sources`. A loop is split wherever a reshape would divide its
 counter, so that addresses are linear. `merge_loops` then undoes the splits that were not needed.
+Under a user's schedule, each axis of the tensor is one loop, which is neither split nor merged.
 """
 
 from __future__ import annotations
@@ -74,6 +75,7 @@ class _Pusher:
         self.origins: dict[UOp, tuple[Hashable, int]] = {}
         self.values: dict[_Element, UOp] = {}
         self.innermost: set[UOp] = set()
+        self.whole: Hashable = None  # the key of the loops that may not be split
         self.row = ZERO
         self.row_count: Size = 1
         self.reductions = 0
@@ -91,7 +93,7 @@ class _Pusher:
         """Quotient and remainder, first splitting any loop that straddles the divisor."""
         for term, factor in form.terms.items():
             inner = exact_quotient(divisor, factor)
-            if term not in self.origins or inner is None:
+            if term not in self.origins or inner is None or self.origins[term][0] == self.whole:
                 continue
             if exact_quotient(length_of(term), inner) is None:
                 continue
@@ -135,9 +137,12 @@ class _Pusher:
 
     def kernel(self, kernel: ShapedKernel) -> RowKernel:
         self.row_count = kernel.rows
+        if kernel.opts is not None and kernel.shape is not None:
+            self.whole = (0, "columns")
+            self.splits[self.whole] = list(filter(is_long, kernel.shape))
         rows, self.row = self.loops("rows", kernel.rows, AxisType.LOOP)
         nests = [self.nest(number, nest.src) for number, nest in enumerate(kernel.graph.src)]
-        return RowKernel(tuple(rows), tuple(nests))
+        return RowKernel(tuple(rows), tuple(nests), kernel.shape, kernel.opts)
 
     def nest(self, number: int, stores: Sequence[UOp]) -> LoopNest:
         # The positions that a scatter lists may repeat, so it visits them in order.

@@ -14,9 +14,11 @@ from typing import Any, Final, TypeAlias
 
 from uopc.ir import PatternMatcher, UOp
 from uopc.ir.abi.storage import cache_root
+from uopc.lower import KernelInfo, Options, Opts
 from uopc.tensor.context.scopes import Scope
 
 Pass: TypeAlias = PatternMatcher | Callable[[UOp], UOp]
+Scheduler: TypeAlias = Opts | Callable[[KernelInfo], Opts | None]
 
 _RANGES: Final = {
     "opt": range(3),
@@ -54,6 +56,7 @@ class Settings:
     profile: str | None = None
     search_seconds: int = 20
     passes: tuple[Pass, ...] = ()
+    schedule: Scheduler | None = None
     watcher: Callable[[Any], None] | None = None  # It is shown each run before it starts.
 
     def __post_init__(self) -> None:
@@ -67,11 +70,15 @@ class Settings:
             LINES_ASKED.add(True)
         key = "\n".join([f"{name}={getattr(self, name)!r}" for name in _PLAN_FIELDS])
         # Passes that share a name share this key, and are told apart by what they do to a graph.
-        object.__setattr__(self, "key", f"{key}\npasses={list(map(pass_name, self.passes))}")
+        key += f"\npasses={list(map(pass_name, self.passes))}"
+        object.__setattr__(self, "key", f"{key}\nschedule={_schedule_name(self.schedule)}")
+        object.__setattr__(self, "calls_back", bool(self.passes) or callable(self.schedule))
         object.__setattr__(self, "lines", lines)
         object.__setattr__(self, "watched", bool(lines or self.debug or self.profile))
 
     key: str = dataclasses.field(init=False, repr=False)  # A string is quick to hash.
+    # Whether a plan depends on the user's code, which must be asked again before each use.
+    calls_back: bool = dataclasses.field(init=False, repr=False)
     lines: bool = dataclasses.field(init=False, repr=False)
     watched: bool = dataclasses.field(init=False, repr=False)
 
@@ -111,12 +118,14 @@ def settings(
     profile: str | os.PathLike[str] | None = None,
     search_seconds: int | None = None,
     passes: Sequence[Pass] | None = None,
+    schedule: Scheduler | None = None,
 ) -> Scope:
     """A block, or a decorator, within which this thread uses other settings.
 
     `device` applies when a tensor is made, and the others when a plan is compiled or run.
     `passes` are `PatternMatcher`s, or functions from a SINK to a SINK, which rewrite each plan's
-    graph in this order.
+    graph in this order. `schedule` is an `Opts` for every kernel that has its axes, or a function
+    from a `KernelInfo` to an `Opts`, or to None for the default.
     """
     flags = shlex.split(cflags) if isinstance(cflags, str) else cflags
     given: dict[str, Any] = {
@@ -135,6 +144,7 @@ def settings(
         "profile": profile and os.path.abspath(profile),
         "search_seconds": search_seconds,
         "passes": None if passes is None else _passes(passes),
+        "schedule": Options(schedule=schedule).schedule,
     }
     return Changes(**{name: value for name, value in given.items() if value is not None})
 
@@ -151,6 +161,15 @@ def _passes(given: Sequence[Pass]) -> tuple[Pass, ...]:
 def pass_name(given: Pass) -> str:
     named = getattr(given, "func", given)  # What a functools.partial wraps.
     return str(getattr(named, "__name__", type(named).__name__))
+
+
+def _schedule_name(given: Scheduler | None) -> str:
+    """Functions that share a name and a line are told apart by their answers."""
+    if not callable(given):
+        return repr(given)
+    line = getattr(getattr(given, "__code__", None), "co_firstlineno", None)
+    name = getattr(given, "__name__", type(given).__name__)
+    return f"{name} of line {line}" if line else str(name)
 
 
 def say(text: str) -> None:

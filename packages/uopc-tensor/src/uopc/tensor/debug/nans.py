@@ -7,6 +7,7 @@ the result of every operation. A NaN that reaches no result, such as a masked on
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Final
 
 import numpy as np
@@ -88,7 +89,8 @@ def _not_finite(run: Run, nodes: list[UOp]) -> tuple[set[UOp], set[UOp]]:
     for node in nodes:
         infinite = (node.eq(math.inf) | node.eq(-math.inf)).cast(dtypes.u8)
         flags.append(node.ne(node).where(_NAN, infinite).reduce(Ops.MAX, len(node.shape)))
-    program, _ = program_for(sink(*flags), run.device, run.recipe.options, frozenset())
+    options = replace(run.recipe.options, schedule=None)  # Its kernels are not the user's.
+    program, _ = program_for(sink(*flags), run.device, options, frozenset())
     outputs = [run.device.allocate(1) for _ in flags]
     run.device.load(program).run(run.inputs, outputs, run.numbers)
     found = [arrays.read(output, dtypes.u8)[0] for output in outputs]

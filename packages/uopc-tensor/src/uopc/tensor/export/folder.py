@@ -7,11 +7,12 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Final
 
 from uopc.ir.abi.storage import replacing
-from uopc.lower import Options, lower
+from uopc.lower import lower
 from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
 from uopc.tensor.devices.targets import target_named
@@ -23,6 +24,7 @@ from uopc.tensor.export.sources import MARK, sources
 from uopc.tensor.export.weights import is_exported, weights_file
 from uopc.tensor.lazy.graph import slots_read
 from uopc.tensor.plans.passes import rewritten
+from uopc.tensor.plans.schedules import options_for
 from uopc.tensor.tensor import Tensor, require_tensors
 from uopc.tensor.weights import file_format
 
@@ -95,9 +97,7 @@ def write_export(
     nodes = graph.toposort(enter_calls=False)
     if hooks.ranks.are_summed(nodes):
         raise ValueError("export: the function averages over the ranks; export it without mpiexec")
-    options = Options(
-        opt=min(chosen.opt, 1), fuse_reduce=chosen.fuse_reduce, precision=chosen.precision
-    )
+    options = replace(options_for(chosen), opt=min(chosen.opt, 1))
     program = lower(
         graph, machine, options, donated=slots_read(nodes).intersection(captured.writes)
     )

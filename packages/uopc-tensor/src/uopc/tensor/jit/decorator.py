@@ -134,7 +134,7 @@ class _Jitted:
                 variant.key == key
                 and type(found := variant.check.run(function, args, kwargs)) is list
             ):
-                if chosen.passes and variant.replay.plan._is_stale():
+                if chosen.calls_back and variant.replay.plan._is_stale():
                     return self._trace_afresh(key, args, kwargs)
                 if variant is not self._settled:
                     self._use(variant)
@@ -153,7 +153,7 @@ class _Jitted:
                 and type(found := general.check.run(function, args, kwargs, changed)) is list
                 and (values := (replay := general.replay).match(changed)) is not None
             ):
-                if chosen.passes and replay.is_stale():
+                if chosen.calls_back and replay.is_stale():
                     return self._trace_afresh(key, args, kwargs)
                 verify = None
                 if self._check or chosen.check_jit:
@@ -188,17 +188,17 @@ class _Jitted:
     def _take_shortcut(self, variant: _Variant[Replay]) -> None:
         """Let the next call go straight to a settled variant, if it is made in the same scopes."""
         chosen = current()
-        if not (chosen.passes or chosen.watched or chosen.check_jit or self._check):
+        if not (chosen.calls_back or chosen.watched or chosen.check_jit or self._check):
             variant.run = run = variant.run or variant.replay.quickest()
             self._shortcut = _gradients(), _training(), _scoped(), variant.check.run, run
 
     def _trace_afresh(
         self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Trace, in place of the replays whose plans were made by passes that have changed."""
+        """Trace, in place of the replays whose passes or schedules have changed."""
         self._variants = [variant for variant in self._variants if variant.key != key]
         self._general = [variant for variant in self._general if variant.key != key]
-        self._obstacle = "the passes now leave another graph"
+        self._obstacle = "the passes now leave another graph, or the schedule has changed"
         return self._trace(key, args, kwargs)
 
     def _trace(

@@ -32,7 +32,7 @@ MAX_PLANS: Final = 256
 MAX_SIZED_ENTRIES: Final = 1 << 19
 # What the tables of a plan at one size weigh, in entries.
 _TABLE_ENTRIES: Final = 128
-_PASS_CHANGED: Final = "the passes now leave another graph"
+_PASS_CHANGED: Final = "the passes now leave another graph, or the schedule has changed"
 
 _Key = tuple[Entries, tuple[int, ...], frozenset[int], str]
 _Constants = dict[int, Any]
@@ -116,7 +116,7 @@ def plan_for(
         if (known := _PLANS.get(key)) is not None:
             _PLANS.move_to_end(key)
     if known is not None and _are_same(known._constants, numbers):
-        if chosen.passes and known._is_stale():
+        if chosen.calls_back and known._is_stale():
             return _specialised(_Call(key, numbers, device), known._constants, _PASS_CHANGED)
         return known
     call = _Call(key, numbers, device)
@@ -178,7 +178,7 @@ def _from_general(call: _Call, family: _Plans, general: _General, lengths: dict[
     with LOCK:
         plan, constants = general.plan, general.constants
         before, general.numbers = general.numbers, numbers
-    if not (is_same := _are_same(constants, numbers)) or (current().passes and plan.is_stale()):
+    if not (is_same := _are_same(constants, numbers)) or (current().calls_back and plan.is_stale()):
         family.constants = _unchanged(family.constants or {}, numbers)
         reason = _PASS_CHANGED if is_same else _number_change(constants, numbers)
         try:

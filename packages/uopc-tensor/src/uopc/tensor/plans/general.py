@@ -60,7 +60,7 @@ class GeneralPlan:
         return unmet(self._conditions, lengths) is None and self._plan._allows(lengths)
 
     def is_stale(self) -> bool:
-        """Whether the user's passes would now give any of its plans another graph."""
+        """Whether the user's passes or schedules would now change any of its plans."""
         return self._plan._is_stale() or any(plan._is_stale() for _, plan in self._short)
 
     def at(self, lengths: Mapping[str, int]) -> Plan:
@@ -87,7 +87,8 @@ class GeneralPlan:
             self._count_short(short, lengths)
         else:
             self._alike.count = 0
-        return self.at(lengths)
+        plan = self.at(lengths)
+        return None if plan._is_rescheduled() else plan  # The user wants another for this size.
 
     def _chosen(self, lengths: Mapping[str, int]) -> Plan:
         for spans, plan in self._short:

@@ -11,7 +11,6 @@ from typing import Any
 
 from uopc.ir import Ops, UOp, sink
 from uopc.ir.abi import Buffer, Executable, Kernel
-from uopc.lower import Options
 from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
 from uopc.tensor.devices.registry import open_device
@@ -19,6 +18,7 @@ from uopc.tensor.lazy.graph import Graph, slots_read
 from uopc.tensor.plans.builds import Build
 from uopc.tensor.plans.passes import Rewriting, rewritten
 from uopc.tensor.plans.runs import Compilation, Recipe, Run
+from uopc.tensor.plans.schedules import Answers, Question, have_changed, options_for
 
 # Attributes to set once a run has succeeded: an object, a name and a value for each.
 Changes = Sequence[tuple[object, str, object]]
@@ -27,8 +27,8 @@ Changes = Sequence[tuple[object, str, object]]
 class Plan:
     """The compiled form of some tensors.
 
-    `kernels` run in order, and each has a `name`, its `src` and its `flops`. `arena_bytes` is the
-    temporary memory that a run needs.
+    `kernels` run in order, and each has a `name`, `src`, `schedule` and `flops`. `arena_bytes`
+    is the temporary memory that a run needs.
     """
 
     def __init__(
@@ -54,6 +54,8 @@ class Plan:
         self._build: Build | None = None
         self._compilation: Compilation | None = None
         self._rewriting: Rewriting | None = None
+        self._answers: Answers | None = None
+        self._questions: list[Question] = []
         if computed:
             chosen, whole = current(), sink(*computed)
             if chosen.passes:
@@ -61,11 +63,11 @@ class Plan:
                 whole = self._rewriting.after
             nodes = whole.toposort(enter_calls=False)
             free = (donated & slots_read(nodes)).difference(copies.values())
-            options = Options(
-                opt=chosen.opt, fuse_reduce=chosen.fuse_reduce, precision=chosen.precision
-            )
+            options = options_for(chosen)
             builder = hooks.ranks.staged if hooks.ranks.are_summed(nodes) else Build
             self._build = built = builder(whole, self._device, options, free)
+            if isinstance(options.schedule, Answers):
+                self._answers, self._questions = options.schedule, options.schedule.at({})
             outputs = list(computed.values())
             self._recipe = Recipe((), constants, outputs, options, free, chosen.passes)
             seconds, recalled = time.perf_counter() - started, built.recalled and not built.compiled
@@ -78,8 +80,12 @@ class Plan:
         self._overwritten = [slot for _, slot in self._outputs if slot is not None]
 
     def _is_stale(self) -> bool:
-        """Whether the user's passes would now give it another graph."""
-        return self._rewriting is not None and self._rewriting.is_stale()
+        """Whether the user's passes would now give it another graph, or other schedules."""
+        is_rewritten = self._rewriting is not None and self._rewriting.is_stale()
+        return is_rewritten or self._is_rescheduled()
+
+    def _is_rescheduled(self) -> bool:
+        return bool(self._questions) and have_changed(self._questions)
 
     def _allows(self, lengths: Mapping[str, int]) -> bool:
         return self._build is None or self._build.allows(lengths)
@@ -90,6 +96,7 @@ class Plan:
         if self._build is not None:
             sized._build = built = self._build.at(lengths)
             sized._describe()
+            sized._questions = self._answers.at(lengths) if self._answers else []
             if made := self._compilation:
                 seconds = time.perf_counter() - made.started
                 recalled = made.recalled and not built.compiled

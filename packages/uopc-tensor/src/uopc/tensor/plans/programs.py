@@ -20,6 +20,7 @@ from uopc.ir.abi.storage import digest
 from uopc.ir.analysis import lengths_of
 from uopc.lower import Measure, Options
 from uopc.tensor.context.config import current
+from uopc.tensor.plans.schedules import Answers
 
 
 def program_for(
@@ -34,13 +35,24 @@ def program_for(
     With `opt=2` and no `measure` to choose, a new program has the default kernels and is not kept.
     """
     name = _name(graph, f"{context(device, options)} {sorted(donated)}")
-    if (data := device.recall(name)) is not None:
+    answers = options.schedule if isinstance(options.schedule, Answers) else None
+    if answers is not None and (data := device.recall(name)) is not None:
+        # Under a schedule function, this name holds the kernels that it was last asked about.
+        for kernel in pickle.loads(data):
+            answers(kernel)
+    if (data := device.recall(_answered(name, answers))) is not None:
         stored: Program = pickle.loads(data)
         return stored, True
     program = uopc.lower.lower(graph, device.target, options, donated=donated, measure=measure)
     if options.opt < 2 or measure is not None:
-        device.remember(name, pickle.dumps(program))
+        device.remember(_answered(name, answers), pickle.dumps(program))
+        if answers is not None:
+            device.remember(name, pickle.dumps(list(answers.given)))
     return program, False
+
+
+def _answered(name: str, answers: Answers | None) -> str:
+    return name if answers is None else digest(f"{name} {answers.given}")
 
 
 def context(device: Device, options: Options) -> str:
