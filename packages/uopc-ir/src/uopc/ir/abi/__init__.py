@@ -8,7 +8,8 @@ On a CPU each kernel is a C function that does one of `chunks` independent parts
     void SYMBOL(void *const *arguments, char *scratch, long long chunk);
 
 `arguments` holds an address for each of `Kernel.arguments`. `scratch` is `scratch_bytes` of memory
-that no other running chunk uses. Scratch, the arena and buffers start on `ALIGNMENT` bytes.
+that no other running chunk uses. Scratch, the arena and buffers start on `ALIGNMENT` bytes, but
+for borrowed buffers: a kernel must assume no more of its arguments than that elements are aligned.
 Ctrl-C may abandon a kernel at any instruction, so it must not take a lock, as `malloc` does.
 
 On a GPU each kernel is a CUDA kernel that takes each address as a parameter. It runs on a grid of
@@ -18,7 +19,15 @@ memory. Each thread's own arrays take `scratch_bytes`.
 `uopc.ir.abi.runtime` has what every runtime does alike, and `uopc.ir.abi.storage` their disk cache.
 """
 
-from uopc.ir.abi.device import Buffer, CompileError, Device, DeviceOptions, Executable, HostBuffer
+from uopc.ir.abi.device import (
+    Buffer,
+    CompileError,
+    Device,
+    DeviceOptions,
+    Executable,
+    HostBuffer,
+    HostDevice,
+)
 from uopc.ir.abi.program import (
     ALIGNMENT,
     Argument,
@@ -49,6 +58,7 @@ __all__ = [
     "Dim",
     "Executable",
     "HostBuffer",
+    "HostDevice",
     "Kernel",
     "Layout",
     "Number",

@@ -100,3 +100,13 @@ class Device(Protocol):
 
     def remember(self, name: str, data: bytes) -> None:
         """Keep bytes in the device's disk cache, under 32 to 128 lower-case hexadecimal digits."""
+
+
+class HostDevice(Device, Protocol):
+    """What a `Device` that computes in this process's memory may add. It has `HostBuffer`s."""
+
+    def borrow(self, address: int, nbytes: int, owner: object) -> Buffer:
+        """A buffer over memory that lasts as long as `owner`, which the buffer keeps.
+
+        The address need be aligned only for one element.
+        """

@@ -10,7 +10,7 @@ from uopc.runtime.cpu.compiler import INSTRUCTION_SETS, Compiler
 from uopc.runtime.cpu.executable import CPUExecutable
 from uopc.runtime.cpu.linked import Linked
 from uopc.runtime.cpu.loader import Loader, joined
-from uopc.runtime.cpu.memory import allocate
+from uopc.runtime.cpu.memory import BorrowedBuffer, allocate
 
 
 class CPUDevice(BaseDevice):
@@ -39,6 +39,10 @@ class CPUDevice(BaseDevice):
     def allocate(self, nbytes: int) -> Buffer:
         """Aligned memory with undefined contents. Raises `MemoryError` if there is no room."""
         return allocate(nbytes)
+
+    def borrow(self, address: int, nbytes: int, owner: object) -> Buffer:
+        """A buffer over memory that lasts as long as `owner`, which the buffer keeps."""
+        return BorrowedBuffer(address, nbytes, owner)
 
     def load(self, program: Program) -> Executable:
         """Build a program, or find its kernels in a cache. Raises `CompileError`."""

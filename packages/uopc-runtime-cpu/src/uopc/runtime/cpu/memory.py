@@ -285,3 +285,18 @@ def allocate(nbytes: int) -> CPUBuffer:
             return buffer
     buffer.record, buffer._pointer = POOL.lend(nbytes)
     return buffer
+
+
+class BorrowedBuffer(CPUBuffer):
+    """Another library's memory, which lasts as long as `owner` does."""
+
+    __slots__ = ("_owner",)
+
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.record, self.nbytes, self._owner = RECORD.pack(address, nbytes), nbytes, owner
+
+    @property
+    def _pointer(self) -> Any:  # type: ignore[override]
+        """It is made on demand, as a run needs only the record. Its destructor holds the owner."""
+        pointer, owner = ffi.cast(BYTE_POINTER, RECORD.unpack(self.record)[0]), self._owner
+        return ffi.gc(pointer, lambda _: owner)
