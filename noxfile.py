@@ -81,13 +81,13 @@ def lint(session: nox.Session) -> None:
 
 
 def libraries() -> list[str]:
-    """What the packages and their extras require, besides each other."""
+    """What the packages and their extras require, besides each other and PyTorch."""
     projects = [package["project"] for package in PACKAGES.values()]
     needs = [project["dependencies"] for project in projects]
     needs += [
         each for project in projects for each in project.get("optional-dependencies", {}).values()
     ]
-    return sorted({name for names in needs for name in names if not name.startswith("uopc")})
+    return sorted({x for names in needs for x in names if not x.startswith(("uopc", "torch"))})
 
 
 @nox.session

@@ -35,7 +35,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     def words(text: str) -> list[str]:
         return [word for word in text.split(",") if word not in ("", "none")]
 
-    listing = (f"  {name:8} {section.__doc__}" for name, section in SECTIONS.items())
+    listing = (f"  {name:13} {section.__doc__}" for name, section in SECTIONS.items())
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,

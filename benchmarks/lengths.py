@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.race import (
+    CACHES,
     QUIET_CORES,
     TOLERANCE,
     Effort,
@@ -124,14 +125,15 @@ class Passes:
         self.seconds = {name: x for name, x in self.seconds.items() if name not in problems}
 
 
-def run_job(job: Job, names: Sequence[str]) -> Passes:
+def run_job(job: Job, names: Sequence[str], kind: type[Remote] = RemoteResizer) -> Passes:
     """Two passes, of which the first starts from empty caches and includes loading the model."""
     passes = Passes({name: [0.0, 0.0] for name in names})
     with contextlib.ExitStack() as stack:
         remotes = {}
         for name in names:
             cache = stack.enter_context(tempfile.TemporaryDirectory())
-            remotes[name] = stack.enter_context(RemoteResizer(name, UOPC_CACHE=cache))
+            caches = dict.fromkeys(CACHES, cache)
+            remotes[name] = stack.enter_context(kind(name, **caches))
             with passes.noting(name):
                 passes.seconds[name][0] += remotes[name].ask("load", job.calls[0])
         for number in range(2):

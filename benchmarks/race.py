@@ -26,6 +26,7 @@ from benchmarks.workloads import Array, Workload
 ROOT = Path(__file__).parents[1]
 # The first two can hold OpenBLAS back, and the last would make every start a first one.
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
+CACHES = ("UOPC_CACHE", "TORCHINDUCTOR_CACHE_DIR")
 TOLERANCE = 2e-4  # Of the largest magnitude in a result.
 HOPELESS = 5  # A peer this many times slower than another gets no second round.
 QUIET_CORES = 0.3  # Beside more work than this, OpenMP can take a hundred times its usual time.

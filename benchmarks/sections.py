@@ -14,8 +14,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from benchmarks import lengths, roofline
+from benchmarks import compiled, lengths, roofline
 from benchmarks.race import (
+    CACHES,
     QUIET_CORES,
     ROOT,
     Effort,
@@ -90,15 +91,29 @@ def _compare(
     context: Context, workloads: Iterable[Workload], names: Sequence[str]
 ) -> dict[str, float]:
     """Race the first name against the others."""
-    ratios = {}
     with remotes(names) as entrants:
-        for workload in context.table(workloads, *names, "ratio"):
-            outcome = race(workload, entrants, context.effort)
-            ratio = outcome.ratio(names[0], names[1:])
-            if ratio and not outcome.disturbed:
-                ratios[workload.name] = ratio
-            _add_row(context.report, workload, names, outcome, ratio)
+        return _race_all(context, context.table(workloads, *names, "ratio"), entrants)
+
+
+def _race_all(
+    context: Context, workloads: Iterable[Workload], entrants: Sequence[Remote]
+) -> dict[str, float]:
+    ratios, names = {}, [each.name for each in entrants]
+    for workload in workloads:
+        outcome = race(workload, entrants, context.effort)
+        ratio = outcome.ratio(names[0], names[1:])
+        if ratio and not outcome.disturbed:
+            ratios[workload.name] = ratio
+        _add_row(context.report, workload, names, outcome, ratio)
     return ratios
+
+
+def _summarize(report: Report, ratios: dict[str, float]) -> None:
+    if ratios:
+        mean, name = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
+        report.write(
+            f"\nThe geometric mean is {mean:.2f}, and the lowest is {ratios[name]:.2f} ({name})."
+        )
 
 
 def _add_row(
@@ -141,11 +156,7 @@ def untuned(context: Context) -> None:
     """a seeded sweep of random shapes"""
     text = f"Milliseconds per call, for seed {context.seed}."
     context.report.heading("Untuned shapes", text)
-    if ratios := _compare(context, sweep(context.seed), ["uopc", *context.rivals]):
-        mean, name = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
-        context.report.write(
-            f"\nThe geometric mean is {mean:.2f}, and the lowest is {ratios[name]:.2f} ({name})."
-        )
+    _summarize(context.report, _compare(context, sweep(context.seed), ["uopc", *context.rivals]))
 
 
 def searched(context: Context) -> None:
@@ -180,7 +191,7 @@ def compiling(context: Context) -> None:
 
     def measure(name: str, workload: Workload) -> None:
         with context.noting(name, workload), tempfile.TemporaryDirectory() as folder:
-            caches = dict.fromkeys(("UOPC_CACHE", "TORCHINDUCTOR_CACHE_DIR"), folder)
+            caches = dict.fromkeys(CACHES, folder)
             with Remote(name, **caches) as remote:
                 took = remote.ask("first_call", workload)
             cold[name, workload.name] = min(took, cold.get((name, workload.name), took))
@@ -389,15 +400,19 @@ def changing(context: Context) -> None:
         if not context.is_chosen(job.name) or _lacks(context, *needs):
             continue
         labels = {"uopc": "uopc with jit", "uopc-eager": "uopc without", job.peer: job.peer}
-        report.table(list(labels.values()), job.name, "first", "ratio", "second", "ratio")
-        passes = lengths.run_job(job, list(labels))
-        missing = [None, None]
-        for name, label in labels.items():
-            pairs = zip(passes.seconds.get(name, missing), passes.seconds.get(job.peer, missing))
-            cells = [(number(own), ratio_text(_ratio(theirs, own))) for own, theirs in pairs]
-            report.row(label, *cells[0], *cells[1])
-        for name, message in passes.problems.items():
-            report.problem(name, job.name, message)
+        _add_job(report, job, labels, lengths.RemoteResizer)
+
+
+def _add_job(report: Report, job: lengths.Job, labels: dict[str, str], kind: type[Remote]) -> None:
+    report.table(list(labels.values()), job.name, "first", "ratio", "second", "ratio")
+    passes = lengths.run_job(job, list(labels), kind)
+    missing = [None, None]
+    for name, label in labels.items():
+        pairs = zip(passes.seconds.get(name, missing), passes.seconds.get(job.peer, missing))
+        cells = [(number(own), ratio_text(_ratio(theirs, own))) for own, theirs in pairs]
+        report.row(label, *cells[0], *cells[1])
+    for name, message in passes.problems.items():
+        report.problem(name, job.name, message)
 
 
 def general(context: Context) -> None:
@@ -413,6 +428,63 @@ def general(context: Context) -> None:
             outcome = lengths.compare(comparison, context.effort)
             ratio = outcome.ratio(names[0], names[1:])
             _add_row(context.report, comparison.workload, names, outcome, ratio)
+
+
+def _backends(context: Context, title: str, text: str) -> dict[str, str]:
+    """Start a section on `torch.compile`, and return its peers with their titles, if it can run."""
+    context.report.heading(f"torch.compile: {title}", text)
+    if _lacks(context, "torch", "transformers"):
+        return {}
+    return {x: label for x, label in compiled.TITLES.items() if x in ("uopc", *context.rivals)}
+
+
+def _race_backends(context: Context, title: str, workloads: Sequence[Workload]) -> None:
+    text = "Milliseconds per call in f32. The ratio is the better peer's time ÷ uopc's."
+    if peers := _backends(context, title, text):
+        settings = compiled.freezing(workloads is compiled.FROZEN)
+        with contextlib.ExitStack() as stack:
+            entrants = [stack.enter_context(compiled.RemoteBackend(x, **settings)) for x in peers]
+            chosen = context.table(workloads, *peers.values(), "ratio")
+            _summarize(context.report, _race_all(context, chosen, entrants))
+
+
+def frozen_models(context: Context) -> None:
+    """torch.compile on transformers' models with frozen weights, beside eager and Inductor"""
+    _race_backends(context, "frozen weights", compiled.FROZEN)
+
+
+def live_models(context: Context) -> None:
+    """the same with weights that may change"""
+    _race_backends(context, "weights that may change", compiled.LIVE)
+
+
+def trained_models(context: Context) -> None:
+    """training steps of those models, with PyTorch's AdamW"""
+    _race_backends(context, "training steps", compiled.STEPS)
+
+
+def first_calls(context: Context) -> None:
+    """the first call of those models, from empty caches"""
+    text = "Seconds from empty caches, with frozen weights. The ratio is Inductor's ÷ uopc's."
+    if not (peers := _backends(context, "the first call", text)):
+        return
+    peers.pop("torch", None)
+    for workload in context.table(compiled.FROZEN, *peers.values(), "ratio"):
+        took: dict[str, float] = {}
+        for name in peers:
+            with context.noting(name, workload), tempfile.TemporaryDirectory() as folder:
+                settings = dict.fromkeys(CACHES, folder) | compiled.freezing(True)
+                with compiled.RemoteBackend(name, **settings) as remote:
+                    took[name] = remote.ask("first_call", workload)
+        ratio = ratio_text(_ratio(took.get("torch.compile"), took.get("uopc")))
+        context.report.row(workload.name, *[number(took.get(name)) for name in peers], ratio)
+
+
+def changing_batches(context: Context) -> None:
+    """BERT on 100 batches of changing size and length, from empty caches"""
+    text = "Seconds for each of two passes. The ratio is Inductor's time ÷ the other's."
+    if peers := _backends(context, "changing batches", text):
+        _add_job(context.report, compiled.batches(context.seed), peers, compiled.RemoteBackend)
 
 
 SECTIONS: dict[str, Callable[[Context], None]] = {
@@ -432,4 +504,9 @@ SECTIONS: dict[str, Callable[[Context], None]] = {
     "onnx": imported,
     "lengths": changing,
     "plans": general,
+    "torch-frozen": frozen_models,
+    "torch-live": live_models,
+    "torch-steps": trained_models,
+    "torch-first": first_calls,
+    "torch-batches": changing_batches,
 }

@@ -34,7 +34,7 @@ def arrangement(shape: Sequence[int], strides: Sequence[int]) -> Arrangement:
     # The stride of an axis of size 1 means nothing, so such an axis stays where it is.
     moving = [axis for axis in order if shape[axis] > 1 and strides[axis]]
     inside, is_dense = 1, True
-    for place, axis in zip(moving[::-1], sorted(moving[::-1], key=strides.__getitem__)):
+    for place, axis in zip(moving[::-1], sorted(moving, key=strides.__getitem__)):
         order[place], is_dense = axis, is_dense and strides[axis] == inside
         inside *= shape[axis]
     repeated = [axis for axis, size in enumerate(shape) if size > 1 and not strides[axis]]
