@@ -22,8 +22,12 @@ ENCODER = {
     "num_labels": CLASSES,
 }
 DECODER = {
-    **{"hidden_size": 384, "num_hidden_layers": 4, "intermediate_size": 1024},
-    **{"num_attention_heads": 6, "num_key_value_heads": 2, "use_cache": False},
+    "hidden_size": 384,
+    "num_hidden_layers": 4,
+    "intermediate_size": 1024,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "use_cache": False,
 }
 T5 = {"d_model": 256, "num_layers": 3, "num_heads": 4, "d_ff": 1024, "use_cache": False}
 RESNET = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
