@@ -164,7 +164,7 @@ def test_changing_sizes_share_plans(compiles):
 
 def test_sizes_that_outgrow_a_plan_or_settle_get_another(compiles):
     ours = compiled(lambda x, n: x.sum() * n, dynamic=True)
-    for size, n in [(20, 3), (30, 4), (5000, 5), (20, -7), (20, -8), *[(40, 2)] * 20]:
+    for size, n in [(20, 3), (30, 4), (5000, 5), (20, -7), (20, -8), *[(40, 20)] * 20]:
         assert ours(torch.ones(size), n) == size * n
     assert len(compiles) == 4
 

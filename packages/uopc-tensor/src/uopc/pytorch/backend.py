@@ -7,11 +7,13 @@ forward and the backward pass. Only their last nodes write to inputs.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -21,37 +23,33 @@ from uopc.pytorch.steps import NAMED, Steps
 from uopc.pytorch.symbols import sources
 
 
-class Compiled:
+def _compiled(module: GraphModule, _: Sequence[Any], *, options: Options) -> Callable[..., Any]:
     """An ATen graph as a function of the list of its inputs."""
+    graph, context = module.graph, TracingContext.try_get()
+    if context is not None and context.fw_metadata is not None:
+        # No saved tensor is overwritten, so `retain_graph=True` need not be refused.
+        context.fw_metadata.bw_donated_idxs = []
+    placeholders, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    constants = {x: operator.attrgetter(x.target)(module) for x in graph.find_nodes(op="get_attr")}
+    for node, constant in constants.items():
+        node.meta.setdefault("val", constant)
+    told = {
+        source.symbol: (slot, source)
+        for slot, node in reversed(list(enumerate(placeholders)))
+        for source in sources(node.meta.get("val"))
+    }
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    steps, results = Steps(nodes, output.all_input_nodes, told, {}, options), output.args[0]
 
-    _boxed_call = True  # It empties that list, so that each input can be freed after its last use.
+    def run(inputs: list[Any]) -> list[Any]:
+        symbols = {name: source.read(inputs[slot]) for name, (slot, source) in told.items()}
+        values = dict(zip(placeholders, inputs, strict=True)) | constants
+        inputs.clear()  # So that each can be freed after its last use.
+        steps.run(values, symbols)
+        return [values[x] if isinstance(x, Node) else map_arg(x, values.get) for x in results]
 
-    def __init__(self, module: GraphModule, _: Sequence[Any], *, options: Options) -> None:
-        graph = module.graph
-        self._inputs = graph.find_nodes(op="placeholder")
-        self._constants = {
-            node: functools.reduce(getattr, node.target.split("."), module)
-            for node in graph.find_nodes(op="get_attr")
-        }
-        for node, constant in self._constants.items():
-            node.meta.setdefault("val", constant)
-        told = {
-            source.symbol: (slot, source)
-            for slot, node in reversed(list(enumerate(self._inputs)))
-            for source in sources(node.meta.get("val"))
-        }
-        self._sources = list(told.values())
-        output: Node = graph.output_node()
-        self._outputs = output.args[0]
-        nodes = [node for node in graph.nodes if node.op == "call_function"]
-        self._steps = Steps(nodes, output.all_input_nodes, told, {}, options)
-
-    def __call__(self, inputs: list[Any]) -> Any:
-        symbols = {source.symbol: source.read(inputs[slot]) for slot, source in self._sources}
-        values = dict(zip(self._inputs, inputs, strict=True)) | self._constants
-        inputs.clear()
-        self._steps.run(values, symbols)
-        return [values[x] if isinstance(x, Node) else map_arg(x, values.get) for x in self._outputs]
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
 
 
 def compile_graph(
@@ -64,7 +62,7 @@ def compile_graph(
     """The entry point `uopc` of the group `torch_dynamo_backends`."""
     if mode is not None:
         raise ValueError(f"uopc: there is no mode {mode!r}; modes belong to Inductor")
-    compiler = functools.partial(Compiled, options=Options.of(options or {}))
+    compiler = functools.partial(_compiled, options=Options.of(options or {}))
     backend = aot_autograd(
         fw_compiler=compiler,
         decompositions=operators.decompositions(),

@@ -13,6 +13,7 @@ from typing import Final
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from uopc.pytorch import operators
 from uopc.pytorch.symbols import SYMBOLIC, Source, formula, sources, symbols_in
@@ -23,7 +24,7 @@ _NUMBERS: Final = (*SYMBOLIC, int, float)
 _MEASURES: Final = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 # These compute no elements. They act on a tensor's memory, or check numbers.
 _CLERICAL: Final = (
-    *(aten.as_strided, torch.ops.prims.as_strided, aten.copy_, aten.set_),
+    *(aten.copy_, aten.set_),
     *(aten._assert_scalar, aten.sym_constrain_range, aten.sym_constrain_range_for_size),
 )
 
@@ -68,7 +69,7 @@ class Division:
             self._join(node, self.groups[node.args[0]])
         elif is_item and node.args[0] in self.views:
             self.views.add(node)
-        elif is_allowed and not is_item and _is_convertible(node):
+        elif is_allowed and not is_item and self._is_convertible(node):
             if is_view(node):
                 self.views.add(node)
             else:
@@ -85,6 +86,23 @@ class Division:
             self.told[node] = [x for x in sources(fake) if x.symbol not in self.known]
             self.known |= {source.symbol for source in self.told[node]}
             self.order.append(node)
+
+    def _is_convertible(self, node: Node) -> bool:
+        if _is_clerical(node) or not operators.supports(node) or self._is_absolute(node):
+            return False
+        fakes = tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+        # A size that depends on elements is not known in time. A negative view holds negatives.
+        return all(
+            symbols_in(*fake.shape, *fake.stride()) <= self.known and not fake.is_neg()
+            for fake in fakes
+            if isinstance(fake, torch.Tensor)
+        )
+
+    def _is_absolute(self, node: Node) -> bool:
+        """Whether it names an offset into an input's storage, where that input may lie anywhere."""
+        if _packet(node) is not aten.as_strided or self.base(node.args[0]).op != "placeholder":
+            return False
+        return [*node.args[3:], node.kwargs.get("storage_offset")][0] is not None
 
     def _join(self, node: Node, group: list[Node]) -> None:
         group.append(node)
@@ -126,14 +144,6 @@ def _packet(node: Node) -> object:
 
 def _is_clerical(node: Node) -> bool:
     return isinstance(node.meta.get("val"), _NUMBERS) or _packet(node) in _CLERICAL
-
-
-def _is_convertible(node: Node) -> bool:
-    if _is_clerical(node) or not operators.supports(node):
-        return False
-    # Such a tensor's memory holds the negatives of its elements.
-    fakes = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
-    return not any(isinstance(fake, torch.Tensor) and fake.is_neg() for fake in fakes)
 
 
 def _computes(node: Node) -> bool:

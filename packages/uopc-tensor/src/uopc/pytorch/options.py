@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from uopc.tensor.context.config import Settings
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -13,6 +15,7 @@ class Options:
 
     strict: bool = False
     freeze: bool = False
+    precision: str | None = None  # By default, that of uopc's settings.
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Options:
@@ -20,6 +23,8 @@ class Options:
         for name, value in given.items():
             if name not in names:
                 raise ValueError(f"uopc: there is no option {name!r}; use {', '.join(names)}")
-            if not isinstance(value, bool):
+            if name == "precision":
+                Settings(precision=value)  # It refuses a wrong one.
+            elif not isinstance(value, bool):
                 raise TypeError(f"uopc: the option {name} must be True or False, got {value!r}")
         return cls(**given)

@@ -18,6 +18,7 @@ from uopc.ir.abi import HostDevice
 from uopc.pytorch import memory
 from uopc.pytorch.conversion import Converted, Described, Part, Signature, converted
 from uopc.pytorch.memory import Form
+from uopc.pytorch.options import Options
 from uopc.pytorch.strides import arrangement, span
 from uopc.pytorch.symbols import Lengths, evaluated, fitted, formula
 from uopc.tensor.context.config import current, say, settings
@@ -58,8 +59,8 @@ class Call(NamedTuple):
 class Segment:
     """The first of the stored nodes overwrite the tensors whose slots are in `writes`."""
 
-    def __init__(self, part: Part, writes: Sequence[int]) -> None:
-        self.part, self._writes = part, dict(enumerate(writes))
+    def __init__(self, part: Part, writes: Sequence[int], options: Options) -> None:
+        self.part, self._writes, self._options = part, dict(enumerate(writes)), options
         self._calls: dict[Hashable, Call] = {}
         self._generals: dict[Hashable, list[General]] = {}
 
@@ -72,7 +73,8 @@ class Segment:
         key = (current().key, torch.get_num_threads(), *symbols.values(), *integers, *forms)
         call = self._calls.get(key)
         if call is None or (plan := call.plan) is None or plan._is_stale():
-            with settings(threads=current().threads or torch.get_num_threads()):
+            threads = current().threads or torch.get_num_threads()
+            with settings(threads=threads, precision=self._options.precision):
                 call, plan = self._prepared(call, tensors, integers, symbols)
             _keep(self._calls, key, call, _MAX_CALLS)
         numbers = [float(values[node]) for node in part.floats]

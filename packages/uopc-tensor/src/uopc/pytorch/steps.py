@@ -121,7 +121,7 @@ class Steps:
             floats=floats,
             stored=[*[write.args[1] for write in writes], *results],
         )
-        segment = Segment(part, [tensors.index(write.args[0]) for write in writes])
+        segment = Segment(part, [tensors.index(write.args[0]) for write in writes], self._options)
         makes, divided = [*writes, *results], None
 
         def run(values: Values, symbols: Symbols) -> None:

@@ -52,8 +52,9 @@ def sources(fake: object) -> Iterator[Source]:
             yield Source(str(number.node.expr), method, axes)
 
 
-def symbols_in(number: Any) -> set[str]:
-    return set(map(str, number.node.expr.free_symbols)) if isinstance(number, SYMBOLIC) else set()
+def symbols_in(*numbers: Any) -> set[str]:
+    formulas = [number.node.expr for number in numbers if isinstance(number, SYMBOLIC)]
+    return {symbol.name for each in formulas for symbol in each.free_symbols}
 
 
 def formula(number: Any) -> Formula:
