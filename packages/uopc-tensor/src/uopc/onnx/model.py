@@ -53,9 +53,9 @@ class Model:
         )
         passes.join_log_sum_exp(graph)
         passes.precompute(graph)
-        passes.pack(graph)
+        passes.declare_weights(graph)
         self._device = device_name(None)
-        # In a function, the packed constants stay out of `nn.state_dict(model)`.
+        # In a function, the constants stay out of `nn.state_dict(model)`.
         self._evaluate = functools.partial(evaluate, graph)
 
     def __call__(self, /, *ordered: Any, **named: Any) -> dict[str, Tensor]:

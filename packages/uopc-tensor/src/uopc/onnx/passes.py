@@ -5,21 +5,18 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, Final
+from typing import Final
 
 from uopc.onnx.evaluation import apply
 from uopc.onnx.graphs import MEASURES, Formal, Graph, Node, Signature
 from uopc.onnx.limits import affordable
 from uopc.onnx.registry import OPERATORS, Operator
-from uopc.onnx.values import MAX_KNOWN, Constant, Sizes, Value, Wide, as_tensor
+from uopc.onnx.values import MAX_KNOWN, Constant, Sizes, Value, Wide, as_tensor, held
 from uopc.tensor import Tensor
+from uopc.tensor.lazy.weights import declare_weight
 
-# Outputs of a product in one panel of its weight: the widest register tile, which others divide.
-_PANEL: Final = 64
-# Weights are packed by one plan, since each costs a compile, but memory then holds them twice.
-_PACKED_TOGETHER: Final = 2**24
 _SINGULAR_AT_ZERO: Final = ("Log", "Pow", "Reciprocal", "Sqrt")
 # The scalars of these operators are bounds, fills or the steps of a quantization.
 _WITHOUT_SCALAR_WEIGHTS: Final = "Clip|Equal|Greater|Less|Max$|Min$|Pad|Range|Where|Linear$|QLinear"
@@ -160,51 +157,16 @@ def _size(values: Iterable[Value]) -> int:
     return sum(math.prod(value.shape) for value in values)
 
 
-def pack(graph: Graph) -> None:
-    """Store the weights of products as panels, so that a register tile reads memory in order.
-
-    Each weight becomes a view of its panels, which lowering fuses into the product.
-    """
-    axes: defaultdict[str, set[int | None]] = defaultdict(set)
-    for node in graph.nodes:
-        for position, name in enumerate(node.inputs):
-            axes[name].add(_output_axis(node) if position == 1 else None)
-    views, pending = [], []
-    for name, weight in graph.constants.items():
-        if len(axes[name]) != 1 or (axis := axes[name].pop()) is None:
-            continue
-        if not isinstance(weight, Tensor) or weight.device != "cpu" or weight.ndim < 2:
-            continue
-        if (axis := axis % weight.ndim) <= 1 and weight.shape[axis] % _PANEL == 0:
-            panels = weight.movedim(axis, -1).unflatten(-1, (-1, _PANEL)).movedim(-2, 0)
-            graph.constants[name] = panels
-            views.append(_view(name, name, weight, _UNPACK, axis=axis))
-            pending.append(panels)
-            if _size(pending) > _PACKED_TOGETHER:
-                Tensor.realize_all(*pending)
-                pending.clear()
-    Tensor.realize_all(*pending)
-    graph.nodes[:0] = views
+def declare_weights(graph: Graph) -> None:
+    """Let every plan take the graph's tensors to be constant, and so pack them only once."""
+    for each in _nested(graph):
+        tensors = [x for x in map(held, each.constants.values()) if isinstance(x, Tensor)]
+        for tensor in tensors:
+            declare_weight(tensor._value)
 
 
-def _view(name: str, source: str, weight: Value, operator: Operator, **attributes: Any) -> Node:
+def _view(name: str, source: str, weight: Value, operator: Operator) -> Node:
     """A node that gives a weight under its `name`."""
     formals = (Formal(frozenset({weight.dtype}), None),)
     signature = Signature(formals, formals)
-    return Node("weight", name, (source,), (name,), operator, attributes, signature)
-
-
-def _output_axis(node: Node) -> int | None:
-    """The axis of a product's weight along which its outputs lie."""
-    if node.kind == "Conv" and node.attributes.get("group", 1) == 1:
-        return 0
-    if node.kind in ("MatMul", "Gemm"):
-        return 0 if node.attributes.get("transB") else -1
-    return None
-
-
-def _unpacked(panels: Tensor, *, axis: int) -> Tensor:
-    return panels.movedim(0, -2).flatten(-2).movedim(-1, axis)
-
-
-_UNPACK: Final = Operator(_unpacked, 1, moves=True)
+    return Node("weight", name, (source,), (name,), operator, {}, signature)

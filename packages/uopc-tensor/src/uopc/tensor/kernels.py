@@ -9,9 +9,11 @@ from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.handle import local
 from uopc.tensor.lazy.operations import apply
 from uopc.tensor.lazy.values import LOCK
+from uopc.tensor.lazy.weights import weight_slots
 from uopc.tensor.ops.base import Scalar, operand_values
 from uopc.tensor.plans.cache import plan_for
 from uopc.tensor.plans.plan import Plan
+from uopc.tensor.plans.runs import Slots
 from uopc.tensor.tensor import Tensor, require_tensors
 
 
@@ -25,7 +27,7 @@ def plan(*tensors: Tensor) -> Plan:
     graph = Graph()
     with LOCK:
         graph.add([value for value in values if value.data is None], stop_at_parameters=True)
-    return plan_for(graph, devices.pop(), specialised=True)
+    return plan_for(graph, devices.pop(), Slots(weights=weight_slots(graph, ())), specialised=True)
 
 
 def custom_kernel(

@@ -22,6 +22,7 @@ memory. Each thread's own arrays take `scratch_bytes`.
 from uopc.ir.abi.device import (
     Buffer,
     CompileError,
+    Deferring,
     Device,
     DeviceOptions,
     Executable,
@@ -53,6 +54,7 @@ __all__ = [
     "CompileError",
     "Costs",
     "DType",
+    "Deferring",
     "Device",
     "DeviceOptions",
     "Dim",

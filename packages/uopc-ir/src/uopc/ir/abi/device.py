@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -110,3 +110,11 @@ class HostDevice(Device, Protocol):
 
         The address need be aligned only for one element.
         """
+
+
+@runtime_checkable
+class Deferring(Protocol):
+    """What a `Device` may add, so that a weight that has been packed need not be held twice."""
+
+    def deferred(self, nbytes: int, make: Callable[[], Buffer]) -> Buffer:
+        """A buffer with the bytes of any that `make` gives, and no memory until a run takes it."""

@@ -24,6 +24,7 @@ from uopc.lower.costs import (
     size,
 )
 from uopc.lower.graph.contraction import shaped_contraction
+from uopc.lower.graph.recompute import GROWTH
 from uopc.lower.graph.shapes import under_views, unreshaped
 from uopc.lower.passes import Sources, rebuild
 
@@ -206,8 +207,12 @@ def _matrix(node: UOp, reads: dict[UOp, frozenset[UOp]], target: Target) -> _Mat
     value, columns = _narrowest(wide), wide.shape[axis]
     if columns % width and columns < 4 * width:
         return None  # Much of the work would be on padding.
-    most = _MAX_GROWTH if under_views(value).op is Ops.STAGE else 1
-    if expected_bytes(value) < _MIN_PACKED_BYTES or _growth(value, reads[wide]) > most:
+    is_stored = under_views(value).op is Ops.STAGE
+    if _growth(value, reads[wide]) > (_MAX_GROWTH if is_stored else 1):
+        return None
+    # Panels would gain attention little, and keep its loops from being joined or cut short.
+    is_huge = expected_size(node) >= GROWTH * (expected_size(value) + expected_size(other.src[0]))
+    if is_huge or (found.batch and not is_stored) or expected_bytes(value) < _MIN_PACKED_BYTES:
         return None
     return _Matrix(node, position, value, axis, width)
 

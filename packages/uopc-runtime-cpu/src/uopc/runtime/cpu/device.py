@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from uopc.ir.abi import Buffer, DeviceOptions, Executable, Program, Target
 from uopc.ir.abi.runtime import BaseDevice, Preparations, require_loadable
 from uopc.ir.abi.storage import DiskCache
 from uopc.runtime.cpu import machine
 from uopc.runtime.cpu.compiler import INSTRUCTION_SETS, Compiler
+from uopc.runtime.cpu.deferred import DeferredBuffer
 from uopc.runtime.cpu.executable import CPUExecutable
 from uopc.runtime.cpu.linked import Linked
 from uopc.runtime.cpu.loader import Loader, joined
@@ -43,6 +46,10 @@ class CPUDevice(BaseDevice):
     def borrow(self, address: int, nbytes: int, owner: object) -> Buffer:
         """A buffer over memory that lasts as long as `owner`, which the buffer keeps."""
         return BorrowedBuffer(address, nbytes, owner)
+
+    def deferred(self, nbytes: int, make: Callable[[], Buffer]) -> Buffer:
+        """A buffer with the bytes of any that `make` gives, and no memory until a run takes it."""
+        return DeferredBuffer(nbytes, make)
 
     def load(self, program: Program) -> Executable:
         """Build a program, or find its kernels in a cache. Raises `CompileError`."""

@@ -33,7 +33,9 @@ class Linked:
                 same_as[base] = tables.bases[Region.INPUT, output.reuses]
                 self.overwritten.append(tables.buffers[Region.OUTPUT, base - len(self.input_slots)])
 
-        self.launcher, self._libraries, self.compiled = loader.load(kernels)
+        # Set-up programs run next, and compiling their kernels together with these is quicker.
+        early = [kernel for setup in program.setups for kernel in setup.program.kernels]
+        self.launcher, self._libraries, self.compiled = loader.load([*kernels, *early])
         addresses: list[tuple[int, int]] = []
         launches = []
         for library, kernel, row in zip(self._libraries, kernels, tables.rows):

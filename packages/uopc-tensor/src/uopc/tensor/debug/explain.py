@@ -75,7 +75,7 @@ def _without_data(run: Run) -> Run:
     if len(constants) == len(run.recipe.constants):
         return run
     recipe = run.recipe._replace(constants=constants)
-    built = Build(recipe.graph(), run.device, recipe.options, recipe.donated)
+    built = Build(recipe.graph(), run.device, recipe.options, *recipe.slots)
     executable = built.executable(run.inputs, run.numbers)
     return run._replace(recipe=recipe, executable=executable, program=built.program)
 

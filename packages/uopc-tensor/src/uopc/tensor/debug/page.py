@@ -63,7 +63,8 @@ def _asset(name: str) -> str:
 def _plan(seen: Observation) -> _Facts:
     recipe, program = seen.recipe, seen.program
     made_by, _ = attribute(recipe.entries, seen.notes, recipe.nodes())
-    told = account(recipe.graph(), recipe.options, recipe.donated, program)
+    donated, weights = recipe.slots
+    told = account(recipe.graph(), recipe.options, donated, program, weights)
     site_numbers: dict[Site, int] = {}
     code_numbers: dict[str, int] = {}
     codes: list[_Facts] = []
@@ -116,7 +117,9 @@ def _code(kernel: Kernel, told: KernelAccount) -> _Facts:
 
 
 def _block(block: Block, inputs: Sequence[Kind], program: Program) -> _Facts:
-    shape = inputs[int(block.place)].shape if block.region is Region.INPUT else block.shape
+    given = len(program.inputs) - len(program.setups)
+    is_given = block.region is Region.INPUT and int(block.place) < given
+    shape = inputs[int(block.place)].shape if is_given else block.shape
     is_output = block.region is Region.OUTPUT
     return {
         "type": f"{block.layout.dtype}{list(shape)}",

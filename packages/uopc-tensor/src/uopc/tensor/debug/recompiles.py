@@ -43,7 +43,10 @@ def _alike_difference(before: tuple[Any, ...], after: tuple[Any, ...]) -> str:
         return f"an argument of {new.name} changed{result}"
     if before[-1] != after[-1]:
         return setting_change(before[-1], after[-1])
-    return "other results are wanted" if before[1] != after[1] else "other tensors are assigned"
+    if before[1] != after[1]:
+        return "other results are wanted"
+    is_assigned = before[2].donated != after[2].donated
+    return f"other tensors are {'assigned' if is_assigned else 'weights'}"
 
 
 def _kind_change(old: Kind, new: Kind) -> str:

@@ -66,7 +66,7 @@ class GeneralReplay:
         for stage in self._counting:
             stage.compile(constants, self.values, reason)
             stage.plan.at(self.values)
-        self._last.compile(constants, self.values, reason, self.recording.written)
+        self._last.compile(constants, self.values, reason, self.recording.slots)
         self._last.plan.at(self.values)
 
     @property

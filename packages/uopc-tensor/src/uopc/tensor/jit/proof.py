@@ -98,6 +98,8 @@ class Proof:
         for (_, dtype, value), place in zip(arrays, places):
             slots = [slot for slot, each in enumerate(constants) if each.data is value.data]
             recording.bound.append(Bound(place, dtype, value.kind.device, slots))
+        given = set(map(id, trees.leaves(self._call[1:], Handle)))
+        recording.find_weights([slot for slot, key in enumerate(trace.cells) if key in given])
         masks = trace.counts, bool(trace.varying)
         measured = {id(x) for x in self._guards.measured if reach.is_intact(x)}
         return Proven(check, recording, self._wanted, self._watch.course, *masks, measured)

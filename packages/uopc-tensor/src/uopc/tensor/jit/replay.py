@@ -69,7 +69,7 @@ class Replay:
         """The replay of a recording that has no lengths. Its plan may, unless `specialised`."""
         graph = recording.graph
         device = graph.order[graph.roots[0]].kind.device if graph.roots else device_name(None)
-        plan = plan_for(graph, device, recording.written, specialised=specialised)
+        plan = plan_for(graph, device, recording.slots, specialised=specialised)
         return cls(recording, graph, plan, Histories(graph), {})
 
     def run(self, found: list[Any], constants: list[Value] | None = None) -> Any:
@@ -89,6 +89,8 @@ class Replay:
             COUNTER.state = recording.final_seed
         while True:
             with LOCK:
+                if self.plan._setups:
+                    self.plan._setups.prepare([handle._value for handle in handles] + constants)
                 inputs = []
                 for handle in handles:
                     if handle._value.data is None:

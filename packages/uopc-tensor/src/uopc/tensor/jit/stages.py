@@ -15,6 +15,7 @@ from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.values import Kind
 from uopc.tensor.plans.counts import worth_storing
 from uopc.tensor.plans.general import GeneralPlan
+from uopc.tensor.plans.runs import Slots
 
 
 class Stage:
@@ -46,13 +47,13 @@ class Stage:
         constants: Mapping[int, Any],
         values: Mapping[str, int],
         reason: str,
-        donated: frozenset[int] = frozenset(),
+        slots: Slots = Slots(),
     ) -> None:
         """`constants` are the numbers to compile in, by their slots in the whole graph."""
         graph = self.graph
         own = {k: constants[slot] for k, slot in enumerate(self.numbers) if slot in constants}
         device = graph.order[graph.roots[0]].kind.device if graph.roots else device_name(None)
-        arguments = (tuple(graph.entries), graph.roots, device, donated, own)
+        arguments = (tuple(graph.entries), graph.roots, device, slots, own)
         self.plan = GeneralPlan(*arguments, (), values, reason)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -20,7 +20,9 @@ from uopc.tensor.lazy.handle import TRACE, AnyHandle, Handle, Upload
 from uopc.tensor.lazy.history import watch
 from uopc.tensor.lazy.pending import PENDING, settle
 from uopc.tensor.lazy.values import CONSTANT, DERIVED, KEY, LOCK, Kind, Value
+from uopc.tensor.lazy.weights import weight_slots
 from uopc.tensor.plans.counts import counted
+from uopc.tensor.plans.runs import Slots
 from uopc.tensor.random.counter import STATES
 
 _Returned = TypeVar("_Returned")
@@ -84,10 +86,18 @@ class Recording:
     final_seed: int | None
     selections: list[Selection]
     bound: list[Bound] = field(default_factory=list)
+    weights: frozenset[int] = frozenset()  # the slots that the plan takes to be constant
 
     @property
-    def written(self) -> frozenset[int]:
-        return frozenset([write.slot for write in self.writes])
+    def slots(self) -> Slots:
+        return Slots(frozenset([write.slot for write in self.writes]), self.weights)
+
+    def find_weights(self, given: Collection[int]) -> None:
+        """The inputs that each call brings are in the slots `given`, or come from arrays."""
+        fresh = {self.variables + slot for bound in self.bound for slot in bound.slots}
+        found = set(range(len(self.graph.inputs))).difference(given, fresh)
+        if not self.gradients_set:
+            self.weights = weight_slots(self.graph, self.slots.donated, found)
 
 
 class Cell:

@@ -168,6 +168,15 @@ def pick(index: int) -> Pick:
     return _PICKS.get(index) or _PICKS.setdefault(index, Pick(index))
 
 
+class Keeper:
+    """Holds a weight's buffer unchanged: see `weights`. A deferred buffer may have no memory."""
+
+    __slots__ = ("__weakref__", "buffer", "is_declared", "is_deferred")
+
+    def __init__(self, buffer: object, is_declared: bool) -> None:
+        self.buffer, self.is_declared, self.is_deferred = buffer, is_declared, False
+
+
 class Value:
     """A result: `step` applied to `sources`, until `data` holds it.
 
@@ -176,12 +185,12 @@ class Value:
     history, until it expires. `owner` is a weak reference to the tensor whose LEAF this is.
     `companions` give values to compute whenever this one is, if they are still alive.
     `origin` is a weak reference to the value on another device that its gradient goes on to.
-    `cause` is one to the result that an assignment is a side effect of.
+    `cause` is one to the result that an assignment is a side effect of. A weight has a `keeper`.
     """
 
     __slots__ = (
         *("__weakref__", "cause", "companions", "data", "dependents", "expired"),
-        *("kind", "origin", "owner", "role", "sources", "step"),
+        *("keeper", "kind", "origin", "owner", "role", "sources", "step"),
     )
 
     def __init__(
@@ -201,6 +210,7 @@ class Value:
         self.cause: Callable[[], Value | None] | None = None
         self.origin: Callable[[], Value | None] | None = None
         self.owner: Callable[[], Any] | None = None
+        self.keeper: Keeper | None = None
         self.dependents: list[weakref.ref[Value]] | None = None
         self.companions: Sequence[Callable[[], Any]] = ()
 

@@ -17,6 +17,7 @@ from uopc.tensor.context import hooks
 from uopc.tensor.lazy.values import LOCK
 from uopc.tensor.plans.programs import context, program_for
 from uopc.tensor.plans.search import choose
+from uopc.tensor.plans.setups import Setups, WithSetups
 
 
 class _WithLengths:
@@ -50,24 +51,34 @@ class Build:
     """`recalled` tells whether the disk cache held the program, and `compiled` counts new kernels.
 
     A search needs real inputs, so `program` has the default kernels until the first run.
-    A program with lengths is loaded only by `at`.
+    A program with lengths is loaded only by `at`. The inputs in the slots `weights` are constants.
+    If there are `setups`, a run repeats their work unless they have been prepared for its inputs.
     """
 
     def __init__(
-        self, graph: UOp, device: Device, options: Options, donated: frozenset[int]
+        self,
+        graph: UOp,
+        device: Device,
+        options: Options,
+        donated: frozenset[int],
+        weights: frozenset[int] = frozenset(),
     ) -> None:
         if options.opt == 2 and lengths_of(graph):  # A search would tune it for one size.
             options = dataclasses.replace(options, opt=1)
         with hooks.ranks.host_turn(alone=False):
-            self.program, self.recalled = program_for(graph, device, options, donated)
+            self.program, self.recalled = program_for(
+                graph, device, options, donated, None, weights
+            )
+            self.setups = Setups(self.program, device) if self.program.setups else None
             self._device, self.compiled, self._is_loaded = device, 0, False
             if not self.program.lengths:
                 self._load()
         searched = options.opt < 2 or self.recalled
-        self._unsearched = None if searched else (graph, device, options, donated)
+        self._unsearched = None if searched else (graph, device, options, donated, weights)
 
     def _load(self) -> None:
-        self._executable = self._device.load(self.program)
+        loaded = self._device.load(self.program)
+        self._executable = WithSetups(loaded, self.setups) if self.setups else loaded
         self.compiled, self._is_loaded = self._executable.compiled, True
 
     @property
@@ -100,14 +111,15 @@ class Build:
     def _search(self, inputs: Sequence[Buffer], numbers: Sequence[Any]) -> None:
         if self._unsearched is None:
             return
-        graph, device, options, donated = self._unsearched
+        graph, device, options, donated, weights = self._unsearched
         measure = partial(
             choose,
             device=device,
             program=self.program,
-            inputs=inputs,
+            inputs=self.setups.extended(inputs) if self.setups else inputs,
             numbers=numbers,
             context=context(device, options),
         )
-        program, _ = program_for(graph, device, options, donated, measure)
-        self.program, self._executable, self._unsearched = program, device.load(program), None
+        self.program, _ = program_for(graph, device, options, donated, measure, weights)
+        self._load()
+        self._unsearched = None

@@ -24,6 +24,7 @@ from uopc.tensor.plans.families import Family, family_for
 from uopc.tensor.plans.fitting import Pattern, Row
 from uopc.tensor.plans.general import GeneralPlan
 from uopc.tensor.plans.plan import Plan
+from uopc.tensor.plans.runs import Slots
 
 # A program uses a handful of plans. This leaves room for many shapes, in some tens of megabytes.
 MAX_PLANS: Final = 256
@@ -34,7 +35,7 @@ MAX_SIZED_ENTRIES: Final = 1 << 19
 _TABLE_ENTRIES: Final = 128
 _PASS_CHANGED: Final = "the passes now leave another graph, or the schedule has changed"
 
-_Key = tuple[Entries, tuple[int, ...], frozenset[int], str]
+_Key = tuple[Entries, tuple[int, ...], Slots, str]
 _Constants = dict[int, Any]
 
 
@@ -57,8 +58,8 @@ class _General:
     def compile(
         self, call: _Call, constants: _Constants, lengths: dict[str, int], reason: str
     ) -> GeneralPlan:
-        _, roots, donated, _ = call.key
-        graph = (self._entries, roots, call.device, donated)
+        _, roots, slots, _ = call.key
+        graph = (self._entries, roots, call.device, slots)
         plan = GeneralPlan(*graph, constants, self._conditions, lengths, reason)
         plan.at(lengths)  # Whatever fails to compile fails here.
         with LOCK:
@@ -106,11 +107,11 @@ def forget_plans() -> None:
 
 
 def plan_for(
-    graph: Graph, device: str, donated: frozenset[int] = frozenset(), *, specialised: bool = False
+    graph: Graph, device: str, slots: Slots = Slots(), *, specialised: bool = False
 ) -> Plan:
-    """The plan for a graph's roots. It may overwrite the inputs in the `donated` slots."""
+    """The plan for a graph's roots."""
     chosen = current()
-    key = (tuple(graph.entries), tuple(graph.roots), donated, chosen.key)
+    key = (tuple(graph.entries), tuple(graph.roots), slots, chosen.key)
     numbers = graph.numbers
     with LOCK:
         if (known := _PLANS.get(key)) is not None:
@@ -193,9 +194,9 @@ def _from_general(call: _Call, family: _Plans, general: _General, lengths: dict[
 
 
 def _specialised(call: _Call, constants: _Constants, reason: str) -> Plan:
-    entries, roots, donated, _ = call.key
+    entries, roots, slots, _ = call.key
     made = plan_nodes(entries, constants)
-    plan = Plan({at: made[at] for at in roots}, roots, call.device, donated, constants, reason)
+    plan = Plan({at: made[at] for at in roots}, roots, call.device, slots, constants, reason)
     with LOCK:
         _PLANS[call.key] = plan
         while len(_PLANS) > MAX_PLANS:

@@ -16,6 +16,7 @@ from uopc.tensor.lazy.graph import Entries, plan_nodes
 from uopc.tensor.lazy.values import LOCK
 from uopc.tensor.plans.plan import Plan
 from uopc.tensor.plans.policy import SHORT, Streak, with_possible_hints
+from uopc.tensor.plans.runs import Slots
 
 # A plan for one size is only some tables. This holds every length of a few batch sizes.
 _MAX_SIZES: Final = 1024
@@ -36,13 +37,13 @@ class GeneralPlan:
         entries: Entries,
         roots: Sequence[int],
         device: str,
-        donated: frozenset[int],
+        slots: Slots,
         constants: dict[int, Any],
         conditions: Collection[Dim],
         lengths: Mapping[str, int],
         reason: str,
     ) -> None:
-        self._arguments = (list(roots), device, donated, constants)
+        self._arguments = (list(roots), device, slots, constants)
         made = plan_nodes(entries, constants)
         self._whole = whole = sink(*[made[at] for at in roots])
         self._lengths = {repr(length): length for length in lengths_of(whole)}

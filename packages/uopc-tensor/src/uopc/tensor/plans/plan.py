@@ -17,8 +17,9 @@ from uopc.tensor.devices.registry import open_device
 from uopc.tensor.lazy.graph import Graph, slots_read
 from uopc.tensor.plans.builds import Build
 from uopc.tensor.plans.passes import Rewriting, rewritten
-from uopc.tensor.plans.runs import Compilation, Recipe, Run
+from uopc.tensor.plans.runs import Compilation, Recipe, Run, Slots
 from uopc.tensor.plans.schedules import Answers, Question, have_changed, options_for
+from uopc.tensor.plans.setups import Setups
 
 # Attributes to set once a run has succeeded: an object, a name and a value for each.
 Changes = Sequence[tuple[object, str, object]]
@@ -36,7 +37,7 @@ class Plan:
         results: Mapping[int, UOp],
         roots: Sequence[int],
         device: str,
-        donated: frozenset[int],
+        slots: Slots,
         constants: dict[int, Any],
         reason: str,
         is_specialised: bool = True,
@@ -52,6 +53,7 @@ class Plan:
         self._constants, self._is_specialised = constants, is_specialised
         self._device = open_device(device)
         self._build: Build | None = None
+        self._setups: Setups | None = None
         self._compilation: Compilation | None = None
         self._rewriting: Rewriting | None = None
         self._answers: Answers | None = None
@@ -62,14 +64,19 @@ class Plan:
                 self._rewriting = Rewriting(whole, rewritten(whole, chosen.passes))
                 whole = self._rewriting.after
             nodes = whole.toposort(enter_calls=False)
-            free = (donated & slots_read(nodes)).difference(copies.values())
+            read = slots_read(nodes)
+            slots = Slots((slots.donated & read).difference(copies.values()), slots.weights & read)
             options = options_for(chosen)
-            builder = hooks.ranks.staged if hooks.ranks.are_summed(nodes) else Build
-            self._build = built = builder(whole, self._device, options, free)
+            if hooks.ranks.are_summed(nodes):
+                built = hooks.ranks.staged(whole, self._device, options, slots.donated)
+            else:
+                built = Build(whole, self._device, options, *slots)
+                self._setups = built.setups
+            self._build = built
             if isinstance(options.schedule, Answers):
                 self._answers, self._questions = options.schedule, options.schedule.at({})
             outputs = list(computed.values())
-            self._recipe = Recipe((), constants, outputs, options, free, chosen.passes)
+            self._recipe = Recipe((), constants, outputs, options, slots, chosen.passes)
             seconds, recalled = time.perf_counter() - started, built.recalled and not built.compiled
             self._compilation = Compilation(started, seconds, recalled, reason)
         self._describe()
@@ -126,7 +133,8 @@ class Plan:
     def _bare_executable(self) -> Executable | None:
         """Its executable, if `_run` only runs that while nothing watches or changes."""
         is_ready = isinstance(self._build, Build) and self._compilation is None
-        return self._build.executable((), ()) if self._build and is_ready else None
+        is_bare = is_ready and self._setups is None
+        return self._build.executable((), ()) if self._build and is_bare else None
 
     def _run(
         self,

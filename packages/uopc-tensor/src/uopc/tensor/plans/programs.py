@@ -29,12 +29,13 @@ def program_for(
     options: Options,
     donated: frozenset[int],
     measure: Measure | None = None,
+    weights: frozenset[int] = frozenset(),
 ) -> tuple[Program, bool]:
     """The lowered graph, and whether the disk cache held it.
 
     With `opt=2` and no `measure` to choose, a new program has the default kernels and is not kept.
     """
-    name = _name(graph, f"{context(device, options)} {sorted(donated)}")
+    name = _name(graph, f"{context(device, options)} {sorted(donated)} {sorted(weights)}")
     answers = options.schedule if isinstance(options.schedule, Answers) else None
     if answers is not None and (data := device.recall(name)) is not None:
         # Under a schedule function, this name holds the kernels that it was last asked about.
@@ -43,7 +44,9 @@ def program_for(
     if (data := device.recall(_answered(name, answers))) is not None:
         stored: Program = pickle.loads(data)
         return stored, True
-    program = uopc.lower.lower(graph, device.target, options, donated=donated, measure=measure)
+    program = uopc.lower.lower(
+        graph, device.target, options, donated=donated, constants=weights, measure=measure
+    )
     if options.opt < 2 or measure is not None:
         device.remember(_answered(name, answers), pickle.dumps(program))
         if answers is not None:

@@ -17,8 +17,10 @@ from uopc.tensor.lazy.handle import ASSIGNED, Handle, assign, undo_assign
 from uopc.tensor.lazy.history import watch
 from uopc.tensor.lazy.pending import PENDING, settle
 from uopc.tensor.lazy.values import ASSIGN, DERIVED, LOCK, Same, Value
+from uopc.tensor.lazy.weights import weight_slots
 from uopc.tensor.plans.cache import plan_for
 from uopc.tensor.plans.plan import commit
+from uopc.tensor.plans.runs import Slots
 
 _FAILED_CHECKS: Final[tuple[type[Exception], ...]] = (*CHECK_ERRORS.values(), FloatingPointError)
 
@@ -161,9 +163,12 @@ def _missing_inputs(graph: Graph) -> list[Value]:
 
 
 def _run(graph: Graph, device: str) -> None:
-    plan = plan_for(graph, device, _replaced_inputs(graph))
+    replaced = _replaced_inputs(graph)
+    plan = plan_for(graph, device, Slots(replaced, weight_slots(graph, replaced)))
     with LOCK:
         order, results = graph.order, _results(graph, plan._places)
+        if plan._setups:
+            plan._setups.prepare([order[at] for at in graph.inputs])
         inputs = [order[at].data for at in graph.inputs]
         for at in results:
             if order[at].role == DERIVED:

@@ -13,6 +13,13 @@ from uopc.tensor.lazy.graph import Entries, Graph, plan_nodes
 from uopc.tensor.plans.passes import rewritten
 
 
+class Slots(NamedTuple):
+    """The inputs that a plan may overwrite, and those that it takes to be constant."""
+
+    donated: frozenset[int] = frozenset()
+    weights: frozenset[int] = frozenset()
+
+
 class Recipe(NamedTuple):
     """What makes a plan's program. `outputs` are positions among the `entries`."""
 
@@ -20,7 +27,7 @@ class Recipe(NamedTuple):
     constants: dict[int, Any]
     outputs: list[int]
     options: Options
-    donated: frozenset[int]
+    slots: Slots
     passes: tuple[Pass, ...]
 
     def nodes(self) -> list[UOp]:

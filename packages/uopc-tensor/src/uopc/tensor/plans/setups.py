@@ -1,0 +1,141 @@
+"""Running a program's set-up programs, such as those that pack weights, once for each weight.
+
+Plans with an equal set-up program share its results. A result goes when one of its weights is
+assigned or freed. If a plan reads only the packed form of a weight, the original's memory is given
+back, and is filled again from the packed form if anything asks for it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Final, Generic, TypeVar
+
+from uopc.ir.abi import Buffer, Deferring, Device, Executable, Number, Program, Setup
+from uopc.tensor.lazy.ownership import Owners
+from uopc.tensor.lazy.values import Keeper, Value
+from uopc.tensor.lazy.weights import keeper_of
+
+_Made = TypeVar("_Made")
+
+_BY_VALUE_AND_KEEPER: Final = Owners([2])
+
+
+class _Kept(Generic[_Made]):
+    """What was made from some buffers, for as long as all their keepers live."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[int, ...], tuple[_Made, object]] = {}
+
+    def get(self, buffers: Sequence[object]) -> _Made | None:
+        entry = self._entries.get(tuple(map(id, buffers)))
+        return entry and entry[0]
+
+    def put(self, keepers: Sequence[Keeper], made: _Made) -> None:
+        key = tuple([id(keeper.buffer) for keeper in keepers])
+        # It runs no Python code, in which a Ctrl-C could leave an entry for an id that is reused.
+        forget = partial(self._entries.pop, key)
+        self._entries[key] = made, [weakref.ref(keeper, forget) for keeper in keepers]
+
+
+class _Maker:
+    """One set-up program on one device, and its results."""
+
+    def __init__(self, setup: Setup, device: Device) -> None:
+        self._program, self._undo, self._device = setup.program, setup.undo, device
+        self._loaded: dict[bool, Executable] = {}
+        self.results = _Kept[Buffer]()
+
+    def run(self, sources: Sequence[Buffer], *, backwards: bool = False) -> Buffer:
+        program = self._undo if backwards else self._program
+        assert program is not None
+        if backwards not in self._loaded:
+            self._loaded[backwards] = self._device.load(program)
+        output = self._device.allocate(int(program.outputs[0].layout.nbytes))
+        self._loaded[backwards].run(sources, [output])
+        return output
+
+    def kept(self, values: Sequence[Value], *, is_only_reader: bool) -> Buffer:
+        """The result for these values, which is made only if there is none."""
+        if (result := self.results.get([value.data for value in values])) is None:
+            # A copy of a deferred buffer leaves it without memory.
+            result = self.run(
+                [x.data.copy() if keeper_of(x).is_deferred else x.data for x in values]
+            )
+            if is_only_reader and self._undo is not None:
+                self._defer(values[0], result)
+            self.results.put(list(map(keeper_of, values)), result)
+        return result
+
+    def _defer(self, value: Value, packed: Buffer) -> None:
+        """Replace a weight's buffer by one without memory, if that frees any."""
+        if not isinstance(self._device, Deferring) or keeper_of(value).is_deferred:
+            return
+        if _BY_VALUE_AND_KEEPER.are_all([value.data]):
+            unpack = partial(self.run, [packed], backwards=True)
+            value.data = self._device.deferred(value.data.nbytes, unpack)
+            keeper_of(value).is_deferred = True
+
+
+_MAKERS: Final = weakref.WeakValueDictionary[tuple[Program, Device], _Maker]()
+
+
+class Setups:
+    """The set-up programs of one program."""
+
+    def __init__(self, program: Program, device: Device) -> None:
+        self._given = len(program.inputs) - len(program.setups)
+        self._makers = [
+            (_MAKERS.setdefault((x.program, device), _Maker(x, device)), x.sources)
+            for x in program.setups
+        ]
+        read = [slot for x in program.setups for slot in x.sources]
+        self._slots = list(dict.fromkeys(read))
+        self._read_once = {x for x in read if program.inputs[x] is None and read.count(x) == 1}
+        self._results = _Kept[list[Buffer]]()
+
+    def prepare(self, values: Sequence[Value]) -> None:
+        """Make and keep the results for these inputs, unless a weight is yet to be computed.
+
+        A weight's `data` may be replaced. Callers hold `LOCK`.
+        """
+        if self._results.get([values[slot].data for slot in self._slots]) is not None:
+            return
+        if all(values[slot].data is not None for slot in self._slots):
+            results = [
+                maker.kept([values[x] for x in slots], is_only_reader=slots[0] in self._read_once)
+                for maker, slots in self._makers
+            ]
+            self._results.put([keeper_of(values[slot]) for slot in self._slots], results)
+
+    def extended(self, inputs: Sequence[Buffer]) -> list[Buffer]:
+        """All the program's inputs. If the results are not kept, they are made for this run."""
+        if (results := self._results.get([inputs[slot] for slot in self._slots])) is None:
+            results = [maker.run([inputs[x] for x in slots]) for maker, slots in self._makers]
+        return [*inputs[: self._given], *results]
+
+
+class WithSetups:
+    """An executable that is given the results of its set-up programs after its other inputs."""
+
+    def __init__(self, executable: Executable, setups: Setups) -> None:
+        self._executable, self._setups, self.compiled = executable, setups, executable.compiled
+
+    def run(
+        self,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        scalars: Sequence[Number] = (),
+        finished: bytearray | None = None,
+    ) -> None:
+        self._executable.run(self._setups.extended(inputs), outputs, scalars, finished)
+
+    def profile(
+        self,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        scalars: Sequence[Number] = (),
+        finished: bytearray | None = None,
+    ) -> list[float]:
+        return self._executable.profile(self._setups.extended(inputs), outputs, scalars, finished)
