@@ -37,6 +37,7 @@ _MIN_OPERATIONS: Final = 1024
 # A smaller matrix stays in the first-level cache, where any layout is read as fast.
 _MIN_PACKED_BYTES: Final = 16 << 10
 
+_STORED: Final = (Ops.STAGE, Ops.REDUCE)  # Read repeatedly, these would be stored in any case.
 # Division and indexing are left out, since they may fail a check.
 _HOISTABLE: Final = (ELEMENTWISE | VIEWS) - {Ops.FLOORDIV, Ops.FLOORMOD} | {
     *(Ops.CONST, Ops.ARANGE, Ops.PAD, Ops.CAT, Ops.STAGE, Ops.REDUCE)
@@ -140,8 +141,8 @@ def _growth(value: UOp, buffers: Collection[UOp]) -> float:
 
 
 def _repays_storing(value: UOp, buffers: Collection[UOp], is_repeated: bool) -> bool:
-    if value.op is Ops.STAGE:
-        is_in_memory = unreshaped(value.src[0]).op is Ops.BUFFER
+    if value.op is Ops.STAGE or (value.op in _STORED and is_repeated):
+        is_in_memory = value.op is Ops.STAGE and unreshaped(value.src[0]).op is Ops.BUFFER
         return not is_in_memory and _growth(value, buffers) <= _MAX_GROWTH
     if not is_repeated or value.op in VIEWS or _growth(value, buffers) > 1:
         return False
@@ -207,7 +208,7 @@ def _matrix(node: UOp, reads: dict[UOp, frozenset[UOp]], target: Target) -> _Mat
     value, columns = _narrowest(wide), wide.shape[axis]
     if columns % width and columns < 4 * width:
         return None  # Much of the work would be on padding.
-    is_stored = under_views(value).op is Ops.STAGE
+    is_stored = under_views(value).op in _STORED
     if _growth(value, reads[wide]) > (_MAX_GROWTH if is_stored else 1):
         return None
     # Panels would gain attention little, and keep its loops from being joined or cut short.
