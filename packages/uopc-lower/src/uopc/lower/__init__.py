@@ -4,5 +4,18 @@ from uopc.lower.options import Options
 from uopc.lower.opts import KernelInfo, Opts
 from uopc.lower.pipeline import lower
 from uopc.lower.search import Measure
+from uopc.lower.stages import KernelGraph, kernelize, linearize, rangeify, render, schedule
 
-__all__ = ["KernelInfo", "Measure", "Options", "Opts", "lower"]
+__all__ = [
+    "KernelGraph",
+    "KernelInfo",
+    "Measure",
+    "Options",
+    "Opts",
+    "kernelize",
+    "linearize",
+    "lower",
+    "rangeify",
+    "render",
+    "schedule",
+]
