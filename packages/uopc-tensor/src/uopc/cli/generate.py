@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from pathlib import Path
 
 from uopc.cli.arguments import amount, count, seed
+from uopc.cli.explaining import add_explain_flag, require_page
 from uopc.cli.terminal import escaped
 from uopc.models import LanguageModel
-from uopc.tensor import Tensor
+from uopc.tensor import Tensor, explain
 
 SUMMARY = "Continue a text with a published GPT-2 or Llama model."
 
@@ -24,13 +27,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-tokens", type=count, default=100, metavar="N", help="to add (default: 100)")
     add("--temperature", type=amount, default=0.8, metavar="T", help="0 is greedy (default: 0.8)")
     add("--seed", type=seed, default=0, help="for the sampling (default: 0)")
+    add_explain_flag(parser, "the prompt and the first token")
 
 
 def run(arguments: Namespace) -> None:
+    require_page(arguments.explain, Path(arguments.model))
+    if arguments.explain is not None and not arguments.max_tokens:
+        raise ValueError("--explain describes the first token, but --max-tokens is 0")
     began = time.perf_counter()
     model = LanguageModel(arguments.model)
     prompt = model.encode(arguments.prompt)
     tokens = model.generate(prompt, arguments.max_tokens, arguments.temperature)
+    if arguments.explain is not None:
+        tokens = _explained(tokens, arguments.explain)
     times = [time.perf_counter()]
     print(f"loaded {escaped(arguments.model)} in {times[0] - began:.1f} s", file=sys.stderr)
 
@@ -56,3 +65,13 @@ def run(arguments: Namespace) -> None:
     if made < arguments.max_tokens and len(prompt) + made > model.context:
         notes.append(f"until the context of {model.context:,} was full")
     print(", ".join(notes), file=sys.stderr)
+
+
+def _explained(tokens: Iterator[int], page: Path) -> Iterator[int]:
+    first: list[int] = []
+
+    def first_token() -> None:
+        first.extend(itertools.islice(tokens, 1))
+
+    explain(first_token, path=page)
+    yield from itertools.chain(first, tokens)

@@ -12,10 +12,11 @@ from typing import Any, Final
 
 from uopc import distributed, nn
 from uopc.cli.arguments import amount, count, depth, seed, size
+from uopc.cli.explaining import add_explain_flag, require_page
 from uopc.cli.terminal import escaped
 from uopc.examples import corpus, gpt
 from uopc.examples.progress import run_steps
-from uopc.tensor import Tensor
+from uopc.tensor import Tensor, explain
 
 SUMMARY = "Train a character-level GPT on a text, and sample from it."
 
@@ -58,6 +59,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--sample", type=count, default=300, metavar="N", help="characters to sample (default: 300)"
     )
     add("--temperature", type=amount, default=0.8, help="0 takes the likeliest (default: 0.8)")
+    add_explain_flag(parser, "a training step")
 
 
 def run(arguments: Namespace) -> None:
@@ -70,6 +72,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _run(arguments: Namespace, *, leads: bool) -> None:
+    require_page(arguments.explain, arguments.data, arguments.checkpoint)
     saved = _saved_record(arguments)
     given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     record = {name: default for name, (_, default, _) in _SETTINGS.items()} | (saved or {}) | given
@@ -85,11 +88,14 @@ def _run(arguments: Namespace, *, leads: bool) -> None:
     _require_memory(record, is_trained=text is not None)
     Tensor.manual_seed(record["seed"])
     model = gpt.GPT(len(alphabet), *(record[key] for key in _SIZES))
+    takes_a_step = text is not None and record["done"] < record["steps"]
     if text is None:
         nn.load_checkpoint(arguments.checkpoint, model)
     else:
         tokens, text = text.tokens(), None  # The file's bytes are needed no longer.
         _train(model, tokens, record, arguments, leads)
+    if arguments.explain is not None and not takes_a_step:
+        explain(gpt.sample, model, prompt, 1, arguments.temperature, path=arguments.explain)
     if arguments.sample and leads:
         Tensor.manual_seed(record["seed"])
         sampled = gpt.sample(model, prompt, arguments.sample, arguments.temperature)
@@ -111,7 +117,7 @@ def _train(
         nn.save_checkpoint(path, model, optimizer=optimizer, info=record)
     step = gpt.training_step(model, optimizer, tokens, record["batch"], held_out)
     validate = gpt.validator(model, tokens, record["batch"], held_out)
-    for done in run_steps(step, steps, record["done"]):
+    for done in run_steps(step, steps, record["done"], arguments.explain):
         if path and leads and (done % record["save_every"] == 0 or done == steps):
             _finite(validate(1), done)  # A step's own loss is that of the weights before it.
             nn.save_checkpoint(path, model, optimizer=optimizer, info=record | {"done": done})

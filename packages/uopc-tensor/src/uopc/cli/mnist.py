@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from uopc.cli.arguments import amount, count, seed, size
+from uopc.cli.explaining import add_explain_flag, require_page
 from uopc.cli.terminal import escaped
 from uopc.examples import digits, mnist
-from uopc.tensor import Tensor
+from uopc.tensor import Tensor, explain
 
 SUMMARY = "Train a classifier of handwritten digits, and test it."
 
@@ -32,9 +33,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--batch", type=size, help="digits per step (default: 128, or 64 for cnn)")
     add("--lr", type=amount, default=1e-3, help="AdamW's learning rate (default: 0.001)")
     add("--seed", type=seed, default=0, help="for the weights and the batches (default: 0)")
+    add_explain_flag(parser, "a training step")
 
 
 def run(arguments: Namespace) -> None:
+    require_page(page := arguments.explain)
     folder = digits.fetch() if arguments.download else arguments.data
     train, test = digits.read_sample() if folder is None else digits.read_folder(folder)
     sizes = f"{len(train.labels):,} training and {len(test.labels):,} test digits"
@@ -49,5 +52,9 @@ def run(arguments: Namespace) -> None:
     batch = arguments.batch or batch
     Tensor.manual_seed(arguments.seed)
     model = build()
-    mnist.train(model, train, steps=steps, batch=batch, lr=arguments.lr, seed=arguments.seed)
+    mnist.train(
+        model, train, steps=steps, batch=batch, lr=arguments.lr, seed=arguments.seed, page=page
+    )
+    if page is not None and not steps:
+        explain(mnist.accuracy, model, test, path=page)
     print(f"test accuracy {mnist.accuracy(model, test):.2%}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -39,8 +40,17 @@ class CNN:
         return self.head(x.flatten(1))
 
 
-def train(model: Model, digits: Digits, *, steps: int, batch: int, lr: float, seed: int) -> None:
-    """Train with AdamW on shuffled batches."""
+def train(
+    model: Model,
+    digits: Digits,
+    *,
+    steps: int,
+    batch: int,
+    lr: float,
+    seed: int,
+    page: Path | None = None,
+) -> None:
+    """Train with AdamW on shuffled batches. One step is explained in `page`, if that is given."""
     optimizer = nn.AdamW(nn.parameters(model), lr=lr)
 
     @jit
@@ -52,7 +62,7 @@ def train(model: Model, digits: Digits, *, steps: int, batch: int, lr: float, se
         return loss
 
     batches = _batches(digits, batch, np.random.default_rng(seed))
-    for _ in run_steps(lambda: step(*next(batches)), steps):
+    for _ in run_steps(lambda: step(*next(batches)), steps, page=page):
         pass
 
 
