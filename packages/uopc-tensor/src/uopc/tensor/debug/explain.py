@@ -30,15 +30,15 @@ def explain(
     """Call `function(*args)` once, compute what it returns, and describe that work in a web page.
 
     The page needs no other file and no network. It shows the kernels and why each value between
-    them went to memory; each kernel's Python lines, passes, loops, source and time; a roofline
-    plot; and the arena. The call has its usual effects, such as a training step. It holds no
-    weights and no data. Returns `path`.
+    them went to memory; each kernel's Python lines, schedule, passes, source, assembly and time; a
+    roofline plot; and the arena. The call has its usual effects, such as a training step. The page
+    holds no weights and no data. Returns `path`.
     """
     if not callable(function):
         raise TypeError(f"explain: expected a function, got a {type(function).__name__}")
     if TRACE.get() is not None:
         raise RuntimeError("explain: nothing runs in a jit trace; explain the jitted function")
-    _require_writable(file := Path(path))
+    require_writable(file := Path(path))
     name = getattr(function, "__name__", type(function).__name__)
     seen: dict[int, page.Observation] = {}
     programs: list[Program] = []  # Holding each keeps its id, the key in `seen`, from being reused.
@@ -84,7 +84,7 @@ def _is_plain(number: float) -> bool:
     return not math.isfinite(number) or (abs(number) <= _LARGEST_SHOWN and number % 0.5 == 0)
 
 
-def _require_writable(file: Path) -> None:
+def require_writable(file: Path) -> None:
     """Fail now, rather than after the call has had its effects."""
     folder = file.resolve().parent  # A file is replaced by a rename there.
     changed = [file, folder] if file.is_file() else [file if file.exists() else folder]

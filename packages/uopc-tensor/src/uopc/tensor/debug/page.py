@@ -11,15 +11,18 @@ import gzip
 import hashlib
 import html
 import json
+import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from string import Template
-from typing import Any
+from typing import Any, Final
 
-from uopc.ir import to_uir
+from uopc.ir import UOp, to_uir
 from uopc.ir.abi import Device, Kernel, Program, Region
-from uopc.lower.explain import Block, KernelAccount, account
+from uopc.lower.explain import Block, KernelAccount, Stage, account
 from uopc.tensor.debug.peaks import peaks
 from uopc.tensor.debug.sites import Note, Site, attribute
 from uopc.tensor.lazy.graph import input_kinds
@@ -29,6 +32,10 @@ from uopc.tensor.plans.runs import Recipe
 
 _ASSETS = Path(__file__).with_name("assets")
 _Facts = dict[str, Any]
+# Lines of assembly that are for the assembler and the linker, and tell a reader nothing.
+_DIRECTIVE: Final = re.compile(
+    r"^\s*\.(file|text|p2align|align|globl|type|size|ident|section|cfi_\w+)\b.*\n", re.MULTILINE
+)
 
 
 @dataclass
@@ -46,7 +53,7 @@ class Observation:
 def render(title: str, observations: Sequence[Observation]) -> str:
     """The whole page."""
     facts = json.dumps([_plan(observation) for observation in observations], separators=(",", ":"))
-    script = "\n".join(_asset(name) for name in ("text.js", "plots.js", "page.js"))
+    script = "\n".join(_asset(name) for name in ("text.js", "changes.js", "plots.js", "page.js"))
     return Template(_asset("page.html")).substitute(
         title=html.escape(title.encode(errors="replace").decode()),
         style=_asset("page.css"),
@@ -69,12 +76,13 @@ def _plan(seen: Observation) -> _Facts:
     code_numbers: dict[str, int] = {}
     codes: list[_Facts] = []
     kernels = []
+    assembly = _assembly(seen.device, program)
     for kernel, own, origins, seconds in zip(
         program.kernels, told.kernels, told.origins, seen.seconds, strict=True
     ):
         if kernel.symbol not in code_numbers:
             code_numbers[kernel.symbol] = len(codes)
-            codes.append(_code(kernel, own))
+            codes.append(_code(kernel, own) | {"assembly": assembly.get(kernel.symbol)})
         sites = dict.fromkeys(made_by[node] for node in origins if node in made_by)
         kernels.append(
             {
@@ -93,6 +101,7 @@ def _plan(seen: Observation) -> _Facts:
         "arena": program.arena_bytes,
         "roof": {"flops": flops, "bandwidth": bandwidth},
         "sites": [{**x._asdict(), "what": x.what, "text": x.code} for x in site_numbers],
+        "passes": _passes(told.stages[:-1]),  # The last, kernelize, is shown with each kernel.
         "codes": codes,
         "kernels": kernels,
         "blocks": [_block(block, inputs, program) for block in told.blocks],
@@ -109,11 +118,41 @@ def _code(kernel: Kernel, told: KernelAccount) -> _Facts:
         "source": kernel.src,
         "declarations": source_of([kernel]).removesuffix(kernel.src),
         "passes": [
-            {"name": stage.name, "seconds": stage.seconds, "text": to_uir(stage.result)}
-            for stage in told.stages
+            facts | {"text": to_uir(stage.result)}
+            for stage, facts in zip(told.stages, _passes(told.stages), strict=True)
             if stage.name != "render"  # Its result is the source.
         ],
     }
+
+
+def _passes(stages: Sequence[Stage]) -> list[_Facts]:
+    """For each pass, how many nodes of each operation it added or took away."""
+    counts = [_operations(stage.result) for stage in stages]
+    return [
+        {
+            "name": stage.name,
+            "seconds": stage.seconds,
+            "nodes": after.total(),
+            "changed": at == 0 or stage.result is not stages[at - 1].result,
+            "added": (after - before).most_common(),
+            "removed": (before - after).most_common(),
+        }
+        for at, (stage, before, after) in enumerate(zip(stages, counts[:1] + counts, counts))
+    ]
+
+
+def _operations(graph: UOp) -> Counter[str]:
+    return Counter(node.op.name.lower() for node in graph.toposort())
+
+
+def _assembly(device: Device, program: Program) -> dict[str, str]:
+    """That of each distinct kernel, by its symbol, if the device can write any."""
+    if (write := getattr(device, "assembly", None)) is None:
+        return {}
+    alone = {x.symbol: replace(program, kernels=(x,)) for x in program.kernels}
+    with ThreadPoolExecutor(program.target.threads) as pool:
+        texts = list(pool.map(write, alone.values()))
+    return {symbol: _DIRECTIVE.sub("", text) for symbol, text in zip(alone, texts, strict=True)}
 
 
 def _block(block: Block, inputs: Sequence[Kind], program: Program) -> _Facts:

@@ -1,6 +1,7 @@
 // The list of kernels, the details of the chosen one, and what is chosen.
 
 const state = { plan: null, kernel: null, view: "Graph", tab: "overview", plots: [], rows: [] };
+let passView = "Changes";
 
 async function readFacts() {
   const packed = Uint8Array.from(atob(byId("facts").textContent), (x) => x.charCodeAt(0));
@@ -160,7 +161,7 @@ function memory(kernel) {
     make("span", { class: "faint" }, bytes(block.bytes)),
     more,
   ];
-  const note = (text) => (text ? make("p", { class: "faint" }, text) : null);
+  const note = (text) => (text ? faint(text) : null);
   const reads = kernel.reads.map((block) =>
     block.writers.length
       ? cells(block, "from ", links(block.writers), note(whyApart(block, kernel.number)))
@@ -177,10 +178,49 @@ function memory(kernel) {
   return [table("Writes", writes), table("Reads", reads)];
 }
 
+const faint = (text) => make("p", { class: "faint" }, text);
+
+// `open` makes the names links.
+function passTable(title, passes, open) {
+  const name = (pass) =>
+    open ? make("button", { class: "link", click: () => open(pass.name) }, pass.name) : pass.name;
+  const cells = (pass, at) => [
+    name(pass),
+    counted(pass.nodes, "node"),
+    make("span", { class: "faint" }, pass.seconds ? duration(pass.seconds) : ""),
+    make("span", { class: pass.changed ? "" : "faint" }, changeInWords(pass, at === 0)),
+  ];
+  return table(title, passes.map(cells));
+}
+
+function passDetail(pass, before) {
+  const whole = make("pre", {}, pass.text);
+  if (!before) return [faint("The IR after this pass."), whole];
+  const took = `This pass took ${duration(pass.seconds)}`;
+  if (!pass.changed) return [faint(`${took}, and changed nothing.`), whole];
+  const pick = (name) => {
+    passView = name;
+    showDetail();
+  };
+  const changes = () => {
+    const lines = compare(before.text, pass.text);
+    return lines ? drawChanges(lines) : [faint("It is too long to compare line by line."), whole];
+  };
+  return [
+    faint(`${took}: ${changeInWords(pass, false)}.`),
+    make("div", { role: "tablist" }, tabs(["Changes", "Whole IR"], passView, pick)),
+    passView === "Changes" ? changes() : whole,
+  ];
+}
+
 function showDetail() {
   const { kernel, plan } = state;
   const { code } = kernel;
-  const listing = (note, text) => [make("p", { class: "faint" }, note), make("pre", {}, text)];
+  const listing = (note, text) => [faint(note), make("pre", {}, text)];
+  const pick = (name) => {
+    state.tab = name;
+    showDetail();
+  };
   const overview = () => [
     kernel.check ? make("p", {}, `It is a check, whose error is: ${kernel.check}`) : null,
     table("Python", pythonLines(kernel)),
@@ -192,19 +232,18 @@ function showDetail() {
     make("pre", {}, code.source),
     listing("It needs these declarations before it.", code.declarations),
   ];
+  const passes = () => [
+    passTable("What each pass changed in this kernel", code.passes, pick),
+    passTable("Before that, in the whole graph", plan.passes),
+  ];
   const contents = new Map([
     ["overview", overview],
-    ...code.passes.map(({ name, seconds, text }, at) => [
-      name,
-      () => listing(`The IR after this pass${at ? `, which took ${duration(seconds)}` : ""}.`, text),
-    ]),
+    ["passes", passes],
+    ...code.passes.map((pass, at) => [pass.name, () => passDetail(pass, code.passes[at - 1])]),
     ["source", source],
+    ...(code.assembly ? [["assembly", () => make("pre", {}, code.assembly)]] : []),
   ]);
   const tab = contents.has(state.tab) ? state.tab : "overview";
-  const pick = (name) => {
-    state.tab = name;
-    showDetail();
-  };
   const others = code.launches.length - 1;
   const facts = [
     `${duration(kernel.seconds)}, ${percent(kernel.seconds / plan.seconds)} of the time`,
