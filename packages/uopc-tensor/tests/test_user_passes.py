@@ -2,15 +2,19 @@
 
 import base64
 import gzip
+import os
 import re
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 from jit_checks import counted
 
-from uopc.ir import Dim, Ops, PatternMatcher, UOp, UOpError, UPat, dtypes, sink
+from uopc.ir import Dim, Ops, PatternMatcher, UOp, UOpError, UPat, dtypes, graph_rewrite, sink
 from uopc.tensor import Tensor, explain, export, jit, plan, settings
 from uopc.tensor.plans import cache
+from uopc.tensor.plans.passes import Rewriting
 
 each_way = pytest.mark.parametrize("wrap", [lambda f: f, jit], ids=["plain", "jit"])
 EXP = UPat(Ops.EXP, src=(UPat.var("x"),))
@@ -142,3 +146,87 @@ def test_plan_explain_export_and_check_nan_see_the_passes(tmp_path):
     spoiling = settings(passes=[exp_as(lambda x: x * np.nan)], check_nan=True)
     with spoiling, pytest.raises(FloatingPointError, match="only after the passes"):
         x.exp().realize()
+
+
+SHIFT, RERUN = 1, Rewriting._rerun
+
+
+class Shifter:
+    def __init__(self):
+        self.shifts = [1]
+
+    def __call__(self, graph):
+        return graph_rewrite(graph, exp_as(lambda x: x + self.shifts[-1]))
+
+
+def by_a_global(monkeypatch):
+    return exp_as(lambda x: x + SHIFT), lambda: monkeypatch.setitem(globals(), "SHIFT", 2)
+
+
+def by_a_matcher_within_a_function(monkeypatch):
+    state = {"shift": 1}
+    rules = exp_as(lambda x: x + state["shift"])
+    return lambda graph: graph_rewrite(graph, rules), lambda: state.update(shift=2)
+
+
+def by_another_matcher(monkeypatch):
+    rules = [exp_as(lambda x: x + 1)]
+    return lambda graph: graph_rewrite(graph, *rules), lambda: rules.__setitem__(0, exp_as(plus_2))
+
+
+def plus_2(x):
+    return x + 2
+
+
+def by_a_node(monkeypatch):
+    nodes = {"shift": UOp.const(1.0)}
+
+    def shifted(x):
+        return x + nodes["shift"].expand(x.shape)
+
+    return exp_as(shifted), lambda: nodes.update(shift=UOp.const(2.0))
+
+
+def by_an_attribute(monkeypatch):
+    shifter = Shifter()
+    return shifter, lambda: shifter.shifts.append(2)
+
+
+def by_the_environment(monkeypatch):
+    monkeypatch.setenv("SHIFT", "1")
+    return exp_as(lambda x: x + int(os.environ["SHIFT"])), lambda: monkeypatch.setenv("SHIFT", "2")
+
+
+def by_a_tensor(monkeypatch):
+    shift = Tensor([1.0]).realize()
+    return exp_as(lambda x: x + shift.item()), lambda: shift.assign(Tensor([2.0]).realize())
+
+
+@each_way
+@pytest.mark.parametrize(
+    ("make", "is_proven"),
+    [
+        *[(make, True) for make in (by_a_global, by_a_matcher_within_a_function)],
+        *[(make, True) for make in (by_another_matcher, by_a_node)],
+        *[(make, None) for make in (by_an_attribute, by_the_environment)],
+        (by_a_tensor, False),
+    ],
+)
+def test_a_pass_is_spared_only_while_all_that_it_read_stays(wrap, make, is_proven, monkeypatch):
+    cache.forget_plans()
+    (given, change), x, run = make(monkeypatch), Tensor([0.0]), wrap(lambda x: x.exp())
+    with settings(passes=[given]):
+        assert [run(x).item() for _ in range(12)] == [1] * 12
+        with mock.patch.object(Rewriting, "_rerun", autospec=True, side_effect=RERUN) as rerun:
+            assert run(x).item() == 1
+        if is_proven is not None and sys.gettrace() is None:
+            assert rerun.called != is_proven
+        change()
+        assert run(x).item() == 2
+
+
+def test_a_pass_with_an_effect_runs_at_every_call():
+    graphs, run = [], jit(lambda x: x.exp())
+    with settings(passes=[lambda graph: graphs.append(graph) or graph]):
+        for calls in range(1, 20):
+            assert run(Tensor([0.0])).item() == 1 and len(graphs) >= calls

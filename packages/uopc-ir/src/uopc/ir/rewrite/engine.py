@@ -67,11 +67,12 @@ class PatternMatcher:
 
     A function takes the pattern's bindings as keywords, and returns the node that replaces the
     match, or None to decline. One with a parameter `ctx` also gets the context of the rewrite.
-    A rule is named after its function.
+    A rule is named after its function. `rules` has them all, to be read.
     """
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._entries = [_Entry(rule) for rule in rules]
+        self.rules: tuple[Rule, ...] = tuple([(x.pattern, x.function) for x in self._entries])
         self._index: dict[Ops, dict[DType, list[tuple[Attempt, str]]]] = {}
         self._ctx: object = None
 
@@ -79,7 +80,7 @@ class PatternMatcher:
         if not isinstance(other, PatternMatcher):
             return NotImplemented
         both = PatternMatcher(())
-        both._entries = self._entries + other._entries
+        both._entries, both.rules = self._entries + other._entries, self.rules + other.rules
         return both
 
     def rewrite(self, node: UOp, *, ctx: object = None) -> UOp | None:

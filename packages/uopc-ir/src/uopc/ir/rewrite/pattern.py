@@ -243,7 +243,7 @@ def compile_pattern(
     that on. The bool tells whether it does.
     """
     scope: dict[str, Any] = {"function": function, "has_arg": _has_arg}
-    scope["orders"] = itertools.permutations
+    scope |= {"orders": itertools.permutations, "__name__": __name__}
     lines: list[str] = []
     bound: dict[str, str] = {}
     indent, fail = " ", "return None"

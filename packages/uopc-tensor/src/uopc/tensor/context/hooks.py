@@ -2,7 +2,8 @@
 
 `uopc.tensor.debug` sets `debugger`, which is called only under a setting that asks for it.
 `uopc.distributed` replaces `ranks`, which is asked when a plan is compiled or a checkpoint is used.
-A plain run calls neither.
+`uopc.tensor.jit` sets `watched`, which tells when the user's passes need not run again.
+A plain run calls none of them.
 """
 
 from __future__ import annotations
@@ -49,5 +50,9 @@ class Ranks:
         restore()
 
 
+# From some objects and a function that runs them: its result, and a test that they would do the
+# same again, if there is one.
+Sameness = Callable[[tuple[Any, ...]], bool]
+watched: Callable[[tuple[Any, ...], Callable[[], Any]], tuple[Any, Sameness | None]]
 debugger: Debugger
 ranks = Ranks()

@@ -2,37 +2,56 @@
 
 A pass may read any Python state, so no cache is keyed on the pass. The disk cache is keyed on the
 graph that it leaves, and a plan in memory is used only while it would still leave that graph.
+The passes are run again to find that out, unless all that they read is proven to be unchanged.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
-from typing import Final, NamedTuple
+from typing import Final
 
 from uopc.ir import Ops, PatternMatcher, RewriteError, UOp, UOpError, graph_rewrite, verify
 from uopc.ir.analysis import lengths_of
+from uopc.tensor.context import hooks
 from uopc.tensor.context.config import Pass, current, pass_name
 
 _INPUTS: Final = frozenset({Ops.BUFFER, Ops.PARAM, Ops.VAR})
+_RERUNS_UNWATCHED: Final = 8  # A plan that is used less often would not repay the watching.
 
 
-class Rewriting(NamedTuple):
+class Rewriting:
     """A SINK, and what the passes made of it."""
 
-    before: UOp
-    after: UOp
+    def __init__(self, before: UOp, after: UOp) -> None:
+        self.before, self.after = before, after
+        self._reruns = 0
+        self._are_same: hooks.Sameness | None = None
 
     def is_stale(self) -> bool:
         """Whether the passes that are now in force make something else of it."""
+        passes = current().passes
+        if self._are_same is not None and self._are_same(passes):
+            return False
+        self._reruns = reruns = self._reruns + 1
+        # Watching is slow, so it is tried ever more rarely. It would also blind another tracer.
+        if reruns < _RERUNS_UNWATCHED or reruns.bit_count() != 1 or sys.gettrace() is not None:
+            return self._rerun(passes) is not self.after
+        graph, are_same = hooks.watched(passes, lambda: self._rerun(passes))
+        if graph is self.after:
+            self._are_same = are_same
+        return graph is not self.after
+
+    def _rerun(self, passes: Sequence[Pass]) -> UOp | None:
         graph = self.before
         try:
-            for each in current().passes:
+            for each in passes:
                 graph = (
                     graph_rewrite(graph, each) if isinstance(each, PatternMatcher) else each(graph)
                 )
         except Exception:  # Compiling again raises it, with the pass's name.
-            return True
-        return graph is not self.after
+            return None
+        return graph
 
 
 def rewritten(graph: UOp, passes: Sequence[Pass]) -> UOp:
