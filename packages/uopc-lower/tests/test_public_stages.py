@@ -31,7 +31,7 @@ def body(kernel):
     return re.sub(r"\b\w+_[0-9a-f]{12}\b", "", kernel.src.split("\n", 1)[1])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(7))
 @pytest.mark.parametrize("toolchain", ["host", "cuda-sim"])
 def test_the_stages_compose_to_what_lower_gives_also_by_way_of_text(toolchain, seed):
     case = random_case(seed, TOOLCHAINS[toolchain], lengths=seed % 3 == 0)

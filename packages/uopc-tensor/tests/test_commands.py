@@ -1,9 +1,11 @@
 """`uopc mnist` and `uopc gpt`, as a user runs them."""
 
+import base64
 import gzip
 import hashlib
 import http.server
 import io
+import json
 import math
 import re
 import struct
@@ -339,3 +341,46 @@ def test_a_killed_run_resumes_to_the_same_bits(uopc, text, saved):
     resumed = uopc(*common, saved, "--steps", steps, "--resume")
     assert uopc(*common, unbroken, "--steps", steps).endswith(resumed[resumed.index("val loss") :])
     assert saved.read_bytes() == unbroken.read_bytes()
+
+
+def explained(page):
+    """The operations on a page, and how often each of its plans ran."""
+    packed = re.search(r'type="text/plain">([\w+/=]+)</script>', page.read_text("utf-8"))[1]
+    plans = json.loads(gzip.decompress(base64.b64decode(packed)))
+    return {site["what"] for plan in plans for site in plan["sites"]}, [x["runs"] for x in plans]
+
+
+def untimed(output):
+    return re.sub(r".* ms per step .*\n", "", output)
+
+
+@pytest.mark.parametrize("command", ["mnist", "gpt"])
+def test_explaining_a_step_changes_no_result(uopc, command, folder, text, tmp_path, monkeypatch):
+    monkeypatch.setattr("uopc.tensor.debug.page._code", lambda *_: {})  # These take long to make.
+    monkeypatch.setattr("uopc.tensor.debug.page._assembly", lambda *_: {})
+    flags = ["--data", folder, "--batch", 8] if command == "mnist" else ["--data", text, *TINY]
+    flags += ["--steps", 3] + ["--sample", 5] * (command == "gpt")
+    page = tmp_path / "page.html"
+    assert untimed(uopc(command, *flags, "--explain", page)) == untimed(uopc(command, *flags))
+    operations, runs = explained(page)
+    assert "Optimizer.step" in operations and runs == [1]
+
+
+def test_with_no_step_to_take_the_models_use_is_explained(uopc, folder, tmp_path):
+    uopc("mnist", "--data", folder, "--steps", 0, "--explain", page := tmp_path / "page.html")
+    assert "argmax" in explained(page)[0]
+
+
+@pytest.mark.parametrize("command", [["mnist"], ["gpt"], ["generate", "none", "--prompt", "Hi"]])
+def test_a_page_that_cannot_be_written_is_refused_before_any_work(refusal, command, tmp_path):
+    missing = tmp_path / "missing" / "page.html"
+    assert f"{missing}: No such file" in refusal(*command, "--explain", missing)
+    assert "Is a directory" in refusal(*command, "--explain", tmp_path)
+
+
+def test_a_page_replaces_neither_the_text_nor_the_checkpoint(refusal, text, tmp_path):
+    run = tmp_path / "run.safetensors"
+    for page in (text, run):
+        flags = ["--data", text, "--checkpoint", run, "--explain", page]
+        assert "which the run needs" in refusal("gpt", *flags)
+    assert text.read_bytes() == TEXT.encode() and not run.exists()

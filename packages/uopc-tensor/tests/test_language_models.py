@@ -171,6 +171,15 @@ def test_the_command_writes_text_alone_to_standard_output(made, capsys):
     assert "until the context of 150 was full" in run("--prompt", "x" * 149).err
 
 
+def test_the_command_explains_its_first_token_and_writes_the_same_text(
+    made, uopc, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("uopc.tensor.debug.page._plan", lambda seen: {})  # That takes long to make.
+    command = ["generate", made["gpt2"].folder, "--prompt", "Café", "--max-tokens", 9]
+    assert uopc(*command, "--explain", tmp_path / "page.html") == uopc(*command)
+    assert "<h1>first_token</h1>" in (tmp_path / "page.html").read_text("utf-8")
+
+
 @pytest.mark.parametrize(
     "name, settings, message",
     [
