@@ -12,7 +12,7 @@ from toolchains import TOOLCHAINS
 from uopc.ir import AxisType, Ops, UOp, UOpError, dtypes, parse, range_, sink
 from uopc.ir.abi import Argument, Region, Target
 from uopc.ir.analysis import lengths_of
-from uopc.lower import Options, kernelize, linearize, lower, rangeify, render, schedule
+from uopc.lower import Options, Opts, kernelize, linearize, lower, rangeify, render, schedule
 
 f32 = dtypes.f32
 CPU = Target(isa="avx2", vector_bytes=32, fma=True, threads=4)
@@ -162,3 +162,29 @@ def test_other_arguments_are_refused():
         schedule(LOOPS, CPU, replace(CPU))
     with pytest.raises(UOpError, match="no order until linearize"):
         KERNEL.statements()
+
+
+@pytest.mark.parametrize("on", [CPU, GPU], ids=["cpu", "gpu"])
+def test_an_opts_is_applied_as_lower_applies_it(on):
+    x = UOp.buffer(0, f32, 40 * 40).reshape((40, 40))
+    graph, opts = matmul(x, x) + 1, Opts(upcast={0: 2, 1: 8}, local={0: 4})
+    options = Options(schedule=opts)
+    (expected,), (plain,) = lower(graph, on, options).kernels, kernelize(graph, on)
+    assert expected.src != lower(graph, on).kernels[0].src
+    assert through(kernelize(graph, on, options)[0], STAGES, on, options).src == expected.src
+    loops = rangeify(plain, on)
+    made = through(schedule(loops, on, opts), STAGES[2:], on)
+    assert (made.src, made.schedule) == (expected.src, opts)
+    assert schedule(parse(str(loops)), on, opts).graph is schedule(loops, on, opts).graph
+    with pytest.raises(ValueError, match="upcast has axis 2, but the kernel has 2 axes"):
+        schedule(loops, on, Opts(upcast={2: 4}))
+    with pytest.raises(UOpError, match="starts at kernelize"):
+        schedule(loops, on, options)
+
+
+def test_the_axes_of_an_opts_are_the_tensors_though_rangeify_merged_their_loops():
+    graph, opts = UOp.buffer(0, f32, 60).reshape((6, 10)) + 1, Opts(upcast={0: 2, 1: 8})
+    loops = rangeify(kernelize(graph, CPU)[0], CPU)
+    assert str(loops).count("= range") == 1
+    made = through(schedule(loops, CPU, opts), STAGES[2:])
+    assert made.src == lower(graph, CPU, Options(schedule=opts)).kernels[0].src

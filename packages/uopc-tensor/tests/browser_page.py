@@ -4,6 +4,7 @@ Screenshots go to the folder that UOPC_SCREENSHOTS names, if any.
 """
 
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -88,9 +89,21 @@ def test_every_part_of_a_small_page_responds(page, tmp_path):
     page.screenshot("small")
     page.tab("source")
     assert "void r_256_512" in page.one("pre").text
+    page.tab("assembly")
+    assert re.search(r"^r_256_512_\w+:$", page.one("pre").text, re.MULTILINE)
+    page.screenshot("small-assembly")
+    page.tab("passes")
+    page.screenshot("small-passes")
+    next(link for link in page.all("#detail .link") if link.text == "accumulate").click()
+    went, came = ("\n".join(x.text for x in page.all(kind)) for kind in (".went", ".came"))
+    assert "= reduce " in went and "= alloc " in came and "= buffer " not in went + came
+    page.screenshot("small-changes")
+    page.tab("Whole IR")
     page.tab("rangeify")
-    assert "= range " in page.one("pre").text
+    assert "= range " in page.one("pre").text and not page.all(".came")
+    page.tab("Changes")
     page.tab("overview")
+    assert page.one(".used").text == page.one("#schedule").text and "cycles" in detail
     page.one("#detail .link").click()
     assert page.one("h2").text.startswith("#1 ")
     page.all("#arena rect.mark")[0].click()
@@ -139,6 +152,9 @@ def test_the_training_step_of_a_24_layer_gpt_is_usable(page, tmp_path):
     page.all(".row")[0].click()
     page.tab("source")
     page.screenshot("gpt-slowest")
+    for name in [tab.text for tab in page.all("#detail [role=tab]")]:
+        page.tab(name)
+        assert page.all("#detail pre, #detail table")
     page.tab("Graph")
     page.one("#filter").send_keys("gradient of scaled_dot_product_attention")
     assert 24 <= len(page.all(".row")) < launches / 2

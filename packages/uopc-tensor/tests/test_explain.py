@@ -3,6 +3,7 @@
 import base64
 import gzip
 import inspect
+import itertools
 import json
 import re
 import weakref
@@ -12,7 +13,7 @@ import pytest
 
 from uopc import nn
 from uopc.ir import UOp, dtypes, parse, range_, sink
-from uopc.lower import Options, lower
+from uopc.lower import Options, Opts, lower
 from uopc.lower.explain.decisions import account
 from uopc.tensor import Tensor, custom_kernel, explain, jit, plan, settings
 from uopc.tensor.context import hooks
@@ -65,6 +66,26 @@ def test_each_kernel_has_its_lines_passes_loops_source_and_time(facts):
         assert [x["name"] for x in code["passes"][:3]] == ["kernelize", "rangeify", "schedule"]
         assert all(parse(x["text"]).dtype is dtypes.void for x in code["passes"])
     assert found["roof"]["flops"] > 0 and found["roof"]["bandwidth"] > 0
+
+
+def test_a_kernel_has_its_schedule_runners_up_changes_and_assembly(facts):
+    x = ones(96, 96)
+    (found,) = facts(lambda: x @ x)
+    (code,), (real,) = found["codes"], plan(x @ x).kernels
+    (ranking,) = code["rankings"]
+    cycles, texts = zip(*ranking["best"])
+    assert texts[0] == code["schedule"] == str(real.schedule)
+    assert len(set(texts)) == 6 <= ranking["count"] and 0 < cycles[0] < cycles[-1] == max(cycles)
+    assert f"{real.symbol}:" in code["assembly"] and ".ident" not in code["assembly"]
+    passes = {each["name"]: each for each in code["passes"]}
+    assert dict(passes["rangeify"]["added"])["range"] == 3
+    assert dict(passes["accumulate"]["removed"])["reduce"] == 1
+    for before, after in itertools.pairwise(code["passes"]):
+        assert after["changed"] == (before["text"] != after["text"])
+    assert [each["name"] for each in found["passes"]][:2] == ["inline", "prepare"]
+    with settings(schedule=(opts := Opts(upcast={0: 2, 1: 8}))):
+        (code,) = facts(lambda: x @ x)[0]["codes"]
+    assert (code["schedule"], code["rankings"]) == (str(opts), [])
 
 
 def test_each_cut_has_its_reason(facts):
@@ -170,6 +191,8 @@ def test_the_schedule_that_a_search_chose_is_shown(facts, monkeypatch, tmp_path)
 def test_a_gpu_plan_is_explained(facts):
     (found,) = facts(lambda x: x.sum(1), ones(4, 300, device="cuda-sim"))
     assert "__global__" in found["codes"][0]["source"] and "threads" in found["codes"][0]["loops"]
+    (code,) = facts(lambda x: x @ x, ones(64, 64, device="cuda-sim"))[0]["codes"]
+    assert code["assembly"] is None and code["rankings"][0]["best"][0][1] in code["schedule"]
 
 
 def test_the_page_stands_alone_and_escapes_the_title(tmp_path):

@@ -16,7 +16,7 @@ from uopc.lower.costs import size
 from uopc.lower.emit.elementary import FUNCTIONS
 from uopc.lower.fusion.extract import ShapedKernel
 from uopc.lower.gpu.launch import BLOCK, THREAD
-from uopc.lower.graph.shapes import is_reduction, rows_read, under_views
+from uopc.lower.graph.shapes import is_reduction, rows_read, under_views, unreshaped
 from uopc.lower.loops.handwritten import normalize
 from uopc.lower.loops.indices import INDEX, by_depth, counters_in
 from uopc.lower.loops.nests import LoopNest, RowKernel
@@ -74,7 +74,11 @@ def shaped_kernel(graph: UOp) -> ShapedKernel:
                 is_in_place = written.get(memory) in nest.src and count == size(memory)
                 if memory in written and not (is_in_place or is_scatter):
                     raise UOpError(_overwritten(memory))
-    return ShapedKernel(graph, gcd(*rows) if len(graph.src) > 1 else 1)
+    if len(graph.src) > 1:
+        return ShapedKernel(graph, gcd(*rows))
+    address, value = stores[-1].src
+    shape = unreshaped(value).shape if address.op is Ops.BUFFER else address.shape
+    return ShapedKernel(graph, shape=None if address.op is Ops.INDEX else shape)
 
 
 def plain_nests(graph: UOp) -> RowKernel:

@@ -91,7 +91,7 @@ def scheduled(
     if draft.nests is None:
         return draft
     scheduler = schedule_for_gpu if target.kind == "gpu" else schedule_for_cpu
-    program, used = scheduler(draft.nests, options, *(variant or Variant(target)))
+    program, used = scheduler(draft.nests, options, *(variant or Variant(target)), passes.told)
     return draft._replace(graph=passes.done("schedule", program), nests=None, schedule=used)
 
 

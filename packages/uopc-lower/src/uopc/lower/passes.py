@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from uopc.ir import Ops, UOp
 
 Observer = Callable[[str, UOp, float], object]
+# The schedules that were considered for a nest, each with its predicted cycles, the best first.
+Ranking = Sequence[tuple[float, object]]
+Told = Callable[[Ranking], object]
 Sources = tuple[UOp, ...]
 Rule = Callable[[UOp, Sources], UOp | None]
 
@@ -41,10 +44,13 @@ def free_slots(nodes: Iterable[UOp]) -> Iterator[int]:
 
 
 class Passes:
-    """Tells an observer of each pass: its name, its result, and the seconds since the last."""
+    """Tells an observer of each pass: its name, its result, and the seconds since the last.
 
-    def __init__(self, observe: Observer | None) -> None:
-        self.observe = observe
+    `told` hears of each choice among schedules.
+    """
+
+    def __init__(self, observe: Observer | None, told: Told | None = None) -> None:
+        self.observe, self.told = observe, told
         self._start = time.perf_counter()
 
     def images(self) -> dict[UOp, UOp] | None:

@@ -6,6 +6,7 @@ Each takes the result of the one before, or a bare graph of that form, which it 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Final, Literal
@@ -23,6 +24,7 @@ from uopc.lower.graph.calls import scalars_as_buffers
 from uopc.lower.kernels import Draft, c_name, linearized, rendered, scheduled, with_loops
 from uopc.lower.loops.handwritten import normalize
 from uopc.lower.options import Options
+from uopc.lower.opts import Opts, Scheduler
 from uopc.lower.passes import Passes
 from uopc.lower.pipeline import divided
 
@@ -45,7 +47,11 @@ class KernelGraph:
     stage: _Stage
     arguments: tuple[Argument, ...]
     _target: Target = field(compare=False)
-    _made: ShapedKernel | Draft = field(compare=False)
+    _scheduler: Scheduler | None = field(default=None, compare=False)  # what kernelize was given
+    _shaped: ShapedKernel | None = field(
+        default=None, compare=False
+    )  # what rangeify takes, or took
+    _draft: Draft | None = field(default=None, compare=False)
 
     def with_graph(self, graph: UOp) -> KernelGraph:
         """The same kernel with an edited graph, which the next stage checks."""
@@ -88,6 +94,7 @@ def kernelize(
     """Simplify a graph that `lower` takes, and cut it into kernels, in the order in which they run.
 
     A kernel is a SINK of nests, each a SINK of shaped STOREs, or else a hand-written loop program.
+    If `options` has a schedule, each kernel keeps its own for the later stages.
     """
     with _stage("kernelize", graph, target, options):
         if isinstance(graph, KernelGraph) or _is_shaped_kernel(graph):
@@ -102,8 +109,8 @@ def kernelize(
                     index = temporaries.setdefault(buffer, len(temporaries))
                 nbytes = offset * buffer.layout.dtype.itemsize
                 arguments.append(Argument(buffer.region, index, nbytes))
-            made = launch.kernel
-            kernels.append(KernelGraph(made.graph, "kernelize", tuple(arguments), target, made))
+            known = (tuple(arguments), target, options.schedule, launch.kernel)
+            kernels.append(KernelGraph(launch.kernel.graph, "kernelize", *known))
         return kernels
 
 
@@ -115,31 +122,53 @@ def rangeify(
     A bare kernel is a STORE of a shaped value to a BUFFER, a SINK of them, or a SINK of such SINKs.
     """
     with _stage("rangeify", kernel, target, options) as graph:
-        made = kernel._made if isinstance(kernel, KernelGraph) else None
-        if isinstance(made, ShapedKernel) and (made.graph is graph or made.name is not None):
-            made = made._replace(graph=graph)
+        old = kernel._shaped if isinstance(kernel, KernelGraph) else None
+        if old is not None and (old.graph is graph or old.name is not None):
+            shaped = old._replace(graph=graph)
         elif forms.has_loops(graph):
             raise UOpError("this graph already has loops; give it to schedule or to linearize")
         else:
-            made = forms.shaped_kernel(graph)
-        return _after("rangeify", kernel, target, with_loops(made, target, _UNOBSERVED))
+            shaped = forms.shaped_kernel(graph)
+            if (
+                old
+                and old.shape
+                and shaped.shape
+                and math.prod(old.shape) == math.prod(shaped.shape)
+            ):
+                shaped = shaped._replace(shape=old.shape, opts=old.opts)
+        draft = with_loops(shaped, target, _UNOBSERVED)
+        return replace(_after("rangeify", kernel, target, draft), _shaped=shaped)
 
 
 def schedule(
-    kernel: KernelGraph | UOp, target: Target, options: Options = Options()
+    kernel: KernelGraph | UOp, target: Target, options: Options | Opts = Options()
 ) -> KernelGraph:
     """Fit a kernel's loops to the target: their order, tiles, vectors, threads and packing.
 
-    A bare kernel is a nest of plain loops whose passes may run in any order, with a REDUCE for each
-    sum. A hand-written kernel that comes from `kernelize` keeps its loops.
+    An `Opts` is applied as it is. Its axes are those of the kernel's tensor, or the loops in order
+    if the graph is bare or edited. A bare kernel is a nest of plain loops whose passes may run in
+    any order, with a REDUCE for each sum. A hand-written kernel from `kernelize` keeps its loops.
     """
+    opts, options = (options, Options()) if isinstance(options, Opts) else (None, options)
     with _stage("schedule", kernel, target, options) as graph:
         draft = _draft(kernel, generated=True)
-        if draft.is_generated and (draft.graph is not graph or draft.nests is None):
-            nests = forms.plain_nests(graph)
+        shaped = kernel._shaped if isinstance(kernel, KernelGraph) else None
+        if not draft.is_generated:
+            if opts is not None:
+                raise UOpError("a hand-written kernel keeps its loops; schedule its bare graph")
+            draft = draft if draft.graph is graph else _handwritten(draft, graph, target)
+        elif shaped is None or draft.graph is not graph:
+            nests = replace(forms.plain_nests(graph), opts=opts)
+            if opts is None and shaped is not None and shaped.opts is not None:
+                nests = replace(nests, shape=shaped.shape, opts=shaped.opts)
             draft = draft._replace(nests=nests, plain=nests.program())
-        elif draft.graph is not graph:
-            draft = _handwritten(draft, graph, target)
+        elif opts is not None:
+            if len(shaped.graph.src) > 1:
+                raise UOpError(
+                    "an Opts is for one nest, but this kernel has several; "
+                    "kernelize keeps them apart if it is given Options(schedule=...)"
+                )
+            draft = with_loops(shaped._replace(opts=opts), target, _UNOBSERVED)
         return _after("schedule", kernel, target, scheduled(draft, target, options, _UNOBSERVED))
 
 
@@ -194,6 +223,10 @@ def _stage(name: str, given: object, target: Target, options: Options) -> Iterat
         require_within_limits(graph)
         if name != "kernelize":
             _require_turn(name, given, graph, target)
+            if options.schedule not in (None, getattr(given, "_scheduler", None)):
+                raise UOpError(
+                    "Options(schedule=...) starts at kernelize; or give schedule an Opts"
+                )
         with assuming({}):  # As in `lower`, the result serves all lengths.
             yield graph
     except UOpError as error:
@@ -226,8 +259,8 @@ def _is_shaped_kernel(graph: UOp) -> bool:
 def _draft(kernel: KernelGraph | UOp, *, generated: bool) -> Draft:
     if isinstance(kernel, UOp):
         return Draft(kernel, kernel, c_name(_NAME), c_name(_NAME), generated)
-    assert isinstance(kernel._made, Draft)
-    return kernel._made
+    assert kernel._draft is not None
+    return kernel._draft
 
 
 def _handwritten(draft: Draft, graph: UOp, target: Target) -> Draft:
@@ -239,5 +272,5 @@ def _handwritten(draft: Draft, graph: UOp, target: Target) -> Draft:
 
 
 def _after(stage: _Stage, given: KernelGraph | UOp, target: Target, draft: Draft) -> KernelGraph:
-    arguments = given.arguments if isinstance(given, KernelGraph) else ()
-    return KernelGraph(draft.graph, stage, arguments, target, draft)
+    known = given if isinstance(given, KernelGraph) else KernelGraph(given, stage, (), target)
+    return replace(known, graph=draft.graph, stage=stage, _target=target, _draft=draft)

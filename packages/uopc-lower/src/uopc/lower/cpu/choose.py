@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp
@@ -21,6 +20,7 @@ from uopc.lower.loops.schedule import Choice, Schedule, packed_bytes, plain, thr
 from uopc.lower.loops.wording import shown
 from uopc.lower.options import Options
 from uopc.lower.opts import Opts
+from uopc.lower.passes import Told
 
 # A search tries no schedule that is expected to take this many times as long as the best.
 _HOPELESS: Final = 2
@@ -31,7 +31,7 @@ def schedule_for_cpu(
     options: Options,
     target: Target,
     rank: int = 0,
-    told: Callable[[list[tuple[float, Opts | str]]], object] | None = None,
+    told: Told | None = None,
 ) -> tuple[UOp, Opts | str]:
     """A loop program that may still hold STAGE, REDUCE and VECTOR ranges, and its schedule.
 

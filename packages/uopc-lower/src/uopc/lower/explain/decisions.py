@@ -5,7 +5,7 @@ It runs the same passes as `lower`, and follows the graph's nodes through them.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from uopc.lower.fusion.fuse import Group
 from uopc.lower.graph.lengths import narrowed
 from uopc.lower.kernels import lower_kernel
 from uopc.lower.options import Options
-from uopc.lower.passes import Passes
+from uopc.lower.passes import Passes, Ranking
 from uopc.lower.pipeline import Launch, run_passes
 from uopc.lower.search import Candidates
 
@@ -53,10 +53,15 @@ class Block:
 
 
 class KernelAccount(NamedTuple):
-    """A kernel after each pass, and its loops in outline. Equal kernels share one."""
+    """A kernel after each pass, and its loops in outline. Equal kernels share one.
+
+    `rankings` has, for each nest where there was a choice, the schedules that were considered: the
+    predicted cycles and the text of each, the cheapest first.
+    """
 
     stages: list[Stage]
     loops: str
+    rankings: Sequence[Sequence[tuple[float, str]]] = ()
 
 
 class Account(NamedTuple):
@@ -158,13 +163,23 @@ def _kernel_account(
     """If a search chose the schedule, the symbol tells which candidate won."""
     searched = options.opt == 2 and kernel.name is None
     stages: list[Stage] = []
+    rankings: list[Ranking] = []
     for variant in (None, *(Candidates(kernel, target, options).variants[1:] if searched else ())):
-        stages[:] = [Stage("kernelize", kernel.graph, 0)]
-        passes = Passes(lambda *stage: stages.append(Stage(*stage)))
+        stages[:], rankings[:] = [Stage("kernelize", kernel.graph, 0)], []
+        passes = Passes(lambda *stage: stages.append(Stage(*stage)), rankings.append)
         if lower_kernel(kernel, target, options, passes, variant).kernel.symbol in symbols:
             break
     loops = next(stage.result for stage in stages if stage.name == "accumulate")
-    return KernelAccount(stages, outline(loops))
+    choices = [ranked for ranked in map(_distinct, rankings) if len(ranked) > 1]
+    return KernelAccount(stages, outline(loops), choices)
+
+
+def _distinct(ranking: Ranking) -> list[tuple[float, str]]:
+    """Of schedules that read the same, the cheapest."""
+    cheapest: dict[str, float] = {}
+    for cycles, schedule in ranking:
+        cheapest.setdefault(str(schedule), cycles)
+    return [(cycles, text) for text, cycles in cheapest.items()]
 
 
 def _writes(group: Group) -> list[UOp]:

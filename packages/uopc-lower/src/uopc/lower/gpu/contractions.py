@@ -30,6 +30,7 @@ from uopc.lower.gpu.tiles import Panel, Tile, tiles
 from uopc.lower.loops.gates import gated
 from uopc.lower.loops.indices import ZERO, has_lengths, least
 from uopc.lower.loops.nests import LoopNest
+from uopc.lower.passes import Told
 
 # With fewer rows, columns or terms than this, an element is not used often enough to be staged.
 _MIN_SIDE: Final = 4
@@ -43,7 +44,7 @@ class _Operand(NamedTuple):
     side: Span  # the axes that it alone uses
 
 
-def tiled_contraction(nest: LoopNest, team: Team, rank: int) -> UOp | None:
+def tiled_contraction(nest: LoopNest, team: Team, rank: int, told: Told | None) -> UOp | None:
     """The nest as an effect, if it is a contraction whose panels there is room for."""
     if len(nest.reductions) != 1 or not any(found.is_sum for found in nest.contractions):
         return None
@@ -69,9 +70,15 @@ def tiled_contraction(nest: LoopNest, team: Team, rank: int) -> UOp | None:
     ranked = sorted([x for x in choices if _shared_bytes(x) <= team.room], key=cycles)
     if not ranked:
         return None
+
+    def in_words(tile: Tile) -> str:
+        cores = " on tensor cores" * tensor_cores
+        return f"tiles of {tile.rows} × {tile.columns}, {tile.depth} terms a step{cores}"
+
+    if told is not None:
+        told([(cycles(tile), in_words(tile)) for tile in ranked])
     tile = ranked[: rank + 1][-1]
-    cores = " on tensor cores" * tensor_cores
-    team.notes.append(f"tiles of {tile.rows} × {tile.columns}, {tile.depth} terms a step{cores}")
+    team.notes.append(in_words(tile))
     sizes = (batch, 1), (left.side, tile.rows), (right.side, tile.columns)
     chunks = [team.chunks(span.steps(each)) for span, each in sizes]
     matrix, top, start = batch.at(chunks[0]), chunks[1] * tile.rows, chunks[2] * tile.columns

@@ -35,6 +35,7 @@ from uopc.lower.loops.rows import in_block, in_place, scratch_of
 from uopc.lower.loops.trim import trim
 from uopc.lower.options import Options
 from uopc.lower.opts import Opts
+from uopc.lower.passes import Told
 
 # With this much shared memory each, enough blocks fit a multiprocessor to keep its loads flowing.
 _STREAMING_BYTES: Final = 24 << 10
@@ -44,7 +45,7 @@ _MIN_CONTRACTION_ROWS: Final = 16
 
 
 def schedule_for_gpu(
-    kernel: RowKernel, options: Options, target: Target, rank: int = 0
+    kernel: RowKernel, options: Options, target: Target, rank: int = 0, told: Told | None = None
 ) -> tuple[UOp, Opts | str]:
     """A loop program with GLOBAL and LOCAL ranges, and its schedule. `rank` picks a lesser tile."""
     if kernel.opts is not None:
@@ -53,7 +54,7 @@ def schedule_for_gpu(
         return fitted_program(fitted, team), kernel.opts
 
     def scheduled(nest: LoopNest, team: Team) -> UOp:
-        tiled = tiled_contraction(nest, team, rank) if options.opt > 0 else None
+        tiled = tiled_contraction(nest, team, rank, told) if options.opt > 0 else None
         return stream(nest, team, tuned=options.opt > 0) if tiled is None else tiled
 
     if len(kernel.nests) == 1:

@@ -32,6 +32,7 @@ from uopc.tensor.plans.runs import Recipe
 
 _ASSETS = Path(__file__).with_name("assets")
 _Facts = dict[str, Any]
+_RUNNERS_UP: Final = 5
 # Lines of assembly that are for the assembler and the linker, and tell a reader nothing.
 _DIRECTIVE: Final = re.compile(
     r"^\s*\.(file|text|p2align|align|globl|type|size|ident|section|cfi_\w+)\b.*\n", re.MULTILINE
@@ -114,7 +115,9 @@ def _code(kernel: Kernel, told: KernelAccount) -> _Facts:
         "name": kernel.name,
         "flops": kernel.flops,
         "bytes": kernel.bytes_moved,
+        "schedule": str(kernel.schedule),
         "loops": told.loops,
+        "rankings": [{"count": len(x), "best": x[: 1 + _RUNNERS_UP]} for x in told.rankings],
         "source": kernel.src,
         "declarations": source_of([kernel]).removesuffix(kernel.src),
         "passes": [

@@ -180,6 +180,20 @@ function memory(kernel) {
 
 const faint = (text) => make("p", { class: "faint" }, text);
 
+// A table for each nest where there was a choice. A timed search may have taken any row, or none.
+function runnersUp({ rankings, schedule }) {
+  const used = schedule.split(/; (?:then )?/);
+  return rankings.map(({ count, best }, at) => {
+    const which = rankings.length > 1 ? `, choice ${at + 1} of ${rankings.length}` : "";
+    const cells = ([cycles, text]) => [
+      `${scaled(cycles, 1000, ["", "k", "M", "G", "T"])} cycles`,
+      make("span", { class: "faint" }, `× ${(cycles / best[0][0]).toFixed(2)}`),
+      make("code", { class: used.includes(text) ? "used" : "" }, text),
+    ];
+    return table(`Runners-up${which}: the predicted best ${best.length} of ${count}`, best.map(cells));
+  });
+}
+
 // `open` makes the names links.
 function passTable(title, passes, open) {
   const name = (pass) =>
@@ -225,7 +239,9 @@ function showDetail() {
     kernel.check ? make("p", {}, `It is a check, whose error is: ${kernel.check}`) : null,
     table("Python", pythonLines(kernel)),
     make("h3", {}, "Schedule"),
+    make("p", {}, make("code", { id: "schedule" }, code.schedule)),
     make("pre", {}, code.loops),
+    runnersUp(code),
     memory(kernel),
   ];
   const source = () => [
