@@ -13,8 +13,9 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
-from uopc.pytorch import operators  # noqa: E402
+from uopc.pytorch import frozen, operators  # noqa: E402
 from uopc.tensor.context.config import Changes  # noqa: E402
+from uopc.tensor.plans import setups  # noqa: E402
 
 close = torch.testing.assert_close
 
@@ -276,6 +277,23 @@ def test_frozen_models_of_one_class_keep_their_own_weights():
         for _ in range(4):
             close([each(x) for each in ours], [each(x) for each in models])
             x = x * 0.5
+
+
+def test_a_frozen_weight_is_packed_once_and_freed_with_its_model(monkeypatch):
+    packings, run = [], setups._Maker.run
+    monkeypatch.setattr(setups._Maker, "run", lambda *given: packings.append(1) or run(*given))
+    model, x = nn.Linear(128, 192), torch.randn(48, 128)
+    ours = torch.no_grad()(compiled(model, freeze=True))
+    for _ in range(3):
+        close(ours(x), model(x))
+    assert len(packings) == 1
+    model.load_state_dict(nn.Linear(128, 192).state_dict())
+    close(ours(x), model(x))
+    kept = weakref.ref(frozen._FROZEN[id(model.weight)].value.keeper)
+    del model, ours
+    torch.compiler.reset()
+    gc.collect()
+    assert kept() is None
 
 
 def test_autocast_gives_eagers_dtypes():

@@ -6,6 +6,7 @@ forward and the backward pass. Only their last nodes write to inputs.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -62,9 +63,10 @@ def compile_graph(
     """The entry point `uopc` of the group `torch_dynamo_backends`."""
     if mode is not None:
         raise ValueError(f"uopc: there is no mode {mode!r}; modes belong to Inductor")
-    compiler = functools.partial(_compiled, options=Options.of(options or {}))
+    chosen = Options.of(options or {})
     backend = aot_autograd(
-        fw_compiler=compiler,
+        inference_compiler=functools.partial(_compiled, options=chosen),
+        fw_compiler=functools.partial(_compiled, options=dataclasses.replace(chosen, freeze=False)),
         decompositions=operators.decompositions(),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,

@@ -17,6 +17,7 @@ from torch.fx import Node
 from uopc.ir.abi import HostDevice
 from uopc.pytorch import memory
 from uopc.pytorch.conversion import Converted, Described, Part, Signature, converted
+from uopc.pytorch.frozen import frozen
 from uopc.pytorch.memory import Form
 from uopc.pytorch.options import Options
 from uopc.pytorch.strides import arrangement, span
@@ -27,6 +28,7 @@ from uopc.tensor.lazy.operations import symbolic
 from uopc.tensor.lazy.values import LOCK
 from uopc.tensor.plans.general import GeneralPlan
 from uopc.tensor.plans.plan import Plan
+from uopc.tensor.plans.runs import Slots
 
 # A call for one size is some kilobytes of tables. These hold every length of a few batch sizes.
 _MAX_CALLS: Final = 1024
@@ -50,7 +52,7 @@ class Call(NamedTuple):
     signature: Signature
     nbytes: list[int]
     forms: list[Form]
-    donated: frozenset[int]
+    slots: Slots
     made: Converted
     plan: Plan | None
     general: General | None
@@ -85,8 +87,15 @@ class Segment:
         self, call: Call, plan: Plan, tensors: list[torch.Tensor], numbers: list[Any]
     ) -> list[torch.Tensor]:
         device: HostDevice = plan._device  # type: ignore[assignment]
-        read = memory.apart(tensors, call.nbytes, call.donated) if call.donated else tensors
+        donated, weights = call.slots
+        read = memory.apart(tensors, call.nbytes, donated) if donated else tensors
         inputs = memory.lent(device, read, call.nbytes)
+        if plan._setups is not None and weights:
+            with LOCK:
+                kept: Any = {x: frozen(device, tensors[x], call.nbytes[x]) for x in weights}
+                plan._setups.prepare(kept)
+                for slot, value in kept.items():
+                    inputs[slot] = value.data
         outputs: list[Any] = [slot if slot is None else inputs[slot] for _, slot in plan._outputs]
         results: list[Any] = [None] * len(call.forms)
         for at, place in enumerate(plan._places):
@@ -101,7 +110,7 @@ class Segment:
         for at, place in enumerate(plan._places):
             if results[at] is None:
                 if at in self._writes and outputs[place] is inputs[slot := self._writes[at]]:
-                    is_in_place = slot in call.donated and read[slot] is tensors[slot]
+                    is_in_place = slot in donated and read[slot] is tensors[slot]
                     results[at] = tensors[slot] if is_in_place else None
                 if results[at] is None:
                     results[at] = memory.copied(device, outputs[place], call.forms[at])
@@ -131,7 +140,7 @@ class Segment:
         graph = call.made.graph
         nodes = plan_nodes(tuple(graph.entries), {})
         roots = {at: nodes[at] for at in graph.roots}
-        plan = Plan(roots, graph.roots, "cpu", call.donated, {}, "for torch.compile")
+        plan = Plan(roots, graph.roots, "cpu", call.slots, {}, "for torch.compile")
         return call._replace(plan=plan, general=None), plan
 
     def _new_call(
@@ -149,16 +158,19 @@ class Segment:
         )
         nbytes = [int(span(x.shape, x.stride())) * x.element_size() for x in tensors]
         donated = frozenset([x for x in self._writes.values() if signature[0][x].layout.is_plain])
-        if general := self._general(signature, donated, symbols):
-            return Call(signature, nbytes, forms, donated, general.made, None, general)
+        weights = [slot for slot, x in enumerate(tensors) if isinstance(x, torch.nn.Parameter)]
+        constant = frozenset(weights if self._options.freeze else ())
+        slots = Slots(donated, constant.difference(self._writes.values()))
+        if general := self._general(signature, slots, symbols):
+            return Call(signature, nbytes, forms, slots, general.made, None, general)
         made = converted(part, signature, Lengths(symbols, fixed=True))
-        return Call(signature, nbytes, forms, donated, made, None, None)
+        return Call(signature, nbytes, forms, slots, made, None, None)
 
     def _general(
-        self, signature: Signature, donated: frozenset[int], symbols: dict[str, int]
+        self, signature: Signature, slots: Slots, symbols: dict[str, int]
     ) -> General | None:
         """A plan on lengths that allows these values, if there is one or one can be made."""
-        known = self._generals.get(key := (current().key, signature), [])
+        known = self._generals.get(key := (current().key, signature, slots), [])
         for general in known:
             if general.allows(symbols):
                 return general
@@ -170,7 +182,7 @@ class Segment:
                 made = converted(self.part, signature, lengths)
             entries, roots = tuple(made.graph.entries), made.graph.roots
             reason = "for torch.compile, on run-time lengths"
-            plan = GeneralPlan(entries, roots, "cpu", donated, {}, conditions, values, reason)
+            plan = GeneralPlan(entries, roots, "cpu", slots, {}, conditions, values, reason)
             plan.at(values)
         except Exception as error:  # The plan for fixed sizes will raise whatever is a real error.
             if current().debug:
