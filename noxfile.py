@@ -326,7 +326,7 @@ def browser(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def fuzz(session: nox.Session) -> None:
-    """Compare many random graphs with the interpreter, on the CPU and in the GPU simulator."""
+    """Compare random graphs and schedules with the interpreter, on the CPU and on `cuda-sim`."""
     needs = nox.project.dependency_groups(PACKAGES["uopc-lower"], "test")
     session.install(*from_checkout(["uopc-lower", *needs]))
     script, seeds = "packages/uopc-lower/tests/differential.py", session.posargs or ["0", "1000"]
@@ -335,6 +335,8 @@ def fuzz(session: nox.Session) -> None:
             session.run("python", script, *seeds, "--on", device, *sizes, env=own_cache(session))
     script = "packages/uopc-lower/tests/random_convolutions.py"
     session.run("python", script, *seeds, env=own_cache(session))
+    schedules = "packages/uopc-lower/tests/test_random_opts.py"
+    session.run("pytest", schedules, env=own_cache(session) | {"UOPC_EXAMPLES": "400"})
 
 
 ON_DEVICE = "packages/uopc-runtime-cuda/tests/on_device.py"

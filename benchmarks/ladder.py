@@ -1,71 +1,68 @@
 """One matrix product under schedules that add one idea each: `python -m benchmarks.ladder [SIZE]`.
 
-The loop nest never changes. Each rung is only a list of loops, as the compiler's own schedules are.
+The expression never changes. The rungs are the steps of docs/tutorial.md.
 """
 
 from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from benchmarks import roofline
 from benchmarks.race import TOLERANCE, difference
 from benchmarks.report import Report, number
-from uopc.ir import AxisType, Ops, ReduceArg, UOp, dtypes, sink
 from uopc.ir.abi import Target
-from uopc.lower import lower
-from uopc.lower.loops.apply import apply
-from uopc.lower.loops.indices import counter
-from uopc.lower.loops.nests import LoopNest
-from uopc.lower.loops.schedule import Loop, Pack, Schedule, tiled
+from uopc.lower import KernelInfo, Opts
 from uopc.runtime.cpu import CPUDevice
+from uopc.tensor import Tensor, plan, settings
 
 SECONDS = 1.5  # For each rung, after its first run.
 TILE_ROWS = 6
+MAX_BLOCK_COLUMNS = 128
+BLOCKS_PER_THREAD = 4
 
 
-def rungs(size: int, target: Target) -> dict[str, UOp]:
-    """Loop programs that store `a @ b` to `c`, the BUFFERs 0 to 2."""
-    a, b, c = (UOp.buffer(slot, dtypes.f32, size * size) for slot in range(3))
-    i, j, k = counter(size, 0), counter(size, 1), counter(size, 2, AxisType.REDUCE)
-    right = b.index(k * size + j).load()
-    total = UOp(Ops.REDUCE, (a.index(i * size + k).load() * right, k), ReduceArg(Ops.ADD, 0))
-    nest = LoopNest((i, j), sink(c.index(i * size + j).store(total)))
-
-    def tile(rows: int, vectors: int, lanes: int) -> tuple[Loop, ...]:
-        outer = Loop(j, vectors * lanes, AxisType.THREAD), Loop(i, rows), Loop(k)
-        return (*outer, *tiled(i, rows), *tiled(j, vectors, lanes))
-
+def rungs(size: int, target: Target) -> dict[str, Opts | Callable[[KernelInfo], None]]:
     lanes, vectors = target.vector_bytes // 4, target.registers // (TILE_ROWS + 2)
-    full = tile(TILE_ROWS, vectors, lanes)
-    schedules = {
-        "naive loops": Schedule((Loop(i), Loop(j), Loop(k))),
-        "+ threads": Schedule((Loop(i, 1, AxisType.THREAD), Loop(j), Loop(k))),
-        f"+ a {TILE_ROWS}×{vectors} register tile": Schedule(tile(TILE_ROWS, vectors, 1)),
-        f"+ vectors of {lanes}": Schedule(full),
-        "+ a packed panel": Schedule(full, (Pack(right, level=1),)),
+    columns = min(max(target.l2_bytes // 2 // (4 * size), 1), MAX_BLOCK_COLUMNS)
+    parts = -(-BLOCKS_PER_THREAD * target.threads * columns // size)
+    tiles = Opts(upcast={0: TILE_ROWS, 1: vectors * lanes})
+    packed = replace(tiles, tile={1: columns}, pack=(1,))
+    return {
+        "naive loops": Opts(),
+        f"+ vectors of {lanes}": Opts(upcast={1: lanes}),
+        f"+ a {TILE_ROWS}×{vectors} register tile": tiles,
+        "+ cache blocks": replace(packed, pack=()),
+        "+ a packed panel": packed,
+        "+ threads": replace(packed, tile={0: -(-size // parts), 1: columns}, thread=(1, 0)),
+        "the default": lambda _: None,
     }
-    return {name: sink(apply(nest, schedule, 3)) for name, schedule in schedules.items()}
 
 
 def main(size: int = 1024) -> int:
-    device, report = CPUDevice(), Report()
-    arrays = np.random.default_rng(0).standard_normal((3, size, size), np.float32)
-    buffers = [device.allocate(array.nbytes) for array in arrays]
-    expected, peak = arrays[0].astype("f8") @ arrays[1], roofline.peaks(None)[0]
-    programs = rungs(size, device.target)
-    report.table(list(programs), f"{size}³ in f32", "ms", "GFLOP/s", "of peak")
-    for name, graph in programs.items():
-        for buffer, array in zip(buffers, arrays, strict=True):
-            buffer.write(array.data.cast("B"))
-        loaded = device.load(lower(graph, device.target))
-        times, deadline = [sum(loaded.profile(buffers, buffers[2:]))], time.monotonic() + SECONDS
-        while times[0] < SECONDS and time.monotonic() < deadline:
-            times.append(sum(loaded.profile(buffers, buffers[2:])))
-        result = np.empty_like(arrays[2])
-        buffers[2].read(result.data.cast("B"))
+    left, right = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
+    a, b, report = Tensor(left, device="cpu"), Tensor(right, device="cpu"), Report()
+    expected, peak = left.astype("f8") @ right, roofline.peaks(None)[0]
+    schedules = rungs(size, CPUDevice().target)
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        (a @ b).realize()
+        return time.perf_counter() - start
+
+    report.table(list(schedules), f"{size}³ in f32", "ms", "GFLOP/s", "of peak")
+    for name, schedule in schedules.items():
+        with settings(schedule=schedule):
+            plan(a @ b)  # It compiles.
+            start = time.perf_counter()
+            result = (a @ b).numpy()
+            times, deadline = [time.perf_counter() - start], time.monotonic() + SECONDS
+            while times[0] < SECONDS and time.monotonic() < deadline:
+                times.append(seconds())
         if difference(result, expected) > TOLERANCE:
             print(f"{name}: the result is wrong", file=sys.stderr)
             return 1

@@ -104,7 +104,7 @@ def test_every_rung_of_the_ladder_gives_the_product(monkeypatch, capsys):
     monkeypatch.setattr(ladder, "SECONDS", 0)
     monkeypatch.setattr(ladder.roofline, "peaks", lambda threads: (1e11, 1e10))
     assert ladder.main(70) == 0
-    assert capsys.readouterr().out.count("| + ") == 4
+    assert capsys.readouterr().out.count("| + ") == 5
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")

@@ -115,7 +115,7 @@ def test_products_and_their_relatives_at_any_size(device, data):
 
 
 @DEVICES
-@tried(by_default=5)
+@tried(by_default=3)
 @given(seed=st.integers(0, 1 << 30), lengths=st.booleans(), data=st.data())
 def test_random_graphs(device, seed, lengths, data):
     case = random_case(seed, TOOLCHAINS[device], lengths=lengths)
