@@ -80,7 +80,12 @@ class GeneralPlan:
             return None
         if min(lengths.values(), default=0) > SHORT:
             self._alike.count = 0
-            return self._sizes.get(key) or self.at(lengths)
+            plan = self._sizes.get(key) or self.at(lengths)
+        else:
+            plan = self._for_short(lengths)
+        return None if plan._is_rescheduled() else plan  # The user wants another for this size.
+
+    def _for_short(self, lengths: Mapping[str, int]) -> Plan:
         short = [name for name in self._lengths if lengths[name] <= SHORT]
         if short and self._short and self._chosen(lengths) is not self._plan:
             short = []
@@ -88,8 +93,7 @@ class GeneralPlan:
             self._count_short(short, lengths)
         else:
             self._alike.count = 0
-        plan = self.at(lengths)
-        return None if plan._is_rescheduled() else plan  # The user wants another for this size.
+        return self.at(lengths)
 
     def _chosen(self, lengths: Mapping[str, int]) -> Plan:
         for spans, plan in self._short:
