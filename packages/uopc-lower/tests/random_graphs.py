@@ -298,6 +298,27 @@ class Builder(Leaves):
         )
         return over(terms, Ops.ADD, lead + 1, *[tap + 1 for tap in taps])
 
+    def filter(self, x):
+        """A convolution of (batch, channels, ...) in groups, which may be of one channel."""
+        if not 2 < len(x.shape) < 5 or not size_of(x) or not isinstance(x.shape[1], int):
+            return None
+        (batch, channels), rank = x.shape[:2], len(x.shape) - 2
+        groups = self.choice([n for n in (1, 1, 1, 2, channels) if channels % n == 0])
+        inputs = channels // groups
+        outputs = self.choice([1, 1, 2] if inputs == 1 else [inputs, 5, 8, 8, 16, 19, 32])
+        margins = [self.choice([(0, 0), (1, 1), (1, 1), (0, 1), (2, 2)]) for _ in range(rank)]
+        x = x.pad([(0, 0), (0, 0), *margins])
+        for axis in range(2, 2 + rank):
+            x = self.window(x, axis)
+        places, taps = x.shape[2 : 2 + rank], x.shape[2 + rank :]
+        shape = (batch, groups, outputs, inputs, *places, *taps)
+        weights = self.buffer((1, groups, outputs, inputs, *[1] * rank, *taps), x.dtype)
+        order = [0, 1, 2, *range(4, 4 + rank), 3, *range(4 + rank, len(shape))]
+        pair = x.reshape((batch, groups, 1, *shape[3:])), weights
+        a, b = (y.permute(order).expand([shape[axis] for axis in order]) for y in pair)
+        y = (a * b).reduce(Ops.ADD, 1 + rank).reshape((batch, groups * outputs, *places))
+        return y.maximum(0) if self.chance(0.3) else y
+
     def attend(self, x):
         if len(x.shape) < 2 or not size_of(x):
             return None
@@ -333,6 +354,14 @@ class Builder(Leaves):
         k, n = map(self.size, [self.choice([17, 20, 24]), self.choice([97, 128, 200, 240])])
         rows = swapped(self.buffer((k, 512), dtypes.f32))
         return self.matmul(rows, self.array((k, n), dtypes.f32))
+
+    def images(self):
+        """A convolution with enough channels to have them last."""
+        places = [
+            self.size(self.choice([1, 3, 5, 7, 7, 10, 13])) for _ in range(self.choice([1, 2, 2]))
+        ]
+        shape = [self.size(self.choice([1, 1, 2, 3])), self.choice([3, 8, 8, 12, 16]), *places]
+        return self.filter(self.array(shape, self.dtype))
 
     def long_sum(self):
         terms, few = self.choice([600, 1031, 4100, 9000]), self.choice([1, 2, 5, 8, 12])
@@ -379,7 +408,7 @@ class Builder(Leaves):
         wanted = self.choice([2, 3, 4, 5, 6, 8, 11])
         if self.theme in OPENINGS and self.keeps(first := self.attempt(getattr(self, self.theme))):
             self.values.append(first)
-            wanted = self.randint(1, 3)
+            wanted = self.randint(1, 5 if self.theme == "images" else 3)
         else:
             self.values.append(self.array(shape, self.dtype))
         for _ in range(3 * wanted):
@@ -463,5 +492,6 @@ THEMES = {
     "rows": {"attend": 3, "normalize": 4, "row_statistic": 3, "layer": 2, "binary": 2, "select": 1},
 }
 # These themes are named for the method that makes their first value.
-OPENINGS = ("long_attention", "half_product", "strided_product", "long_sum")
+OPENINGS = ("long_attention", "half_product", "strided_product", "long_sum", "images")
 THEMES |= {name: {"binary": 2, "convert": 1, "view": 1} for name in OPENINGS}
+THEMES["images"] = {"filter": 6, "binary": 3, "pool": 1, "join": 1, "view": 2, "row_statistic": 1}

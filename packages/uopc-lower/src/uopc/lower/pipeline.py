@@ -22,6 +22,7 @@ from uopc.lower.graph.calls import scalars_as_buffers, stored_slots
 from uopc.lower.graph.casts import defer_casts
 from uopc.lower.graph.constants import Hoisted, apart, hoist, inverse
 from uopc.lower.graph.crop import crop
+from uopc.lower.graph.layouts import choose_layouts
 from uopc.lower.graph.lengths import narrowed
 from uopc.lower.graph.prepare import prepare
 from uopc.lower.graph.recompute import recompute_contractions
@@ -277,6 +278,8 @@ def _prepared(
         if options.precision != "exact" and target.kind == "cpu" and options.schedule is None:
             prepared = passes.done("winograd", winograd(prepared, target, passes.images()))
         prepared = passes.done("recompute", recompute_contractions(prepared, passes.images()))
+        if target.kind == "cpu":
+            prepared = passes.done("layouts", choose_layouts(prepared, target, passes.images()))
     return prepared, checks
 
 

@@ -15,7 +15,7 @@ from uopc.ir import Ops, Shape, UOp, dtypes
 from uopc.ir.abi import Layout, Region
 from uopc.ir.sizes import Size, hint
 from uopc.lower.costs import is_narrow, size
-from uopc.lower.fusion.materialize import ASSEMBLED, RESULT, candidates, why_store
+from uopc.lower.fusion.materialize import ASSEMBLED, FRAMED, RESULT, candidates, why_store
 from uopc.lower.graph.calls import scalars_as_buffers, stored_slots
 from uopc.lower.graph.shapes import unreshaped
 from uopc.lower.options import Options
@@ -104,6 +104,8 @@ def cut(graph: UOp, options: Options) -> Cut:
             value = calls[node.src][node.arg.result]
         elif node.op in ASSEMBLED:
             value = _assemble(result, node, src)
+        elif stored.get(node) == FRAMED:
+            value = _frame(result, node, src[0])
         else:
             value = node if src == node.src else node.replace(src=src)
             result.origins.setdefault(value, node)
@@ -150,6 +152,28 @@ def _assemble(result: Cut, node: UOp, src: tuple[UOp, ...]) -> UOp:
         result.writes.append(window.store(part.reshape(window.shape)))
         offset += width
     return result.declare(buffer)
+
+
+def _frame(result: Cut, pad: UOp, value: UOp) -> UOp:
+    """A PAD in memory: zeros in the margins of each axis, and then the value between them."""
+    buffer = Buffer(Layout(pad.dtype, size(pad)), sealed=True, reason=FRAMED)
+    inside = result.declare(buffer).reshape(pad.shape)
+    for axis, (before, after) in enumerate(pad.arg):
+        stop = before + value.shape[axis]
+        if before == after != 0:
+            margins = [inside.window(axis, before, stop)]
+        else:
+            margins = [_slice(inside, axis, 0, before), _slice(inside, axis, stop, stop + after)]
+        result.writes += [
+            x.store(UOp.const(0, x.dtype).expand(x.shape)) for x in margins if size(x) != 0
+        ]
+        inside = _slice(inside, axis, before, stop)
+    result.writes.append(inside.store(value))
+    return result.declare(buffer)
+
+
+def _slice(x: UOp, axis: int, start: Size, stop: Size) -> UOp:
+    return x.shrink([(start, stop) if at == axis else (0, n) for at, n in enumerate(x.shape)])
 
 
 def _call(result: Cut, node: UOp, arguments: tuple[UOp, ...]) -> list[UOp]:

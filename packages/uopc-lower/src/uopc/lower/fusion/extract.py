@@ -89,9 +89,10 @@ def _from_slices(graph: UOp, cut: Cut, alignment: int) -> UOp:
     for node in nodes:
         for source in node.src:
             readers.setdefault(source, []).append(node)
+    written = {memory_root(node) for node in nodes if node.op is Ops.STORE}
     new: dict[UOp, UOp] = {}
     for node in nodes:
-        if node.op is not Ops.BUFFER:
+        if node.op is not Ops.BUFFER or node in written:
             continue
         array, *others = readers[node]
         array = array if array.op is Ops.RESHAPE and not others else node

@@ -150,7 +150,7 @@ def _group(cut: Cut, write: UOp, position: int) -> Group:
     buffer, nodes = cut.places[memory_root(address)].buffer, write.toposort()
     reads = rows_read(value)
     if address.op is not Ops.BUFFER:  # a scatter or a part: no row of it is known
-        own = {memory_root(address)} if address.op is Ops.WINDOW else set()
+        own = set() if address.op is Ops.INDEX else {memory_root(address)}
         reads = {node: 0 for node in nodes if node.op is Ops.BUFFER and node not in own}
     by_buffer = {cut.places[node].buffer: rows for node, rows in reads.items()}
     reduction = next(filter(is_reduction, reversed(nodes)), None)

@@ -46,6 +46,7 @@ ASSEMBLED: Final = {
     Ops.CALL: "a hand-written kernel takes it",
     Ops.STAGE: "a kernel boundary was asked for",
 }
+FRAMED: Final = "it is written between margins of zeros, so that its readers need no masks"
 RESULT: Final = "it is a result"
 
 
@@ -75,8 +76,10 @@ def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list
 
     for node in reversed(graph.toposort(enter_calls=False)[:-1]):
         mine = uses.pop(node, {})
-        if node.op in ASSEMBLED:
-            stored[node] = ASSEMBLED[node.op]
+        if node.op is Ops.STAGE and node.src[0].op is Ops.PAD:
+            stored[node.src[0]] = FRAMED
+        if node.op in ASSEMBLED or node in stored:
+            stored.setdefault(node, ASSEMBLED.get(node.op, FRAMED))
             for position, source in enumerate(node.src):
                 consumer = (node, position)
                 if node.op is Ops.SCATTER and position:

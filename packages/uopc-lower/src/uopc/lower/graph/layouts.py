@@ -1,0 +1,292 @@
+"""Choose the order of each value's axes in memory, so that convolutions have their channels last.
+
+A convolution's tile wants its output channels in the lanes of a vector, and its input channels next
+to each other. So each convolution marks those axes, and the marks spread to the values around it,
+in both directions. Each marked value is then computed with its marked axes last. PERMUTEs are left
+only where the marks stop: at inputs, at results, and at operations that mix channels with places.
+Nothing changes but the order in which a reduction takes its terms.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+from uopc.ir import ELEMENTWISE, VIEWS, Ops, Shape, UOp
+from uopc.ir.abi import Target
+from uopc.ir.sizes import hint
+from uopc.lower.costs import is_long
+from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
+from uopc.lower.graph.shapes import under_views, unreshaped
+
+# Fewer channels than fill a vector of this many bytes, or the target's, leave the lanes to places.
+_MIN_CHANNEL_BYTES: Final = 32
+
+_SAME_AXES: Final = ELEMENTWISE | {Ops.EXPAND, Ops.SHRINK, Ops.PAD, Ops.FLIP, Ops.CAT}
+_SAME_AXES_AND_MORE: Final = frozenset({Ops.WINDOW, Ops.UNWINDOW, Ops.REDUCE})
+_MOVABLE: Final = _SAME_AXES | _SAME_AXES_AND_MORE | {Ops.PERMUTE, Ops.RESHAPE, Ops.STAGE}
+
+_Axes = tuple[int, ...]
+_Consumers = dict[UOp, list[UOp]]
+
+
+def choose_layouts(graph: UOp, target: Target, images: dict[UOp, UOp] | None = None) -> UOp:
+    """The graph with its channels last. `images` is filled with what each node became."""
+    nodes = graph.toposort(enter_calls=False)
+    if not any(node.op in (Ops.WINDOW, Ops.UNWINDOW) for node in nodes):
+        return graph
+    fewest = min(_MIN_CHANNEL_BYTES, target.vector_bytes) // 4
+    wanted = [
+        (value, axes)
+        for node in nodes
+        for value, axes in _channels(node)
+        if axes and hint(math.prod([value.shape[axis] for axis in axes])) >= fewest
+    ]
+    consumers: _Consumers = {}
+    for node in nodes:
+        for source in node.src:
+            consumers.setdefault(source, []).append(node)
+    marks = _spread(wanted, consumers)
+    if not marks:
+        return graph
+    orders = {node: _last(axes, range(len(node.shape))) for node, axes in marks.items()}
+    for node in filter(_has_term, nodes):
+        # The product stays right under its sum, and the channels are the innermost sum.
+        term, rank = node.src[0], len(node.shape)
+        channels = [axis for factor in term.src for axis in marks.get(factor, ())]
+        summed = _last(channels, range(rank, len(term.shape)))
+        if node in marks or term in marks or channels:
+            orders[term] = (*orders.get(node, range(rank)), *summed)
+    new = {} if images is None else images
+    arrange = _Arranger(orders, new)
+    for node in nodes:
+        new[node] = arrange.node(node)
+        if node.op is Ops.PAD and node in marks and _frames_a_sum(node, consumers):
+            new[node] = UOp(Ops.STAGE, (new[node],))
+    return new[graph]
+
+
+# What convolutions ask for.
+
+
+def _channels(node: UOp) -> Iterator[tuple[UOp, _Axes]]:
+    """If the node is a convolution or a gradient of one, the channels of the images that it has."""
+    if node.op is Ops.UNWINDOW:
+        windows, places = _through_windows(node)
+        if _mixes_channels(under_views(windows)):
+            yield node, _axis_before(places, node.shape)
+    found = shaped_contraction(node) if _mixes_channels(node) else None
+    if found is None:
+        return
+    for factor, free in zip(found.factors, found.free):
+        views = []
+        while factor.op is not Ops.WINDOW and (factor.op in VIEWS or factor.op is Ops.CAST):
+            views.append(factor)
+            factor = factor.src[0]
+        image, places = _through_windows(factor)
+        channels = inputs = _axis_before(places, image.shape)
+        for view in reversed(views):
+            places, inputs = _shown(view, places), _shown(view, inputs)
+        slides = not set(places).isdisjoint(free)  # A weight's gradient sums over the places.
+        if slides != set(inputs).isdisjoint(found.summed):
+            yield image, channels
+        if slides:
+            yield node, tuple([x for x in found.kept if x not in free and is_long(node.shape[x])])
+
+
+def _has_term(node: UOp) -> bool:
+    return node.op is Ops.REDUCE and node.src[0].op is Ops.MUL and is_matmul_like(node)
+
+
+def _mixes_channels(node: UOp) -> bool:
+    """Whether the node is a contraction in which each operand has axes of its own.
+
+    A depthwise convolution is not. Like pooling, it takes whatever layout the values around it have.
+    """
+    found = shaped_contraction(node) if _has_term(node) else None
+    return found is not None and all(found.free)
+
+
+def _through_windows(node: UOp) -> tuple[UOp, _Axes]:
+    """The source of a run of WINDOWs or of UNWINDOWs, and the axes along which they slide."""
+    op, places = node.op, set()
+    while node.op is op and op in (Ops.WINDOW, Ops.UNWINDOW):
+        places.add(node.arg.axis)
+        node = node.src[0]
+    return node, tuple(sorted(places))
+
+
+def _axis_before(places: _Axes, shape: Shape) -> _Axes:
+    """The axis before the places, if they are the last axes of an image."""
+    are_last = 0 < len(places) < len(shape) and places[0] == len(shape) - len(places)
+    return (places[0] - 1,) if are_last else ()
+
+
+# How the marks spread.
+
+
+def _spread(wanted: Sequence[tuple[UOp, _Axes]], consumers: _Consumers) -> dict[UOp, _Axes]:
+    """The marked axes of each value that has some. The nearest convolution decides."""
+    walls = {node.src[0] for node in consumers if _mixes_channels(node)}
+    marks: dict[UOp, _Axes] = {}
+    pending = deque(wanted)
+    while pending:
+        node, axes = pending.popleft()
+        if node in marks or node in walls or not _can_move(node):
+            continue
+        axes = tuple([axis for axis in axes if is_long(node.shape[axis])])
+        if _keeps_order(node.shape, _last(axes, range(len(node.shape)))):
+            continue
+        marks[node] = axes
+        pending += [(source, _hidden(node, axes)) for source in node.src]
+        pending += [(x, _shown(x, axes)) for x in consumers[node] if x.op in _MOVABLE]
+    return marks
+
+
+def _can_move(node: UOp) -> bool:
+    """An input lies as it does. A broadcast vector has no layout, and may be shared by chance."""
+    if node.op is Ops.EXPAND:
+        return sum(map(is_long, node.src[0].shape)) > 1
+    return node.op in _MOVABLE and unreshaped(node).op is not Ops.BUFFER
+
+
+def _shown(node: UOp, axes: _Axes) -> _Axes:
+    """The axes of a node that stand for some axes of its source, or none if there are no such."""
+    if node.op is Ops.PERMUTE:
+        return tuple(sorted(map(node.arg.index, axes)))
+    if node.op is Ops.RESHAPE:
+        return _regrouped(axes, node.src[0].shape, node.shape)
+    return tuple([axis for axis in axes if axis < len(node.shape)])
+
+
+def _hidden(node: UOp, axes: _Axes) -> _Axes:
+    """The reverse of `_shown`."""
+    if node.op is Ops.PERMUTE:
+        return tuple(sorted([node.arg[axis] for axis in axes]))
+    if node.op is Ops.RESHAPE:
+        return _regrouped(axes, node.shape, node.src[0].shape)
+    return tuple([axis for axis in axes if axis < len(node.src[0].shape)])
+
+
+def _regrouped(axes: _Axes, old: Shape, new: Shape) -> _Axes:
+    """The axes of the shape `new` that hold the same elements as these of `old`, if any do."""
+    before, after = (list(itertools.accumulate((1, *x), operator.mul)) for x in (old, new))
+    found: list[int] = []
+    long = [axis for axis, length in enumerate(old) if is_long(length)]
+    for is_marked, group in itertools.groupby(long, axes.__contains__):
+        run = list(group)
+        start, stop = before[run[0]], before[run[-1] + 1]
+        if start not in after or stop not in after:
+            return ()
+        found += range(after.index(start), after.index(stop)) if is_marked else ()
+    return tuple([axis for axis in found if is_long(new[axis])])
+
+
+def _last(marked: Sequence[int], axes: Sequence[int]) -> _Axes:
+    return tuple(sorted(axes, key=marked.__contains__))
+
+
+def _keeps_order(shape: Shape, order: Sequence[int]) -> bool:
+    """Whether permuting a shape leaves every element where it is."""
+    long = [axis for axis in order if is_long(shape[axis])]
+    return long == sorted(long)
+
+
+# Computing each value in its layout.
+
+
+class _Arranger:
+    """Builds each node with its axes in the given order. `new` holds those that are built."""
+
+    def __init__(self, orders: dict[UOp, _Axes], new: dict[UOp, UOp]) -> None:
+        self.orders, self.new = orders, new
+
+    def order(self, node: UOp) -> _Axes:
+        return self.orders.get(node) or tuple(range(len(node.shape)))
+
+    def value(self, node: UOp, order: Sequence[int] | None = None) -> UOp:
+        """A node that is built, with its axes in any order. By default that is their own."""
+        if order is None and node not in self.orders:
+            return self.new[node]
+        order = range(len(node.shape)) if order is None else order
+        return _permuted(self.new[node], list(map(self.order(node).index, order)))
+
+    def node(self, node: UOp) -> UOp:
+        op, arg = node.op, node.arg
+        absorbs = op in (Ops.PERMUTE, Ops.REDUCE) and node.src[0] in self.orders
+        if node not in self.orders and not absorbs:
+            body = node.src[: op is Ops.CALL]
+            src = (*body, *map(self.value, node.src[len(body) :]))
+            return node if src == node.src else node.replace(src=src)
+        order, source = self.order(node), node.src[0]
+        shape = tuple([node.shape[axis] for axis in order])
+        if op is Ops.PERMUTE:
+            return self.value(source, [arg[axis] for axis in order])
+        if op is Ops.RESHAPE:
+            return self.reshape(node, order, shape)
+        if op is Ops.WINDOW:
+            inner = [axis for axis in order if axis < len(source.shape)]
+            arg = arg._replace(axis=inner.index(arg.axis))
+            windows = UOp(op, (self.value(source, inner),), arg)
+            return _permuted(windows, list(map([*inner, len(inner)].index, order)))
+        if op in (Ops.REDUCE, Ops.UNWINDOW):
+            popped = [axis for axis in self.order(source) if axis >= len(order)]
+            arg = arg if op is Ops.REDUCE else arg._replace(axis=order.index(arg.axis))
+            return UOp(op, (self.value(source, [*order, *popped]),), arg)
+        if op in (Ops.EXPAND, Ops.SHRINK, Ops.PAD):
+            arg = tuple([arg[axis] for axis in order])
+        elif op is Ops.FLIP:
+            arg = tuple(sorted(map(order.index, arg)))
+        elif op is Ops.CAT:
+            arg = order.index(arg)
+        src = [self.value(each, order) for each in node.src]
+        if op is Ops.EXPAND and _is_permuted_input(src[0]):
+            src = [UOp(Ops.STAGE, src)]  # It is read many times, as a depthwise filter is.
+        return UOp(op, src, arg)
+
+    def reshape(self, node: UOp, order: _Axes, shape: Shape) -> UOp:
+        source = node.src[0]
+        first = next(at for at in range(1, len(order)) if order[at] < order[at - 1])
+        if inner := _hidden(node, order[first:]):
+            return _reshaped(self.value(source, _last(inner, range(len(source.shape)))), shape)
+        return _permuted(self.value(source).reshape(node.shape), order)
+
+
+def _is_permuted_input(value: UOp) -> bool:
+    permuted = False
+    while value.op in (Ops.PERMUTE, Ops.RESHAPE, Ops.FLIP, Ops.CAST):
+        permuted, value = permuted or value.op is Ops.PERMUTE, value.src[0]
+    return permuted and value.op is Ops.BUFFER
+
+
+def _frames_a_sum(pad: UOp, consumers: _Consumers) -> bool:
+    """Whether windows read a PAD of a contraction's epilogue, which can be written right into it."""
+    if any(consumer.op is not Ops.WINDOW for consumer in consumers[pad]):
+        return False
+    own = [pad]
+    for node in own:
+        if is_matmul_like(node):
+            return True
+        if node is pad or node.op in ELEMENTWISE or node.op is Ops.RESHAPE:
+            own += [x for x in dict.fromkeys(node.src) if set(consumers[x]).issubset(own)]
+    return False
+
+
+def _reshaped(value: UOp, shape: Shape) -> UOp:
+    return unreshaped(value).reshape(shape)
+
+
+def _permuted(value: UOp, order: Sequence[int]) -> UOp:
+    """`value.permute(order)`, in the form that shows the most of it to later passes."""
+    shape = tuple([value.shape[axis] for axis in order])
+    if list(order) == sorted(order):
+        return value
+    if value.op is Ops.PERMUTE:
+        return _permuted(value.src[0], [value.arg[axis] for axis in order])
+    if value.op is Ops.EXPAND:
+        return _permuted(value.src[0], order).expand(shape)
+    return _reshaped(value, shape) if _keeps_order(value.shape, order) else value.permute(order)
