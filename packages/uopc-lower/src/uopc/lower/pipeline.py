@@ -278,7 +278,7 @@ def _prepared(
         if options.precision != "exact" and target.kind == "cpu" and options.schedule is None:
             prepared = passes.done("winograd", winograd(prepared, target, passes.images()))
         prepared = passes.done("recompute", recompute_contractions(prepared, passes.images()))
-        if target.kind == "cpu":
+        if target.kind == "cpu" and options.schedule is None:  # Its axes are the tensors' own.
             prepared = passes.done("layouts", choose_layouts(prepared, target, passes.images()))
     return prepared, checks
 

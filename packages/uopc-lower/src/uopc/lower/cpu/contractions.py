@@ -23,6 +23,8 @@ from uopc.lower.loops.indices import (
     extent,
     has_lengths,
     is_ragged,
+    joint,
+    length_of,
     passes,
     steps_along,
     volume,
@@ -31,7 +33,9 @@ from uopc.lower.loops.schedule import MAX_TERMS, Choice, Loop, Pack, Schedule, t
 
 _MAX_TILE_VECTORS: Final = 4
 _MAX_TILE_ROWS: Final = 14
-_MAX_CLAMPED_ROWS: Final = 8  # Along a run-time length, each row's address takes a register.
+# Along a run-time length or joined axes, each row's address takes a register.
+_MAX_ADDRESSES: Final = 8
+_ADDRESS: Final = 3  # the cycles that it takes to find one by division
 _TILES_CONSIDERED: Final = 4
 # An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
 _MAX_UNROLLED_EPILOGUE: Final = 64
@@ -44,7 +48,10 @@ _WAY_BYTES: Final = 4096
 
 
 class _Tile(NamedTuple):
-    """Accumulators for `rows` steps of one axis, `copies` of another and `vectors` of a third."""
+    """Accumulators for `rows` steps of one axis, `copies` of another and `vectors` of a third.
+
+    The rows may run on from the end of their axis to the next step of those that it is `joined` to.
+    """
 
     wide: UOp
     narrow: UOp
@@ -55,6 +62,11 @@ class _Tile(NamedTuple):
     copy_axis: UOp | None
     copies: int
     packed: bool
+    joined: tuple[UOp, ...] = ()
+
+    @property
+    def rows_along(self) -> UOp:
+        return joint(self.joined) if self.joined else self.row_axis
 
 
 def tile_choices(traits: Traits) -> Iterator[Choice]:
@@ -66,8 +78,11 @@ def tile_choices(traits: Traits) -> Iterator[Choice]:
 
 def _tiles(traits: Traits) -> Iterator[_Tile]:
     for wide, narrow in itertools.permutations(traits.factors, 2):
+        # A depthwise filter has no axis of its own. Then both operands are read as vectors.
         columns = traits.free[wide]
-        for axis, row_axis in itertools.product(columns, traits.free[narrow]):
+        for axis, row_axis in itertools.product(
+            columns or traits.batch[-1:], traits.free[narrow][::-1]
+        ):
             length = ceil_div(expected(axis), traits.lanes(axis))
             shapes: list[tuple[int, UOp | None, int]] = []
             for vectors in range(1, min(length, _MAX_TILE_VECTORS) + 1):
@@ -78,16 +93,44 @@ def _tiles(traits: Traits) -> Iterator[_Tile]:
             for (vectors, copy_axis, copies), packed in itertools.product(shapes, (False, True)):
                 # Other registers hold the wide vectors and a broadcast scalar. gcc wants a spare.
                 most = (traits.target.registers - 2) // (vectors * copies) - 1
-                most = min(most, _MAX_CLAMPED_ROWS if has_lengths(row_axis) else _MAX_TILE_ROWS)
+                most = min(most, _MAX_ADDRESSES if has_lengths(row_axis) else _MAX_TILE_ROWS)
                 rows = even_step(expected(row_axis), max(most, 1))
-                yield _Tile(wide, narrow, axis, vectors, row_axis, rows, copy_axis, copies, packed)
+                tile = _Tile(wide, narrow, axis, vectors, row_axis, rows, copy_axis, copies, packed)
+                yield tile
+                most = max(min(most, _MAX_ADDRESSES), 1)
+                if (rows < most or is_ragged(row_axis, rows)) and (joined := _joined(traits, tile)):
+                    yield tile._replace(rows=even_step(passes(joined), most), joined=joined)
+
+
+def _joined(traits: Traits, tile: _Tile) -> tuple[UOp, ...]:
+    """The axes that the rows of a tile can run through, if there are several."""
+    axes, narrow = traits.free[tile.narrow], traits.factors[tile.narrow]
+    if (
+        axes[-1] is not tile.row_axis
+        or _jumps(traits, narrow)
+        or tile.axis is not traits.parallel[-1]
+        and not _turns(traits, tile)
+    ):
+        return ()
+    joined = [tile.row_axis]
+    for axis in reversed(axes[:-1]):
+        steps = [moves.get(axis) for moves in traits.epilogue.accesses.values()]
+        is_apart = _turns(traits, tile) and passes(joined) not in steps
+        if is_apart or has_lengths(joined[0]) or axis in traits.nest.shortened:
+            break
+        joined.insert(0, axis)
+    return tuple(joined) if joined[1:] else ()
 
 
 def _counts(traits: Traits, tile: _Tile) -> dict[UOp, float]:
     """How many tiles lie along each parallel axis."""
-    steps = {tile.axis: tile.vectors * traits.lanes(tile.axis), tile.row_axis: tile.rows}
+    steps = {tile.axis: tile.vectors * traits.lanes(tile.axis), tile.rows_along: tile.rows}
     steps |= {} if tile.copy_axis is None else {tile.copy_axis: tile.copies}
-    return {axis: steps_along(axis, steps.get(axis, 1)) for axis in traits.parallel}
+    return {x: steps_along(x, steps.get(x, 1)) for x in _as_joined(traits.parallel, tile)}
+
+
+def _as_joined(axes: list[UOp], tile: _Tile) -> list[UOp]:
+    return [tile.rows_along if x is tile.row_axis else x for x in axes if x not in tile.joined[:-1]]
 
 
 def _pack_cycles(traits: Traits, wide: Part, tile: _Tile) -> float:
@@ -131,10 +174,13 @@ def _epilogue_cycles(traits: Traits, tile: _Tile) -> float:
     return each * lanes * ceil_div(tile.rows, swapped) / tile.rows
 
 
-def _jumps(traits: Traits, operand: Part) -> bool:
-    """Whether each term needs new cache lines, which share few sets and pages and evict others."""
+def _jumps(traits: Traits, operand: Part, read: int = 0) -> bool:
+    """Whether each term needs new cache lines, which share few sets and pages and evict others.
+
+    It does not if they follow the `read` bytes of the term before.
+    """
     stride, terms = operand.stride(traits.summed[-1]), expected(traits.summed[-1])
-    return stride >= CACHE_LINE and stride * terms > traits.target.l1_bytes
+    return stride >= max(CACHE_LINE, read + 1) and stride * terms > traits.target.l1_bytes
 
 
 def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float:
@@ -146,9 +192,13 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float
         vector = wide.cycles(tile.axis, lanes)
         extra += vectors * (vector - traits.costs.load * len(wide.accesses))
         vector += traits.costs.load * is_ragged(tile.axis, tile.vectors * lanes)
-        if _jumps(traits, wide):
+        read = tile.vectors * lanes * tile.wide.dtype.itemsize
+        if read < CACHE_LINE <= wide.stride(traits.summed[-1]):
+            extra += vectors * traits.costs.from_second_level  # The rest of each line comes too.
+        if _jumps(traits, wide, read):
             vector, extra = vector + 3 * traits.costs.load, extra + vectors * traits.costs.load
-    loads = vectors * vector + tile.rows * narrow.cycles()
+    row = vectors * narrow.cycles(tile.axis, lanes) if tile.axis in narrow.axes else narrow.cycles()
+    loads = vectors * vector + tile.rows * row
     step = max(multiplies + extra, loads, 1.25 * traits.costs.latency) + 0.15 * loads
     if passes(traits.summed) * vectors * traits.target.vector_bytes > traits.target.l1_bytes:
         step += vectors * traits.costs.from_second_level
@@ -164,7 +214,9 @@ def _tile_cycles(traits: Traits, tile: _Tile) -> float:
     step = _step_cycles(traits, wide, narrow, tile)
     overhead = _summing_loops(traits, narrow, tile)[1]
     each = _epilogue_cycles(traits, tile) + 0.25
-    epilogue = tile.rows * vectors * each + 2 * traits.costs.latency
+    epilogue = (
+        tile.rows * (vectors * each + _ADDRESS * bool(tile.joined)) + 2 * traits.costs.latency
+    )
     tiles = math.prod(_counts(traits, tile).values())
     return tiles * (terms * step + overhead + epilogue) + _pack_cycles(traits, wide, tile)
 
@@ -194,10 +246,14 @@ def _row_blocks(counts: list[int], tallest: int, threads: int) -> set[tuple[int,
 def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     """The loops around a tile: blocks that fit the cache, shared out among threads."""
     wide, narrow = traits.factors[tile.wide], traits.factors[tile.narrow]
-    lanes, row_axes = traits.lanes(tile.axis), traits.free[tile.narrow]
+    lanes, row_axes = traits.lanes(tile.axis), _as_joined(traits.free[tile.narrow], tile)
     counts = {axis: max(round(count), 1) for axis, count in _counts(traits, tile).items()}
     width = tile.vectors * lanes
-    outer = [axis for axis in traits.parallel if axis is not tile.axis and axis not in row_axes]
+    steps = {tile.axis: width, tile.rows_along: tile.rows, tile.copy_axis: tile.copies}
+    # An operand that lies in panels as wide as the tile is divided into blocks of whole panels.
+    panels = traits.free[tile.wide][-2:] if length_of(tile.axis) == width else []
+    column = panels[0] if panels[1:] == [tile.axis] else tile.axis
+    outer = [axis for axis in counts if axis not in (tile.axis, column, *row_axes)]
     outer.sort(key=lambda axis: axis is tile.copy_axis)
     inner, _ = _summing_loops(traits, narrow, tile)
     itemsize, budget = tile.wide.dtype.itemsize, traits.target.l2_bytes // 2
@@ -218,7 +274,7 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
 
     # More blocks of columns read the narrow operand again, and more blocks of rows pack again.
     wanted, given = traits.chunks(cycles), math.prod(counts[axis] for axis in outer)
-    columns, row_counts = counts[tile.axis], [counts[axis] for axis in row_axes]
+    columns, row_counts = counts[column], [counts[axis] for axis in row_axes]
     reread = given * passes(row_axes + traits.summed) * itemsize / traits.costs.bytes_per_cycle
     sure = math.prod(1 if has_lengths(axis) else counts[axis] for axis in outer)  # of `given`
     hoisted = traits.reuses(wide) > 1
@@ -236,9 +292,8 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     _, total, across, down = min(options)
 
     shared = AxisType.THREAD if wanted > 1 else AxisType.LOOP
-    steps = {tile.row_axis: tile.rows, tile.copy_axis: tile.copies}
     loops = [Loop(axis, steps.get(axis, 1), shared) for axis in outer]
-    loops.append(Loop(tile.axis, across * width, shared))
+    loops.append(Loop(column, across * steps.get(column, 1), shared))
     within = [Loop(axis, steps.get(axis, 1)) for axis in row_axes]
     cached: list[Loop] = []
     for loop, each, count in zip(within, down, row_counts, strict=True):
@@ -255,9 +310,9 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
         *cached,
         *sliced,
         *within,
-        Loop(tile.axis, width),
+        *[Loop(axis, steps.get(axis, 1)) for axis in dict.fromkeys([column, tile.axis])],
         *inner,
-        *tiled(tile.row_axis, tile.rows),
+        *tiled(tile.rows_along, tile.rows),
     ]
     loops += [] if tile.copy_axis is None else tiled(tile.copy_axis, tile.copies)
     loops = traits.blocked(loops + tiled(tile.axis, tile.vectors, lanes))
@@ -273,4 +328,4 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
         packs.append(Pack(tile.narrow, level + len(within)))
     work = tile.rows * tile.vectors * tile.copies * traits.epilogue.cycles(tile.axis, lanes)
     unroll = work <= _MAX_UNROLLED_EPILOGUE and not sliced and not _turns(traits, tile)
-    return Choice(total, Schedule(tuple(loops), tuple(packs), unroll))
+    return Choice(total, Schedule(tuple(loops), tuple(packs), unroll, tile.joined))

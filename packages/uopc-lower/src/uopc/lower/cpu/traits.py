@@ -109,6 +109,11 @@ class Traits:
         return {}
 
     @cached_property
+    def batch(self) -> list[UOp]:
+        """The axes along which both of those factors vary."""
+        return [x for x in self.parallel if all(x in part.axes for part in self.factors.values())]
+
+    @cached_property
     def factors(self) -> dict[UOp, Part]:
         """The part that computes each of those factors."""
         return {factor: self.part(factor) for factor in self.free}

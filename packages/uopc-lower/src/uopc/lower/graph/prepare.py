@@ -182,6 +182,14 @@ def drop_single_reduction(x: UOp) -> UOp | None:
     return x.src[0].reshape(x.shape) if size(x) == size(x.src[0]) else None
 
 
+def drop_zero_fill(x: UOp) -> UOp | None:
+    """Margins that are filled with zeros are those of a plain PAD."""
+    inside, padded, fill = x.src
+    if padded.op is not Ops.PAD or fill is not x.const_like(0):
+        return None
+    return padded if inside is UOp.const(True).expand(padded.src[0].shape).pad(padded.arg) else None
+
+
 def drop_load(x: UOp) -> UOp:
     """Among values, memory is read wherever it is used."""
     return x.src[0]
@@ -196,6 +204,7 @@ _DESUGAR: Final = PatternMatcher(
         (UPat(_SUMS, HALVES, name="x"), accumulate_wide),
         (UPat(Ops.SCATTER, dtypes.f32, name="x"), scatter_in_f64),
         (UPat(Ops.REDUCE, name="x"), drop_single_reduction),
+        (UPat(Ops.WHERE, name="x"), drop_zero_fill),
         (UPat(Ops.LOAD, name="x"), drop_load),
     ]
 )

@@ -96,7 +96,7 @@ class Counters:
 
 def apply(nest: LoopNest, schedule: Schedule, first_idx: int) -> UOp:
     """The nest as an effect, in RANGEs from `first_idx` up."""
-    loops = schedule.loops
+    nest, loops = nest.joined(schedule.joined), schedule.loops
     inner = Counters(loops, first_idx)
     new = inner.positions | inner.clamped
     for pack in schedule.packs:

@@ -29,6 +29,11 @@ def counter(count: Size | UOp, idx: int, kind: AxisType = AxisType.LOOP) -> UOp:
     return range_(count if isinstance(count, UOp) else index_const(count), idx, kind)
 
 
+def joint(axes: Sequence[UOp]) -> UOp:
+    """One loop that makes the passes of several, in place of the last."""
+    return counter(math.prod(map(length_of, axes)), *axes[-1].arg) if axes[1:] else axes[0]
+
+
 def extent(loop: UOp) -> int:
     """The most passes that a loop makes."""
     return int(loop.src[0].vmax)

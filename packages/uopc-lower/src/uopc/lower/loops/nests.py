@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from uopc.ir import AddrSpace, Ops, Shape, UOp, sink
-from uopc.ir.analysis import open_ranges
+from uopc.ir.analysis import Linear, open_ranges
 from uopc.ir.sizes import Size
 from uopc.lower.graph.contraction import Contraction, loop_contraction
 from uopc.lower.loops.gates import both, gate_of, gated
-from uopc.lower.loops.indices import strides
+from uopc.lower.loops.indices import joint, length_of, strides
+from uopc.lower.loops.rebind import rebound
 from uopc.lower.opts import Opts
 
 
@@ -62,6 +63,17 @@ class LoopNest:
         loads = [x for x in nodes if x.op is Ops.LOAD and x.src[0].src[0].op is Ops.BUFFER]
         loops = [self.accesses[load].keys() for load in loads]
         return any(rows not in used and not used.isdisjoint(self.axes) for used in loops)
+
+    def joined(self, axes: Sequence[UOp]) -> LoopNest:
+        """The nest with one axis for several, whose positions it finds by division."""
+        if len(axes) < 2:
+            return self
+        rest, positions = Linear.of(joint(axes)), {}
+        for axis in reversed(axes[1:]):
+            rest, positions[axis] = rest // length_of(axis), (rest % length_of(axis)).node()
+        body = rebound(self.body, positions | {axes[0]: rest.node()})
+        kept = [joint(axes) if x is axes[-1] else x for x in self.axes if x not in axes[:-1]]
+        return LoopNest(tuple(kept), body, self.shortened)
 
     def guarded(self, gate: UOp) -> LoopNest:
         """The nest, storing to BUFFERs only where `gate` holds."""

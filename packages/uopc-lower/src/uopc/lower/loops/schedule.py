@@ -62,11 +62,15 @@ class Pack(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """How to run a nest. Each axis has a plain loop first, and ends with the step 1."""
+    """How to run a nest. Each axis has a plain loop first, and ends with the step 1.
+
+    The `joined` axes have no loops of their own. One axis, `joint(joined)`, counts through them all.
+    """
 
     loops: tuple[Loop, ...]
     packs: tuple[Pack, ...] = ()
     unroll_epilogue: bool = True
+    joined: tuple[UOp, ...] = ()
 
 
 class Choice(NamedTuple):
