@@ -105,12 +105,8 @@ def _tiles(traits: Traits) -> Iterator[_Tile]:
 def _joined(traits: Traits, tile: _Tile) -> tuple[UOp, ...]:
     """The axes that the rows of a tile can run through, if there are several."""
     axes, narrow = traits.free[tile.narrow], traits.factors[tile.narrow]
-    if (
-        axes[-1] is not tile.row_axis
-        or _jumps(traits, narrow)
-        or tile.axis is not traits.parallel[-1]
-        and not _turns(traits, tile)
-    ):
+    is_adjacent = tile.axis is traits.parallel[-1] or _turns(traits, tile)
+    if axes[-1] is not tile.row_axis or _jumps(traits, narrow) or not is_adjacent:
         return ()
     joined = [tile.row_axis]
     for axis in reversed(axes[:-1]):

@@ -105,7 +105,7 @@ def _has_term(node: UOp) -> bool:
 def _mixes_channels(node: UOp) -> bool:
     """Whether the node is a contraction in which each operand has axes of its own.
 
-    A depthwise convolution is not. Like pooling, it takes whatever layout the values around it have.
+    A depthwise convolution is not. Like pooling, it takes the layout of the values around it.
     """
     found = shaped_contraction(node) if _has_term(node) else None
     return found is not None and all(found.free)
@@ -264,7 +264,7 @@ def _is_permuted_input(value: UOp) -> bool:
 
 
 def _frames_a_sum(pad: UOp, consumers: _Consumers) -> bool:
-    """Whether windows read a PAD of a contraction's epilogue, which can be written right into it."""
+    """Whether windows read a PAD of a contraction's epilogue, which can be written into it."""
     if any(consumer.op is not Ops.WINDOW for consumer in consumers[pad]):
         return False
     own = [pad]

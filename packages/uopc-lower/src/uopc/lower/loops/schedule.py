@@ -64,7 +64,7 @@ class Pack(NamedTuple):
 class Schedule:
     """How to run a nest. Each axis has a plain loop first, and ends with the step 1.
 
-    The `joined` axes have no loops of their own. One axis, `joint(joined)`, counts through them all.
+    The `joined` axes have no loops of their own. One axis, `joint(joined)`, counts through them.
     """
 
     loops: tuple[Loop, ...]

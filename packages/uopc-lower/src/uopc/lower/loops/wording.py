@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from uopc.ir import AxisType, UOp
-from uopc.lower.loops.indices import IN_REGISTERS, extent, length_of
+from uopc.lower.loops.indices import IN_REGISTERS, extent, joint, length_of
 from uopc.lower.loops.nests import LoopNest
 from uopc.lower.loops.schedule import Schedule, trips
 from uopc.lower.opts import Opts
@@ -16,7 +16,7 @@ _KINDS = {AxisType.THREAD: " on threads", AxisType.UPCAST: " unrolled"}
 
 def shown(nest: LoopNest, schedule: Schedule, axes: Sequence[UOp | None] | None) -> Opts | str:
     """`axes` has the loop for each axis of the tensor, if the nest has just those."""
-    opts = None if axes is None else _as_opts(nest, schedule, axes)
+    opts = None if axes is None or schedule.joined else _as_opts(nest, schedule, axes)
     return opts or _in_words(nest, schedule)
 
 
@@ -30,6 +30,9 @@ def _in_words(nest: LoopNest, schedule: Schedule) -> str:
     summed = [axis for reduction in nest.reductions for axis in reduction.src[1:]]
     names = {axis: f"i{at}" for at, axis in enumerate(nest.axes)}
     names |= {axis: f"k{at}" for at, axis in enumerate(summed)}
+    sizes = ", ".join(f"{name} < {length_of(axis)}" for axis, name in names.items())
+    if schedule.joined:
+        names[joint(schedule.joined)] = "×".join([names[axis] for axis in schedule.joined])
     parts = []
     for loop, count in zip(schedule.loops, trips(schedule.loops)):
         if loop.kind is AxisType.VECTOR:
@@ -37,7 +40,6 @@ def _in_words(nest: LoopNest, schedule: Schedule) -> str:
         elif count > 1:
             step = f" in {loop.parts} parts" if loop.parts else f" by {loop.step}" * (loop.step > 1)
             parts.append(f"{names[loop.axis]}{step}{_KINDS.get(loop.kind, '')}")
-    sizes = ", ".join(f"{name} < {length_of(axis)}" for axis, name in names.items())
     packs = "".join(f", operand {at} packed" for at in _operands(nest, schedule))
     return f"for {sizes}: {', '.join(parts)}{packs}" if parts else "no loops"
 
