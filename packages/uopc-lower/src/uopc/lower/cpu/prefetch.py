@@ -1,6 +1,7 @@
-"""Ask for memory ahead of its use, in the two cases that a CPU does not foresee by itself.
+"""Ask for memory ahead of its use, in the three cases that a CPU does not foresee by itself.
 
-A loop that jumps by whole rows asks for what it will read some passes later. And where loops take
+A loop that jumps by whole rows asks for what it will read some passes later. One that works long on
+each block of an array, such as a panel of weights, asks meanwhile for the next. And where loops take
 turns, such as the passes over a row or a register tile and its epilogue, the one that computes most
 asks for what the others need next, so that the CPU computes and waits for memory at the same time.
 """
@@ -43,6 +44,9 @@ _MAX_BURST: Final = 32
 # gains nothing from asking for more of it.
 _PER_REQUEST: Final = 3
 _PER_OWN_REQUEST: Final = 24
+# With fewer instructions for each line of a block, a loop only waits. With more, it hardly does.
+_PER_LINE: Final = range(10, 600)
+_MIN_BLOCK_BYTES: Final = 4096
 
 
 class _Footprint(NamedTuple):
@@ -72,6 +76,7 @@ def prefetch(program: UOp, target: Target) -> UOp:
         if end.src[1].arg.kind not in IN_REGISTERS:
             loops.ask_ahead(end)
             loops.ask_for_neighbours(end, most_bytes=target.l2_bytes // 4)
+            loops.ask_for_next_block(end, most_bytes=target.l2_bytes // 4)
 
     def with_requests(node: UOp, src: Sources) -> UOp | None:
         return sink(*loops.requests[node], src[0]).end(src[1]) if node in loops.requests else None
@@ -87,6 +92,7 @@ class _Loops:
         self.large = large
         self.first_idx = 1 + max([end.src[1].arg.idx for end in self.bodies], default=0)
         self.requests: dict[UOp, dict[UOp, None]] = {}
+        self.streamed: set[tuple[UOp, UOp]] = set()  # a loop, and what it asks for by blocks
         self.work: dict[UOp, int] = {}  # instructions in one pass
         for end, body in self.bodies.items():
             own = instructions(x for x in body if not is_sum(x))
@@ -127,15 +133,41 @@ class _Loops:
                 last = (touched.span - 1) % (CACHE_LINE // itemsize)
                 self.ask(end, touched, start + (jump * ahead + last), touched.lines)
 
+    def busiest_path(self, end: UOp) -> list[UOp]:
+        """A loop, the one in it that computes most, and so on, as far as they are not unrolled."""
+        path = [end]
+        while inner := self.children(path[-1]):
+            path.append(max(inner, key=self.total))
+        return [x for x in path if x.src[1].arg.kind not in IN_REGISTERS]
+
+    def ask_for_next_block(self, end: UOp, most_bytes: int) -> None:
+        loop, path = end.src[1], self.busiest_path(end)[1:]
+        around = [x.src[1] for x in self.bodies if end in self.children(x)]
+        if not path:
+            return
+        passes, progress = 1, ZERO
+        for level in path:
+            passes *= expected(level.src[1])
+            progress = progress * expected(level.src[1]) + Linear.of(level.src[1])
+        for touched in self.footprints(path[0], (path[0].src[1],)):
+            start, nbytes = Linear.of(touched.start), touched.lines * CACHE_LINE
+            is_block = touched.rows == 1 and start.terms.get(loop) == touched.span
+            # Blocks that the loop around this one comes back to are in the cache already.
+            is_new = all(x in start.terms or x.arg.kind is AxisType.THREAD for x in around)
+            waits = self.total(path[0]) // touched.lines in _PER_LINE
+            if not (is_block and is_new and waits and _MIN_BLOCK_BYTES <= nbytes <= most_bytes):
+                continue
+            if (path[-1], touched.memory) not in self.streamed:  # An inner loop comes first.
+                self.streamed.add((path[-1], touched.memory))
+                offset = progress * ceil_div(touched.span, passes) + touched.span
+                self.ask(path[-1], touched, start + offset, ceil_div(touched.lines, passes))
+
     def ask_for_neighbours(self, end: UOp, most_bytes: int) -> None:
         loop, turns = end.src[1], self.children(end)
         if len(turns) < 2:
             return
         busiest = max(turns, key=self.total)
-        path = [busiest]
-        while inner := self.children(path[-1]):
-            path.append(max(inner, key=self.total))
-        path = [x for x in path if x.src[1].arg.kind not in IN_REGISTERS]
+        path = self.busiest_path(busiest)
         first_use: dict[_Footprint, int] = {}
         for position, turn in enumerate(turns):
             for touched in self.footprints(turn, (turn.src[1],)):
