@@ -36,9 +36,12 @@ from uopc.ir.abi import Costs, Target
 from uopc.ir.sizes import assuming
 from uopc.lower import Options, lower
 
-SETTINGS = ("donated", "target", "options", "low_thresholds")
+SETTINGS = ("donated", "constants", "target", "options", "low_thresholds")
 # These decide only what pays, and most graphs that pass them are too large to interpret quickly.
 LOW_THRESHOLDS = {
+    "graph.constants._MIN_OPERATIONS": 4,
+    "graph.constants._MIN_PACKED_BYTES": 64,
+    "pipeline._MIN_UNDONE_BYTES": 64,
     "graph.prepare._MAX_SCATTERED_IN_F32": 32,
     "graph.recompute._MIN_BYTES": 1024,
     "graph.spread._MIN_PART_LENGTH": 4,
@@ -66,6 +69,7 @@ class Case:
     options: dict = dataclasses.field(default_factory=dict)
     low_thresholds: bool = False
     runs: tuple = ()
+    constants: tuple = ()
 
     def at(self, lengths):
         """The case with fixed shapes. A `UOpError` means that the graph is not valid there."""
@@ -101,6 +105,7 @@ class Case:
 
     def program(self, observe=None):
         how = {"donated": self.donated, "observe": observe, "measure": self.any_candidates}
+        how["constants"] = self.constants
         with contextlib.ExitStack() as patches:
             for name, value in LOW_THRESHOLDS.items() if self.low_thresholds else ():
                 patches.enter_context(mock.patch(f"uopc.lower.{name}", value))
@@ -160,6 +165,10 @@ def random_case(seed, toolchain=HOST, *, lengths=False):
     styles = {at: (str(x),) if type(x) is Dim else x for at, x in enumerate(builder.styles)}
     scalars = tuple(builder.scalars)
     case = Case(graph, seed, styles, scalars, donated, machine, options, low_thresholds, runs)
+    if rng.random() < 0.5:
+        constants = [slot for slot in range(1, len(builder.arrays)) if rng.random() < 0.8]
+        donated = tuple(slot for slot in donated if slot not in constants or rng.random() < 0.1)
+        case = dataclasses.replace(case, donated=donated, constants=tuple(constants))
     if not lengths:
         case.reference.known = builder.reference.known
     return case
@@ -227,9 +236,9 @@ def check_run(case, lowered, lengths, run):
         if error:  # An index into an empty axis may be refused beforehand.
             return 0
         raise MismatchError(f"refused: by the conditions {program.conditions}")
-    inputs = [
-        b"" if x is None else to_bytes(a, x.dtype) for x, a in zip(program.inputs, case.arrays)
-    ]
+    given = program.inputs[: len(program.inputs) - len(program.setups)]
+    inputs = [b"" if x is None else to_bytes(a, x.dtype) for x, a in zip(given, case.arrays)]
+    inputs += [set_up(case, setup, run) for setup in program.setups]
     numbers = case.scalars[: len(program.scalars) - len(program.lengths)]
     outcome = run(program, inputs, (*numbers, *[lengths[x.name] for x in program.lengths]))
     if outcome is None:
@@ -255,6 +264,18 @@ def check_run(case, lowered, lengths, run):
                 f"at {at} got {got[at]}, allowed {allowed.low[at]} to {allowed.high[at]}"
             )
     return 1 if error else sum(int(allowed.telling.sum()) for allowed in expected)
+
+
+def set_up(case, setup, run):
+    """The result of a set-up program, from which `undo` must give every bit back."""
+    if not set(setup.sources) <= set(case.constants) - set(case.donated):
+        raise MismatchError(f"hoisted: work on {setup.sources}, which are not all constant")
+    sources = [to_bytes(case.arrays[x], case.buffers[x].dtype) for x in setup.sources]
+    if (outcome := run(setup.program, sources, ())) is None:  # The toolchain only builds.
+        return b""
+    if setup.undo and list(run(setup.undo, outcome.outputs, ()).outputs) != sources:
+        raise MismatchError(f"undone: input {setup.sources[0]} comes back changed")
+    return outcome.outputs[0]
 
 
 class Failure(NamedTuple):

@@ -108,12 +108,22 @@ def kernels(case, name, given):
     """The text for a pass that makes kernels, or their loops or their source."""
     if name == "render":
         return commented(source_of(case.program()).splitlines())
+    if name == "constants":
+        return statements(observed(case, name), given) + setups(case.program())
     if name in ("rangeify", "schedule"):
         return statements(observed(case, name))
     made = observed(case, "kernelize")
     if name in ("cut", "materialize"):
         return statements(sink(*cut(case.graph, Options()).writes), given)
     return ("" if name in ("order", "arena") else statements(made)) + launches(case.program())
+
+
+def setups(program):
+    first = len(program.inputs) - len(program.setups)
+    return commented(
+        f"input {slot} is made from {list(x.sources)} by {x.program.kernels[-1].name}"
+        for slot, x in enumerate(program.setups, first)
+    )
 
 
 def launches(program):
