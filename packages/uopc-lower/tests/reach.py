@@ -70,7 +70,9 @@ def wanted(toolchain):
 def pass_names(toolchain):
     x, names = UOp.buffer(0, dtypes.f32, 4), set()
     for graph in (x + 1, x.index(0).store(1)):
-        Case(sink(graph), target=toolchain.target, constants=(0,)).program(lambda name, *_: names.add(name))
+        Case(sink(graph), target=toolchain.target, constants=(0,)).program(
+            lambda name, *_: names.add(name)
+        )
     return names
 
 

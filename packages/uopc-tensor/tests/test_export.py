@@ -54,6 +54,31 @@ def test_mnist_inference_matches():
         assert digit.tolist() == want["digit"].tolist()
 
 
+@pytest.mark.parametrize("more", [[], [[Tensor.zeros(9, 256)]]], ids=["fixed", "lengths"])
+def test_weights_are_packed_when_opened_and_saved_as_they_were(more):
+    first, second, norm = nn.Linear(256, 330), nn.Linear(330, 32), Tensor.rand(330).realize()
+    calls = Tensor.zeros(()).realize()  # With state, the example saves.
+
+    def run(x):
+        calls.assign(calls + 1)
+        return second(first(x) * norm.sqrt())
+
+    x = Tensor.randn(3, 256).realize()
+    export(run, [x], ".", target=TARGET, more_examples=more)
+    assert "PACKING = 4 " in (source := Path("model.c").read_text()) and "UNPACKING = 2 " in source
+    for compiler in COMPILERS:
+        build(compiler=compiler)
+        if more:
+            assert not execute().returncode
+        else:
+            (got,) = outputs([x.numpy()])
+            np.testing.assert_allclose(got, run(x).numpy().ravel(), rtol=1e-4, atol=1e-5)
+        before, after = nn.load("model.safetensors"), nn.load("model.after.safetensors")
+        matrices = [name for name in before if before[name].ndim == 2]
+        assert len(matrices) == 2
+        assert all((before[name].numpy() == after[name].numpy()).all() for name in matrices)
+
+
 def test_a_training_step_matches_and_its_weights_come_back():
     model, dropout, calls = MLP(), nn.Dropout(0.2), batches(6, 16)
     opt = nn.AdamW(nn.parameters(model), eps=1e-4)

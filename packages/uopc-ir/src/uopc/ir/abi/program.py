@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -220,6 +221,13 @@ class Program:
             origin=self,
         )
         return bound
+
+    @functools.cached_property
+    def replacements(self) -> tuple[Setup, ...]:
+        """The set-ups whose result can take the place of their source, which nothing else reads."""
+        readers = Counter(slot for setup in self.setups for slot in setup.sources)
+        alone = {slot for slot, count in readers.items() if count == 1 and not self.inputs[slot]}
+        return tuple([x for x in self.setups if x.undo and x.sources[0] in alone])
 
     @functools.cached_property
     def _names(self) -> list[str]:

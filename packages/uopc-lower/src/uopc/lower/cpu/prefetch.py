@@ -1,9 +1,10 @@
 """Ask for memory ahead of its use, in the three cases that a CPU does not foresee by itself.
 
 A loop that jumps by whole rows asks for what it will read some passes later. One that works long on
-each block of an array, such as a panel of weights, asks meanwhile for the next. And where loops take
-turns, such as the passes over a row or a register tile and its epilogue, the one that computes most
-asks for what the others need next, so that the CPU computes and waits for memory at the same time.
+each block of an array, such as a panel of weights, asks meanwhile for the next. And where loops
+take turns, such as the passes over a row or a register tile and its epilogue, the one that computes
+most asks for what the others need next, so that the CPU computes and waits for memory at the same
+time.
 """
 
 from __future__ import annotations

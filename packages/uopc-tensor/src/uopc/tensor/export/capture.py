@@ -23,7 +23,7 @@ from uopc.tensor.lazy import arrays
 from uopc.tensor.lazy.graph import buffers, build, number_kinds
 from uopc.tensor.lazy.handle import TRACE, Handle
 from uopc.tensor.lazy.lengths import Formula
-from uopc.tensor.lazy.values import Kind, Value, kind_of
+from uopc.tensor.lazy.values import LEAF, Kind, Value, kind_of
 from uopc.tensor.plans.realize import realize
 from uopc.tensor.random.counter import COUNTER
 from uopc.tensor.weights.file_format import elements
@@ -59,6 +59,13 @@ class Captured(NamedTuple):
     @property
     def changes_state(self) -> bool:
         return any(slot >= len(self.arguments) for slot in self.writes)
+
+    @property
+    def constants(self) -> list[int]:
+        """The slots of the weights that no call changes, unless the function trains some."""
+        weights = dict(enumerate(self.weights, len(self.arguments)))
+        trains = any(weights[slot].role == LEAF for slot in self.writes if slot in weights)
+        return [] if trains else [slot for slot in weights if slot not in self.writes]
 
 
 def capture(function: Callable[..., Any], examples: Sequence[Any]) -> Captured:

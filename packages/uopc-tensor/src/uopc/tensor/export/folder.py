@@ -98,9 +98,8 @@ def write_export(
     if hooks.ranks.are_summed(nodes):
         raise ValueError("export: the function averages over the ranks; export it without mpiexec")
     options = replace(options_for(chosen), opt=min(chosen.opt, 1))
-    program = lower(
-        graph, machine, options, donated=slots_read(nodes).intersection(captured.writes)
-    )
+    donated = slots_read(nodes).intersection(captured.writes)
+    program = lower(graph, machine, options, donated=donated, constants=captured.constants)
     used = {id(holder) for holder in captured.holders if holder is not None}
     weights = weights_file(captured, find_names(fn, examples, used, model))
     texts = sources(name, captured._replace(weights=[*weights.values.values()]), program, weights)

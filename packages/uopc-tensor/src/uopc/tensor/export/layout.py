@@ -1,14 +1,15 @@
 """Where an exported function keeps each array, and the copies before and after its kernels.
 
 Kernels see only the weights and the workspace, so a caller's arrays need no alignment, and a call
-that fails a check has touched none of them.
+that fails a check has touched none of them. Set-up programs run when an instance is opened. A
+packed weight takes the place of its original where it can, and is unpacked into a copy for saving.
 """
 
 from __future__ import annotations
 
 from typing import Final, NamedTuple
 
-from uopc.ir.abi import ALIGNMENT, Argument, Program, Region
+from uopc.ir.abi import ALIGNMENT, Argument, Program, Region, Setup
 from uopc.ir.sizes import Size
 from uopc.tensor.export.capture import Captured
 
@@ -28,6 +29,35 @@ class Copy(NamedTuple):
     nbytes: Size
 
 
+class Step(NamedTuple):
+    """A set-up program, with the address of each of its buffers. `aside` is copied before it."""
+
+    program: Program
+    aside: Copy | None
+    inputs: list[Address]
+    output: Address
+
+    def address(self, argument: Argument) -> Address:
+        if argument.region is Region.ARENA:
+            return Address("WORKSPACE", argument.offset)
+        start = self.inputs[argument.index] if argument.region is Region.INPUT else self.output
+        return Address(start.base, start.offset + argument.offset)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return int(
+            padded(self.program.arena_bytes) + padded(self.aside.nbytes if self.aside else 0)
+        )
+
+
+def _in_place(program: Program, place: Address) -> Step:
+    source, (layout,) = (
+        Address("WORKSPACE", padded(program.arena_bytes)),
+        filter(None, program.inputs),
+    )
+    return Step(program, Copy(source, place, layout.nbytes), [source], place)
+
+
 def padded(nbytes: Size) -> Size:
     return (nbytes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
@@ -39,7 +69,15 @@ class MemoryLayout:
         self.sizes: dict[str, Size] = {"WEIGHTS": 0, "WORKSPACE": padded(program.arena_bytes)}
         arguments = [kind.nbytes for kind in captured.arguments]
         self.inputs = [self._reserve("WORKSPACE", nbytes) for nbytes in arguments]
-        self.inputs += [self._reserve("WEIGHTS", x.kind.nbytes) for x in captured.weights]
+        replaced = {x.sources[0]: x.program.outputs[0].layout for x in program.replacements}
+        for slot, weight in enumerate(captured.weights, len(arguments)):
+            self.inputs.append(self._reserve("WEIGHTS", replaced.get(slot, weight.kind).nbytes))
+        self.packing = [self._step(setup, setup.sources[0] in replaced) for setup in program.setups]
+        self.unpacking = [
+            _in_place(x.undo, self.inputs[x.sources[0]]) for x in program.replacements if x.undo
+        ]
+        given = self.inputs[: len(program.inputs) - len(program.setups)]
+        self._inputs = given + [step.output for step in self.packing]
         self._outputs = [
             self._reserve("WORKSPACE", x.layout.nbytes)
             if x.reuses is None
@@ -69,6 +107,13 @@ class MemoryLayout:
             (second if target.base == "WEIGHTS" else first).append(Copy(target, source, nbytes))
         self.after = first + second
 
+    def _step(self, setup: Setup, is_in_place: bool) -> Step:
+        sources = [self.inputs[slot] for slot in setup.sources]
+        if is_in_place:
+            return _in_place(setup.program, sources[0])
+        output = self._reserve("WEIGHTS", setup.program.outputs[0].layout.nbytes)
+        return Step(setup.program, None, sources, output)
+
     def _reserve(self, base: str, nbytes: Size) -> Address:
         address = Address(base, self.sizes[base])
         self.sizes[base] += padded(1 if nbytes == 0 else nbytes)
@@ -79,5 +124,5 @@ class MemoryLayout:
             return Address("WORKSPACE", argument.offset)
         if argument.region is Region.SCALAR:
             return self._lengths[argument.index]
-        start = (self.inputs if argument.region is Region.INPUT else self._outputs)[argument.index]
+        start = (self._inputs if argument.region is Region.INPUT else self._outputs)[argument.index]
         return Address(start.base, start.offset + argument.offset)

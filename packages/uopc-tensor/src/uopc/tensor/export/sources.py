@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from uopc.ir.abi import ALIGNMENT, Program
+from uopc.ir.abi import ALIGNMENT, Kernel, Program
 from uopc.ir.abi.runtime import SizeList, ieee_source, operations_per_thread
 from uopc.ir.sizes import Size, capacity
 from uopc.tensor.export.capture import Captured
-from uopc.tensor.export.layout import Address, Copy, MemoryLayout, padded
+from uopc.tensor.export.layout import Address, Copy, MemoryLayout, Step, padded
 from uopc.tensor.export.measuring import MAX_SIZE, example_with_lengths, length_fields
 from uopc.tensor.export.names import OPTIMIZER
 from uopc.tensor.export.spelling import Array, arrays_of, filled, table
@@ -80,7 +80,7 @@ def sources(
             if captured.changes_state
             else "Threads may call this on one instance at the same time."
         ),
-        "kernels": _kernels(program),
+        "kernels": _kernels(_all_kernels(program)),
         "ieee": ieee_source(),
         "saving": saving if captured.changes_state else "",
     }
@@ -107,10 +107,15 @@ def _size(name: str, array: Array) -> str:
     return f"{name}_{array.name}_size".upper()
 
 
-def _kernels(program: Program) -> str:
+def _all_kernels(program: Program) -> list[Kernel]:
+    others = [x.program for x in program.setups] + [x.undo for x in program.replacements if x.undo]
+    return [kernel for each in (program, *others) for kernel in each.kernels]
+
+
+def _kernels(kernels: list[Kernel]) -> str:
     """Kernels are static, so that several exports can be linked into one program."""
-    symbols = dict.fromkeys(kernel.symbol for kernel in program.kernels)
-    return "\n".join([*[f"static Kernel {x};" for x in symbols], "", source_of(program.kernels)])
+    symbols = dict.fromkeys(kernel.symbol for kernel in kernels)
+    return "\n".join([*[f"static Kernel {x};" for x in symbols], "", source_of(kernels)])
 
 
 def _tables(
@@ -122,7 +127,7 @@ def _tables(
     number: Callable[[Size], int],
 ) -> str:
     """`number` gives what stands for a size in the tables."""
-    kernels = program.kernels
+    kernels, every = program.kernels, _all_kernels(program)
 
     def address(place: Address) -> tuple[str, int]:
         return place.base, number(place.offset)
@@ -144,26 +149,53 @@ def _tables(
     counts = {
         "CHANGES_STATE": int(captured.changes_state),
         "MAX_THREADS": min(max([1, *[capacity(x.chunks) for x in kernels]]), _MAX_THREADS),
-        "MAX_ARGUMENTS": max([1, *[len(kernel.arguments) for kernel in kernels]]),
+        "MAX_ARGUMENTS": max([1, *[len(kernel.arguments) for kernel in every]]),
         "MAX_AXES": file_format.MAX_AXES,
         "SHARED_OPERATIONS": 2 * operations_per_thread(program),
     }
     sizes = {f"{base.lower()}_bytes": nbytes for base, nbytes in layout.sizes.items()}
     if captured.lengths:
         sizes["workspace_bytes"] = 0  # An instance opens without any, and its calls take it.
-    sizes["scratch_bytes"] = padded(max([0, *[x.scratch_bytes for x in kernels]])) + _SCRATCH_GAP
+    sizes["scratch_bytes"] = padded(max([0, *[x.scratch_bytes for x in every]])) + _SCRATCH_GAP
+    steps = layout.packing + layout.unpacking
+    sizes["setup_bytes"] = max([0, *[step.workspace_bytes for step in steps]])
     sizes["max_header_bytes"] = file_format.MAX_HEADER_BYTES
     return "\n".join(
         [
             *[f"enum {{ {label} = {count} }};" for label, count in counts.items()],
             *[f"static const size_t {label} = {nbytes};" for label, nbytes in sizes.items()],
             *_weights_tables(weights, layout.inputs[len(captured.arguments) :]),
+            *_setup_tables(layout),
             table("Copy", "copies_before", copies(layout.before)),
             table("Launch", "launches", launches),
             table("Address", "addresses", addresses),
             table("Copy", "copies_after", copies(layout.after)).rstrip(),
         ]
     )
+
+
+def _setup_tables(layout: MemoryLayout) -> list[str]:
+    addresses: list[Address] = []
+
+    def launch(symbol: str, chunks: Size, arguments: Sequence[Address]) -> tuple[object, ...]:
+        addresses.extend(arguments)
+        return symbol, chunks, 0, len(addresses) - len(arguments), len(arguments), 0
+
+    def launches(steps: list[Step]) -> list[tuple[object, ...]]:
+        rows = []
+        for step in steps:
+            rows += [launch("NULL", step.aside.nbytes, step.aside[:2])] if step.aside else []
+            for kernel in step.program.kernels:
+                rows.append(
+                    launch(kernel.symbol, kernel.chunks, [*map(step.address, kernel.arguments)])
+                )
+        return rows
+
+    return [
+        table("Launch", "packing", launches(layout.packing)),
+        table("Launch", "unpacking", launches(layout.unpacking)),
+        table("Address", "setup_addresses", addresses),
+    ]
 
 
 def _weights_tables(weights: WeightsFile, addresses: Sequence[Address]) -> list[str]:

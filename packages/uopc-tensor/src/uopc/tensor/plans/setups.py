@@ -56,14 +56,14 @@ class _Maker:
         self._loaded[backwards].run(sources, [output])
         return output
 
-    def kept(self, values: Sequence[Value], *, is_only_reader: bool) -> Buffer:
+    def kept(self, values: Sequence[Value], *, replaces: bool) -> Buffer:
         """The result for these values, which is made only if there is none."""
         if (result := self.results.get([value.data for value in values])) is None:
             # A copy of a deferred buffer leaves it without memory.
             result = self.run(
                 [x.data.copy() if keeper_of(x).is_deferred else x.data for x in values]
             )
-            if is_only_reader and self._undo is not None:
+            if replaces:
                 self._defer(values[0], result)
             self.results.put(list(map(keeper_of, values)), result)
         return result
@@ -90,9 +90,8 @@ class Setups:
             (_MAKERS.setdefault((x.program, device), _Maker(x, device)), x.sources)
             for x in program.setups
         ]
-        read = [slot for x in program.setups for slot in x.sources]
-        self._slots = list(dict.fromkeys(read))
-        self._read_once = {x for x in read if program.inputs[x] is None and read.count(x) == 1}
+        self._slots = sorted({slot for x in program.setups for slot in x.sources})
+        self._replaced = {x.sources[0] for x in program.replacements}
         self._results = _Kept[list[Buffer]]()
 
     def prepare(self, values: Sequence[Value]) -> None:
@@ -104,7 +103,7 @@ class Setups:
             return
         if all(values[slot].data is not None for slot in self._slots):
             results = [
-                maker.kept([values[x] for x in slots], is_only_reader=slots[0] in self._read_once)
+                maker.kept([values[x] for x in slots], replaces=slots[0] in self._replaced)
                 for maker, slots in self._makers
             ]
             self._results.put([keeper_of(values[slot]) for slot in self._slots], results)

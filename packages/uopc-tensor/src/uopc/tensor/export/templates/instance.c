@@ -12,6 +12,26 @@ struct ${name}_instance {
 
 static char *aligned(char *memory) { return memory + (-(uintptr_t)memory & (ALIGNMENT - 1)); }
 
+/* Packs the weights, or unpacks them. A launch with no kernel copies `chunks` bytes. */
+static bool set_up(const Launch *steps, int count, char *weights) {
+    char *memory = malloc(ALIGNMENT + setup_bytes + scratch_bytes);
+    if (!memory) return false;
+    char *bases[] = {weights, aligned(memory)};
+    void *arguments[MAX_ARGUMENTS + 1] = {NULL};
+    unsigned long mode = swap_float_mode(IEEE_MODE);
+    for (const Launch *step = steps; step < steps + count; step++) {
+        for (int slot = 0; slot < step->count; slot++) {
+            Address address = setup_addresses[step->first + slot];
+            arguments[slot] = bases[address.base] + address.offset;
+        }
+        if (step->kernel) run_alone(step, arguments, bases[WORKSPACE] + setup_bytes);
+        else memcpy(arguments[0], arguments[1], step->chunks);
+    }
+    swap_float_mode(mode);
+    free(memory);
+    return true;
+}
+
 static int open_from(${name}_instance **opened, Source *source, int threads) {
     if (!cpu_is_able()) return ${NAME}_WRONG_CPU;
     unsigned long mode = swap_float_mode(IEEE_MODE);
@@ -28,6 +48,8 @@ static int open_from(${name}_instance **opened, Source *source, int threads) {
     instance->room = workspace_bytes;
     instance->pool.scratch = instance->workspace + workspace_bytes;
     int code = take_weights(source, instance->weights);
+    if (code == ${NAME}_OK && PACKING > 0 && !set_up(packing, PACKING, instance->weights))
+        code = ${NAME}_NO_MEMORY;
     if (code != ${NAME}_OK) {
         free(instance);
         return code;
@@ -120,12 +142,23 @@ static int call(${name}_instance *instance, char **bases, const long long *sizes
     return code;
 }
 
+/* Other calls may be reading the packed weights, so a copy is unpacked. */
+static int save_weights(const char *path, char *weights) {
+    if (UNPACKING == 0) return replace_file(path, weights) ? ${NAME}_OK : ${NAME}_FILE_ERROR;
+    int code = ${NAME}_NO_MEMORY;
+    char *memory = malloc(ALIGNMENT + weights_bytes);
+    if (memory && set_up(unpacking, UNPACKING, memcpy(aligned(memory), weights, weights_bytes)))
+        code = replace_file(path, aligned(memory)) ? ${NAME}_OK : ${NAME}_FILE_ERROR;
+    free(memory);
+    return code;
+}
+
 int ${name}_save(${name}_instance *instance, const char *path) {
     if (!instance || !path) return ${NAME}_NULL_ARGUMENT;
     if (SWAP(instance->busy, 1)) return ${NAME}_BUSY;
-    bool saved = replace_file(path, instance->weights);
+    int code = save_weights(path, instance->weights);
     SWAP(instance->busy, 0);
-    return saved ? ${NAME}_OK : ${NAME}_FILE_ERROR;
+    return code;
 }
 
 void ${name}_close(${name}_instance *instance) {
