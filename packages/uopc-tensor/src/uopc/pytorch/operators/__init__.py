@@ -12,7 +12,9 @@ from uopc.pytorch.operators import (  # noqa: F401 - importing a family register
     products,
     randomness,
     reductions,
+    resampling,
     shapes,
+    sorting,
     windows,
 )
 from uopc.pytorch.operators.composites import decompositions as decompositions

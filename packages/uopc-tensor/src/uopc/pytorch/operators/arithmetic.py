@@ -7,12 +7,8 @@ import operator as python
 from collections.abc import Callable
 from typing import Any, Final
 
-import torch
-from torch.fx.node import map_arg
-
 from uopc.ir import Ops, UOp, dtypes
 from uopc.pytorch.operators.registry import (
-    DTYPES,
     Call,
     Operand,
     cast,
@@ -153,16 +149,8 @@ operator("isnan")(lambda call, x: x.ne(x))
 operator("isinf")(lambda call, x: abs(x).eq(x.dtype.max) if x.dtype.is_float else x.ne(x))
 
 
-def _stand_in(node: Any) -> Any:
-    """What promotes as a node's value does."""
-    fake = node.meta["val"]
-    if isinstance(fake, torch.Tensor):
-        return fake
-    return 1.0 if isinstance(fake, torch.SymFloat | float) else 1
-
-
 def _compare(compare: Callable[[UOp, UOp], UOp], call: Call, a: Operand, b: Operand) -> UOp:
-    dtype = DTYPES[torch.result_type(*map_arg(call.node.args, _stand_in))]
+    dtype = call.promoted()
     return compare(*[call.operand(cast(x, dtype), dtype) for x in (a, b)])
 
 

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from uopc.ir import Dim, DType, UOp, convert, dtypes
+from uopc.ir.sizes import Size
 from uopc.pytorch.operators.arithmetic import where
 from uopc.pytorch.operators.registry import Call, Operand, Unsupported, cast, filled, operator
 
@@ -52,6 +53,17 @@ def arange(call: Call, start: Operand, end: Operand | None = None, step: Operand
     places = UOp.arange(call.shape[0], dtypes.i64).cast(exact)
     places = places if step == 1 else places * filled(step, exact, call.shape)
     return (places if start == 0 else places + filled(start, exact, call.shape)).cast(call.dtype)
+
+
+@operator("linspace")
+def linspace(call: Call, start: Operand, end: Operand, count: Size) -> UOp:
+    """Each half counts from its own end. Integers count in f64, between truncated ends."""
+    exact = call.wide if call.dtype.is_float else dtypes.f64
+    first, last = (filled(cast(x, call.dtype), exact, call.shape) for x in (start, end))
+    places = UOp.arange(count, dtypes.i64)
+    step = (last - first) / filled(count - 1, exact, call.shape)
+    up, down = first + step * places.cast(exact), last - step * (count - 1 - places).cast(exact)
+    return places.eq(0).where(first, (places < count // 2).where(up, down)).cast(call.dtype)
 
 
 @operator("_to_copy", "prims.convert_element_type", "clone", "alias", "alias_copy", "detach")

@@ -21,6 +21,7 @@ from uopc.pytorch.operators.registry import (
 from uopc.tensor.ops import pieces
 from uopc.tensor.ops.alignment import rearranged
 from uopc.tensor.ops.axes import checked_index, confined, coordinates, moved
+from uopc.tensor.ops.scans import scan
 from uopc.tensor.ops.selection import ARRAY, Key, Span, getitem, setitem
 
 _Indices = Sequence[UOp | None]
@@ -40,20 +41,58 @@ def _key(x: UOp, indices: _Indices) -> tuple[list[UOp], Key]:
     return list(arrays.values()), Key(entries, min(arrays) if are_adjacent else 0)
 
 
-@operator("index.Tensor", "_unsafe_index")
-def index(call: Call, x: UOp, indices: _Indices) -> UOp:
+def _indexed(x: UOp, indices: _Indices) -> UOp:
     arrays, key = _key(x, indices)
     return getitem(x, *arrays, key=key)
+
+
+operator("index.Tensor", "_unsafe_index")(lambda call, x, indices: _indexed(x, indices))
+
+
+def _turns(mask: UOp) -> tuple[UOp, UOp]:
+    """For each element, how many true ones come before it. And how many there are in all."""
+    ones = mask.reshape((math.prod(mask.shape),)).cast(dtypes.i64)
+    return (scan(ones, Ops.ADD) - ones).reshape(mask.shape), ones.reduce(Ops.ADD, 1)
+
+
+def _put_where(x: UOp, first: int, mask: UOp, values: UOp, accumulates: bool) -> UOp:
+    """`x[mask] = values`, for a mask of the axes from `first` on. No size depends on its count."""
+    rest = len(x.shape) - first - len(mask.shape)
+    values = values.reshape((1,) * (first + 1 + rest - len(values.shape)) + values.shape)
+    turns, count = _turns(mask)
+    if (rows := values.shape[first]) == 1:
+        spread = values.shape[:first] + (1,) * len(mask.shape) + values.shape[first + 1 :]
+        values = values.reshape(spread)
+    else:
+        turns = turns.check(count.eq(rows), "index_put: the values do not match the mask's count")
+        at = [*[None] * first, confined(turns, rows)]
+        values = _indexed(values, at) if rows != 0 else x
+    values = filled(values, x.dtype, x.shape)
+    mask = filled(mask.reshape(mask.shape + (1,) * rest), dtypes.bool, x.shape)
+    return mask.where(x + values if accumulates else values, x)
+
+
+@operator("masked_scatter")
+def masked_scatter(call: Call, x: UOp, mask: UOp, source: UOp) -> UOp:
+    x, mask = filled(x, x.dtype, call.shape), filled(mask, dtypes.bool, call.shape)
+    (turns, count), size = _turns(mask), math.prod(source.shape)
+    mask = mask.check(count <= size, "masked_scatter: the source has too few elements")
+    return mask.where(source.reshape((size,)).index(confined(turns, size)) if size != 0 else x, x)
+
+
+@operator("masked_scatter_backward")
+def masked_scatter_backward(call: Call, grad: UOp, mask: UOp, _: Any) -> UOp:
+    mask, size = filled(mask, dtypes.bool, grad.shape), math.prod(call.shape)
+    places = mask.where(confined(_turns(mask)[0], size), size)  # The rest go to a spare element.
+    written = UOp(Ops.SCATTER, (filled(0, grad.dtype, (size + 1,)), grad, places))
+    return written.shrink([(0, size)]).reshape(call.shape)
 
 
 @operator("index_put", "_unsafe_index_put")
 def index_put(call: Call, x: UOp, indices: _Indices, values: UOp, accumulates: bool) -> UOp:
     *skipped, mask = indices
-    is_mask = mask is not None and mask.dtype is dtypes.bool and all(k is None for k in skipped)
-    if mask is not None and is_mask and math.prod(values.shape) == 1:
-        mask = mask.reshape(mask.shape + (1,) * (len(x.shape) - len(skipped) - len(mask.shape)))
-        value = filled(values.reshape(()), x.dtype, x.shape)
-        return filled(mask, dtypes.bool, x.shape).where(x + value if accumulates else value, x)
+    if mask is not None and mask.dtype is dtypes.bool and all(k is None for k in skipped):
+        return _put_where(x, len(skipped), mask, cast(values, x.dtype), accumulates)
     arrays, key = _key(x, indices)
     written = setitem(x, cast(values, x.dtype), *arrays, key=key)
     return written.replace(arg=Ops.ADD) if accumulates else written
@@ -68,7 +107,7 @@ def _along(name: str, x: UOp, dim: int, index: UOp) -> list[UOp | None]:
 @operator("index_select")
 def index_select(call: Call, x: UOp, dim: int, at: UOp) -> UOp:
     x = _at_least_1d(x)
-    return rearranged(index(call, x, _along("index_select", x, dim, at)), call.shape)
+    return rearranged(_indexed(x, _along("index_select", x, dim, at)), call.shape)
 
 
 @operator("index_copy")

@@ -1,4 +1,4 @@
-"""Combining the elements along axes: sums, extremes, statistics, running totals and sorting."""
+"""Combining the elements along axes: sums, extremes, statistics, and running totals."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from uopc.ir import Ops, UOp, dtypes
-from uopc.ir.sizes import Size
 from uopc.pytorch.operators.registry import (
     Call,
     Operand,
@@ -21,10 +20,9 @@ from uopc.pytorch.operators.registry import (
 )
 from uopc.tensor.ops import reductions
 from uopc.tensor.ops.alignment import rearranged, wide_dtype
-from uopc.tensor.ops.axes import as_rows, from_rows, picked, reduced
+from uopc.tensor.ops.axes import as_rows, from_rows, positions, reduced
 from uopc.tensor.ops.reductions import reversed_order
 from uopc.tensor.ops.scans import scan
-from uopc.tensor.ops.sorting import first_in_order
 
 _Dims = int | Sequence[int] | None
 
@@ -66,8 +64,8 @@ def vector_norm(call: Call, x: UOp, order: Operand, dims: _Dims, _: bool) -> UOp
         norm = reduced(x.ne(0).cast(x.dtype), Ops.ADD, axes)
     elif order == -math.inf:
         norm = -reduced(-abs(x), Ops.MAX, axes)
-    elif order in (1, 2, math.inf):
-        norm = reductions.norm(x, axes, cast(order, dtypes.f64), order)
+    elif isinstance(order, int | float) and order in (1, 2, math.inf):
+        norm = reductions.norm(x, axes, cast(order, dtypes.f64), float(order))
     else:
         total = reduced(abs(x) ** filled(order, x.dtype, x.shape), Ops.ADD, axes)
         norm = total ** filled(1 / cast(order, dtypes.f64), x.dtype, total.shape)
@@ -118,16 +116,18 @@ operator("cumsum")(functools.partial(_running, Ops.ADD))
 operator("cumprod")(functools.partial(_running, Ops.MUL))
 
 
-@operator("topk")
-def topk(call: Call, x: UOp, k: Size, dim: int, largest: bool, _: bool = True) -> list[UOp]:
+@operator("cummax")
+def cummax(call: Call, x: UOp, dim: int) -> list[UOp]:
+    """The index is that of the last NaN, or else of the last maximum."""
+    if 0 in x.shape:
+        return [x, x.cast(dtypes.i64)]
     rows = as_rows(x, axis_of(x, dim))
-    order = first_in_order(rows, k if x.shape else 1, largest)
-    found = picked(rows, order), order.cast(dtypes.i64)
-    return [from_rows(each, axis_of(x, dim), x.shape) for each in found]
+    tops, places = scan(rows, Ops.MAX), positions(rows.shape, len(rows.shape) - 1)
+    places = scan((rows.eq(tops) | rows.ne(rows)).where(places, 0), Ops.MAX).cast(dtypes.i64)
+    return [from_rows(each, axis_of(x, dim), x.shape) for each in (tops, places)]
 
 
-@operator("sort")
-def sort(call: Call, x: UOp, *arguments: Any) -> list[UOp]:
-    """One overload asks first whether the sort must be stable. It always is."""
-    dim, descending = arguments[-2:]
-    return topk(call, x, x.shape[dim] if x.shape else 1, dim, descending)
+@operator("cummin")
+def cummin(call: Call, x: UOp, dim: int) -> list[UOp]:
+    tops, places = cummax(call, reversed_order(x), dim)
+    return [reversed_order(tops), places]

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
 import torch
+from torch.fx.node import map_arg
 
 from uopc.ir import HALVES, Dim, DType, Number, Shape, UOp, convert, dtypes, gradient
 from uopc.ir.sizes import Size
@@ -38,6 +39,7 @@ DTYPES: Final[dict[Any, DType]] = {
     torch.float32: dtypes.f32,
     torch.float64: dtypes.f64,
 }
+_NUMBERS: Final = {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0}  # They promote alike.
 # Keyed by an operator's name, such as "add", or by that of one overload, such as "add.Tensor".
 OPERATORS: Final[dict[str, Entry]] = {}
 
@@ -83,6 +85,11 @@ class Call:
         """
         dtype = dtype or self.dtype
         return filled(cast(x, dtype) if isinstance(x, UOp) else x, wide_dtype(dtype), self.shape)
+
+    def promoted(self) -> DType:
+        """The dtype in which the first two arguments meet, where it is not the result's."""
+        fakes = map_arg(self.node.args[:2], lambda node: node.meta["val"])
+        return DTYPES[torch.result_type(*[_NUMBERS.get(type(x), x) for x in fakes])]
 
     def key(self) -> UOp:
         """A random key that differs from node to node, and from run to run."""

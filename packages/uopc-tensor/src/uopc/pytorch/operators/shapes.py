@@ -164,7 +164,7 @@ operator("tril")(lambda call, x, diagonal: pieces.triangle(x, diagonal, "tril"))
 operator("triu")(lambda call, x, diagonal: pieces.triangle(x, diagonal, "triu"))
 
 
-def _margins(x: UOp, pad: Sequence[Size]) -> list[tuple[Size, Size]]:
+def margins_of(x: UOp, pad: Sequence[Size]) -> list[tuple[Size, Size]]:
     """PyTorch lists the margins of the last axis first."""
     pairs = list(zip(pad[::2], pad[1::2], strict=True))
     return [(0, 0)] * (len(x.shape) - len(pairs)) + pairs[::-1]
@@ -172,7 +172,7 @@ def _margins(x: UOp, pad: Sequence[Size]) -> list[tuple[Size, Size]]:
 
 @operator("constant_pad_nd")
 def constant_pad(call: Call, x: UOp, pad: Sequence[Size], value: Operand) -> UOp:
-    margins = _margins(x, pad)
+    margins = margins_of(x, pad)
     x, added = x.shrink(inward(x.shape, margins)), outward(margins)
     if value == 0 and repr(value) != "-0.0":
         return x.pad(added)

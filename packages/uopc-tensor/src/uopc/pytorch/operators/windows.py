@@ -8,7 +8,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from uopc.ir import Number, Ops, Shape, UOp, dtypes
-from uopc.pytorch.operators.registry import Call, filled, operator, pulled_back, widened
+from uopc.pytorch.operators.registry import (
+    Call,
+    Unsupported,
+    filled,
+    operator,
+    pulled_back,
+    widened,
+)
 from uopc.tensor.ops.alignment import respelled
 from uopc.tensor.ops.axes import along, padded, position_dtype, reduced
 from uopc.tensor.ops.convolution import convolve, convolve_transposed
@@ -23,7 +30,12 @@ def _convolved(x: UOp, w: UOp, bias: UOp | None, *settings: Any) -> UOp:
     *sizes, is_transposed, extra, groups = settings
     stride, padding, dilation = (_per_axis(len(w.shape) - 2, each) for each in sizes)
     operands = (x, w) if bias is None else (x, w, bias)
-    static = {"padding": padding, "stride": stride, "dilation": dilation, "groups": int(groups)}
+    static: dict[str, Any] = {
+        "padding": padding,
+        "stride": stride,
+        "dilation": dilation,
+        "groups": int(groups),
+    }
     if is_transposed:
         return convolve_transposed(*operands, extra=_per_axis(len(stride), extra), **static)
     return convolve(*operands, **static)
@@ -82,8 +94,8 @@ class _Pool(NamedTuple):
 def _pool(
     rank: int, result: Shape, size: Any, step: Any, padding: Any, gap: Any, ceil: bool
 ) -> _Pool:
-    settings = [_per_axis(rank, each) for each in (size, step or size, padding, gap)]
-    return _Pool(result[-rank:], *settings, overhangs=ceil)  # type: ignore[call-arg, misc]
+    sizes, steps, margins, gaps = (_per_axis(rank, x) for x in (size, step or size, padding, gap))
+    return _Pool(result[-rank:], sizes, steps, margins, gaps, ceil)
 
 
 def _each_tap(x: UOp, windows: UOp) -> UOp:
@@ -113,6 +125,21 @@ def _max_pool_backward(rank: int, call: Call, grad: UOp, x: UOp, *arguments: Any
     return pulled_back(lambda x: pool.slid(x, 0), terms, x)[0]
 
 
+def _even_windows(rank: int, x: UOp, result: Shape) -> tuple[Any, ...]:
+    """The settings of the `max_pool` that an adaptive one is, if its windows are of one size."""
+    if any(n % bins for n, bins in zip(x.shape[-rank:], result[-rank:])):
+        raise Unsupported("its windows differ in size")
+    return [n // bins for n, bins in zip(x.shape[-rank:], result[-rank:])], None, 0, 1, False
+
+
+def _adaptive_max_pool(rank: int, call: Call, x: UOp, _: Shape) -> list[UOp]:
+    return _max_pool(rank, call, x, *_even_windows(rank, x, call.shape))
+
+
+def _adaptive_max_pool_backward(rank: int, call: Call, grad: UOp, x: UOp, indices: UOp) -> UOp:
+    return _max_pool_backward(rank, call, grad, x, *_even_windows(rank, x, grad.shape), indices)
+
+
 def _averaged(rank: int, x: UOp, result: Shape, *settings: Any) -> UOp:
     size, step, padding, ceil, counts_padding, divisor = settings
     pool = _pool(rank, result, size, step, padding, 1, ceil)
@@ -133,10 +160,11 @@ def _avg_pool_backward(rank: int, call: Call, grad: UOp, x: UOp, *settings: Any)
     return pulled_back(lambda x: _averaged(rank, x, grad.shape, *settings), grad, x)[0]
 
 
-for _rank in (2, 3):
-    operator(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
-    operator(f"max_pool{_rank}d_with_indices_backward")(
-        functools.partial(_max_pool_backward, _rank)
-    )
-    operator(f"avg_pool{_rank}d")(functools.partial(_avg_pool, _rank))
-    operator(f"avg_pool{_rank}d_backward")(functools.partial(_avg_pool_backward, _rank))
+for _name, _forward, _backward in (
+    ("max_pool{}d_with_indices", _max_pool, _max_pool_backward),
+    ("adaptive_max_pool{}d", _adaptive_max_pool, _adaptive_max_pool_backward),
+    ("avg_pool{}d", _avg_pool, _avg_pool_backward),
+):
+    for _rank in (2, 3):
+        operator(_name.format(_rank))(functools.partial(_forward, _rank))
+        operator(_name.format(_rank) + "_backward")(functools.partial(_backward, _rank))

@@ -97,7 +97,7 @@ def _avg_pool(x: UOp, windows: _Windows, counts_padding: bool) -> UOp:
     return (total / math.prod(window.size for window in windows)).cast(float_dtype(x))
 
 
-def _bin_means(x: UOp, axis: int, bins: Size) -> UOp:
+def bin_means(x: UOp, axis: int, bins: Size) -> UOp:
     """Bin i is the mean from floor(i * length / bins) up to ceil((i + 1) * length / bins)."""
     length = x.shape[axis]
     if length % bins == 0:
@@ -120,8 +120,8 @@ def _adaptive_avg_pool2d(x: UOp, sizes: Shape) -> UOp:
     if len(x.shape) < 2 or not all(x.shape[-2:]):
         raise ValueError(f"adaptive_avg_pool2d: needs two last axes with elements, got {x.shape}")
     rank = len(x.shape)
-    rows = _bin_means(working(x), rank - 1, sizes[1])
-    return _bin_means(rows, rank - 2, sizes[0]).cast(float_dtype(x))
+    rows = bin_means(working(x), rank - 1, sizes[1])
+    return bin_means(rows, rank - 2, sizes[0]).cast(float_dtype(x))
 
 
 class Pooling(TensorBase):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Final, Self
 
-from uopc.ir import Ops, UOp
+from uopc.ir import Number, Ops, UOp
 from uopc.ir.sizes import capacity, lowest
 from uopc.tensor.ops.alignment import total_dtype, wide_dtype
 from uopc.tensor.ops.arguments import axis_in, axis_or_dim, integer
@@ -19,20 +19,24 @@ from uopc.tensor.ops.base import TensorBase
 _BLOCK: Final = 16
 
 
+def _neutral(rows: UOp, op: Ops) -> Number:
+    return rows.dtype.min if op is Ops.MAX else int(op is Ops.MUL)
+
+
 def _scan_block(rows: UOp, op: Ops) -> UOp:
     *batch, length = rows.shape
     shape = (*batch, length, length)
     later = positions(shape[-2:], 0) < positions(shape[-2:], 1)
     copies = rows.reshape((*batch, 1, length)).expand(shape)
-    return later.expand(shape).where(int(op is Ops.MUL), copies).reduce(op, 1)
+    return later.expand(shape).where(_neutral(rows, op), copies).reduce(op, 1)
 
 
 def scan(rows: UOp, op: Ops) -> UOp:
-    """Each element combined, by ADD or MUL, with all those before it along the last axis."""
+    """Each element combined, by ADD, MUL or MAX, with all those before it along the last axis."""
     *batch, length = rows.shape
     if capacity(length) <= 2 * _BLOCK:
         return _scan_block(rows, op)
-    last, count, neutral = len(batch), -(-length // _BLOCK), int(op is Ops.MUL)
+    last, count, neutral = len(batch), -(-length // _BLOCK), _neutral(rows, op)
     unpadded = [(0, 0)] * last
     blocks = padded(rows, [*unpadded, (0, count * _BLOCK - length)], neutral)
     blocks = blocks.reshape((*batch, count, _BLOCK))
