@@ -312,6 +312,17 @@ def models(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def torch(session: nox.Session) -> None:
+    """Compare whole models under torch.compile with eager. This downloads 90 MB."""
+    session.install(*from_checkout(["uopc-tensor"]), "pytest", "pytest-xdist", *group("trainer"))
+    if not install_small_torch(session):
+        session.install(TORCH)
+    session.install("accelerate==1.16.0")  # Only now, or it would bring a PyTorch of its own.
+    tests = "packages/uopc-tensor/tests/pytorch/whole_models.py"
+    run_tests(session, "-m", "", "-p", "no:logging", tests, *session.posargs)
+
+
+@nox.session(default=False)
 def browser(session: nox.Session) -> None:
     """Use the page that `explain` writes in headless Chromium, and save screenshots of it."""
     if not (shutil.which("chromium") and shutil.which("chromedriver")):

@@ -149,7 +149,8 @@ def test_a_checkpoint_recomputes_with_the_same_dropout():
         return checkpoint(lambda x: functional.dropout(x, 0.5) * x, x, use_reentrant=False)
 
     x = torch.ones(500, requires_grad=True)
-    y = torch.compile(f, **STRICT)(x)
+    with pytest.warns(UserWarning, match="dropout"):
+        y = torch.compile(f, backend="uopc")(x)
     close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
 
 

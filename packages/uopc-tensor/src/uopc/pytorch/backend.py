@@ -13,13 +13,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.fx.node import map_arg
 
 from uopc.pytorch import operators
+from uopc.pytorch.division import CONTROL_FLOW
 from uopc.pytorch.options import Options
+from uopc.pytorch.partition import partition
 from uopc.pytorch.steps import NAMED, Steps
 from uopc.pytorch.symbols import sources
 
@@ -34,23 +35,30 @@ def _compiled(module: GraphModule, _: Sequence[Any], *, options: Options) -> Cal
     constants = {x: operator.attrgetter(x.target)(module) for x in graph.find_nodes(op="get_attr")}
     for node, constant in constants.items():
         node.meta.setdefault("val", constant)
-    told = {
-        source.symbol: (slot, source)
-        for slot, node in reversed(list(enumerate(placeholders)))
-        for source in sources(node.meta.get("val"))
-    }
+        if isinstance(constant, GraphModule) and all(x.target in CONTROL_FLOW for x in node.users):
+            constants[node] = functools.partial(_branch, _compiled(constant, (), options=options))
+    found = [
+        (slot, x) for slot, node in enumerate(placeholders) for x in sources(node.meta.get("val"))
+    ]
+    # Strides tell a symbol only if nothing else does, since a saved tensor's may have changed.
+    found.sort(key=lambda pair: pair[1].method in (None, "size"))
+    told = {source.symbol: (slot, source) for slot, source in found}
     nodes = [node for node in graph.nodes if node.op == "call_function"]
     steps, results = Steps(nodes, output.all_input_nodes, told, {}, options), output.args[0]
 
-    def run(inputs: list[Any]) -> list[Any]:
+    def run(inputs: list[Any]) -> Any:
         symbols = {name: source.read(inputs[slot]) for name, (slot, source) in told.items()}
         values = dict(zip(placeholders, inputs, strict=True)) | constants
         inputs.clear()  # So that each can be freed after its last use.
         steps.run(values, symbols)
-        return [values[x] if isinstance(x, Node) else map_arg(x, values.get) for x in results]
+        return map_arg(results, values.__getitem__)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+def _branch(run: Callable[[list[Any]], Any], *operands: Any) -> Any:
+    return run(list(operands))
 
 
 def compile_graph(
@@ -68,7 +76,7 @@ def compile_graph(
         inference_compiler=functools.partial(_compiled, options=chosen),
         fw_compiler=functools.partial(_compiled, options=dataclasses.replace(chosen, freeze=False)),
         decompositions=operators.decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     compiled: Callable[..., Any] = backend(module, examples)

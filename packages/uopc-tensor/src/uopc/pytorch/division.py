@@ -22,6 +22,8 @@ aten: Final = torch.ops.aten
 
 _NUMBERS: Final = (*SYMBOLIC, int, float)
 _MEASURES: Final = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
+# PyTorch chooses a branch or repeats a body, each of which is a graph of its own.
+CONTROL_FLOW: Final = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 # These compute no elements. They act on a tensor's memory, or check numbers.
 _CLERICAL: Final = (
     *(aten.copy_, aten.set_),
@@ -143,7 +145,8 @@ def _packet(node: Node) -> object:
 
 
 def _is_clerical(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), _NUMBERS) or _packet(node) in _CLERICAL
+    is_number = isinstance(node.meta.get("val"), _NUMBERS)
+    return is_number or _packet(node) in _CLERICAL or node.target in CONTROL_FLOW
 
 
 def _computes(node: Node) -> bool:

@@ -20,7 +20,7 @@ from uopc.pytorch.conversion import Converted, Described, Part, Signature, conve
 from uopc.pytorch.frozen import frozen
 from uopc.pytorch.memory import Form
 from uopc.pytorch.options import Options
-from uopc.pytorch.strides import arrangement, span
+from uopc.pytorch.strides import arrangement, dense_strides, span
 from uopc.pytorch.symbols import Lengths, evaluated, fitted, formula
 from uopc.tensor.context.config import current, say, settings
 from uopc.tensor.lazy.graph import plan_nodes
@@ -33,6 +33,8 @@ from uopc.tensor.plans.runs import Slots
 # A call for one size is some kilobytes of tables. These hold every length of a few batch sizes.
 _MAX_CALLS: Final = 1024
 _MAX_SIGNATURES: Final = 64
+# A node whose metadata has this key is stored with its axes in that order, and not in PyTorch's.
+ORDER: Final = "uopc.order"
 
 
 class General(NamedTuple):
@@ -211,6 +213,8 @@ def _form(node: Node, symbols: Mapping[str, int]) -> Form:
     """What PyTorch expects of a node's result."""
     fake = node.meta["val"]
     shape = tuple([evaluated(formula(size), symbols) for size in fake.shape])
+    if ORDER in node.meta:
+        return Form.of(fake.dtype, shape, dense_strides(shape, node.meta[ORDER]), 0)
     strides = tuple([evaluated(formula(stride), symbols) for stride in fake.stride()])
     offset = 0
     with contextlib.suppress(NameError):

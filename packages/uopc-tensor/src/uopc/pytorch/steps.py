@@ -172,9 +172,16 @@ def _has_nodes(arguments: Any) -> bool:
     return bool(found)
 
 
+def _name(node: Node) -> str:
+    """An operator with an effect, such as changing a tensor, is an argument of a wrapper."""
+    is_wrapper = isinstance(node.target, torch._ops.HigherOrderOperator)
+    wrapped = [x for x in node.args if is_wrapper and isinstance(x, torch._ops.OpOverload)]
+    return str([*wrapped, node.target][0])
+
+
 def _report(left: Sequence[Node], refused: Mapping[Node, str], options: Options) -> None:
     """Name what is left to PyTorch: in an error if `strict`, and otherwise once in a warning."""
-    reasons = {str(node.target): refused.get(node) for node in left}
+    reasons = {_name(node): refused.get(node) for node in left}
     names = [name for name in reasons if options.strict or name not in NAMED]
     if not names:
         return
