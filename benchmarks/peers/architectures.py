@@ -32,12 +32,13 @@ DECODER = {
 T5 = {"d_model": 256, "num_layers": 3, "num_heads": 4, "d_ff": 1024, "use_cache": False}
 RESNET = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
 CONVNEXT = {"depths": [2, 2, 4, 2], "hidden_sizes": [48, 96, 192, 384]}
-# The name of each class, and the settings that differ from its defaults.
+# The name of each class, and the settings that differ from its defaults. A classifier that reads
+# only the first token would let uopc skip most of the last layer, so none is among them.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
-    "bert": ("BertForSequenceClassification", {**ENCODER, "vocab_size": VOCABULARY}),
+    "bert": ("BertForTokenClassification", {**ENCODER, "vocab_size": VOCABULARY}),
     "llama": ("LlamaForCausalLM", {**DECODER, "vocab_size": VOCABULARY}),
     "t5": ("T5ForConditionalGeneration", {**T5, "vocab_size": VOCABULARY}),
-    "vit": ("ViTForImageClassification", ENCODER),
+    "vit": ("ViTModel", ENCODER),
     "resnet": ("ResNetForImageClassification", {**RESNET, "num_labels": CLASSES}),
     "mobilenet": ("MobileNetV2ForImageClassification", {"num_labels": CLASSES}),
     "convnext": (
@@ -78,5 +79,6 @@ def batch_for(workload: Workload) -> dict[str, Any]:
     if workload.kind == "t5":
         batch["decoder_input_ids"] = torch.randint(VOCABULARY, shape, generator=random)
     if workload.options.get("trains"):
-        batch["labels"] = torch.randint(CLASSES, shape[:1], generator=random)
+        labelled = shape if workload.kind == "bert" else shape[:1]
+        batch["labels"] = torch.randint(CLASSES, labelled, generator=random)
     return batch

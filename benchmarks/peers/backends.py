@@ -43,7 +43,7 @@ class Backend(Worker):
         elif self._name == "torch.compile":
             compiled = torch.compile(model, fullgraph=True)
         if not model.training:
-            self._function = torch.no_grad()(lambda batch: compiled(**batch).logits)
+            self._function = torch.no_grad()(lambda batch: compiled(**batch)[0])
             return 0
         optimizer = torch.optim.AdamW(
             model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True

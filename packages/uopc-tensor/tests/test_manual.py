@@ -28,6 +28,7 @@ NEEDS = {
     "docs/checkpoints.md": "safetensors",
     "docs/distributed.md": "mpi4py",
     "docs/onnx.md": "onnx",
+    "docs/torch-compile.md": "torch",
 }
 # The tests of uopc-runtime-cuda run these.
 ELSEWHERE = {"docs/gpus.md", "packages/uopc-runtime-cuda/README.md"}
