@@ -102,8 +102,12 @@ def test_every_part_of_a_small_page_responds(page, tmp_path):
     page.tab("rangeify")
     assert "= range " in page.one("pre").text and not page.all(".came")
     page.tab("Changes")
+    page.tab("runners-up")
+    used = page.one(".used").text
+    assert "cycles" in page.one("#detail table").text
+    page.screenshot("small-runners-up")
     page.tab("overview")
-    assert page.one(".used").text == page.one("#schedule").text and "cycles" in detail
+    assert used == page.one("#schedule").text
     page.one("#detail .link").click()
     assert page.one("h2").text.startswith("#1 ")
     page.all("#arena rect.mark")[0].click()
@@ -154,7 +158,7 @@ def test_the_training_step_of_a_24_layer_gpt_is_usable(page, tmp_path):
     page.screenshot("gpt-slowest")
     for name in [tab.text for tab in page.all("#detail [role=tab]")]:
         page.tab(name)
-        assert page.all("#detail pre, #detail table")
+        assert page.all("#detail pre, #detail code, #detail table")
     page.tab("Graph")
     page.one("#filter").send_keys("gradient of scaled_dot_product_attention")
     assert 24 <= len(page.all(".row")) < launches / 2

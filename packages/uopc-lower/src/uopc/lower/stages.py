@@ -220,7 +220,9 @@ def _stage(name: str, given: object, target: Target, options: Options) -> Iterat
         raise TypeError(f"{name}: options must be an Options, got a {type(options).__name__}")
     graph = given if isinstance(given, UOp) else given.graph
     try:
-        require_within_limits(graph)
+        made = () if isinstance(given, UOp) else (given._shaped, given._draft)
+        if name != "render" and not any(x is not None and x.graph is graph for x in made):
+            require_within_limits(graph)  # They are for users' graphs, which passes will expand.
         if name != "kernelize":
             _require_turn(name, given, graph, target)
             if options.schedule not in (None, getattr(given, "_scheduler", None)):

@@ -39,12 +39,27 @@ function compare(beforeText, afterText) {
       lines.push([" ", after[j++].line]);
       i++;
     } else if (j === after.length || (i < before.length && common[at + width] >= common[at + 1])) {
-      lines.push(["-", before[i++].line]);
+      lines.push(["-", before[i].line, old[i++]]);
     } else {
-      lines.push(["+", after[j++].line]);
+      lines.push(["+", after[j].line, now[j++]]);
     }
   }
-  return lines;
+  return withoutMoves(lines);
+}
+
+// The order of the text means nothing, so a line that went and came again has not changed.
+function withoutMoves(lines) {
+  const gone = new Map();
+  for (const line of lines) {
+    if (line[0] === "-") gone.set(line[2], [...(gone.get(line[2]) ?? []), line]);
+  }
+  const moved = new Set();
+  const result = lines.map((line) => {
+    const earlier = line[0] === "+" && gone.get(line[2])?.shift();
+    if (earlier) moved.add(earlier);
+    return earlier ? [" ", line[1]] : line;
+  });
+  return result.filter((line) => !moved.has(line));
 }
 
 // The changed lines with a few around them. Each run of one sign is one element.

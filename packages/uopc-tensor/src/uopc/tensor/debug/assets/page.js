@@ -183,15 +183,19 @@ const faint = (text) => make("p", { class: "faint" }, text);
 // A table for each nest where there was a choice. A timed search may have taken any row, or none.
 function runnersUp({ rankings, schedule }) {
   const used = schedule.split(/; (?:then )?/);
-  return rankings.map(({ count, best }, at) => {
-    const which = rankings.length > 1 ? `, choice ${at + 1} of ${rankings.length}` : "";
+  const tables = rankings.map(({ count, best }, at) => {
+    const which = rankings.length > 1 ? `Choice ${at + 1}: the` : "The";
     const cells = ([cycles, text]) => [
       `${scaled(cycles, 1000, ["", "k", "M", "G", "T"])} cycles`,
-      make("span", { class: "faint" }, `× ${(cycles / best[0][0]).toFixed(2)}`),
+      make("span", { class: "faint" }, `× ${(cycles / (best[0][0] || 1)).toFixed(2)}`),
       make("code", { class: used.includes(text) ? "used" : "" }, text),
     ];
-    return table(`Runners-up${which}: the predicted best ${best.length} of ${count}`, best.map(cells));
+    return table(`${which} ${best.length} cheapest of ${count} schedules`, best.map(cells));
   });
+  const note = tables.length
+    ? "These costs are the compiler's predictions. The schedule in use is in colour."
+    : "The compiler compared no other schedule with this one.";
+  return [make("p", {}, make("code", {}, schedule)), faint(note), tables];
 }
 
 // `open` makes the names links.
@@ -241,7 +245,6 @@ function showDetail() {
     make("h3", {}, "Schedule"),
     make("p", {}, make("code", { id: "schedule" }, code.schedule)),
     make("pre", {}, code.loops),
-    runnersUp(code),
     memory(kernel),
   ];
   const source = () => [
@@ -254,6 +257,7 @@ function showDetail() {
   ];
   const contents = new Map([
     ["overview", overview],
+    ["runners-up", () => runnersUp(code)],
     ["passes", passes],
     ...code.passes.map((pass, at) => [pass.name, () => passDetail(pass, code.passes[at - 1])]),
     ["source", source],
