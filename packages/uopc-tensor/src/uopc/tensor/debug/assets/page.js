@@ -180,22 +180,28 @@ function memory(kernel) {
 
 const faint = (text) => make("p", { class: "faint" }, text);
 
+function scheduleText(schedule) {
+  const lines = schedule.split(/(?<=;) /).map((line) => make("p", {}, make("code", {}, line)));
+  return make("div", { id: "schedule" }, lines);
+}
+
 // A table for each nest where there was a choice. A timed search may have taken any row, or none.
 function runnersUp({ rankings, schedule }) {
   const used = schedule.split(/; (?:then )?/);
   const tables = rankings.map(({ count, best }, at) => {
-    const which = rankings.length > 1 ? `Choice ${at + 1}: the` : "The";
+    const which = rankings.length > 1 ? `Choice ${at + 1}: ` : "";
+    const cut = count > best.length ? `, the cheapest ${best.length}` : "";
     const cells = ([cycles, text]) => [
       `${scaled(cycles, 1000, ["", "k", "M", "G", "T"])} cycles`,
       make("span", { class: "faint" }, `× ${(cycles / (best[0][0] || 1)).toFixed(2)}`),
       make("code", { class: used.includes(text) ? "used" : "" }, text),
     ];
-    return table(`${which} ${best.length} cheapest of ${count} schedules`, best.map(cells));
+    return table(which + counted(count, "schedule") + cut, best.map(cells));
   });
   const note = tables.length
     ? "These costs are the compiler's predictions. The schedule in use is in colour."
     : "The compiler compared no other schedule with this one.";
-  return [make("p", {}, make("code", {}, schedule)), faint(note), tables];
+  return [scheduleText(schedule), faint(note), tables];
 }
 
 // `open` makes the names links.
@@ -243,7 +249,7 @@ function showDetail() {
     kernel.check ? make("p", {}, `It is a check, whose error is: ${kernel.check}`) : null,
     table("Python", pythonLines(kernel)),
     make("h3", {}, "Schedule"),
-    make("p", {}, make("code", { id: "schedule" }, code.schedule)),
+    scheduleText(code.schedule),
     make("pre", {}, code.loops),
     memory(kernel),
   ];
