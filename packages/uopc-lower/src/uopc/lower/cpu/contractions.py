@@ -39,9 +39,8 @@ _ADDRESS: Final = 3  # the cycles that it takes to find one by division
 _TILES_CONSIDERED: Final = 4
 # An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
 _MAX_UNROLLED_EPILOGUE: Final = 64
-# What a step of a tile loses to each row of the narrow operand that has cache lines of its own,
-_ROW_STREAM: Final = 0.06
-_FAR_SCALARS: Final = 1.0  # and to a narrow operand that has new lines for every step
+# What a tile loses to each new cache line of the narrow operand.
+_NEW_LINE: Final = 1.0
 # So many rows, a multiple of so many bytes apart, overflow their set of the first-level cache.
 _WAYS: Final = 7
 _WAY_BYTES: Final = 4096
@@ -200,8 +199,9 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float
         step += vectors * traits.costs.from_second_level
     if CACHE_LINE <= (apart := narrow.stride(tile.row_axis)) < math.inf:
         sets = Counter(row * apart % _WAY_BYTES // CACHE_LINE for row in range(tile.rows))
-        step += tile.rows * _ROW_STREAM + multiplies * (max(sets.values()) >= _WAYS)
-    return step + _FAR_SCALARS * _jumps(traits, narrow)
+        new = 4 if tile.axis in narrow.axes else min(narrow.stride(traits.summed[-1]), CACHE_LINE)
+        step += tile.rows * max(new, 4) / CACHE_LINE * _NEW_LINE + multiplies * (max(sets.values()) >= _WAYS)
+    return step + _NEW_LINE * _jumps(traits, narrow)
 
 
 def _tile_cycles(traits: Traits, tile: _Tile) -> float:

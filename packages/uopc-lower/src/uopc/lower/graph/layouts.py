@@ -54,12 +54,13 @@ def choose_layouts(graph: UOp, target: Target, images: dict[UOp, UOp] | None = N
     if not marks:
         return graph
     orders = {node: _last(axes, range(len(node.shape))) for node, axes in marks.items()}
+    orders = {node: x for node, x in orders.items() if not _keeps_order(node.shape, x)}
     for node in filter(_has_term, nodes):
         # The product stays right under its sum, and the channels are the innermost sum.
         term, rank = node.src[0], len(node.shape)
         channels = [axis for factor in term.src for axis in marks.get(factor, ())]
         summed = _last(channels, range(rank, len(term.shape)))
-        if node in marks or term in marks or channels:
+        if not orders.keys().isdisjoint((node, term, *term.src)):
             orders[term] = (*orders.get(node, range(rank)), *summed)
     new = {} if images is None else images
     arrange = _Arranger(orders, new)
@@ -138,8 +139,7 @@ def _spread(wanted: Sequence[tuple[UOp, _Axes]], consumers: _Consumers) -> dict[
         node, axes = pending.popleft()
         if node in marks or node in walls or not _can_move(node):
             continue
-        axes = tuple([axis for axis in axes if is_long(node.shape[axis])])
-        if _keeps_order(node.shape, _last(axes, range(len(node.shape)))):
+        if not (axes := tuple([axis for axis in axes if is_long(node.shape[axis])])):
             continue
         marks[node] = axes
         pending += [(source, _hidden(node, axes)) for source in node.src]
