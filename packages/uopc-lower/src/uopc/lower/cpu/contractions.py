@@ -37,6 +37,7 @@ _MAX_TILE_ROWS: Final = 14
 _MAX_ADDRESSES: Final = 8
 _ADDRESS: Final = 3  # the cycles that it takes to find one by division
 _TILES_CONSIDERED: Final = 4
+_MAX_TAPS: Final = 64  # So few terms are a window, whose cache lines the next tile reads again.
 # An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
 _MAX_UNROLLED_EPILOGUE: Final = 64
 # What a tile loses to each new cache line of the narrow operand.
@@ -103,9 +104,9 @@ def _tiles(traits: Traits) -> Iterator[_Tile]:
 
 def _joined(traits: Traits, tile: _Tile) -> tuple[UOp, ...]:
     """The axes that the rows of a tile can run through, if there are several."""
-    axes, narrow = traits.free[tile.narrow], traits.factors[tile.narrow]
+    axes = traits.free[tile.narrow]
     is_adjacent = tile.axis is traits.parallel[-1] or _turns(traits, tile)
-    if axes[-1] is not tile.row_axis or _jumps(traits, narrow) or not is_adjacent:
+    if axes[-1] is not tile.row_axis or not is_adjacent:
         return ()
     joined = [tile.row_axis]
     for axis in reversed(axes[:-1]):
@@ -147,7 +148,7 @@ def _summing_loops(traits: Traits, narrow: Part, tile: _Tile) -> tuple[list[Loop
     accumulators, axes = tile.rows * tile.vectors * tile.copies, list(traits.summed)
     if 3 * accumulators <= traits.target.registers:
         return summing_loops(traits, axes, accumulators / 2)
-    if narrow.stride(axes[-1]) < narrow.stride(tile.row_axis) * tile.rows:
+    if not tile.joined and narrow.stride(axes[-1]) < narrow.stride(tile.row_axis) * tile.rows:
         is_window = narrow.stride(tile.row_axis) < narrow.stride(axes[-1]) * expected(axes[-1])
         axes[-2:] = axes[-2:][:: -1 if is_window else 1]
     return summing_loops(traits, axes, math.inf)
@@ -174,7 +175,8 @@ def _jumps(traits: Traits, operand: Part, read: int = 0) -> bool:
 
     It does not if they follow the `read` bytes of the term before.
     """
-    stride, terms = operand.stride(traits.summed[-1]), expected(traits.summed[-1])
+    stride, terms = operand.stride(traits.summed[-1]), passes(traits.summed)
+    terms = terms if terms > _MAX_TAPS else expected(traits.summed[-1])
     return stride >= max(CACHE_LINE, read + 1) and stride * terms > traits.target.l1_bytes
 
 
@@ -200,7 +202,9 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float
     if CACHE_LINE <= (apart := narrow.stride(tile.row_axis)) < math.inf:
         sets = Counter(row * apart % _WAY_BYTES // CACHE_LINE for row in range(tile.rows))
         new = 4 if tile.axis in narrow.axes else min(narrow.stride(traits.summed[-1]), CACHE_LINE)
-        step += tile.rows * max(new, 4) / CACHE_LINE * _NEW_LINE + multiplies * (max(sets.values()) >= _WAYS)
+        step += tile.rows * max(new, 4) / CACHE_LINE * _NEW_LINE + multiplies * (
+            max(sets.values()) >= _WAYS
+        )
     return step + _NEW_LINE * _jumps(traits, narrow)
 
 
@@ -239,6 +243,16 @@ def _row_blocks(counts: list[int], tallest: int, threads: int) -> set[tuple[int,
     return found
 
 
+def _sliced(summing: list[Loop]) -> tuple[list[Loop], list[Loop], int]:
+    """The loops over slices of a long sum, those within one slice, and the terms that it has."""
+    axes = list(dict.fromkeys(loop.axis for loop in summing))
+    at = next(at for at in range(len(axes)) if passes(axes[at + 1 :]) <= MAX_TERMS)
+    rest = passes(axes[at + 1 :])
+    each = even_step(extent(axes[at]), max(MAX_TERMS // 2 // rest, 1))
+    within = [replace(summing[at], fresh=True), *summing[at + 1 :]]
+    return [*summing[:at], Loop(axes[at], each)], within, rest * each
+
+
 def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     """The loops around a tile: blocks that fit the cache, shared out among threads."""
     wide, narrow = traits.factors[tile.wide], traits.factors[tile.narrow]
@@ -253,14 +267,11 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     outer.sort(key=lambda axis: axis is tile.copy_axis)
     inner, _ = _summing_loops(traits, narrow, tile)
     itemsize, budget = tile.wide.dtype.itemsize, traits.target.l2_bytes // 2
-    depth, deep = passes(traits.summed), traits.summed[0]
+    depth, deepest = passes(traits.summed), volume(traits.summed)
     strided = narrow.stride(traits.summed[-1]) >= CACHE_LINE
     sliced: list[Loop] = []
-    deepest, rest = volume(traits.summed), passes(traits.summed[1:])
     if deepest > MAX_TERMS and (strided or deepest * width * tile.copies * itemsize * 2 > budget):
-        each = even_step(extent(deep), max(MAX_TERMS // 2 // rest, 1))
-        sliced, depth = [Loop(deep, each)], rest * each
-        inner[0] = replace(inner[0], fresh=True)
+        sliced, inner, depth = _sliced(inner)
         budget //= 2
     fits = max(budget // (depth * width * tile.copies * itemsize), 1)
 
@@ -275,6 +286,8 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     sure = math.prod(1 if has_lengths(axis) else counts[axis] for axis in outer)  # of `given`
     hoisted = traits.reuses(wide) > 1
     repack = 0 if hoisted else _pack_cycles(traits, wide, tile)
+    if not tile.packed:
+        repack = passes(wide.axes & traits.nest.loops) * itemsize / traits.costs.bytes_per_cycle
     used, options = min(wanted, traits.threads), []
     for across in {even_step(columns, min(fits, ceil_div(columns, n))) for n in _splits(used)}:
         tallest = cached_tiles(across) if sliced else math.prod(row_counts)
@@ -320,7 +333,7 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
         packs.append(Pack(tile.wide, 0 if hoisted else level, order, unrolled=by_rows))
     # Lines that evict one another, of which a short tile uses little, are fetched once per row.
     aliases = _jumps(traits, narrow) and narrow.stride(traits.summed[-1]) % (_WAY_BYTES // 2) == 0
-    if aliases and across > 2 and 2 * tile.rows * itemsize <= CACHE_LINE:
+    if aliases and not tile.joined and across > 2 and 2 * tile.rows * itemsize <= CACHE_LINE:
         packs.append(Pack(tile.narrow, level + len(within)))
     work = tile.rows * tile.vectors * tile.copies * traits.epilogue.cycles(tile.axis, lanes)
     unroll = work <= _MAX_UNROLLED_EPILOGUE and not sliced and not _turns(traits, tile)

@@ -13,7 +13,7 @@ import itertools
 import math
 import operator
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Final
 
 from uopc.ir import ELEMENTWISE, VIEWS, Ops, Shape, UOp
@@ -28,6 +28,7 @@ _MIN_CHANNEL_BYTES: Final = 32
 
 _SAME_AXES: Final = ELEMENTWISE | {Ops.EXPAND, Ops.SHRINK, Ops.PAD, Ops.FLIP, Ops.CAT}
 _SAME_AXES_AND_MORE: Final = frozenset({Ops.WINDOW, Ops.UNWINDOW, Ops.REDUCE})
+_REORDERINGS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE, Ops.FLIP})
 _MOVABLE: Final = _SAME_AXES | _SAME_AXES_AND_MORE | {Ops.PERMUTE, Ops.RESHAPE, Ops.STAGE}
 
 _Axes = tuple[int, ...]
@@ -40,17 +41,19 @@ def choose_layouts(graph: UOp, target: Target, images: dict[UOp, UOp] | None = N
     if not any(node.op in (Ops.WINDOW, Ops.UNWINDOW) for node in nodes):
         return graph
     fewest = min(_MIN_CHANNEL_BYTES, target.vector_bytes) // 4
-    wanted = [
-        (value, axes)
-        for node in nodes
-        for value, axes in _channels(node)
-        if axes and hint(math.prod([value.shape[axis] for axis in axes])) >= fewest
-    ]
     consumers: _Consumers = {}
     for node in nodes:
         for source in node.src:
             consumers.setdefault(source, []).append(node)
-    marks = _spread(wanted, consumers)
+
+    def are_many(value: UOp, axes: _Axes) -> bool:
+        return bool(axes) and hint(math.prod([value.shape[axis] for axis in axes])) >= fewest
+
+    wanted = [pair for node in nodes for pair in _channels(node) if are_many(*pair)]
+    filters = [
+        x for node in nodes if (x := _filters(node, consumers)) is not None and are_many(x, (0,))
+    ]
+    marks = _spread([*wanted, *[(x, (0,)) for x in filters]], consumers, set(filters))
     if not marks:
         return graph
     orders = {node: _last(axes, range(len(node.shape))) for node, axes in marks.items()}
@@ -66,7 +69,8 @@ def choose_layouts(graph: UOp, target: Target, images: dict[UOp, UOp] | None = N
     arrange = _Arranger(orders, new)
     for node in nodes:
         new[node] = arrange.node(node)
-        if node.op is Ops.PAD and node in marks and _frames_a_sum(node, consumers):
+        is_framed = node.op is Ops.PAD and node in marks and _frames_a_sum(node, consumers)
+        if is_framed or node in filters:
             new[node] = UOp(Ops.STAGE, (new[node],))
     return new[graph]
 
@@ -84,19 +88,42 @@ def _channels(node: UOp) -> Iterator[tuple[UOp, _Axes]]:
     if found is None:
         return
     for factor, free in zip(found.factors, found.free):
-        views = []
-        while factor.op is not Ops.WINDOW and (factor.op in VIEWS or factor.op is Ops.CAST):
-            views.append(factor)
-            factor = factor.src[0]
-        image, places = _through_windows(factor)
-        channels = inputs = _axis_before(places, image.shape)
-        for view in reversed(views):
-            places, inputs = _shown(view, places), _shown(view, inputs)
+        windows, places, inputs = _image(factor)
         slides = not set(places).isdisjoint(free)  # A weight's gradient sums over the places.
         if slides != set(inputs).isdisjoint(found.summed):
-            yield image, channels
+            image, places = _through_windows(windows)
+            yield image, _axis_before(places, image.shape)
         if slides:
             yield node, tuple([x for x in found.kept if x not in free and is_long(node.shape[x])])
+
+
+def _filters(node: UOp, consumers: _Consumers) -> UOp | None:
+    """If the node sums the gradient of filters with several taps, that gradient in their shape.
+
+    A tile cannot write such filters as they lie. They are stored with their output channels last,
+    and what reads them transposes them.
+    """
+    found = shaped_contraction(node) if _mixes_channels(node) else None
+    for factor, free in zip(found.factors, found.free) if found else ():
+        _, places, _ = _image(factor)
+        if places and set(places).isdisjoint(free) and len(free) > 1:
+            while len(consumers[node]) == 1 and consumers[node][0].op in _REORDERINGS:
+                node = consumers[node][0]
+            return node if len(node.shape) > 2 else None
+    return None
+
+
+def _image(factor: UOp) -> tuple[UOp, _Axes, _Axes]:
+    """The WINDOWs that a factor shows, and its axes for their places and their channels."""
+    views = []
+    while factor.op is not Ops.WINDOW and (factor.op in VIEWS or factor.op is Ops.CAST):
+        views.append(factor)
+        factor = factor.src[0]
+    image, places = _through_windows(factor)
+    channels = _axis_before(places, image.shape)
+    for view in reversed(views):
+        places, channels = _shown(view, places), _shown(view, channels)
+    return factor, places, channels
 
 
 def _has_term(node: UOp) -> bool:
@@ -130,8 +157,13 @@ def _axis_before(places: _Axes, shape: Shape) -> _Axes:
 # How the marks spread.
 
 
-def _spread(wanted: Sequence[tuple[UOp, _Axes]], consumers: _Consumers) -> dict[UOp, _Axes]:
-    """The marked axes of each value that has some. The nearest convolution decides."""
+def _spread(
+    wanted: Sequence[tuple[UOp, _Axes]], consumers: _Consumers, ends: Container[UOp]
+) -> dict[UOp, _Axes]:
+    """The marked axes of each value that has some. The nearest convolution decides.
+
+    No mark passes from the `ends` to their consumers.
+    """
     walls = {node.src[0] for node in consumers if _mixes_channels(node)}
     marks: dict[UOp, _Axes] = {}
     pending = deque(wanted)
@@ -143,7 +175,8 @@ def _spread(wanted: Sequence[tuple[UOp, _Axes]], consumers: _Consumers) -> dict[
             continue
         marks[node] = axes
         pending += [(source, _hidden(node, axes)) for source in node.src]
-        pending += [(x, _shown(x, axes)) for x in consumers[node] if x.op in _MOVABLE]
+        if node not in ends:
+            pending += [(x, _shown(x, axes)) for x in consumers[node] if x.op in _MOVABLE]
     return marks
 
 
