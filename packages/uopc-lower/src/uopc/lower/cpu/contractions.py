@@ -29,7 +29,7 @@ from uopc.lower.loops.indices import (
     steps_along,
     volume,
 )
-from uopc.lower.loops.schedule import MAX_TERMS, Choice, Loop, Pack, Schedule, tiled
+from uopc.lower.loops.schedule import MAX_TERMS, Choice, Loop, Pack, Schedule, tiled, trips
 
 _MAX_TILE_VECTORS: Final = 4
 _MAX_TILE_ROWS: Final = 14
@@ -73,13 +73,15 @@ def tile_choices(traits: Traits) -> Iterator[Choice]:
     """The most promising schedules, if the nest is a contraction."""
     tiles = [(_tile_cycles(traits, tile), tile) for tile in _tiles(traits)]
     for cycles, tile in sorted(tiles, key=lambda pair: pair[0])[:_TILES_CONSIDERED]:
-        yield _blocks(traits, tile, cycles)
+        yield (_by_panels if _streams_panels(traits, tile) else _blocks)(traits, tile, cycles)
 
 
 def _tiles(traits: Traits) -> Iterator[_Tile]:
     for wide, narrow in itertools.permutations(traits.factors, 2):
         # A depthwise filter has no axis of its own. Then both operands are read as vectors.
         columns = traits.free[wide]
+        if _lies_in_panels(traits, narrow) and not _lies_in_panels(traits, wide):
+            continue
         for axis, row_axis in itertools.product(
             columns or traits.batch[-1:], traits.free[narrow][::-1]
         ):
@@ -96,10 +98,34 @@ def _tiles(traits: Traits) -> Iterator[_Tile]:
                 most = min(most, _MAX_ADDRESSES if has_lengths(row_axis) else _MAX_TILE_ROWS)
                 rows = even_step(expected(row_axis), max(most, 1))
                 tile = _Tile(wide, narrow, axis, vectors, row_axis, rows, copy_axis, copies, packed)
+                if _lies_in_panels(traits, wide):
+                    if not _is_panel_wide(traits, tile):
+                        continue
+                    # Fewer rows may divide evenly. Only with panels are they not short of loads.
+                    yield tile._replace(rows=even_step(expected(row_axis), max(most * 2 // 3, 1)))
                 yield tile
                 most = max(min(most, _MAX_ADDRESSES), 1)
                 if (rows < most or is_ragged(row_axis, rows)) and (joined := _joined(traits, tile)):
                     yield tile._replace(rows=even_step(passes(joined), most), joined=joined)
+
+
+def _lies_in_panels(traits: Traits, factor: UOp) -> bool:
+    """Whether the factor's short last axis and then its terms lie one after another in memory."""
+    axes, part = traits.free[factor], traits.factors[factor]
+    if len(axes) < 2 or len(part.accesses) != 1 or has_lengths(axes[-1]):
+        return False
+    (steps,), width = part.accesses.values(), extent(axes[-1])
+    vectors, rest = divmod(width, traits.lanes(axes[-1]))
+    is_dense = steps.get(axes[-1]) == 1 and steps.get(traits.summed[-1]) == width
+    return is_dense and not rest and 2 <= vectors <= _MAX_TILE_VECTORS
+
+
+def _is_panel_wide(traits: Traits, tile: _Tile) -> bool:
+    """Whether the tile takes whole panels, which it copies only to convert them."""
+    *_, panels, axis = traits.free[tile.wide]
+    is_whole = tile.axis is axis and tile.vectors * traits.lanes(axis) == extent(axis)
+    converts = traits.factors[tile.wide].instructions > 0
+    return is_whole and tile.copy_axis in (None, panels) and (converts or not tile.packed)
 
 
 def _joined(traits: Traits, tile: _Tile) -> tuple[UOp, ...]:
@@ -196,7 +222,8 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float
             vector, extra = vector + 3 * traits.costs.load, extra + vectors * traits.costs.load
     row = vectors * narrow.cycles(tile.axis, lanes) if tile.axis in narrow.axes else narrow.cycles()
     loads = vectors * vector + tile.rows * row
-    step = max(multiplies + extra, loads, 1.25 * traits.costs.latency) + 0.15 * loads
+    waiting = (1.08 if _lies_in_panels(traits, tile.wide) else 1.25) * traits.costs.latency
+    step = max(multiplies + extra, loads, waiting) + 0.15 * loads
     if passes(traits.summed) * vectors * traits.target.vector_bytes > traits.target.l1_bytes:
         step += vectors * traits.costs.from_second_level
     if CACHE_LINE <= (apart := narrow.stride(tile.row_axis)) < math.inf:
@@ -219,6 +246,66 @@ def _tile_cycles(traits: Traits, tile: _Tile) -> float:
     )
     tiles = math.prod(_counts(traits, tile).values())
     return tiles * (terms * step + overhead + epilogue) + _pack_cycles(traits, wide, tile)
+
+
+def _streams_panels(traits: Traits, tile: _Tile) -> bool:
+    """Whether the wide operand lies in panels, of which the cache cannot keep all."""
+    nbytes = passes(traits.free[tile.wide] + traits.summed) * tile.wide.dtype.itemsize
+    return _lies_in_panels(traits, tile.wide) and nbytes > traits.target.l2_bytes // 2
+
+
+def _by_panels(traits: Traits, tile: _Tile, cycles: float) -> Choice:
+    """The loops around a tile that read the panels once, in order, for a block of rows.
+
+    The rows stay in the second-level cache, and a slice of one panel in the first.
+    """
+    narrow, lanes = traits.factors[tile.narrow], traits.lanes(tile.axis)
+    steps = {tile.rows_along: tile.rows, tile.copy_axis: tile.copies}
+    counts = {axis: max(round(count), 1) for axis, count in _counts(traits, tile).items()}
+    rows, panels = _as_joined(traits.free[tile.narrow], tile), traits.free[tile.wide][:-1]
+    tile_bytes = tile.rows * passes(traits.summed) * tile.narrow.dtype.itemsize
+    room, blocks = max(traits.target.l2_bytes // 2 // tile_bytes, 1), list[Loop]()
+    for axis in reversed(rows):
+        each = room if has_lengths(axis) else even_step(counts[axis], room)
+        blocks.insert(0, Loop(axis, each * steps.get(axis, 1)))
+        room = max(room // counts[axis], 1)
+    inner, _ = _summing_loops(traits, narrow, tile)
+    sliced: list[Loop] = []
+    if volume(traits.summed) > MAX_TERMS and math.prod(counts[axis] for axis in rows) > 1:
+        deep, rest = inner[0].axis, volume(traits.summed) // extent(inner[0].axis)
+        sliced = [Loop(deep, even_step(extent(deep), max(MAX_TERMS // 2 // rest, 1)))]
+        inner[0] = replace(inner[0], fresh=True)
+    outer = [Loop(x) for x in counts if x not in (tile.axis, *rows, *panels)]
+    outer += [*blocks, *[Loop(axis, steps.get(axis, 1)) for axis in panels]]
+    loops = [*_shared(outer, traits.chunks(cycles)), Loop(tile.axis, extent(tile.axis)), *sliced]
+    packs = (Pack(tile.wide, len(loops)),) if tile.packed else ()
+    loops += [Loop(axis, steps.get(axis, 1)) for axis in rows]
+    loops += [*inner, *tiled(tile.rows_along, tile.rows)]
+    loops += [] if tile.copy_axis is None else tiled(tile.copy_axis, tile.copies)
+    loops = traits.blocked(loops + tiled(tile.axis, tile.vectors, lanes))
+    return Choice(
+        cycles, Schedule(tuple(loops), packs, _unrolls(traits, tile) and not sliced, tile.joined)
+    )
+
+
+def _shared(loops: list[Loop], chunks: int) -> list[Loop]:
+    """The loops, divided among threads. A run-time length may be short, so it counts for none."""
+    if chunks == 1:
+        return loops
+    *outer, last = loops
+    sure = math.prod(n for x, n in zip(outer, trips(outer)) if not has_lengths(x.axis))
+    each = ceil_div(trips([last])[0], ceil_div(chunks, sure))
+    threads = [
+        replace(x, kind=AxisType.THREAD) for x in (*outer, replace(last, step=last.step * each))
+    ]
+    return [*threads, last]
+
+
+def _unrolls(traits: Traits, tile: _Tile) -> bool:
+    """Whether the epilogue is short enough to be written out for each accumulator."""
+    each = traits.epilogue.cycles(tile.axis, traits.lanes(tile.axis))
+    work = tile.rows * tile.vectors * tile.copies * each
+    return work <= _MAX_UNROLLED_EPILOGUE and not _turns(traits, tile)
 
 
 def _splits(threads: int) -> set[int]:
@@ -335,6 +422,5 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     aliases = _jumps(traits, narrow) and narrow.stride(traits.summed[-1]) % (_WAY_BYTES // 2) == 0
     if aliases and not tile.joined and across > 2 and 2 * tile.rows * itemsize <= CACHE_LINE:
         packs.append(Pack(tile.narrow, level + len(within)))
-    work = tile.rows * tile.vectors * tile.copies * traits.epilogue.cycles(tile.axis, lanes)
-    unroll = work <= _MAX_UNROLLED_EPILOGUE and not sliced and not _turns(traits, tile)
+    unroll = _unrolls(traits, tile) and not sliced
     return Choice(total, Schedule(tuple(loops), tuple(packs), unroll, tile.joined))

@@ -48,6 +48,8 @@ _PER_OWN_REQUEST: Final = 24
 # With fewer instructions for each line of a block, a loop only waits. With more, it hardly does.
 _PER_LINE: Final = range(10, 600)
 _MIN_BLOCK_BYTES: Final = 4096
+# A block that is read only once is asked for so far ahead. More would evict what is yet to be read.
+_NEAR_BYTES: Final = 1536
 
 
 class _Footprint(NamedTuple):
@@ -160,7 +162,10 @@ class _Loops:
                 continue
             if (path[-1], touched.memory) not in self.streamed:  # An inner loop comes first.
                 self.streamed.add((path[-1], touched.memory))
-                offset = progress * ceil_div(touched.span, passes) + touched.span
+                step = ceil_div(touched.span, passes)
+                read = [x.span for x in self.footprints(path[-1]) if x.memory is touched.memory]
+                near = _NEAR_BYTES // touched.memory.dtype.itemsize
+                offset = progress * step + (near if read == [step] else touched.span)
                 self.ask(path[-1], touched, start + offset, ceil_div(touched.lines, passes))
 
     def ask_for_neighbours(self, end: UOp, most_bytes: int) -> None:

@@ -17,10 +17,10 @@ from uopc.ir.analysis import memory_root
 from uopc.ir.sizes import capacity
 from uopc.lower.costs import ceil_div
 from uopc.lower.cpu.accesses import Access
-from uopc.lower.emit.expressions import TIGHT, Code, expression, operands
+from uopc.lower.emit.expressions import TIGHT, Code, expression, lanes_of, operands
 from uopc.lower.emit.linearize import Order
 from uopc.lower.emit.writer import Lowered, Writer
-from uopc.lower.loops.indices import INDEX, extent, index_const, length_of
+from uopc.lower.loops.indices import INDEX, counters_in, extent, index_const, length_of
 
 _MAX_LOCAL_BYTES: Final = 2048  # The widest register file.
 _MAX_STACK_BYTES: Final = 64 << 10  # of local arrays in all, since a stack may be small
@@ -73,11 +73,21 @@ def _stored(effect: UOp, order: Order) -> set[UOp]:
     return {memory for node in order.bodies.get(effect, ()) for memory in _stored(node, order)}
 
 
+def _reused_loads(fma: UOp) -> list[UOp]:
+    """The vectors from memory that an FMA multiplies into several accumulators of a tile."""
+    if fma.src[2].op is not Ops.LOAD:
+        return []
+    tile = {x for x in counters_in(fma.src[2].src[0]) if x.arg.kind is AxisType.UPCAST}
+    loads = [x for x in fma.src[:2] if x.op is Ops.LOAD and lanes_of(x)]
+    return [x for x in loads if not tile.issubset(counters_in(x.src[0]))]
+
+
 class _CWriter(Writer):
     def __init__(self, root: UOp, target: Target) -> None:
         self.accesses: dict[UOp, Access] = {}
         self.vector_arrays: set[UOp] = set()
         super().__init__(root, target)
+        self.reused = {x for node in self.nodes if node.op is Ops.FMA for x in _reused_loads(node)}
 
     def sources(self, node: UOp) -> Sequence[UOp]:
         if node.op not in (Ops.LOAD, Ops.STORE):
@@ -121,7 +131,10 @@ class _CWriter(Writer):
     def code(self, node: UOp) -> Code:
         if node in self.accesses:
             vector_array = memory_root(node) in self.vector_arrays
-            return self.accesses[node].code(self.codes, self.c, vector_array=vector_array)
+            code = self.accesses[node].code(self.codes, self.c, vector_array=vector_array)
+            if node in self.reused:
+                return Code(self.c.in_register(code.text, node.dtype, lanes_of(node)))
+            return code
         return super().code(node)
 
     def loop(self, end: UOp) -> None:

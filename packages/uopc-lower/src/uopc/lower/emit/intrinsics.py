@@ -192,6 +192,17 @@ class Intrinsics:
         body = (f"if (!fine && used) {self.set_flag};", "return fine;")
         return self.define(truth, "checked", parameters, *body)
 
+    def in_register(self, value: str, dtype: DType, lanes: int) -> str:
+        """A vector from memory that is used many times. Tuned for Zen, gcc loads it for each."""
+        if not self._x86(dtype, lanes):
+            return value
+        vector = self.type(dtype, lanes)
+        needs = "__AVX512F__" if dtype.itemsize * lanes == 64 else "__AVX__"
+        body = (f"#if defined({needs}) && !defined(__clang__)", '__asm__("" : "+v"(x));', "#endif")
+        return (
+            f"{self.define(vector, f'held_{vector}', f'{vector} x', *body, 'return x;')}({value})"
+        )
+
     def prefetch(self, memory: str, index: str) -> str:
         return f"__builtin_prefetch({memory} + ({index}));"
 
