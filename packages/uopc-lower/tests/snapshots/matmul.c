@@ -4,6 +4,12 @@ static inline __attribute__((always_inline)) f32x8 splat_f32x8(f32 x) {
   return (f32x8){x, x, x, x, x, x, x, x};
 }
 typedef long long i64;
+static inline __attribute__((always_inline)) f32x8 held_f32x8(f32x8 x) {
+#if defined(__AVX__) && !defined(__clang__)
+  __asm__("" : "+v"(x));
+#endif
+  return x;
+}
 static inline __attribute__((always_inline)) f32x8 fma_f32x8(f32x8 a, f32x8 b, f32x8 c) {
 #ifdef __clang__
   f32x8 r; for (int i = 0; i < 8; i++) r[i] = __builtin_fmaf(a[i], b[i], c[i]); return r;
@@ -12,7 +18,7 @@ static inline __attribute__((always_inline)) f32x8 fma_f32x8(f32x8 a, f32x8 b, f
 #endif
 }
 // r_96_128: mul, sum of 128 -> f32[12288]
-void r_96_128_9ba845fc7adb(void *const *arguments, char *scratch, long long chunk) {
+void r_96_128_838394ae51ce(void *const *arguments, char *scratch, long long chunk) {
   f32 *out0 = arguments[0];
   const f32 *in1 = arguments[1];
   const f32 *in2 = arguments[2];
@@ -43,7 +49,7 @@ void r_96_128_9ba845fc7adb(void *const *arguments, char *scratch, long long chun
           f32x8 v0 = splat_f32x8(in1[t1 * 6144 + i2 * 768 + k4 + u5 * 128]);
           #pragma GCC unroll 2
           for (i64 u6 = 0; u6 < 2; u6++) {
-            f32x8 v1 = fma_f32x8(v0, ((f32x8 *)block1)[i3 * 256 + k4 * 2 + u6], local0[u5 * 2 + u6]);
+            f32x8 v1 = fma_f32x8(v0, held_f32x8(((f32x8 *)block1)[i3 * 256 + k4 * 2 + u6]), local0[u5 * 2 + u6]);
             local0[u5 * 2 + u6] = v1;
           }
         }
