@@ -6,13 +6,14 @@ total: no input is undefined behaviour, and an index out of range fails the run.
 
 from __future__ import annotations
 
-from enum import Enum, auto
-from typing import Final, NamedTuple
+from enum import Enum, EnumType, auto
+from typing import Final, NamedTuple, TypeVar
 
 from uopc.ir.dtype import DType
 from uopc.ir.sizes import Size
 
 Shape = tuple[Size, ...]
+_Class = TypeVar("_Class", bound=type)
 
 
 class _Named(Enum):
@@ -25,6 +26,19 @@ class _Named(Enum):
         return getattr, (type(self), self.name)  # Values change when a member is added.
 
 
+def _quick_to_read(cls: _Class) -> _Class:
+    """Give an enumeration a copy of its metaclass that has no `__getattr__`.
+
+    Python 3.11's has one, which makes reading `Ops.ADD` five times slower, and lowering a tenth.
+    """
+    if "__getattr__" in vars(EnumType):
+        left_out = ("__getattr__", "__new__", "__prepare__", "__setattr__", "__delattr__")
+        kept = {name: value for name, value in vars(EnumType).items() if name not in left_out}
+        cls.__class__ = type("EnumType", (type,), kept)
+    return cls
+
+
+@_quick_to_read
 class Ops(_Named):
     """What a node does."""
 
@@ -127,6 +141,7 @@ class AddrSpace(_Named):
     LOCAL = auto()
 
 
+@_quick_to_read
 class AxisType(_Named):
     """How a loop runs."""
 

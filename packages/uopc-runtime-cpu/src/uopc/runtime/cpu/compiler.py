@@ -38,6 +38,15 @@ FLAGS = (
     "-fvisibility=default",
     "-pipe",
 )
+# Passes that take gcc a fifth of its time, and find nothing to do in loops that are already tiled,
+# vectorized and hoisted. Turning off more, as -O1 does, halves the speed of some kernels.
+GCC_FLAGS = (
+    "-fno-aggressive-loop-optimizations",
+    "-fno-code-hoisting",
+    "-fno-tree-loop-distribute-patterns",
+    "-fno-tree-pre",
+    "-fno-tree-vectorize",
+)
 # The dialect and the warnings that inherited flags ask for are meant for other programs' code.
 AFTER_INHERITED = ("-std=gnu11", "-w")
 LIBRARIES = ("-lm", "-pthread")
@@ -115,7 +124,8 @@ class Compiler:
         wide = ["-mprefer-vector-width=512"] if self.isa == "avx512" else []
         # gcc 12 can misalign a slot below the stack pointer, and then use an aligned store on it.
         framed = ["-mno-red-zone"] if "__x86_64__" in macros else []
-        self._flags = [*FLAGS, *native, *wide, *framed, *flags]
+        self._common = [*FLAGS, *(GCC_FLAGS if _is_gcc(self._macros, version) else ())]
+        self._flags = [*self._common, *native, *wide, *framed, *flags]
         self.description = " ".join([shlex.join(words), version.strip('"')])
         self.fingerprint = digest(identity, version, *self._flags)
 
@@ -154,7 +164,7 @@ class Compiler:
         if isa != self.isa:
             if isa not in BASELINES or BASELINES[isa][0] not in self._macros:
                 raise CompileError(f"{Path(self._command[0]).name} cannot write assembly for {isa}")
-            flags = [*FLAGS, *BASELINES[isa][1:]]
+            flags = [*self._common, *BASELINES[isa][1:]]
         done = self._run([*flags, *READABLE, "-o", "-"], source)
         if done.returncode:
             raise self._failure(done.stderr, done.returncode)
@@ -216,6 +226,12 @@ class Compiler:
             f"{Path(self._command[0]).name} failed ({cause.strip()[:MESSAGE_CHARACTERS]}); "
             "check CFLAGS, or set CC to a working gcc or clang"
         )
+
+
+def _is_gcc(macros: set[str], version: str) -> bool:
+    """Whether it is gcc 7 or later, and not another compiler that defines its macros."""
+    major = version.strip('"').partition(".")[0]
+    return "__clang__" not in macros and major.isdecimal() and int(major) >= 7
 
 
 def _find(command: str | None) -> list[str]:
