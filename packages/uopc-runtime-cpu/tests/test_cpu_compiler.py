@@ -9,6 +9,7 @@ from handwritten import IN, OUT, constant, finish, kernel, output_of, program, s
 
 from uopc.ir.abi import CompileError, DeviceOptions, Target, dtypes
 from uopc.runtime.cpu import CPUDevice, machine
+from uopc.runtime.cpu.compiler import Compiler
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
 
@@ -303,3 +304,37 @@ def sanitized(text, kernel_cache):
     device = make_device(flags=flags, threads=3)"""
     options = "detect_leaks=0:symbolize=0"
     return finish(start(opening + text, kernel_cache, LD_PRELOAD=runtime, ASAN_OPTIONS=options))
+
+
+def padded_kernels(count):
+    return [kernel(f"a[{n}] = {n};{' ' * 5000}", OUT, symbol=f"k{n}") for n in range(count)]
+
+
+def test_precompiling_starts_before_its_block_ends_and_leaves_load_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 2)
+    own, started, building = CPUDevice(DeviceOptions(cache=str(tmp_path))), [], Compiler.building
+    monkeypatch.setattr(Compiler, "building", lambda *a: started.append(a[1]) or building(*a))
+    kernels = padded_kernels(5)
+    with own.precompiling() as give:
+        for each in [*kernels, *kernels]:
+            give(each)
+        assert any("k0(" in source for source in started)
+    assert [sum(f"k{n}(" in source for source in started) for n in range(5)] == [1] * 5
+    assert own.load(made := program(*kernels, size=5)).compiled == 0
+    assert own.run(made)[0].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_an_error_while_precompiling_ends_the_builds_and_stores_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 2)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    own = CPUDevice(DeviceOptions(cache=str(tmp_path / "cache")))
+
+    def interrupted():
+        with own.precompiling() as give:
+            list(map(give, padded_kernels(2)))
+            assert list(tmp_path.glob("uopc-*"))
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert not [*tmp_path.glob("uopc-*"), *tmp_path.rglob("*.kernel")]

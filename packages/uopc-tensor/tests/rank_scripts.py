@@ -62,9 +62,9 @@ def training():
     except ValueError as error:
         found["export"] = str(error)
 
-    built, build = [], Compiler.build
-    Compiler.build = lambda self, sources: (
-        built.append(1) or time.sleep(0.3) or build(self, sources)
+    built, build = [], Compiler.building
+    Compiler.building = lambda self, source: (
+        built.append(1) or time.sleep(0.3) or build(self, source)
     )
     distributed.broadcast(x := Tensor([own + 3]))
     found |= {"new kernel": x.sin().item(), "builds": len(built)}

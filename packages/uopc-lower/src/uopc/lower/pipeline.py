@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import gc
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from uopc.ir import DType, Ops, UOp, UOpError, dtypes, inline_calls, sink
-from uopc.ir.abi import Argument, CheckArg, Layout, Output, Program, Region, Setup, Target
+from uopc.ir.abi import Argument, CheckArg, Kernel, Layout, Output, Program, Region, Setup, Target
 from uopc.ir.analysis import lengths_of, limit, require_within_limits
 from uopc.ir.sizes import Dim, assuming, capacity, resized
 from uopc.lower.costs import expected_bytes, size
@@ -37,6 +39,7 @@ from uopc.lower.passes import Observer, Passes
 from uopc.lower.search import Candidates, Measure
 
 _Declared = TypeVar("_Declared")
+_OBJECTS_PER_COLLECTION = 50_000
 _SIZE_FIELDS = ("chunks", "flops", "bytes_moved", "operations")
 # Holding a smaller constant twice costs less than compiling the way back to it.
 _MIN_UNDONE_BYTES = 256 << 10
@@ -82,6 +85,7 @@ def lower(
     constants: Collection[int] = frozenset(),
     observe: Observer | None = None,
     measure: Measure | None = None,
+    on_kernel: Callable[[Kernel], object] | None = None,
 ) -> Program:
     """Compile a graph for a target. Nothing is run, and equal arguments give equal programs.
 
@@ -94,13 +98,34 @@ def lower(
     The inputs in the slots `constants` seldom change, as the weights of a model that is only run.
     Work that depends only on them, such as packing, may then move to the program's `setups`.
 
+    `on_kernel` gets each distinct kernel as soon as it has its source, but not yet its arguments.
+
     With `opt=2`, `measure` gets a list of candidate programs for each distinct kernel, the default
     first, and returns the position of the one to use in each list.
     """
     if not isinstance(graph, UOp) or not isinstance(target, Target):
         given = f"{type(graph).__name__} and {type(target).__name__}"
         raise TypeError(f"lower: takes a UOp and a Target, got {given}")
-    return run_passes(graph, target, options, donated, Passes(observe), measure, constants).program
+    passes, on_kernel = Passes(observe), on_kernel or id
+    with _seldom_collecting():
+        lowering = run_passes(
+            graph, target, options, donated, passes, measure, constants, on_kernel
+        )
+    return lowering.program
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Nodes form no cycles, but so many are made that Python would keep searching its heap."""
+    young, *older = gc.get_threshold()
+    if not 0 < young < _OBJECTS_PER_COLLECTION:  # Another thread may have seen to it.
+        yield
+        return
+    try:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION, *older)
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 @assuming({})  # Whatever the caller assumes of the lengths, the program serves them all.
@@ -112,6 +137,7 @@ def run_passes(
     passes: Passes,
     measure: Measure | None = None,
     constants: Collection[int] = (),
+    on_kernel: Callable[[Kernel], object] = id,
 ) -> Lowering:
     """What `lower` does."""
     launches, inputs, scalars, outputs, lengths, conditions, hoisted = divided(
@@ -124,6 +150,10 @@ def run_passes(
             lowered[kernel] = lower_kernel_once(kernel, target, options)
         else:
             lowered[kernel] = lower_kernel(kernel, target, options, passes)
+        on_kernel(lowered[kernel].kernel)
+    setups = tuple([_setup(x, target) for x in hoisted])
+    for made in [x for setup in setups for x in setup.program.kernels]:
+        on_kernel(made)
     if options.opt == 2 and measure is not None and not lengths:
         lists = {x: Candidates(x, target, options) for x in lowered if not (x.name or x.opts)}
         for kernel, winner in zip(lists, measure(list(lists.values())), strict=True):
@@ -157,7 +187,7 @@ def run_passes(
         arena_bytes=arena_bytes,
         lengths=tuple(lengths),
         conditions=tuple(dict.fromkeys(conditions)),
-        setups=tuple([_setup(x, target) for x in hoisted]),
+        setups=setups,
     )
     return Lowering(program, launches, used)
 

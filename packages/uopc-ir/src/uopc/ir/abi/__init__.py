@@ -28,6 +28,7 @@ from uopc.ir.abi.device import (
     Executable,
     HostBuffer,
     HostDevice,
+    Precompiling,
 )
 from uopc.ir.abi.program import (
     ALIGNMENT,
@@ -65,6 +66,7 @@ __all__ = [
     "Layout",
     "Number",
     "Output",
+    "Precompiling",
     "Program",
     "Region",
     "Setup",

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from uopc.ir.abi.program import Program, Target
+from uopc.ir.abi.program import Kernel, Program, Target
 from uopc.ir.dtype import Number
 
 
@@ -118,3 +119,11 @@ class Deferring(Protocol):
 
     def deferred(self, nbytes: int, make: Callable[[], Buffer]) -> Buffer:
         """A buffer with the bytes of any that `make` gives, and no memory until a run takes it."""
+
+
+@runtime_checkable
+class Precompiling(Protocol):
+    """What a `Device` may add, so that it compiles a program's first kernels during lowering."""
+
+    def precompiling(self) -> AbstractContextManager[Callable[[Kernel], None]]:
+        """A block that gives a function to call with kernels. After it, `load` finds them built."""

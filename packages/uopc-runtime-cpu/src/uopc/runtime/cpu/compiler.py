@@ -17,8 +17,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from uopc.ir.abi import CompileError, DeviceOptions
 from uopc.ir.abi.storage import DiskCache, digest
@@ -90,6 +91,13 @@ READABLE = ("-S", "-g0", "-fno-lto", "-fno-asynchronous-unwind-tables", "-fno-un
 MESSAGE_CHARACTERS = 240  # Of the compiler's own words, in an error.
 
 
+class Job(NamedTuple):
+    """A build that has started. `image()` waits for it, and may raise `CompileError`."""
+
+    is_running: Callable[[], bool]
+    image: Callable[[], bytes]
+
+
 class Compiler:
     """A working compiler and its flags. `fingerprint` stands for all that decides its output."""
 
@@ -138,25 +146,29 @@ class Compiler:
     def supports(self, isa: str) -> bool:
         return isa in INSTRUCTION_SETS and INSTRUCTION_SETS[isa][0] <= self._macros
 
-    def build(self, sources: Sequence[str]) -> list[bytes]:
-        """A shared library for each source, all built at once."""
+    @contextlib.contextmanager
+    def building(self, source: str) -> Iterator[Job]:
+        """A block during which the source is built into a shared library, beside other work."""
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="uopc-"))
+                file = Path(folder, "kernels.c")
+                file.write_text(source, encoding="utf-8")
+                with unbound():
+                    process = stack.enter_context(self._start(file, source))
+                    stack.callback(process.terminate)  # After an error or Ctrl-C.
+            except OSError as error:
+                raise _unbuildable(error) from None
+            yield Job(lambda: process.poll() is None, lambda: self._library(process, file))
+
+    def _library(self, process: subprocess.Popen[bytes], file: Path) -> bytes:
         try:
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(unbound())
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="uopc-")))
-                files = [folder / f"kernels{index}.c" for index in range(len(sources))]
-                jobs = []
-                for file, source in zip(files, sources):
-                    file.write_text(source, encoding="utf-8")
-                    jobs.append(stack.enter_context(self._start(file, source)))
-                    stack.callback(jobs[-1].terminate)  # After an error or Ctrl-C.
-                for file, job in zip(files, jobs):
-                    if job.wait() or not file.with_suffix(".so").exists():
-                        log = file.with_suffix(".log").read_text(errors="replace")
-                        raise self._failure(log.replace(f"{folder}{os.sep}", ""), job.returncode)
-                return [file.with_suffix(".so").read_bytes() for file in files]
+            if process.wait() or not file.with_suffix(".so").exists():
+                log = file.with_suffix(".log").read_text(errors="replace")
+                raise self._failure(log.replace(f"{file.parent}{os.sep}", ""), process.returncode)
+            return file.with_suffix(".so").read_bytes()
         except OSError as error:
-            raise CompileError(f"cannot build kernels ({error}); check CC and TMPDIR") from None
+            raise _unbuildable(error) from None
 
     def assembly(self, source: str, isa: str) -> str:
         """The source as `build` would compile it, or else for any processor of another `isa`."""
@@ -226,6 +238,10 @@ class Compiler:
             f"{Path(self._command[0]).name} failed ({cause.strip()[:MESSAGE_CHARACTERS]}); "
             "check CFLAGS, or set CC to a working gcc or clang"
         )
+
+
+def _unbuildable(error: OSError) -> CompileError:
+    return CompileError(f"cannot build kernels ({error}); check CC and TMPDIR")
 
 
 def _is_gcc(macros: set[str], version: str) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
-from uopc.ir.abi import Buffer, DeviceOptions, Executable, Program, Target
+from uopc.ir.abi import Buffer, DeviceOptions, Executable, Kernel, Program, Target
 from uopc.ir.abi.runtime import BaseDevice, Preparations, require_loadable
 from uopc.ir.abi.storage import DiskCache
 from uopc.runtime.cpu import machine
@@ -55,6 +56,12 @@ class CPUDevice(BaseDevice):
         """Build a program, or find its kernels in a cache. Raises `CompileError`."""
         linked, is_new = self._linked.of(program, self._link)
         return CPUExecutable(program, linked, self.target.threads, linked.compiled * is_new)
+
+    @contextlib.contextmanager
+    def precompiling(self) -> Iterator[Callable[[Kernel], None]]:
+        """A block that compiles the kernels that it is given, on cores that would be idle."""
+        with (self._ready or self._start())[1].batch() as batch:
+            yield batch.add_early
 
     def assembly(self, program: Program) -> str:
         """The compiler's assembly for a program's kernels. Raises `CompileError`.

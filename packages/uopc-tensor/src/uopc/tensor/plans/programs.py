@@ -10,12 +10,13 @@ import os
 import pickle
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache
 
 import uopc.ir
 import uopc.lower
 from uopc.ir import UOp
-from uopc.ir.abi import Device, Kernel, Program
+from uopc.ir.abi import Device, Kernel, Precompiling, Program
 from uopc.ir.abi.storage import digest
 from uopc.ir.analysis import lengths_of
 from uopc.lower import Measure, Options
@@ -44,9 +45,16 @@ def program_for(
     if (data := device.recall(_answered(name, answers))) is not None:
         stored: Program = pickle.loads(data)
         return stored, True
-    program = uopc.lower.lower(
-        graph, device.target, options, donated=donated, constants=weights, measure=measure
-    )
+    with device.precompiling() if isinstance(device, Precompiling) else nullcontext() as early:
+        program = uopc.lower.lower(
+            graph,
+            device.target,
+            options,
+            donated=donated,
+            constants=weights,
+            measure=measure,
+            on_kernel=early,
+        )
     if options.opt < 2 or measure is not None:
         device.remember(_answered(name, answers), pickle.dumps(program))
         if answers is not None:
