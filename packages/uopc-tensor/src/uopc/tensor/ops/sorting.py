@@ -1,7 +1,8 @@
 """A stable merge sort in which every element finds its own place, so that all work in parallel.
 
 Short runs are ordered by counting. Two runs are merged by a binary search in the other run and a
-scatter: n log² n work in log n rounds. `topk` keeps only the first k of each run as it goes.
+scatter: n log² n work in log n rounds. `topk` first narrows a long row to a few times k candidates,
+in one pass over it, and then keeps only the first k of each run as it goes.
 """
 
 from __future__ import annotations
@@ -30,9 +31,14 @@ from uopc.tensor.ops.reductions import argmax
 _Tensor = TypeVar("_Tensor")
 
 # Up to this length, comparing all pairs in vectors is faster than merging.
-_MAX_COUNTED: Final = 128
-# A run-time length may make a run this long before it takes a plan with one more merge.
-_MAX_RUN: Final = 4 * _MAX_COUNTED
+_MAX_COUNTED: Final = 256
+# A run-time length may make a run this long or short before it takes a plan with other merges.
+_MIN_RUN: Final = 8
+_MAX_RUN: Final = 2 * _MAX_COUNTED
+# Up to so many ranks are each looked for in a whole run.
+_MAX_SOUGHT: Final = 64
+# A row with no more than this many times the elements that are wanted is not worth narrowing.
+_MAX_SURPLUS: Final = 4
 
 
 class Sorted(NamedTuple, Generic[_Tensor]):
@@ -103,20 +109,61 @@ def _run_count(length: Size) -> int:
     count = 1 << ((hint(length) - 1) // _MAX_COUNTED).bit_length()
     while length > count * _MAX_RUN:
         count *= 2
+    while count > 1 and length < count * _MIN_RUN:
+        count //= 2
     return count
 
 
 def first_in_order(rows: UOp, k: Size, descending: bool) -> UOp:
     """The indices of the first `k` elements of each row, once it is sorted stably."""
-    *batch, length = rows.shape
-    keys = ~_keys(rows) if descending else _keys(rows)
     if k == 0:
-        return UOp.const(0).expand((*batch, 0))
+        return UOp.const(0).expand((*rows.shape[:-1], 0))
+    return _least(rows, k, lambda x: ~_keys(x) if descending else _keys(x))
+
+
+def _least(rows: UOp, k: Size, key: Callable[[UOp], UOp] = _keys) -> UOp:
+    """The same, in the order of integer keys."""
+    *batch, length = rows.shape
     if k == 1:
-        return argmax(~keys, (len(batch),))
+        return argmax(~key(rows), (len(batch),)).cast(position_dtype(length))
+    if hint(length) > max(_MAX_SURPLUS * hint(k), _MAX_COUNTED):
+        # With groups of about √(length / k), both choices that remain are equally long.
+        width = 1 << (hint(length) // max(hint(k), 1)).bit_length() // 2
+        if k > 0 and length >= k * width:
+            return _least_by_groups(rows, k, key, width)
+    return _least_by_merging(key(rows), k)
+
+
+def _least_by_groups(rows: UOp, k: Size, key: Callable[[UOp], UOp], width: int) -> UOp:
+    """The k least lie in the k groups of neighbours whose own least come first.
+
+    An element of any other group has one of each of those before it, also if they are equal.
+    """
+    *batch, length = rows.shape
+    count = -(-length // width)
+    groups = _lengthened(key(rows), count * width).reshape((*batch, count, width))
+    chosen = _least(UOp(Ops.STAGE, (~(~groups).reduce(Ops.MAX, 1),)), k)
+    chosen = picked(chosen, _least(chosen, k))  # In the row's own order, which settles ties.
+    shape = (*batch, k, width)
+    starts = UOp(Ops.STAGE, (chosen,)).cast(position_dtype(count * width)) * width
+    places = starts.reshape((*batch, k, 1)).expand(shape) + positions(shape, len(batch) + 1)
+    places = places.reshape((*batch, k * width))
+    keys = key(picked(rows, places))
+    keys = keys if count * width == length else (places < length).where(keys, keys.dtype.max)
+    return picked(places, _least(UOp(Ops.STAGE, (keys,)), k)).cast(position_dtype(length))
+
+
+def _least_by_merging(keys: UOp, k: Size) -> UOp:
+    *batch, length = keys.shape
     count = _run_count(length)
+    if count == 1 and hint(k) <= _MAX_SOUGHT:
+        # Unlike a scatter, looking for each rank joins the kernel that counts them.
+        shape = (*batch, k, length)
+        ranks = _ranks(keys).reshape((*batch, 1, length)).expand(shape)
+        is_it = ranks.eq(positions(shape, len(batch)).cast(ranks.dtype))
+        return is_it.where(positions(shape, len(batch) + 1), 0).reduce(Ops.ADD, 1)
     width = -(-length // count)
-    keys = padded(keys, [(0, 0)] * len(batch) + [(0, count * width - length)], keys.dtype.max)
+    keys = _lengthened(keys, count * width)
     order = positions(keys.shape, len(batch)).reshape((*batch, count, width))
     keys = keys.reshape(order.shape)
     ranks = UOp(Ops.STAGE, (_ranks(keys),))
@@ -128,6 +175,12 @@ def first_in_order(rows: UOp, k: Size, descending: bool) -> UOp:
         )
         ranks = UOp(Ops.STAGE, (_merged_ranks(keys),))
     return _placed(order, ranks, k).reshape((*batch, k))
+
+
+def _lengthened(keys: UOp, length: Size) -> UOp:
+    """Rows of that length, whose new elements come after all others."""
+    margins: list[tuple[Size, Size]] = [(0, 0)] * (len(keys.shape) - 1)
+    return padded(keys, [*margins, (0, length - keys.shape[-1])], keys.dtype.max)
 
 
 def _argsort(x: UOp, axis: int, k: Size | None, descending: bool, name: str) -> UOp:
