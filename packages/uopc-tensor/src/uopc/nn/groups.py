@@ -30,7 +30,10 @@ class Group(Mapping[str, Any]):
     `initial` is the rate that the group had when a schedule first saw it.
     """
 
-    __slots__ = ("_kept", "_names", "_needs", "_params", "initial", "settings", "state", "steps")
+    __slots__ = (
+        *("_decays", "_kept", "_names", "_needs", "_params"),
+        *("initial", "settings", "state", "steps"),
+    )
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class Group(Mapping[str, Any]):
         device = params[0].device if params else None
         numbers = [_checked(name, value) for name, value in settings.items()]
         self.settings = Tensor(numbers, dtypes.f64, device=device)
+        self._decays = bool(settings.get("wd"))  # A trace cannot read that from the tensor.
         self.initial: float | None = None
         self.steps = Tensor([0] * len(params), dtypes.i64, device=device) if counts_steps else None
         self.state = self.zeros() if needs is None or settings[needs] else {}
@@ -65,6 +69,8 @@ class Group(Mapping[str, Any]):
         number = value if isinstance(value, Tensor) and is_tracing() else _checked(name, value)
         if name == self._needs and not self.state and (isinstance(number, Tensor) or number):
             self.state = self.zeros()
+        if name == "wd" and not self._decays and (isinstance(number, Tensor) or number):
+            self._decays = True
         if isinstance(number, Tensor):
             (number,) = compute(_checked_when_run, number, name=name)
         if is_tracing():

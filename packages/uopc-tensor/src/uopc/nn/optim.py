@@ -7,6 +7,7 @@ from typing import Any
 
 from uopc.ir import Ops, UOp
 from uopc.nn.fused import FusedOptimizer
+from uopc.nn.groups import Group
 from uopc.nn.optimizer import Params
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.autograd.ignored import reached_gradient, run_time_flag, set_gradient_if
@@ -22,6 +23,9 @@ class SGD(FusedOptimizer):
         self, params: Params, lr: float = 0.01, momentum: float = 0.0, wd: float = 0.0
     ) -> None:
         super().__init__(params, lr=lr, momentum=momentum, wd=wd)
+
+    def _moves_only_by_gradient(self, group: Group) -> bool:
+        return not (group.state or group._decays)
 
     @staticmethod
     def _rule(numbers: Any, gradient: UOp, param: UOp, *kept: UOp) -> list[UOp]:

@@ -18,7 +18,8 @@ from uopc.nn import optimizer_state
 from uopc.nn.groups import OTHER_SPELLINGS, Group, require_known
 from uopc.nn.state import Finish, Parameters, Trainer
 from uopc.tensor import Tensor, no_grad
-from uopc.tensor.autograd.ignored import reached_gradient, run_time_flag
+from uopc.tensor.autograd.ignored import listed_gradient, reached_gradient, run_time_flag
+from uopc.tensor.autograd.listed import reached_rows, with_rows
 from uopc.tensor.ops.alignment import respelled, same_shape, wide_dtype
 from uopc.tensor.updates import Update, compute, update
 from uopc.tensor.weights.walk import Survey
@@ -128,7 +129,9 @@ class Optimizer(Trainer):
                 "step: no parameter has a gradient; set requires_grad, and call backward() first"
             )
         # A gradient that stayed lazy would keep the old parameters alive.
-        update(updates, *extra, *[gradient for gradient in gradients if gradient is not None])
+        pairs = zip(map(listed_gradient, self.params), gradients)
+        held = [gradient if listed is None else listed for listed, gradient in pairs]
+        update(updates, *extra, *[gradient for gradient in held if gradient is not None])
 
     def _require_unaltered(self) -> None:
         groups = [group._params if type(group) is Group else [None] for group in self.param_groups]
@@ -144,6 +147,11 @@ class Optimizer(Trainer):
             for at, (own, gradient) in enumerate(zip(members, gradients))
             if gradient is not None and own[0].requires_grad
         }
+        indices: dict[int, Tensor] = {}
+        for at, (_, _, param, *_) in rows.items() if self._moves_only_by_gradient(group) else ():
+            if (listed := listed_gradient(param)) is not None:
+                indices[at], gradient, reached = compute(reached_rows, listed, param)
+                rows[at] = settings, gradient, reached
         flags: list[Any] = list(map(run_time_flag, group._params))
         doubtful = [at for at in rows if flags[at] is not None]
         updates, counted = list[Update](), list[Tensor]()
@@ -156,10 +164,18 @@ class Optimizer(Trainer):
             updates.append((group.steps, steps))
         new = self._moved(group, rows, counted)
         old = [x for row in rows.values() for x in row[2:]]
+        for position, at in enumerate(rows) if indices else ():
+            if at in indices:
+                old[position] = table = group._params[at]
+                (new[position],) = compute(with_rows, table, indices[at], new[position])
         if doubtful:
             each = [flags[at] for at, row in rows.items() for _ in row[2:]]
             new = [b if flag is None else flag.where(b, a) for a, b, flag in zip(old, new, each)]
         return updates + list(zip(old, new, strict=True))
+
+    def _moves_only_by_gradient(self, group: Group) -> bool:
+        """Whether nothing is kept, and the rule leaves an element whose gradient is 0 as it is."""
+        return False
 
     def _counted(self, group: Group, steps: Tensor, moving: tuple[bool, ...]) -> list[Tensor]:
         """The group's new counts, and then whatever else `_moved` needs of the whole group."""

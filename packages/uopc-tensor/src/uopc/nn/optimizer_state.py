@@ -107,6 +107,7 @@ def receive(
     def finish() -> None:
         for group, tensors, rate in zip(layout.groups, kept, initial):
             group.state, group.initial = tensors, rate
+            group._decays = "wd" in group._names and bool(group["wd"])
 
     state |= _prefixed(layout, saved)
     return _prefixed(layout, _tensors(layout, kept)), finish

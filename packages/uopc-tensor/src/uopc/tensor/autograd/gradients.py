@@ -15,11 +15,12 @@ from typing import Any, Final, NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes, gradient, sink
 from uopc.tensor.autograd.ignored import empty_stack, reached_gradient, run_time_flag
+from uopc.tensor.autograd.listed import as_list
 from uopc.tensor.autograd.transfers import copied
 from uopc.tensor.context import hooks
 from uopc.tensor.context.config import current
 from uopc.tensor.lazy.graph import Entries
-from uopc.tensor.lazy.handle import TRACE, Handle, local, set_gradient
+from uopc.tensor.lazy.handle import TRACE, Handle, gradient_of, local, set_gradient
 from uopc.tensor.lazy.operations import apply, is_symbolic
 from uopc.tensor.lazy.recipes import composed, kind_at, on_slots
 from uopc.tensor.lazy.values import (
@@ -83,8 +84,9 @@ def backward(
     start = None if seed is None else local(seed)._value
     wanted = [target._value for target in targets]
     companions: list[Any] = []
+    listed = all(gradient_of(target) is None for target in targets)  # A list cannot be added to.
     if len(parts) == 1:
-        terms = _gradients(parts[root], wanted, start, differentiable, companions)
+        terms = _gradients(parts[root], wanted, start, differentiable, companions, listed)
     else:
         terms = _across_devices(parts, wanted, start, differentiable)
     for target, term in zip(targets, terms, strict=True):
@@ -108,14 +110,18 @@ def _gradients(
     seed: Value | None,
     differentiable: bool,
     companions: list[Any],
+    listed: bool = False,
 ) -> list[Value]:
-    """The lazy gradient of each wanted value. Any of them is computed with the `companions`."""
+    """The lazy gradient of each wanted value. Any of them is computed with the `companions`.
+
+    If `listed`, that of a table may be a list of its rows.
+    """
     order, nodes, positions, _ = part
     if unread := [value for value in wanted if value not in positions]:
         positions = positions | {value: at for at, value in enumerate(unread, len(order))}
         nodes += tuple([value.kind for value in unread])
     targets = tuple(map(positions.__getitem__, wanted))
-    arguments = (nodes, len(order) - 1, targets, seed is not None)
+    arguments = (nodes, len(order) - 1, targets, seed is not None, listed)
     operation, read = _differentiate(*arguments)
     order = order if seed is None else [*order, seed]
     role = DERIVED if differentiable else CONSTANT
@@ -229,18 +235,18 @@ def _history(root: Value) -> _Part:
 
 @functools.lru_cache(maxsize=_MAX_STRUCTURES)
 def _differentiate(
-    structure: Entries, root: int, targets: _Targets, seeded: bool
+    structure: Entries, root: int, targets: _Targets, seeded: bool, listed: bool
 ) -> tuple[Operation, tuple[int, ...]]:
     """The operation that gives the targets' gradients, and the positions of its operands.
 
     If `seeded`, the root's own gradient is at the position after it.
     """
     make, device = composed if is_symbolic() else deferred, kind_at(structure, root).device
-    return make("backward", _body, structure, root, targets, seeded, device=device)
+    return make("backward", _body, structure, root, targets, seeded, listed, device=device)
 
 
-def _body(structure: Entries, root: int, targets: _Targets, seeded: bool) -> UOp:
-    return _sweep(structure, root, targets, seeded)[0]
+def _body(structure: Entries, root: int, targets: _Targets, seeded: bool, listed: bool) -> UOp:
+    return _sweep(structure, root, targets, seeded, listed)[0]
 
 
 def _blame(read: Sequence[int], *arguments: Any) -> list[tuple[UOp, int]]:
@@ -253,7 +259,7 @@ def _blame(read: Sequence[int], *arguments: Any) -> list[tuple[UOp, int]]:
 
 
 def _sweep(
-    structure: Entries, root: int, targets: _Targets, seeded: bool
+    structure: Entries, root: int, targets: _Targets, seeded: bool, listed: bool
 ) -> tuple[UOp, list[tuple[UOp, int]]]:
     """A SINK of the targets' gradients, and each term of them with the node that gave it."""
     derived = {at: entry for at, entry in enumerate(structure) if type(entry) is tuple}
@@ -292,7 +298,7 @@ def _sweep(
                 given += (term, at), (found[sources[slot]][0], at)
 
     totals = [found[at][0] if at in found else operand(at).const_like(0) for at in targets]
-    return sink(*totals), given
+    return sink(*map(as_list, totals) if listed else totals), given
 
 
 def _derivative(

@@ -5,6 +5,8 @@ The parameter holds an empty stack of gradients, so `jit` tells it from a gradie
 
 A rank whose loss ignored a parameter learns only at run time whether another's reached it. Its
 stack is then a vector: the gradient's elements, and last a flag that is 0 if there is none.
+
+A table of which few rows were read holds a list of their gradients in the same way: see `listed`.
 """
 
 from __future__ import annotations
@@ -14,7 +16,8 @@ import weakref
 from typing import Any
 
 from uopc.ir import Ops, Shape, UOp
-from uopc.tensor.lazy.handle import AnyHandle, Handle, gradient_of, local, set_gradient, viewed
+from uopc.tensor.autograd.listed import whole
+from uopc.tensor.lazy.handle import AnyHandle, Handle, current_kind, gradient_of, local, set_gradient, viewed
 from uopc.tensor.lazy.operations import Function, apply
 
 
@@ -33,7 +36,18 @@ def reached_gradient(parameter: AnyHandle) -> AnyHandle | None:
     gradient, kind = gradient_of(parameter), parameter._value.kind
     if gradient is None or gradient._value.kind is kind:
         return gradient
+    if listed_gradient(parameter) is not None:
+        static = {"length": current_kind(parameter).shape[0], "dtype": kind.dtype}
+        return gradient._of(apply(whole, [local(gradient)._value], static, tracked=True))
     return _applied(_elements, gradient, shape=kind.shape) if gradient._value.kind.size else None
+
+
+def listed_gradient(parameter: AnyHandle) -> AnyHandle | None:
+    """The list of rows that stands for the gradient, if there is one."""
+    stack = gradient_of(parameter)
+    if stack is None or (len(stack._value.kind.shape), len(parameter._value.kind.shape)) != (3, 2):
+        return None
+    return stack if stack._value.kind.shape[0] else None
 
 
 def run_time_flag(parameter: AnyHandle) -> AnyHandle | None:
@@ -41,7 +55,7 @@ def run_time_flag(parameter: AnyHandle) -> AnyHandle | None:
     stack = gradient_of(parameter)
     if stack is None or stack._value.kind is parameter._value.kind or not stack._value.kind.size:
         return None
-    return _applied(_flag, stack)
+    return None if listed_gradient(parameter) is stack else _applied(_flag, stack)
 
 
 def set_gradient_if(parameter: AnyHandle, gradient: AnyHandle, flag: AnyHandle | None) -> None:
