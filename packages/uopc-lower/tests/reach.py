@@ -130,8 +130,9 @@ def watching_schedules(found):
     def applied(_, nest, schedule, *rest):
         found.update(holding(IN_A_CPU_SCHEDULE, schedule), filter(None, [proposers.get(schedule)]))
 
-    def trimmed(after, before):
-        found.update(["trim"] if after != list(before) else [])
+    def trimmed(after, *_):
+        found.update(["trim"] if any(nest.spans for nest in after.nests) else [])
+        found.update(["scan of a mask"] if after.probes else [])
 
     def built(name):
         return lambda effect, *_: found.update([] if effect is None else [name])

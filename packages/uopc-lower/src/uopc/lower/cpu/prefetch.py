@@ -81,10 +81,17 @@ def prefetch(program: UOp, target: Target) -> UOp:
             loops.ask_for_neighbours(end, most_bytes=target.l2_bytes // 4)
             loops.ask_for_next_block(end, most_bytes=target.l2_bytes // 4)
 
-    def with_requests(node: UOp, src: Sources) -> UOp | None:
-        return sink(*loops.requests[node], src[0]).end(src[1]) if node in loops.requests else None
+    new: dict[UOp, UOp] = {}
 
-    return rebuild(nodes, with_requests)[program]
+    def with_requests(node: UOp, src: Sources) -> UOp | None:
+        if node not in loops.requests:
+            return None
+        # A RANGE changes if the loops that work out its count have got requests.
+        requests = sink(*loops.requests[node])
+        requests = rebuild(requests.toposort(), with_requests, new)[requests]
+        return sink(*requests.src, src[0]).end(src[1])
+
+    return rebuild(nodes, with_requests, new)[program]
 
 
 class _Loops:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from uopc.ir import AxisType, UOp
+from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.abi import ALIGNMENT, Target
 from uopc.ir.analysis import Linear
 from uopc.ir.sizes import Size, capacity, fixed_factor, hint
@@ -73,12 +73,19 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
     nests = in_block(kernel, rows.positions, start, offset, block_of)
     blocks = max(trips(loops, expected)[-1], min(trips(loops)[-1], 2))
     setting = Setting(target, threads=1, rows=within, blocks=blocks)
-    nests = in_place(trim(nests, multiple=target.vector_bytes))
+    probes, nests = trim(nests, target.vector_bytes, scans=True)
+    nests = in_place(nests)
     ranges = rows.where([True] * len(loops))
     # Each block fills the scratch memory anew, even with values that do not depend on its rows.
     anew = {x: x.after(*ranges) for x in scratch_of(nests)}
-    effects = [apply(nest, pick(nest, setting), first_idx + 1 + len(loops)) for nest in nests]
-    return chain(effects, anew).end(*ranges)
+    first_idx += 1 + len(loops)
+    program = chain([apply(nest, pick(nest, setting), first_idx) for nest in nests], anew)
+    if probes:
+        # The counts of loops will hold the probes, which must share no RANGE with those.
+        first_idx = 1 + max([x.arg.idx for x in program.toposort() if x.op is Ops.RANGE])
+        found = chain([apply(nest, pick(nest, setting), first_idx) for nest in probes])
+        program = program.substitute({x: x.after(found) for x in scratch_of(probes)})
+    return program.end(*ranges)
 
 
 def _blocks_per_chunk(kernel: RowKernel, block_rows: int, threads: int) -> int:

@@ -32,7 +32,7 @@ from uopc.lower.loops.indices import (
 )
 from uopc.lower.loops.nests import LoopNest, RowKernel, chain
 from uopc.lower.loops.rows import in_block, in_place, scratch_of
-from uopc.lower.loops.trim import trim
+from uopc.lower.loops.trim import over_span, trim
 from uopc.lower.options import Options
 from uopc.lower.opts import Opts
 from uopc.lower.passes import Told
@@ -63,7 +63,8 @@ def schedule_for_gpu(
     count = _block_rows(kernel, target)
     while True:
         team = Team(target, kernel)
-        nests = in_place(trim(_in_blocks(kernel, team, count), multiple=WARP))
+        trimmed = trim(_in_blocks(kernel, team, count), WARP, scans=False)
+        nests = in_place(list(map(over_span, trimmed.nests)))
         if count == 1 or _nbytes(nests) <= row_bytes(target):
             break
         count //= 2

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 
 from uopc.ir import AxisType, Ops, RangeArg, UOp, sink
 from uopc.ir.analysis import Linear
-from uopc.ir.sizes import Size
 from uopc.lower.costs import ceil_div
 from uopc.lower.graph.prepare import identity
 from uopc.lower.loops.gates import TRUE, both
@@ -20,10 +19,11 @@ from uopc.lower.loops.indices import (
     ZERO,
     counter,
     counters_in,
+    greatest,
     has_lengths,
     least,
 )
-from uopc.lower.loops.nests import LoopNest
+from uopc.lower.loops.nests import LoopNest, Span
 from uopc.lower.loops.rebind import rebind, rebound
 from uopc.lower.loops.schedule import Loop, Pack, Schedule
 from uopc.lower.passes import Sources
@@ -38,20 +38,21 @@ class Counters:
         first_idx: int,
         *,
         unrolled: bool = True,
-        lengths: Mapping[UOp, Size] | None = None,
+        spans: Mapping[UOp, Span] | None = None,
     ) -> None:
-        """`lengths` replace the counts of some axes."""
+        """Along an axis with a span, each loop leaves out the passes that lie outside it."""
         self.loops = loops
         self.ranges: list[UOp | None] = [None] * len(loops)
+        self.numbers = [ZERO] * len(loops)  # of each loop's pass, counting those left out
         self.positions: dict[UOp, UOp] = {}
         self.masks: dict[UOp, UOp] = {}
         self.clamped: dict[UOp, UOp] = {}  # positions that need no mask to read from
         self.is_new = TRUE  # false for the elements of a tile that the tile before it covered
         for axis in dict.fromkeys(loop.axis for loop in loops):
-            length = ZERO + lengths[axis] if lengths and axis in lengths else Linear.of(axis.src[0])
-            self._split(axis, length, first_idx, unrolled)
+            self._split(axis, (spans or {}).get(axis), first_idx, unrolled)
 
-    def _split(self, axis: UOp, length: Linear, first_idx: int, unrolled: bool) -> None:
+    def _split(self, axis: UOp, wanted: Span | None, first_idx: int, unrolled: bool) -> None:
+        length = Linear.of(axis.src[0])
         mine = {at: loop for at, loop in enumerate(self.loops) if loop.axis is axis}
         tile = min(loop.step for loop in mine.values() if loop.kind not in IN_REGISTERS)
         is_vector = any(loop.kind is AxisType.VECTOR for loop in mine.values())
@@ -60,6 +61,8 @@ class Counters:
         can_move = length.low == length.high >= tile and not is_vector
         base, span, nominal = ZERO, 0, None  # `span` is the step of the loop before, if any.
         end, grain = length, 0  # where a part ends, and the step that it is a multiple of
+        ends = [n for side in wanted or () for n in (side.constant, *side.terms.values())]
+        strays = any(number % tile != 0 for number in ends)  # beyond the span
         for at, loop in mine.items():
             count, kind = ZERO + ceil_div(span, loop.step), loop.kind
             if loop.parts:
@@ -74,12 +77,17 @@ class Counters:
                 left = (left + (loop.step - 1)) // loop.step
                 count = least(count, left) if span else left
                 kind = AxisType.REDUCE if loop.sums else kind
+                if wanted is not None:
+                    self.numbers[at] = greatest((wanted.start - base) // loop.step, ZERO)
+                    count = least(count, (wanted.stop - base + (loop.step - 1)) // loop.step) - self.numbers[at]
+                    strays |= count.high <= 1 and count.low < 1
             elif overruns and can_move and not loop.sums:
                 nominal, base, overruns = base, least(base, length - tile), False
             if count.high > 1 or (count.low < 1 and not span):
                 kind = AxisType.LOOP if kind is AxisType.UPCAST and not unrolled else kind
                 self.ranges[at] = made = counter(count.node(), first_idx + at, kind)
-                base += Linear.of(made) * loop.step
+                self.numbers[at] += Linear.of(made)
+            base += self.numbers[at] * loop.step
             span = loop.step
         self.positions[axis] = base.node()
         if nominal is not None:
@@ -88,6 +96,12 @@ class Counters:
             self.masks[axis] = (base - length).below(0)
             if has_lengths(axis) and not is_vector and axis.arg.kind is not AxisType.REDUCE:
                 self.clamped[axis] = least(base, length - 1).node()
+        if wanted is not None and strays:
+            inside = both((wanted.start - base).below(1), (base - wanted.stop).below(0))
+            if axis.arg.kind is AxisType.REDUCE:
+                self.masks[axis] = both(self.masks.get(axis, TRUE), inside)
+            else:
+                self.is_new = both(self.is_new, inside)
 
     def where(self, chosen: Sequence[bool]) -> list[UOp]:
         """The RANGEs of the chosen loops."""
@@ -97,11 +111,11 @@ class Counters:
 def apply(nest: LoopNest, schedule: Schedule, first_idx: int) -> UOp:
     """The nest as an effect, in RANGEs from `first_idx` up."""
     nest, loops = nest.joined(schedule.joined), schedule.loops
-    inner = Counters(loops, first_idx)
+    inner = Counters(loops, first_idx, spans=nest.spans)
     new = inner.positions | inner.clamped
     for pack in schedule.packs:
         # A pack ahead of all loops is made in full, so that it can leave the loops around them too.
-        filling = inner if pack.level else Counters(loops, first_idx, lengths=nest.shortened)
+        filling = inner if pack.level else Counters(loops, first_idx)
         new[pack.value] = _packed(pack, filling, inner)
 
     def reduced(node: UOp, src: Sources) -> UOp | None:
@@ -113,7 +127,7 @@ def apply(nest: LoopNest, schedule: Schedule, first_idx: int) -> UOp:
     results = {node: new[node] for node in nest.reductions}
     if not schedule.unroll_epilogue:
         # Only constant indices keep accumulators in registers, so a rolled loop reads a copy.
-        outer = Counters(loops, first_idx, unrolled=False)
+        outer = Counters(loops, first_idx, unrolled=False, spans=nest.spans)
         tile = [wanted and loop.kind in IN_REGISTERS for wanted, loop in zip(parallel, loops)]
         for node, value in results.items():
             results[node] = _staged(value, inner.where(tile), outer.where(tile))
@@ -144,8 +158,8 @@ def _packed(pack: Pack, filling: Counters, reading: Counters) -> UOp:
         count = made.src[0].substitute(renamed)
         renamed[made] = UOp(Ops.RANGE, (count,), RangeArg(other.arg.idx, kind))
     value = rebound(pack.value, filling.positions, filling.masks).substitute(renamed)
-    read = dict(zip(filling.ranges, reading.ranges))
-    at = [ZERO.node() if (index := read[made]) is None else index for made in ranges]
+    read = dict(zip(filling.ranges, reading.numbers))
+    at = ranges if filling is reading else [read[made].node() for made in ranges]
     return _staged(value, [renamed[made] for made in ranges], at)
 
 

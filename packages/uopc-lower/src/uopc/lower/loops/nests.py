@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from uopc.ir import AddrSpace, Ops, Shape, UOp, sink
-from uopc.ir.analysis import Linear, open_ranges
-from uopc.ir.sizes import Size
+from uopc.ir.analysis import Linear, memory_root, open_ranges
 from uopc.lower.graph.contraction import Contraction, loop_contraction
 from uopc.lower.loops.gates import both, gate_of, gated
 from uopc.lower.loops.indices import joint, length_of, strides
@@ -16,16 +16,23 @@ from uopc.lower.loops.rebind import rebound
 from uopc.lower.opts import Opts
 
 
+class Span(NamedTuple):
+    """The positions from `start` up to `stop`, which may lie past the end of their axis."""
+
+    start: Linear
+    stop: Linear
+
+
 @dataclass(frozen=True)
 class LoopNest:
     """A SINK of STOREs, run for every value of `axes`. Axes of kind REDUCE must run in order.
 
-    `shortened` has the whole length of an axis that stops early.
+    An axis with a span need only be run there. Outside it, only scratch memory may be written.
     """
 
     axes: tuple[UOp, ...]
     body: UOp
-    shortened: Mapping[UOp, Size] = field(default_factory=dict)
+    spans: Mapping[UOp, Span] = field(default_factory=dict)
 
     @cached_property
     def scopes(self) -> dict[UOp, frozenset[UOp]]:
@@ -106,10 +113,12 @@ def chain(effects: Iterable[UOp], first: Mapping[UOp, UOp] | None = None) -> UOp
 
     `first` says what an ALLOC stands for in the first effect that uses it.
     """
-    latest = dict(first or {})
+    latest, written = dict(first or {}), set[UOp]()
     linked = []
     for effect in effects:
-        allocations = [node for node in effect.toposort() if node.op is Ops.ALLOC]
+        nodes = effect.toposort()
+        written.update([memory_root(node) for node in nodes if node.op is Ops.STORE])
+        allocations = [node for node in nodes if node.op is Ops.ALLOC and node in written]
         linked.append(effect.substitute(latest))
         latest |= {memory: memory.after(linked[-1]) for memory in allocations}
     return linked[0] if len(linked) == 1 else sink(*linked)

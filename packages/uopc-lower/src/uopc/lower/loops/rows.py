@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from uopc.ir import Ops, UOp
 from uopc.ir.analysis import Linear
@@ -66,7 +67,7 @@ def in_place(nests: Sequence[LoopNest]) -> list[LoopNest]:
                 if alike and [x.src[1] for x in addresses if x.src[0] is old] == [index]:
                     busy.add(old)
                     nests[position:] = [
-                        LoopNest(x.axes, x.body.substitute({new: old})) for x in nests[position:]
+                        replace(x, body=x.body.substitute({new: old})) for x in nests[position:]
                     ]
                     break
     return nests

@@ -1,220 +1,228 @@
-"""Stop the loops of a masked softmax where the mask hides everything that is left.
+"""Run the loops of a masked softmax only over the columns that its mask leaves visible.
 
-Beyond some column, a mask such as `j <= i`, or `j < length` for a length that is read from memory,
-makes every score in a block of rows -inf. Such a score never wins the maximum, and its weight is an
-exact zero that adds to no sum and multiplies nothing. So each nest stops at that column, and only
-what others will read of the rest is filled in.
+Outside some span of columns, a mask hides every score in a block of rows. Such a score never wins
+the maximum, and its weight is an exact zero that adds to no sum and multiplies nothing. So each
+nest keeps to that span, and only what is written to memory is filled in around it.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
-from typing import Final
+from typing import Final, NamedTuple
 
-from uopc.ir import Ops, UOp, sink
+from uopc.ir import Ops, UOp, dtypes, sink
 from uopc.ir.analysis import Linear, memory_root
 from uopc.ir.sizes import Size, lowest
-from uopc.lower.loops.gates import FALSE, TRUE
+from uopc.lower.costs import ceil_div, instructions
+from uopc.lower.loops.gates import TRUE, both
+from uopc.lower.loops.hiding import Block
 from uopc.lower.loops.indices import (
-    INDEX,
     ZERO,
-    as_index,
+    counter,
     counters_in,
+    expected,
     extent,
     greatest,
     least,
     length_of,
 )
-from uopc.lower.loops.nests import LoopNest
-from uopc.lower.loops.rebind import rebind, rebound
-from uopc.lower.passes import Sources
+from uopc.lower.loops.nests import LoopNest, Span
+from uopc.lower.loops.rebind import rebind
+from uopc.lower.loops.spans import by_formula, by_scan, hull
+from uopc.lower.passes import Sources, free_slots
 
 # Shorter rows lose more to the extra loops than they gain.
 _MIN_COLUMNS: Final = 128
-# A run-time limit is computed for each row of a block in turn, if it has no more rows than these.
-_MAX_LIMITS: Final = 64
-_HIDDEN: Final = -math.inf
+# A scan that takes more instructions for each score costs too much if it finds nothing to skip.
+_MAX_SCAN: Final = 48
+# Bounding the scores takes a pass over the keys, which fewer rows than these would not repay.
+_MIN_BOUNDED_ROWS: Final = 12
+# A constant of this size among the scores is likely to be a mask's stand-in for -inf.
+_LARGE: Final = 1000
 
-# For some nodes, their value in the hidden columns: -inf, or the weight 0.
-_Hidden = dict[UOp, float]
+
+class Trimmed(NamedTuple):
+    """The nests of a block. `probes` run first, and need not be repeated for every block."""
+
+    probes: list[LoopNest]
+    nests: list[LoopNest]
 
 
-def trim(nests: Sequence[LoopNest], multiple: int) -> list[LoopNest]:
-    """The nests of one block of rows, stopping at a column that is a multiple of `multiple`."""
-    for position, nest in enumerate(nests):
-        if not nest.axes or extent(nest.axes[-1]) < _MIN_COLUMNS or not _scores(nest):
+def trim(nests: Sequence[LoopNest], multiple: int, *, scans: bool) -> Trimmed:
+    """The nests with spans that start and stop at multiples of `multiple`.
+
+    If it `scans`, that includes spans which only a look at the whole mask can find.
+    """
+    unchanged = Trimmed([], list(nests))
+    if (block := _block(nests)) is None or not _rows_agree(nests):
+        return unchanged
+    columns = length_of(block.column)
+    axes = [_column(nest, columns) for nest in nests]
+    # Each EXP, and each maximum along the row, as the block sees it.
+    users: dict[tuple[int, UOp], UOp] = {}
+    for position, (nest, axis) in enumerate(zip(nests, axes)):
+        for node, seen in block.add(nest, axis).items():
+            is_maximum = node.op is Ops.REDUCE and node.arg.op is Ops.MAX and axis in node.src[1:]
+            is_weight = node.op is Ops.EXP and axis in nest.scopes[node]
+            if (is_maximum or is_weight) and node.dtype.is_float and block.is_modest(seen.src[0]):
+                users[position, node] = seen
+    span, hidden = _visible(block, list(dict.fromkeys(users.values())), multiple, scans)
+    if span is None:
+        return unchanged
+    known = {user for user, seen in users.items() if seen in hidden}
+    trimmed = _trimmed(nests, axes, known, span, _rounded(_all(block), columns, multiple))
+    return Trimmed(block.probes, trimmed) if any(x.spans for x in trimmed) else unchanged
+
+
+def _block(nests: Sequence[LoopNest]) -> Block | None:
+    """The rows and the columns along which some nest computes weights."""
+    for nest in nests:
+        if not any(node.op is Ops.EXP for node in nest.nodes):
             continue
-        columns = length_of(nest.axes[-1])
-        # The gradient's transposed scores are hidden at the start, which a mirror makes the end.
-        for seen in filter(None, (nests, _mirrored(nests, columns))):
-            if (visible := _visible(seen[position])) is None:
-                continue
-            steps = greatest((visible + (multiple - 1)) // multiple, ZERO + 1)
-            if columns % multiple != 0:
-                stop = least(steps * multiple, ZERO + columns)
-            else:
-                stop = least(steps, ZERO + columns // multiple) * multiple
-            if (stop - columns).low < 0 and _rows_agree(seen):
-                return _trimmed(seen, columns, visible, stop)
-    return list(nests)
-
-
-def _scores(nest: LoopNest) -> list[UOp]:
-    """The choices in a nest of which one may be -inf."""
-    if not any(_is(node, _HIDDEN) for node in nest.nodes):
-        return []
-    return [node for node in nest.nodes if node.op is Ops.WHERE and node.dtype.is_float]
-
-
-def _visible(nest: LoopNest) -> Linear | None:
-    """The column from which all of a nest's masked scores are -inf."""
-    for value in _scores(nest):
-        found = {x: _edge(x, nest, nest.axes[-1]) for x in value.src[0].toposort()}
-        edges = {mask: edge for mask, edge in found.items() if edge is not None}
-        # One comparison may hide the rest, as in `a & b`, or it may take all, as in `a | b`.
-        for masks in [*[[mask] for mask in edges], list(edges)] if edges else ():
-            known = {mask: edges[mask][1] for mask in masks}
-            if _is(rebound(value, known), _HIDDEN):
-                return functools.reduce(greatest, [edges[mask][0] for mask in masks])
+        for column in [_column_of(access, nest.axes) for access in _scratch_accesses(nest)]:
+            if column is not None and _MIN_COLUMNS <= extent(column) < dtypes.i32.max:
+                row = next((axis for axis in nest.axes[:1] if axis is not column), None)
+                slots = free_slots(node for other in nests for node in other.nodes)
+                return Block(row, counter(column.src[0], column.arg.idx), slots)
     return None
 
 
-def _known(nest: LoopNest, column: UOp, visible: Linear) -> dict[UOp, UOp]:
-    """The value of each comparison that has only one in the hidden columns."""
-    edges = {mask: edge for mask in nest.nodes if (edge := _edge(mask, nest, column))}
-    return {mask: value for mask, (edge, value) in edges.items() if _reaches(visible, edge)}
+def _all(block: Block) -> Span:
+    return Span(ZERO, ZERO + length_of(block.column))
 
 
-def _reaches(visible: Linear, edge: Linear) -> bool:
-    """Whether `visible`, which may be a maximum of several edges, is at least `edge`."""
-    pending = [visible]
-    for form in pending:
-        if (form - edge).low >= 0:
-            return True
-        pending += map(Linear.of, form.node().src if form.node().op is Ops.MAX else ())
-    return False
+def _visible(
+    block: Block, users: list[UOp], multiple: int, scans: bool
+) -> tuple[Span | None, list[UOp]]:
+    """A span, if it may leave out any columns, and the users whose scores it hides there."""
+    columns = length_of(block.column)
+    span: Span | None = None
+    conditions: dict[UOp, UOp] = {}
+    bounded: dict[UOp, UOp] = {}
+    for user in users:
+        condition = block.is_minus_infinity(user.src[0])
+        found, is_data = by_formula(condition, block)
+        if found and all(_is_partial(x, columns) for x in (found, _rounded(found, columns, multiple))):
+            span, conditions[user] = hull(span, found), condition
+        nodes = block.nodes(user.src[0])
+        if not scans or instructions(nodes) > _MAX_SCAN or all(x.op is not Ops.REDUCE for x in nodes):
+            continue
+        if _may_be_finite(nodes, condition, block):
+            proof = block.underflows(user.src[0]) if user.op is Ops.EXP else block.loses(user)
+            if proof is not None and block.column in counters_in(proof):
+                bounded[user] = proof
+                continue
+        bounded |= {user: condition} if is_data else {}
+    if not bounded:
+        block.probes.clear()
+        return span and _rounded(span, columns, multiple), list(conditions)
+    every = conditions | bounded
+    found = by_scan(functools.reduce(both, dict.fromkeys(every.values()), TRUE), block)
+    for position, probe in enumerate(block.probes):
+        along = [x for x in probe.loops if x.arg.idx == block.column.arg.idx]
+        if span and len(every) == len(conditions) and along and not _bounds_an_operand(probe):
+            spans = {along[0]: _rounded(span, columns, multiple)}
+            block.probes[position] = replace(probe, spans=spans)
+    return _rounded(found, columns, multiple), list(every)
 
 
-def _edge(mask: UOp, nest: LoopNest, column: UOp) -> tuple[Linear, UOp] | None:
-    """For a comparison: a column from which it has one value in the block, and that value."""
-    if mask.op is not Ops.CMPLT or not mask.src[0].dtype.is_int:
-        return None
-    sides = _data_apart(mask, column)
-    left, right = [None if _is_data(side) else as_index(side) for side in sides]
-    if left and not right:
-        right = _limit(sides[1], left, nest, column)
-    elif right and not left:
-        left = _limit(sides[0], right, nest, column)
-    if not left or not right:
-        return None
-    form = left - right
-    factor = form.terms.get(column, 0)
-    if factor not in (1, -1) or not form.fits():
-        return None
-    edge = (form - Linear.of(column) * factor) * -factor + (factor == -1)
-    if any(column in counters_in(term) for term in edge.terms):
-        return None
-    inner = Linear(INDEX, {t: k for t, k in edge.terms.items() if counters_in(t) & nest.loops})
-    return edge - inner + inner.high, TRUE if factor == -1 else FALSE
+def _bounds_an_operand(probe: LoopNest) -> bool:
+    """Whether it looks at whole keys, which it does once for all blocks."""
+    return any(len(x.src) > 2 for x in probe.reductions)
 
 
-def _data_apart(mask: UOp, column: UOp) -> Sequence[UOp]:
-    """The sides of a comparison, with the data on one and the column on the other."""
-    left, right = map(as_index, mask.src)
-    if not left or not right or not _is_data(mask):
-        return mask.src
-    gap = left - right
-    data = Linear(INDEX, {term: k for term, k in gap.terms.items() if _is_data(term)})
-    sides = (gap - data, data * -1) if gap.terms.get(column) == 1 else (data, data - gap)
-    return [side.node() for side in sides] if all(side.fits() for side in sides) else mask.src
+def _may_be_finite(nodes: list[UOp], condition: UOp, block: Block) -> bool:
+    """Whether the mask among these nodes may hide with a finite number, and is worth a proof."""
+    if block.row is None or expected(block.row) < _MIN_BOUNDED_ROWS:
+        return False
+    floats = [node for node in nodes if node.dtype.is_float]
+    if any(x.op is Ops.CONST and _LARGE <= abs(x.arg) < math.inf for x in floats):
+        return True
+    loads = [x for x in condition.toposort() if x.op is Ops.LOAD and x.dtype.is_float]
+    return any(block.column in counters_in(load) for load in loads)
 
 
-def _is_data(integer: UOp) -> bool:
-    return any(node.op in (Ops.LOAD, Ops.PARAM) for node in integer.toposort())
+def _rounded(span: Span, columns: Size, multiple: int) -> Span:
+    """A span around this one that is never empty, so that a row with no score is still NaN."""
+    steps = ZERO + ceil_div(columns, multiple)
+    start = greatest(least(span.start // multiple, steps - 1), ZERO)
+    stop = least(greatest((span.stop + (multiple - 1)) // multiple, start + 1), steps)
+    return Span(start * multiple, stop * multiple)
 
 
-def _limit(limit: UOp, index: Linear, nest: LoopNest, column: UOp) -> Linear | None:
-    """The block's greatest value of a run-time integer, to which a rising `index` is compared."""
-    nodes = limit.toposort()
-    rows = counters_in(limit) & nest.loops
-    if (
-        index.terms.get(column) != 1
-        or limit.dtype.max > INDEX.max
-        or not rows <= set(nest.axes[:-1][:1])
-        or any(extent(row) > _MAX_LIMITS for row in rows)
-        or any(node.op in (Ops.ALLOC, Ops.REDUCE) for node in nodes)
-    ):
-        return None
-    for row in rows:
-        last = Linear.of(row.src[0]) - 1  # The last block of a run-time length has fewer rows.
-        places = [least(ZERO + at, last).node() for at in range(extent(row))]
-        each = [rebind(nodes, {row: at})[limit] for at in places]
-        limit = functools.reduce(UOp.maximum, dict.fromkeys(each))
-    # Beyond these bounds it compares alike, and within them no sum of indices wraps around.
-    return least(Linear.of(limit.cast(INDEX).maximum(index.low - 1)), ZERO + (index.high + 1))
-
-
-def _is(node: UOp, value: float) -> bool:
-    return node.op is Ops.CONST and node.arg == value
+def _is_partial(span: Span, columns: Size) -> bool:
+    return span.start.high > 0 or (span.stop - columns).low < 0
 
 
 def _trimmed(
-    nests: Sequence[LoopNest], columns: Size, visible: Linear, stop: Linear
+    nests: Sequence[LoopNest],
+    axes: Sequence[UOp | None],
+    known: Container[tuple[int, UOp]],
+    span: Span,
+    whole: Span,
 ) -> list[LoopNest]:
     """Going forward finds what the hidden columns hold, and going back which of that is read."""
-    scratch: _Hidden = {}
-    plans = [_plan(nest, columns, visible, scratch) for nest in nests]
+    zeroed: set[UOp] = set()
+    rests = []
+    for position, (nest, axis) in enumerate(zip(nests, axes)):
+        hidden = {node for node in nest.nodes if (position, node) in known}
+        rests.append(None if axis is None else _rest(nest, axis, hidden, zeroed))
+    margins = [Span(whole.start, span.start), Span(span.stop, whole.stop)]
+    margins = [margin for margin in margins if (margin.stop - margin.start).high > 0]
     read_in_full: set[UOp] = set()
     result: list[LoopNest] = []
-    for nest, (axis, rest) in zip(reversed(nests), reversed(plans), strict=True):
-        needed = [
-            x for x in rest if memory_root(x).op is Ops.BUFFER or memory_root(x) in read_in_full
-        ]
-        filling = LoopNest(nest.axes, sink(*needed))
-        if axis is None or filling.reductions:
-            read_in_full.update(map(memory_root, _scratch_accesses(nest)))
+    for nest, axis, rest in reversed(list(zip(nests, axes, rests, strict=True))):
+        accesses = _scratch_accesses(nest)
+        written = [memory_root(x) for x in accesses if x.op is Ops.STORE and axis in nest.axes]
+        if axis is None or rest is None or not read_in_full.isdisjoint(written):
+            read_in_full.update(map(memory_root, accesses))
             result.append(nest)
             continue
-        across = [x for x in _scratch_accesses(nest) if _column_of(x, nest.axes) is not axis]
-        loads = [x for x in _scratch_accesses(filling) + across if x.op is Ops.LOAD]
-        read_in_full.update(map(memory_root, loads))
-        result += [_resized(filling, axis, stop, ZERO + columns)] if needed else []
-        result.append(_resized(nest, axis, ZERO, stop))
+        across = [x for x in accesses if x.op is Ops.LOAD and _column_of(x, nest.axes) is not axis]
+        read_in_full.update(map(memory_root, across))
+        result += [LoopNest(nest.axes, sink(*rest), {axis: x}) for x in margins if rest]
+        result.append(replace(nest, spans={axis: span}))
     return result[::-1]
 
 
-def _plan(
-    nest: LoopNest, columns: Size, visible: Linear, scratch: _Hidden
-) -> tuple[UOp | None, list[UOp]]:
-    """The axis on which a nest can stop early, and its stores in the hidden columns.
+def _rest(nest: LoopNest, axis: UOp, hidden: set[UOp], zeroed: set[UOp]) -> list[UOp] | None:
+    """A nest's stores to BUFFERs in the hidden columns, or None if it has to run there in full.
 
-    What it leaves in the hidden columns of scratch memory is added to `scratch`.
+    The scratch memory that it would fill with zeros there is added to `zeroed`.
     """
-    axis = _column(nest, columns)
-    if axis is None or len(nest.reductions) > 1:
-        return None, []
-    loads = [x for x in _scratch_accesses(nest) if x.op is Ops.LOAD]
-    constants = {
-        x: UOp.const(scratch[memory_root(x)], x.dtype)
-        for x in loads
-        if memory_root(x) in scratch and _column_of(x, nest.axes) is axis
-    }
-    rest = rebind(nest.nodes, constants | _known(nest, axis, visible))
-    stores = [rest[store] for store in nest.body.src]
-    # A mask that hides scores also zeroes their gradients.
-    zeros = [rest[x] for x in nest.nodes if x.op is Ops.WHERE and _is(rest[x], 0)]
-    hidden = _hidden_values(sink(*stores).toposort(), [*constants.values(), *zeros])
+    if len(nest.reductions) > 1:
+        return None
+    along = [x for x in _scratch_accesses(nest) if _column_of(x, nest.axes) is axis]
+    zeros = {x for x in along if x.op is Ops.LOAD and memory_root(x) in zeroed}
+    zeros |= {node for node in hidden if node.op is Ops.EXP}
+    constants = {node: node.const_like(0) for node in zeros}
+    for node in nest.nodes:
+        if node.dtype.is_float and _stays_zero(node, zeros):
+            zeros.add(node)
     if axis not in nest.axes:
-        (reduction,) = nest.reductions
-        neutral = {Ops.MAX: _HIDDEN, Ops.ADD: 0.0}.get(reduction.arg.op, math.nan)
-        return axis if hidden.get(rest[reduction.src[0]]) == neutral else None, []
-    for store in stores:
-        if store.src[1] in hidden and _column_of(store, nest.axes) is axis:
-            scratch[memory_root(store)] = hidden[store.src[1]]
-    return axis, stores
+        (total,) = nest.reductions
+        is_idle = total in hidden or (total.arg.op is Ops.ADD and total.src[0] in zeros)
+        return [] if is_idle else None
+    zeroed.update([memory_root(x) for x in along if x.op is Ops.STORE and x.src[1] in zeros])
+    rest = rebind(nest.nodes, constants)
+    stores = [rest[x] for x in nest.body.src if memory_root(x).op is Ops.BUFFER]
+    filling = LoopNest(nest.axes, sink(*stores))
+    reads = any(axis in filling.scopes[x] for x in _scratch_accesses(filling))
+    is_aligned = all(x in along for x in nest.body.src if memory_root(x).op is Ops.ALLOC)
+    return None if filling.reductions or reads or not is_aligned else stores
+
+
+def _stays_zero(node: UOp, zeros: set[UOp]) -> bool:
+    """Whether it is zero where some weights are. What those multiply is taken to be finite."""
+    if node.op in (Ops.WHERE, Ops.ADD):
+        parts = [x for x in node.src[-2:] if x is not x.const_like(0)]
+        return bool(parts) and zeros.issuperset(parts)
+    if node.op is Ops.MUL:
+        return not zeros.isdisjoint(node.src)
+    return node.op in (Ops.DIV, Ops.CAST) and node.src[0] in zeros
 
 
 def _scratch_accesses(nest: LoopNest) -> list[UOp]:
@@ -232,27 +240,6 @@ def _rows_agree(nests: Sequence[LoopNest]) -> bool:
         if stride != 1
     }
     return len(pitches) == len({memory for memory, _ in pitches})
-
-
-def _mirrored(nests: Sequence[LoopNest], columns: Size) -> list[LoopNest] | None:
-    """The nests with their columns in reverse, if only scratch memory is written along those."""
-    result = []
-    axes = [_column(nest, columns) for nest in nests]
-    accesses = [(x, nest, axis) for nest, axis in zip(nests, axes) for x in _scratch_accesses(nest)]
-    along = {
-        x for x, nest, axis in accesses if axis is not None and _column_of(x, nest.axes) is axis
-    }
-    turned = set(map(memory_root, along))
-    if any(x not in along and memory_root(x) in turned for x, _, _ in accesses):
-        return None
-    for nest, axis in zip(nests, axes, strict=True):
-        if axis in nest.axes and not along.issuperset(nest.body.src):
-            return None
-        if axis is not None:
-            kept = {x.src[0]: x.src[0] for x in nest.accesses if x in along}
-            nest = _moved(nest, axis, axis, Linear.of(axis) * -1 + (columns - 1), kept)
-        result.append(nest)
-    return result
 
 
 def _column_of(access: UOp, axes: Sequence[UOp]) -> UOp | None:
@@ -276,42 +263,18 @@ def _column(nest: LoopNest, columns: Size) -> UOp | None:
     return axes[0] if len(axes) == 1 else None
 
 
-def _hidden_values(nodes: list[UOp], weights: Iterable[UOp]) -> _Hidden:
-    """The nodes that are -inf or the weight 0, given constants that are known to be either."""
-    hidden: _Hidden = {node: node.arg for node in (*weights, *nodes) if _is(node, _HIDDEN)}
-    hidden |= {node: node.arg for node in weights}
-    for node in nodes:
-        op, src, kinds = node.op, node.src, [hidden.get(source) for source in node.src]
-        if op is Ops.ADD and kinds[0] == _HIDDEN and src[1].op is Ops.MUL:
-            # This is NaN if the maximum is -inf or NaN, but then so is all the rest of its softmax.
-            if _is(src[1].src[1], -1) and src[1].src[0].op is Ops.LOAD:
-                hidden[node] = _HIDDEN
-        elif op is Ops.WHERE:
-            if 0 in kinds[1:] and all(_is(x, 0) or hidden.get(x) == 0 for x in src[1:]):
-                hidden[node] = 0.0
-        elif (
-            (op in (Ops.EXP, Ops.EXP2) and kinds[0] == _HIDDEN)
-            or (op is Ops.MUL and 0 in kinds)
-            or (op in (Ops.DIV, Ops.CAST) and kinds[0] == 0)
-        ):
-            hidden[node] = 0.0
-    return hidden
-
-
-def _resized(nest: LoopNest, axis: UOp, start: Linear, stop: Linear) -> LoopNest:
-    """The nest with one of its axes running from `start` to `stop`."""
-    part = axis.replace(src=((stop - start).node(),))
-    moved = _moved(nest, axis, part, start + Linear.of(part), {})
-    return replace(moved, shortened={part: length_of(axis) - start.low})
-
-
-def _moved(nest: LoopNest, axis: UOp, loop: UOp, at: Linear, kept: dict[UOp, UOp]) -> LoopNest:
-    """The nest with `loop` in place of an axis, and `at` wherever that was used as an index."""
+def over_span(nest: LoopNest) -> LoopNest:
+    """The nest with a shorter axis in place of its span, for a schedule that knows no spans."""
+    if not nest.spans:
+        return nest
+    ((axis, (start, stop)),) = nest.spans.items()
+    length = length_of(axis)
+    part = axis.replace(src=((least(stop, ZERO + length) - start).node(),))
 
     def with_loop(node: UOp, src: Sources) -> UOp | None:
         if node.op is not Ops.REDUCE or axis not in node.src[1:]:
             return None
-        return node.replace(src=(src[0], *[loop if x is axis else x for x in node.src[1:]]))
+        return node.replace(src=(src[0], *[part if x is axis else x for x in node.src[1:]]))
 
-    body = rebind(nest.nodes, {**kept, axis: at.node()}, rule=with_loop)[nest.body]
-    return LoopNest(tuple([loop if x is axis else x for x in nest.axes]), body)
+    body = rebind(nest.nodes, {axis: (start + Linear.of(part)).node()}, rule=with_loop)[nest.body]
+    return LoopNest(tuple([part if x is axis else x for x in nest.axes]), body)

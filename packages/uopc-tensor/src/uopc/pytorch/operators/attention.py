@@ -10,10 +10,10 @@ import math
 from typing import Any
 
 from uopc.ir import Ops, UOp
-from uopc.pytorch.operators.normalization import safe_exponentials
 from uopc.pytorch.operators.registry import Call, Operand, Unsupported, filled, operator, widened
 from uopc.tensor.ops.alignment import rearranged
 from uopc.tensor.ops.axes import positions, reduced
+from uopc.tensor.ops.normalization import safe_exponentials
 from uopc.tensor.ops.pieces import repeat_interleave
 from uopc.tensor.ops.products import matrix_product
 

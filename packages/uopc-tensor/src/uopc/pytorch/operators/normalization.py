@@ -30,15 +30,6 @@ def log_softmax(call: Call, x: UOp, dim: int, _: bool) -> UOp:
     return normalization.log_softmax(widened(x), axes_of(x, dim))
 
 
-def safe_exponentials(x: UOp, axes: _Axes) -> tuple[UOp, UOp, UOp]:
-    """exp(x - top), the maximum `top`, and their total. A row of only -inf has 0, 0 and 1."""
-    top = reduced(x, Ops.MAX, axes)
-    top = top.eq(-math.inf).where(0, top)
-    powers = (x - top.expand(x.shape)).apply(Ops.EXP)
-    total = reduced(powers, Ops.ADD, axes)
-    return powers, top, total.eq(0).where(1, total)
-
-
 @operator("_safe_softmax")
 def safe_softmax(call: Call, x: UOp, dim: int) -> UOp:
     if 0 in x.shape:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Self
 
-from uopc.ir import Shape, UOp
+from uopc.ir import Ops, Shape, UOp
 from uopc.ir.sizes import Size
 from uopc.tensor.ops.alignment import (
     broadcast_shape,
@@ -16,13 +16,12 @@ from uopc.tensor.ops.alignment import (
     stretched,
 )
 from uopc.tensor.ops.arguments import described, given, probability, real
-from uopc.tensor.ops.axes import moved, positions
+from uopc.tensor.ops.axes import moved, positions, reduced
 from uopc.tensor.ops.base import Operand, TensorBase
-from uopc.tensor.ops.normalization import softmax
+from uopc.tensor.ops.normalization import safe_exponentials, softmax
 from uopc.tensor.ops.pieces import repeat_interleave
 from uopc.tensor.ops.products import matrix_product
 from uopc.tensor.ops.randomness import dropout
-from uopc.tensor.ops.reductions import any_
 
 _NAME = "scaled_dot_product_attention"
 
@@ -51,19 +50,13 @@ def _future(shape: Shape) -> UOp:
     return (positions(shape[-2:], 0) < positions(shape[-2:], 1)).expand(shape)
 
 
-def _masked(scores: UOp, mask: UOp, causal: bool) -> tuple[UOp, UOp]:
-    """The masked scores, and which queries see a key. The others see key 0, to give no NaN."""
+def _masked(scores: UOp, mask: UOp) -> UOp:
     if mask.dtype.is_int:
         raise TypeError(f"{_NAME}: the mask must be bool or float, got {described(mask)}")
     mask = broadcastable(_NAME, mask, scores.shape)
-    mask = mask.expand(broadcast_shape(_NAME, mask.shape, scores.shape[-2:] if causal else (1, 1)))
-    visible = mask.ne(-math.inf) if mask.dtype.is_float else mask
-    sees = any_(visible & ~_future(mask.shape) if causal else visible, (len(mask.shape) - 1,))
-    # Unmasking no more than that lets the loops still stop where the mask hides all the rest.
-    stand_in = ~sees.expand(mask.shape) & (positions(mask.shape, len(mask.shape) - 1) < 1)
     if mask.dtype.is_float:
-        return scores + stand_in.where(0, mask).cast(scores.dtype).expand(scores.shape), sees
-    return (mask | stand_in).expand(scores.shape).where(scores, -math.inf), sees
+        return scores + mask.cast(scores.dtype).expand(scores.shape)
+    return mask.expand(scores.shape).where(scores, -math.inf)
 
 
 def _attention(
@@ -79,12 +72,18 @@ def _attention(
     k, v = _operands(q, k, v, grouped)
     dtype, rank = float_dtype(q, k, v), len(k.shape)
     scores = matrix_product(_NAME, q, moved(k, rank - 1, rank - 2), dtype)
-    scores, sees = scores * scale.cast(scores.dtype).expand(scores.shape), None
+    scores = scores * scale.cast(scores.dtype).expand(scores.shape)
     if masks:
-        scores, sees = _masked(scores, masks[0], causal)
+        scores = _masked(scores, masks[0])
     if causal:
         scores = _future(scores.shape).where(-math.inf, scores)
-    weights = softmax(scores, (len(scores.shape) - 1,))
+    last, sees = len(scores.shape) - 1, None
+    if masks and 0 not in scores.shape:
+        powers, _, total = safe_exponentials(scores, (last,))
+        weights = powers * total.apply(Ops.RECIP).expand(scores.shape)
+        sees = reduced(powers, Ops.ADD, (last,)).ne(0)
+    else:
+        weights = softmax(scores, (last,))
     result = matrix_product(_NAME, thinned(weights) if thinned else weights, v, dtype).cast(dtype)
     return result if sees is None else stretched(_NAME, sees, result.shape).where(result, 0)
 

@@ -5,6 +5,7 @@ Each is a few passes over the same elements, which lowering joins into one kerne
 
 from __future__ import annotations
 
+import math
 from typing import Self
 
 from uopc.ir import Ops, Shape, UOp
@@ -36,6 +37,15 @@ def softmax(x: UOp, axes: _Axes) -> UOp:
     """The softmax of f32 or f64 values."""
     powers = shifted(x, axes).apply(Ops.EXP)
     return powers * reduced(powers, Ops.ADD, axes).apply(Ops.RECIP).expand(x.shape)
+
+
+def safe_exponentials(x: UOp, axes: _Axes) -> tuple[UOp, UOp, UOp]:
+    """exp(x - top), the maximum `top`, and their total. A row of only -inf has 0, 0 and 1."""
+    top = UOp(Ops.DETACH, (reduced(x, Ops.MAX, axes),))
+    top = top.eq(-math.inf).where(0, top)
+    powers = (x - top.expand(x.shape)).apply(Ops.EXP)
+    total = reduced(powers, Ops.ADD, axes)
+    return powers, top, total.eq(0).where(1, total)
 
 
 def log_softmax(x: UOp, axes: _Axes) -> UOp:
