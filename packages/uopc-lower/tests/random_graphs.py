@@ -328,14 +328,30 @@ class Builder(Leaves):
             return None
         k, v = (self.array((*batch, keys, depth), x.dtype) for _ in range(2))
         scores, kind = self.matmul(x, swapped(k)) * (0.25 / guess(depth)), self.random()
-        if kind < 0.6:
-            row, column = (self.position(scores.shape, len(batch) + axis) for axis in (0, 1))
-            length = self.scalar(self.randrange(guess(keys)), dtypes.i32).expand(scores.shape)
-            last = self.choice([row, row, row + self.randint(1, 40), length, row + length])
-            scores = (last < column).where(-math.inf, scores)
-        elif kind < 0.8:
-            scores = self.condition(scores.shape).where(scores, self.choice([-math.inf, -1e4]))
+        if kind < 0.7:
+            scores = self.masked(scores, self.hidden(scores.shape))
+        elif kind < 0.85:
+            scores = self.masked(scores, self.condition(scores.shape))
         return self.matmul(softmax(scores), v)
+
+    def hidden(self, shape):
+        """What a causal mask, a length or a window hides, as a formula or as data."""
+        row, column = (self.position(shape, len(shape) - 2 + axis) for axis in (0, 1))
+        length = self.scalar(self.randrange(guess(shape[-1])), dtypes.i32).expand(shape)
+        last = self.choice([row, row, row + self.randint(1, 40), length, row + length])
+        hidden = last < column
+        if self.chance(0.3):
+            hidden |= column < last - self.randint(0, 50)
+        return UOp(Ops.STAGE, (hidden,)) if self.chance(0.3) else hidden
+
+    def masked(self, scores, hidden):
+        fill, kind = self.choice([-math.inf, -math.inf, -math.inf, -1e4]), self.random()
+        if kind < 0.5:
+            return hidden.where(fill, scores) * self.choice([1, 1, 0.5])
+        bias = hidden.where(scores.const_like(fill), 0)
+        if kind < 0.6:
+            return bias.ne(0).where(fill, scores)
+        return scores + (UOp(Ops.STAGE, (bias,)) if kind < 0.8 else bias)
 
     # First values, of kinds that few runs of steps would give.
 

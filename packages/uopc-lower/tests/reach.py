@@ -64,7 +64,7 @@ def wanted(toolchain):
     shared |= {"a schedule from the search"}
     if toolchain.gpu:
         return shared | pass_names(toolchain) | {*IN_CUDA, "streams", "contractions"}
-    return shared | pass_names(toolchain) | {*IN_A_CPU_SCHEDULE, *GENERATORS}
+    return shared | pass_names(toolchain) | {*IN_A_CPU_SCHEDULE, *GENERATORS, "scan of a mask"}
 
 
 def pass_names(toolchain):

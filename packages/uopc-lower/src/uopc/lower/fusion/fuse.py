@@ -272,7 +272,10 @@ def _drawback(nests: list[Nest], edges: list[_Edge], rows: Size, target: Target)
     are_few = hint(rows) < max(target.threads, 2)
     if target.kind == "cpu" and are_few and vectors > 2 * target.costs.chunk:
         return "they share too few rows"
+    largest = max([buffer.expected_bytes for _, _, buffer in edges], default=0)
     for writer, reader, buffer in edges:
+        if buffer.expected_bytes * GROWTH < largest:
+            continue  # Such as each row's total, which comes along with the row.
         # Two contractions that fuse must both read their operands from further away.
         times = GROWTH // 2 if writer.contracts and reader.contracts else 1
         if any(nest.contracts and not _dominates(buffer, nest, times) for nest in (writer, reader)):

@@ -79,7 +79,8 @@ class Counters:
                 kind = AxisType.REDUCE if loop.sums else kind
                 if wanted is not None:
                     self.numbers[at] = greatest((wanted.start - base) // loop.step, ZERO)
-                    count = least(count, (wanted.stop - base + (loop.step - 1)) // loop.step) - self.numbers[at]
+                    needed = (wanted.stop - base + (loop.step - 1)) // loop.step
+                    count = least(count, needed) - self.numbers[at]
                     strays |= count.high <= 1 and count.low < 1
             elif overruns and can_move and not loop.sums:
                 nominal, base, overruns = base, least(base, length - tile), False

@@ -105,10 +105,16 @@ def _visible(
     for user in users:
         condition = block.is_minus_infinity(user.src[0])
         found, is_data = by_formula(condition, block)
-        if found and all(_is_partial(x, columns) for x in (found, _rounded(found, columns, multiple))):
+        if found and all(
+            _is_partial(x, columns) for x in (found, _rounded(found, columns, multiple))
+        ):
             span, conditions[user] = hull(span, found), condition
         nodes = block.nodes(user.src[0])
-        if not scans or instructions(nodes) > _MAX_SCAN or all(x.op is not Ops.REDUCE for x in nodes):
+        if (
+            not scans
+            or instructions(nodes) > _MAX_SCAN
+            or all(x.op is not Ops.REDUCE for x in nodes)
+        ):
             continue
         if _may_be_finite(nodes, condition, block):
             proof = block.underflows(user.src[0]) if user.op is Ops.EXP else block.loses(user)

@@ -34,7 +34,7 @@ def log_softmax(call: Call, x: UOp, dim: int, _: bool) -> UOp:
 def safe_softmax(call: Call, x: UOp, dim: int) -> UOp:
     if 0 in x.shape:
         return call.operand(x)
-    powers, _, total = safe_exponentials(call.operand(x), axes_of(x, dim))
+    powers, _, total = normalization.safe_exponentials(call.operand(x), axes_of(x, dim))
     return powers * total.apply(Ops.RECIP).expand(powers.shape)
 
 

@@ -17,7 +17,15 @@ from typing import Any
 
 from uopc.ir import Ops, Shape, UOp
 from uopc.tensor.autograd.listed import whole
-from uopc.tensor.lazy.handle import AnyHandle, Handle, current_kind, gradient_of, local, set_gradient, viewed
+from uopc.tensor.lazy.handle import (
+    AnyHandle,
+    Handle,
+    current_kind,
+    gradient_of,
+    local,
+    set_gradient,
+    viewed,
+)
 from uopc.tensor.lazy.operations import Function, apply
 
 
