@@ -138,7 +138,7 @@ def _joined(traits: Traits, tile: _Tile) -> tuple[UOp, ...]:
     for axis in reversed(axes[:-1]):
         steps = [moves.get(axis) for moves in traits.epilogue.accesses.values()]
         is_apart = _turns(traits, tile) and passes(joined) not in steps
-        if is_apart or has_lengths(joined[0]) or axis in traits.nest.shortened:
+        if is_apart or has_lengths(joined[0]) or traits.nest.spans:
             break
         joined.insert(0, axis)
     return tuple(joined) if joined[1:] else ()

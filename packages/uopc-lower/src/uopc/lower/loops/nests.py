@@ -80,7 +80,7 @@ class LoopNest:
             rest, positions[axis] = rest // length_of(axis), (rest % length_of(axis)).node()
         body = rebound(self.body, positions | {axes[0]: rest.node()})
         kept = [joint(axes) if x is axes[-1] else x for x in self.axes if x not in axes[:-1]]
-        return LoopNest(tuple(kept), body, self.shortened)
+        return LoopNest(tuple(kept), body, self.spans)
 
     def guarded(self, gate: UOp) -> LoopNest:
         """The nest, storing to BUFFERs only where `gate` holds."""

@@ -41,7 +41,7 @@ def _common(a: Span | None, b: Span | None) -> Span | None:
 
 def by_formula(condition: UOp, block: Block) -> tuple[Span | None, bool]:
     """The columns in which a condition may be false, and whether only a scan could find fewer."""
-    everywhere, unread = Span(ZERO, ZERO + length_of(block.column)), []
+    everywhere, unread = Span(ZERO, ZERO + length_of(block.column)), list[UOp]()
 
     @functools.cache
     def may_be(node: UOp, value: bool) -> Span | None:

@@ -101,31 +101,30 @@ def _visible(
     columns = length_of(block.column)
     span: Span | None = None
     conditions: dict[UOp, UOp] = {}
-    bounded: dict[UOp, UOp] = {}
+    scanned: dict[UOp, UOp] = {}
+
+    def is_partial(span: Span) -> bool:
+        return span.start.high > 0 or (span.stop - columns).low < 0
+
     for user in users:
         condition = block.is_minus_infinity(user.src[0])
         found, is_data = by_formula(condition, block)
-        if found and all(
-            _is_partial(x, columns) for x in (found, _rounded(found, columns, multiple))
-        ):
+        if found and all(map(is_partial, [found, _rounded(found, columns, multiple)])):
             span, conditions[user] = hull(span, found), condition
         nodes = block.nodes(user.src[0])
-        if (
-            not scans
-            or instructions(nodes) > _MAX_SCAN
-            or all(x.op is not Ops.REDUCE for x in nodes)
-        ):
+        repays = instructions(nodes) <= _MAX_SCAN and any(x.op is Ops.REDUCE for x in nodes)
+        if not (scans and repays):
             continue
         if _may_be_finite(nodes, condition, block):
             proof = block.underflows(user.src[0]) if user.op is Ops.EXP else block.loses(user)
             if proof is not None and block.column in counters_in(proof):
-                bounded[user] = proof
+                scanned[user] = proof
                 continue
-        bounded |= {user: condition} if is_data else {}
-    if not bounded:
+        scanned |= {user: condition} if is_data else {}
+    if not scanned:
         block.probes.clear()
         return span and _rounded(span, columns, multiple), list(conditions)
-    every = conditions | bounded
+    every = conditions | scanned
     found = by_scan(functools.reduce(both, dict.fromkeys(every.values()), TRUE), block)
     for position, probe in enumerate(block.probes):
         along = [x for x in probe.loops if x.arg.idx == block.column.arg.idx]
@@ -157,10 +156,6 @@ def _rounded(span: Span, columns: Size, multiple: int) -> Span:
     start = greatest(least(span.start // multiple, steps - 1), ZERO)
     stop = least(greatest((span.stop + (multiple - 1)) // multiple, start + 1), steps)
     return Span(start * multiple, stop * multiple)
-
-
-def _is_partial(span: Span, columns: Size) -> bool:
-    return span.start.high > 0 or (span.stop - columns).low < 0
 
 
 def _trimmed(
