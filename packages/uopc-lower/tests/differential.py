@@ -47,6 +47,8 @@ LOW_THRESHOLDS = {
     "graph.spread._MIN_PART_LENGTH": 4,
     "graph.spread._MIN_PART_TERMS": 64,
     "graph.spread._MIN_PART_DEPTH": 8,
+    "loops.fitting._MAX_COPIES": 4,
+    "cpu.fitted._MAX_BYTES": 2048,
     "loops.trim._MIN_COLUMNS": 16,
     "gpu.contractions._MAX_TERMS": 64,
     "gpu.contractions._PART_TERMS": 64,

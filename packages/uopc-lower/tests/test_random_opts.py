@@ -111,6 +111,7 @@ def test_products_and_their_relatives_at_any_size(device, data):
     target = {"threads": data.draw(st.sampled_from([3, 1]))}
     target |= GPU if device == "cuda-sim" else {"bits": data.draw(st.sampled_from([256, 128, 512]))}
     case = Case(graph, target=target, options={"schedule": drawing(data)}, runs=runs)
+    case = dataclasses.replace(case, low_thresholds=data.draw(st.booleans()))
     assert check(case, TOOLCHAINS[device].run) > 0
 
 

@@ -1,6 +1,8 @@
 """`settings(schedule=...)`: which kernels get a schedule, what is refused, and the caches."""
 
+import base64
 import dataclasses
+import gzip
 import pickle
 import re
 
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 from uopc.lower import Opts
-from uopc.tensor import Tensor, export, jit, plan, settings
+from uopc.tensor import Tensor, explain, export, jit, plan, settings
 from uopc.tensor.plans import cache, programs
 
 each_way = pytest.mark.parametrize("wrap", [lambda f: f, jit], ids=["plain", "jit"])
@@ -116,6 +118,23 @@ def test_one_schedule_is_for_the_kernels_that_have_its_axes():
     with settings(schedule=TILED):
         assert [x == TILED for x in schedules(total)] == [True, False]
         assert total.item() == (a @ b).max()
+
+
+@each_way
+def test_the_count_of_a_mask_needs_no_axes(wrap):
+    a, run = integers(9, 6), wrap(lambda x: x[x[:, 0] > 0] @ x.T)
+    with settings(schedule=TILED):
+        for sign in (1, -1):
+            expected = (sign * a)[sign * a[:, 0] > 0] @ (sign * a).T
+            np.testing.assert_array_equal(run(Tensor(sign * a)).numpy(), expected)
+
+
+def test_the_page_of_explain_has_the_schedule(tmp_path):
+    x = Tensor(integers(6, 6))
+    with settings(schedule=lambda _: TILED):
+        explain(lambda: x @ x, path=tmp_path / "page.html")
+    packed = re.search("[A-Za-z0-9+/=]{500,}", (tmp_path / "page.html").read_text("utf-8"))[0]
+    assert repr(TILED) in gzip.decompress(base64.b64decode(packed)).decode()
 
 
 def test_none_gives_the_default_and_a_scheduled_sum_keeps_its_axes():

@@ -16,6 +16,7 @@ from uopc.tensor.lazy.values import CONSTANT, LOCK, Value
 from uopc.tensor.plans.fitting import Pattern
 from uopc.tensor.plans.plan import Plan
 from uopc.tensor.plans.realize import realize, realize_assigned
+from uopc.tensor.plans.schedules import for_counting
 from uopc.tensor.random.counter import COUNTER
 
 _Kept = TypeVar("_Kept")
@@ -64,7 +65,8 @@ class GeneralReplay:
     def compile(self, constants: Mapping[int, Any], reason: str) -> None:
         """Make the plans, in which the numbers in these slots are constants."""
         for stage in self._counting:
-            stage.compile(constants, self.values, reason)
+            with for_counting():
+                stage.compile(constants, self.values, reason)
             stage.plan.at(self.values)
         self._last.compile(constants, self.values, reason, self.recording.slots)
         self._last.plan.at(self.values)

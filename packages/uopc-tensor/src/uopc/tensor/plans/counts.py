@@ -17,6 +17,7 @@ from uopc.tensor.lazy.handle import Handle
 from uopc.tensor.lazy.recipes import kind_at
 from uopc.tensor.lazy.values import LOCK, Kind, Operation, Pick, Same, Value
 from uopc.tensor.plans.realize import realize
+from uopc.tensor.plans.schedules import for_counting
 
 _COSTLY: Final = frozenset({Ops.REDUCE, Ops.SCATTER, Ops.CALL})
 # So many elementwise operations in a row cost more than storing their result and reading it.
@@ -35,7 +36,8 @@ def counted(positions: Value, count: Value, held: Container[Value] | None = None
     wanted = [at for at in wanted if at not in graph.roots]
     stored = [graph.order[at] for at in [*graph.roots, *worth_storing(graph.entries, wanted)]]
     del graph  # It would count as a reference to each input.
-    realize([Handle._of(value.alias()) for value in stored])
+    with for_counting():
+        realize([Handle._of(value.alias()) for value in stored])
     return int(arrays.fetch(count))
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from uopc.ir.sizes import hint, resized
 from uopc.lower import KernelInfo, Options, Opts
-from uopc.tensor.context.config import Settings, current
+from uopc.tensor.context.config import Changes, Settings, current
 
 Question = tuple[KernelInfo, Opts | None]
 
@@ -48,6 +48,11 @@ def options_for(chosen: Settings) -> Options:
         precision=chosen.precision,
         schedule=schedule,
     )
+
+
+def for_counting() -> Changes:
+    """The settings for a plan that counts a mask, whose axes are not those that an `Opts` means."""
+    return Changes(schedule=None) if isinstance(current().schedule, Opts) else Changes()
 
 
 def have_changed(questions: list[Question]) -> bool:
