@@ -129,13 +129,13 @@ def widened(x: UOp) -> UOp:
 
 
 def cast(x: Operand, dtype: DType) -> UOp:
-    """A tensor or a number as `dtype`. What a small integer type cannot hold wraps around."""
+    """A tensor or a number as `dtype`. As in PyTorch, narrow types are reached by way of 32 bits."""
     if not isinstance(x, UOp | Dim):
-        return UOp.const(convert(x, dtype), dtype)
+        return UOp.const(convert(x, wide_dtype(dtype)), dtype)
     x = x if isinstance(x, UOp) else UOp.const(x)
     if x.dtype.is_float and dtype.is_int and dtype.itemsize < 4:
         x = x.cast(dtypes.i32)
-    return x.cast(dtype)
+    return x if x.dtype is dtype else x.cast(wide_dtype(dtype)).cast(dtype)
 
 
 def filled(x: Operand, dtype: DType, shape: Shape) -> UOp:
