@@ -151,10 +151,15 @@ def _why_cut(
 
 
 def _might_cut(node: UOp, uses: list[Use]) -> bool:
-    if node.op in _COMPUTED:
+    if node.op in _COMPUTED and not _picks_matrices(node):
         return len(uses) > 1 or (uses[0].repeats > 1 and not _is_sampled(uses))
     # Storing what several loops read alike in their order lets them all join its loop.
     return node.op in REARRANGEMENTS and len(uses) > 1 and all(use.whole for use in uses)
+
+
+def _picks_matrices(node: UOp) -> bool:
+    """Whether an INDEX takes whole matrices, such as experts' weights. It only offsets loads."""
+    return node.op is Ops.INDEX and sum(map(is_long, node.src[0].shape[len(node.src) - 1 :])) > 1
 
 
 def _is_batched(node: UOp) -> bool:

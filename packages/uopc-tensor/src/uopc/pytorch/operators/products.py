@@ -15,7 +15,9 @@ from uopc.tensor.ops.scans import scan
 from uopc.tensor.ops.sorting import leading_count
 
 # Reading a matrix from memory takes about as long as multiplying this many rows by it.
-_ROWS_PER_READ: Final = 12
+_ROWS_PER_READ: Final = 18
+# A high tile is a multiple of this many rows, which the usual tiles of registers divide.
+_ROWS: Final = 12
 
 
 @operator("mm.default", "bmm.default", "mv", "dot", "vdot", "_int_mm")
@@ -67,17 +69,18 @@ class _Tiles:
         (groups,), ends = ends.shape, ends.cast(dtypes.i64)
         # Low tiles read their group's matrix often, and high ones are mostly padding.
         mean = hint(count) / hint(groups)
-        self.height = round(math.sqrt(_ROWS_PER_READ * mean)) if mean > 1 else 1
+        best = round(math.sqrt(_ROWS_PER_READ * mean)) if mean > 1 else 1
+        height = round(best / _ROWS) * _ROWS if best > _ROWS else best
         starts = ends.pad([(1, 0)]).shrink([(0, groups)])
         is_ordered = (starts <= ends) & (ends <= count)
         ends = ends.check(
             is_ordered, "grouped_mm: the offsets must ascend, and lie within the rows"
         )
-        needed = (ends - starts + (self.height - 1)) // self.height
+        needed = (ends - starts + (height - 1)) // height
         tile_ends = scan(needed, Ops.ADD)
         # What takes a row to its place among those of all tiles.
-        shifts = (tile_ends - needed) * self.height - starts
-        grid = ((count + groups * (self.height - 1)) // self.height, self.height)
+        shifts = (tile_ends - needed) * height - starts
+        grid = ((count + groups * (height - 1)) // height, height)
         tiles, rows = UOp.arange(grid[0], dtypes.i64), UOp.arange(count, dtypes.i64)
         self.groups = confined(leading_count(tile_ends, lambda x: x <= tiles, tiles.shape), groups)
         shift, end = (along(x.index(self.groups), 0, grid) for x in (shifts, ends))

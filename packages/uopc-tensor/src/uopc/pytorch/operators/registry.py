@@ -129,7 +129,7 @@ def widened(x: UOp) -> UOp:
 
 
 def cast(x: Operand, dtype: DType) -> UOp:
-    """A tensor or a number as `dtype`. As in PyTorch, narrow types are reached by way of 32 bits."""
+    """A tensor or a number as `dtype`. PyTorch reaches a narrow type by way of 32 bits."""
     if not isinstance(x, UOp | Dim):
         return UOp.const(convert(x, wide_dtype(dtype)), dtype)
     x = x if isinstance(x, UOp) else UOp.const(x)
