@@ -9,7 +9,7 @@ from uopc.ir import Ops, UOp, UOpError
 from uopc.ir.analysis import memory_root
 from uopc.lower.emit.expressions import SUM, TIGHT, Code, lanes_of
 from uopc.lower.emit.intrinsics import Intrinsics
-from uopc.lower.emit.vectors import broadcast_scalar, prefix_count
+from uopc.lower.emit.vectors import broadcast_scalar, is_suffix, prefix_count
 from uopc.lower.loops.gates import TRUE, gate_of
 
 
@@ -22,7 +22,7 @@ class Access:
     value: UOp | None
     conditions: list[UOp]
     masks: list[UOp]
-    count: UOp | None  # stands for the masks, if they keep that many leading lanes
+    count: UOp | None  # the leading lanes to keep. Beside masks, only if those keep the first
     lanes: int
 
     @staticmethod
@@ -40,13 +40,17 @@ class Access:
             else:
                 masks.append(gate)
         lanes = lanes_of(node if value is None else value)
-        count = prefix_count(masks[0]) if len(masks) == 1 else None
+        # A tile that moved back leaves out its first lanes, but seldom. Then it needs the masks.
+        others = [x for x in masks if value is None or not is_suffix(x)]
+        count = prefix_count(others[0]) if len(others) == 1 else None
         # AVX2 has a masked store too, but on some CPUs it is far slower than storing in pieces.
         is_quick = value is None or c.target.isa == "avx512"
         if is_quick and c.has_masked_access(address.dtype, lanes):
             count = None
         memory, index = address.src
-        masks = masks if count is None else []
+        if count is not None and index.shape and others != masks:
+            count = None
+        masks = masks if count is None or others != masks else []
         return Access(memory, index, value, conditions, masks, count, lanes)
 
     @property
@@ -58,7 +62,8 @@ class Access:
         """The nodes whose code this is made from. One that it repeats is listed twice."""
         indices = self.index.src if self.index.op is Ops.STACK else (self.index,)
         rest = [x for x in (*self.masks, self.count, self.value) if x is not None]
-        repeated = [*rest, *indices[: self.index.op is not Ops.STACK]] if self.index.shape else []
+        repeats = self.index.shape or (self.masks and self.count is not None)
+        repeated = [*rest, *indices[: self.index.op is not Ops.STACK]] if repeats else []
         return [self.memory, *indices, *self.conditions, *rest, *repeated]
 
     def code(self, codes: Mapping[UOp, Code], c: Intrinsics, *, vector_array: bool) -> Code:
@@ -70,14 +75,18 @@ class Access:
             text = self._by_lane(name, kind, codes)
         elif self.masks or self.count is not None:
             index, stored = codes[self.index], [value.text] if value else []
-            if self.count is None:
-                function = c.masked(dtype, lanes, store=bool(stored))
+            calls = []
+            if self.count is not None:
+                given = [f"{name} + {index.at(SUM)}", *stored, codes[self.count].text]
+                calls.append((c.first(dtype, lanes, store=bool(stored)), given))
+            if self.masks:
                 kept = " & ".join(codes[mask].at(TIGHT) for mask in self.masks)
                 given = [name, index.text, *stored, kept]
-            else:
-                function = c.first(dtype, lanes, store=bool(stored))
-                given = [f"{name} + {index.at(SUM)}", *stored, codes[self.count].text]
-            text = f"{function}({', '.join(given)}){';' if value else ''}"
+                calls.append((c.masked(dtype, lanes, store=bool(stored)), given))
+            text = " else ".join(f"{f}({', '.join(x)}){';' if value else ''}" for f, x in calls)
+            if calls[1:]:
+                whole = [f"{codes[x].at(TIGHT)}[0]" for x in self.masks if is_suffix(x)]
+                text = f"if ({' && '.join(whole)}) {text}"
         else:
             text = f"{name}[{codes[self.index].text}]"
             if self.in_vectors and not vector_array:

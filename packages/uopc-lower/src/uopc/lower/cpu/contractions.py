@@ -93,8 +93,8 @@ def _tiles(traits: Traits) -> Iterator[_Tile]:
                     most = min(_MAX_TILE_VECTORS // vectors, expected(other))
                     shapes += [(vectors, other, copies) for copies in range(2, most + 1)]
             for (vectors, copy_axis, copies), packed in itertools.product(shapes, (False, True)):
-                # Other registers hold the wide vectors and a broadcast scalar. gcc wants a spare.
-                most = (traits.target.registers - 2) // (vectors * copies) - 1
+                # Other registers hold the wide vectors and a broadcast scalar.
+                most = (traits.target.registers - 1) // (vectors * copies) - 1
                 most = min(most, _MAX_ADDRESSES if has_lengths(row_axis) else _MAX_TILE_ROWS)
                 rows = even_step(expected(row_axis), max(most, 1))
                 tile = _Tile(wide, narrow, axis, vectors, row_axis, rows, copy_axis, copies, packed)
@@ -272,9 +272,7 @@ def _by_panels(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     inner, _ = _summing_loops(traits, narrow, tile)
     sliced: list[Loop] = []
     if volume(traits.summed) > MAX_TERMS and math.prod(counts[axis] for axis in rows) > 1:
-        deep, rest = inner[0].axis, volume(traits.summed) // extent(inner[0].axis)
-        sliced = [Loop(deep, even_step(extent(deep), max(MAX_TERMS // 2 // rest, 1)))]
-        inner[0] = replace(inner[0], fresh=True)
+        sliced, inner, _ = _sliced(inner)
     outer = [Loop(x) for x in counts if x not in (tile.axis, *rows, *panels)]
     outer += [*blocks, *[Loop(axis, steps.get(axis, 1)) for axis in panels]]
     loops = [*_shared(outer, traits.chunks(cycles)), Loop(tile.axis, extent(tile.axis)), *sliced]

@@ -24,3 +24,11 @@ def prefix_count(mask: UOp) -> UOp | None:
     """n, for a mask that keeps the lanes below n."""
     is_prefix = mask.op is Ops.CMPLT and mask.src[0].op is Ops.ARANGE
     return broadcast_scalar(mask.src[1]) if is_prefix else None
+
+
+def is_suffix(mask: UOp) -> bool:
+    """Whether a mask keeps the lanes from some lane on, being `n - lane < m`."""
+    if mask.op is not Ops.CMPLT or mask.src[0].op is not Ops.ADD:
+        return False
+    parts = [x for x in (*mask.src[0].src, mask.src[1]) if broadcast_scalar(x) is None]
+    return parts == [UOp.arange(mask.shape[0]) * -1]
