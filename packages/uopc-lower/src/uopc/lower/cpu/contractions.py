@@ -24,7 +24,6 @@ from uopc.lower.loops.indices import (
     has_lengths,
     is_ragged,
     joint,
-    length_of,
     passes,
     steps_along,
     volume,
@@ -36,6 +35,11 @@ _MAX_TILE_ROWS: Final = 14
 # Along a run-time length or joined axes, each row's address takes a register.
 _MAX_ADDRESSES: Final = 8
 _ADDRESS: Final = 3  # the cycles that it takes to find one by division
+_NO_SPARE: Final = (
+    1.06  # A tile that takes every register is a little slower, so it must save more.
+)
+_SLICE_STEP: Final = 16  # channels, which fill a cache line
+_FEW_CHANNELS: Final = 4  # A sum over so few is unrolled.
 _TILES_CONSIDERED: Final = 4
 _MAX_TAPS: Final = 64  # So few terms are a window, whose cache lines the next tile reads again.
 # An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
@@ -177,6 +181,14 @@ def _summing_loops(traits: Traits, narrow: Part, tile: _Tile) -> tuple[list[Loop
     if not tile.joined and narrow.stride(axes[-1]) < narrow.stride(tile.row_axis) * tile.rows:
         is_window = narrow.stride(tile.row_axis) < narrow.stride(axes[-1]) * expected(axes[-1])
         axes[-2:] = axes[-2:][:: -1 if is_window else 1]
+    if 1 < extent(axes[-1]) <= _FEW_CHANNELS and axes[:-1] and not has_lengths(axes[-1]):
+        if narrow.stride(axes[-1]) * extent(axes[-1]) <= narrow.stride(tile.row_axis):
+            loops, overhead = summing_loops(traits, axes[:-1], math.inf)
+            return [
+                *loops,
+                Loop(axes[-1], extent(axes[-1])),
+                *tiled(axes[-1], extent(axes[-1])),
+            ], overhead
     return summing_loops(traits, axes, math.inf)
 
 
@@ -232,6 +244,8 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: _Tile) -> float
         step += tile.rows * max(new, 4) / CACHE_LINE * _NEW_LINE + multiplies * (
             max(sets.values()) >= _WAYS
         )
+    if (tile.rows + 1) * vectors + 1 >= traits.target.registers:
+        step *= _NO_SPARE
     return step + _NEW_LINE * _jumps(traits, narrow)
 
 
@@ -272,7 +286,7 @@ def _by_panels(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     inner, _ = _summing_loops(traits, narrow, tile)
     sliced: list[Loop] = []
     if volume(traits.summed) > MAX_TERMS and math.prod(counts[axis] for axis in rows) > 1:
-        sliced, inner, _ = _sliced(inner)
+        sliced, inner, _ = _sliced(inner, traits.factors[tile.wide])
     outer = [Loop(x) for x in counts if x not in (tile.axis, *rows, *panels)]
     outer += [*blocks, *[Loop(axis, steps.get(axis, 1)) for axis in panels]]
     loops = [*_shared(outer, traits.chunks(cycles)), Loop(tile.axis, extent(tile.axis)), *sliced]
@@ -328,9 +342,16 @@ def _row_blocks(counts: list[int], tallest: int, threads: int) -> set[tuple[int,
     return found
 
 
-def _sliced(summing: list[Loop]) -> tuple[list[Loop], list[Loop], int]:
+def _sliced(summing: list[Loop], wide: Part) -> tuple[list[Loop], list[Loop], int]:
     """The loops over slices of a long sum, those within one slice, and the terms that it has."""
     axes = list(dict.fromkeys(loop.axis for loop in summing))
+    *taps, last = axes
+    each = MAX_TERMS // volume(taps) // _SLICE_STEP * _SLICE_STEP
+    if taps and each and all(wide.stride(axis) < wide.stride(last) for axis in taps):
+        # A filter's taps share cache lines, so a slice has all of them, for some of its channels.
+        within = [replace(summing[0], fresh=True), *summing[1:]]
+        each = even_step(ceil_div(extent(last), _SLICE_STEP), each // _SLICE_STEP) * _SLICE_STEP
+        return [Loop(last, each)], within, passes(taps) * each
     at = next(at for at in range(len(axes)) if passes(axes[at + 1 :]) <= MAX_TERMS)
     rest = passes(axes[at + 1 :])
     each = even_step(extent(axes[at]), max(MAX_TERMS // 2 // rest, 1))
@@ -345,9 +366,13 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     counts = {axis: max(round(count), 1) for axis, count in _counts(traits, tile).items()}
     width = tile.vectors * lanes
     steps = {tile.axis: width, tile.rows_along: tile.rows, tile.copy_axis: tile.copies}
-    # An operand that lies in panels as wide as the tile is divided into blocks of whole panels.
-    panels = traits.free[tile.wide][-2:] if length_of(tile.axis) == width else []
-    column = panels[0] if panels[1:] == [tile.axis] else tile.axis
+    # Where the tile is as wide as a panel, or as a group of channels, blocks are made of those.
+    *_, before, last = [tile.axis, *traits.parallel]
+    is_inside = before in wide.axes and narrow.stride(before) < narrow.stride(tile.row_axis)
+    panels = traits.free[tile.wide][-2:]
+    panels = [before, last] if last is tile.axis and is_inside else panels
+    is_covered = not has_lengths(tile.axis) and extent(tile.axis) <= width
+    column = panels[0] if is_covered and panels[1:] == [tile.axis] else tile.axis
     outer = [axis for axis in counts if axis not in (tile.axis, column, *row_axes)]
     outer.sort(key=lambda axis: axis is tile.copy_axis)
     inner, _ = _summing_loops(traits, narrow, tile)
@@ -356,7 +381,7 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     strided = narrow.stride(traits.summed[-1]) >= CACHE_LINE
     sliced: list[Loop] = []
     if deepest > MAX_TERMS and (strided or deepest * width * tile.copies * itemsize * 2 > budget):
-        sliced, inner, depth = _sliced(inner)
+        sliced, inner, depth = _sliced(inner, wide)
         budget //= 2
     fits = max(budget // (depth * width * tile.copies * itemsize), 1)
 

@@ -19,12 +19,14 @@ from typing import Final
 from uopc.ir import ELEMENTWISE, VIEWS, Ops, Shape, UOp
 from uopc.ir.abi import Target
 from uopc.ir.sizes import hint
-from uopc.lower.costs import is_long
+from uopc.lower.costs import expected_size, is_long
 from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
 from uopc.lower.graph.shapes import under_views, unreshaped
 
 # Fewer channels than fill a vector of this many bytes, or the target's, leave the lanes to places.
 _MIN_CHANNEL_BYTES: Final = 32
+# A value that is broadcast this many times costs next to nothing to store.
+_SMALL: Final = 16
 
 _SAME_AXES: Final = ELEMENTWISE | {Ops.EXPAND, Ops.SHRINK, Ops.PAD, Ops.FLIP, Ops.CAT}
 _SAME_AXES_AND_MORE: Final = frozenset({Ops.WINDOW, Ops.UNWINDOW, Ops.REDUCE})
@@ -66,7 +68,7 @@ def choose_layouts(graph: UOp, target: Target, images: dict[UOp, UOp] | None = N
         if not orders.keys().isdisjoint((node, term, *term.src)):
             orders[term] = (*orders.get(node, range(rank)), *summed)
     new = {} if images is None else images
-    arrange = _Arranger(orders, new)
+    arrange = _Arranger(marks, orders, new)
     for node in nodes:
         new[node] = arrange.node(node)
         is_framed = node.op is Ops.PAD and node in marks and _frames_a_sum(node, consumers)
@@ -235,8 +237,10 @@ def _keeps_order(shape: Shape, order: Sequence[int]) -> bool:
 class _Arranger:
     """Builds each node with its axes in the given order. `new` holds those that are built."""
 
-    def __init__(self, orders: dict[UOp, _Axes], new: dict[UOp, UOp]) -> None:
-        self.orders, self.new = orders, new
+    def __init__(
+        self, marks: dict[UOp, _Axes], orders: dict[UOp, _Axes], new: dict[UOp, UOp]
+    ) -> None:
+        self.marks, self.orders, self.new = marks, orders, new
 
     def order(self, node: UOp) -> _Axes:
         return self.orders.get(node) or tuple(range(len(node.shape)))
@@ -268,23 +272,48 @@ class _Arranger:
             return _permuted(windows, list(map([*inner, len(inner)].index, order)))
         if op in (Ops.REDUCE, Ops.UNWINDOW):
             popped = [axis for axis in self.order(source) if axis >= len(order)]
-            arg = arg if op is Ops.REDUCE else arg._replace(axis=order.index(arg.axis))
+            if op is Ops.REDUCE:
+                return self.reduce(node, order, popped)
+            arg = arg._replace(axis=order.index(arg.axis))
             return UOp(op, (self.value(source, [*order, *popped]),), arg)
-        if op in (Ops.EXPAND, Ops.SHRINK, Ops.PAD):
+        if op is Ops.EXPAND:
+            return self.expand(node, order, shape)
+        if op in (Ops.SHRINK, Ops.PAD):
             arg = tuple([arg[axis] for axis in order])
         elif op is Ops.FLIP:
             arg = tuple(sorted(map(order.index, arg)))
         elif op is Ops.CAT:
             arg = order.index(arg)
-        src = [self.value(each, order) for each in node.src]
-        if op is Ops.EXPAND and _is_permuted_input(src[0]):
-            src = [UOp(Ops.STAGE, src)]  # It is read many times, as a depthwise filter is.
-        return UOp(op, src, arg)
+        return UOp(op, [self.value(each, order) for each in node.src], arg)
+
+    def reduce(self, node: UOp, order: _Axes, popped: list[int]) -> UOp:
+        source, combine = node.src[0], node.arg.op
+        marked = self.marks.get(source, ())
+        channels, places = ([x for x in popped if (x in marked) == side] for side in (True, False))
+        is_grouped = 0 < len(channels) < len(marked) and not is_matmul_like(node)
+        if is_grouped and any(is_long(source.shape[axis]) for axis in places):
+            # A group of channels is short, so all channels are first reduced over the places.
+            columns = self.value(source, [*order, *channels, *places]).reduce(combine, len(places))
+            return columns.reduce(combine, len(channels))
+        return self.value(source, [*order, *popped]).reduce(combine, len(popped))
+
+    def expand(self, node: UOp, order: _Axes, shape: Shape) -> UOp:
+        value, channels = self.value(node.src[0], order), len(self.marks.get(node, ()))
+        lengths = value.shape[len(shape) - channels :]
+        every = (*value.shape[: len(shape) - channels], *shape[len(shape) - channels :])
+        if (
+            any(map(is_long, lengths))
+            and value.shape != every
+            and _SMALL * hint(math.prod(every)) <= expected_size(node)
+        ):
+            value = UOp(Ops.STAGE, (value.expand(every),))  # One per group fills no vector.
+        elif _is_permuted_input(value):
+            value = UOp(Ops.STAGE, (value,))  # It is read many times, as a depthwise filter is.
+        return value.expand(shape)
 
     def reshape(self, node: UOp, order: _Axes, shape: Shape) -> UOp:
         source = node.src[0]
-        first = next(at for at in range(1, len(order)) if order[at] < order[at - 1])
-        if inner := _hidden(node, order[first:]):
+        if inner := _hidden(node, self.marks[node]):
             return _reshaped(self.value(source, _last(inner, range(len(source.shape)))), shape)
         return _permuted(self.value(source).reshape(node.shape), order)
 
