@@ -181,14 +181,11 @@ def _summing_loops(traits: Traits, narrow: Part, tile: _Tile) -> tuple[list[Loop
     if not tile.joined and narrow.stride(axes[-1]) < narrow.stride(tile.row_axis) * tile.rows:
         is_window = narrow.stride(tile.row_axis) < narrow.stride(axes[-1]) * expected(axes[-1])
         axes[-2:] = axes[-2:][:: -1 if is_window else 1]
-    if 1 < extent(axes[-1]) <= _FEW_CHANNELS and axes[:-1] and not has_lengths(axes[-1]):
-        if narrow.stride(axes[-1]) * extent(axes[-1]) <= narrow.stride(tile.row_axis):
-            loops, overhead = summing_loops(traits, axes[:-1], math.inf)
-            return [
-                *loops,
-                Loop(axes[-1], extent(axes[-1])),
-                *tiled(axes[-1], extent(axes[-1])),
-            ], overhead
+    *others, last = axes
+    is_short = 1 < extent(last) <= _FEW_CHANNELS and not has_lengths(last)
+    if others and is_short and narrow.stride(last) * extent(last) <= narrow.stride(tile.row_axis):
+        loops, overhead = summing_loops(traits, others, math.inf)
+        return [*loops, Loop(last, extent(last)), *tiled(last, extent(last))], overhead
     return summing_loops(traits, axes, math.inf)
 
 
@@ -378,7 +375,7 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
     inner, _ = _summing_loops(traits, narrow, tile)
     itemsize, budget = tile.wide.dtype.itemsize, traits.target.l2_bytes // 2
     depth, deepest = passes(traits.summed), volume(traits.summed)
-    strided = narrow.stride(traits.summed[-1]) >= CACHE_LINE
+    strided = next(filter(None, map(narrow.stride, traits.summed[::-1])), 0) >= CACHE_LINE
     sliced: list[Loop] = []
     if deepest > MAX_TERMS and (strided or deepest * width * tile.copies * itemsize * 2 > budget):
         sliced, inner, depth = _sliced(inner, wide)

@@ -168,17 +168,20 @@ def _spread(
     """
     walls = {node.src[0] for node in consumers if _mixes_channels(node)}
     marks: dict[UOp, _Axes] = {}
-    pending = deque(wanted)
-    while pending:
-        node, axes = pending.popleft()
+    # What is broadcast may lack some of the channels, so any other mark goes before its own.
+    pending, doubtful = deque(wanted), deque[tuple[UOp, _Axes]]()
+    while pending or doubtful:
+        node, axes = (pending or doubtful).popleft()
         if node in marks or node in walls or not _can_move(node):
             continue
         if not (axes := tuple([axis for axis in axes if is_long(node.shape[axis])])):
             continue
         marks[node] = axes
         pending += [(source, _hidden(node, axes)) for source in node.src]
-        if node not in ends:
-            pending += [(x, _shown(x, axes)) for x in consumers[node] if x.op in _MOVABLE]
+        for consumer in () if node in ends else consumers[node]:
+            if consumer.op in _MOVABLE:
+                queue = doubtful if consumer.op is Ops.EXPAND else pending
+                queue.append((consumer, _shown(consumer, axes)))
     return marks
 
 
