@@ -439,7 +439,7 @@ def _blocks(traits: Traits, tile: _Tile, cycles: float) -> Choice:
         # Copies of a transposition or a gather would cost gcc much, and gain nothing.
         packs.append(Pack(tile.wide, 0 if hoisted else level, order, unrolled=by_rows))
     # Lines that evict one another, of which a short tile uses little, are fetched once per row.
-    aliases = _jumps(traits, narrow) and narrow.stride(traits.summed[-1]) % (_WAY_BYTES // 2) == 0
+    aliases = _jumps(traits, narrow) and narrow.stride(traits.summed[-1]) % (_WAY_BYTES // 4) == 0
     if aliases and not tile.joined and across > 2 and 2 * tile.rows * itemsize <= CACHE_LINE:
         packs.append(Pack(tile.narrow, level + len(within)))
     unroll = _unrolls(traits, tile) and not sliced

@@ -297,7 +297,7 @@ class _Arranger:
         if is_grouped and any(is_long(source.shape[axis]) for axis in places):
             # A group of channels is short, so all channels are first reduced over the places.
             columns = self.value(source, [*order, *channels, *places]).reduce(combine, len(places))
-            return columns.reduce(combine, len(channels))
+            return UOp(Ops.STAGE, (columns,)).reduce(combine, len(channels))
         return self.value(source, [*order, *popped]).reduce(combine, len(popped))
 
     def expand(self, node: UOp, order: _Axes, shape: Shape) -> UOp:
