@@ -42,7 +42,7 @@ _KEEP: Final[Any] = object()
 _CONST, _ADD, _MUL = Ops.CONST, Ops.ADD, Ops.MUL
 _REPR_PART: Final = 80  # Characters of the argument, and of the shape.
 # What analyses have worked out about a node, and its age.
-_NOTES: Final = ("_bounds", "_effects", "_linear", "_rank", "_serial")
+_NOTES: Final = ("_bounds", "_effects", "_linear", "_order", "_rank", "_serial")
 
 
 class _Entry(weakref.ref["UOp"]):
@@ -76,6 +76,7 @@ class _Fields(Operators):
     _bounds: Interval | None
     _effects: int | None
     _linear: Any
+    _order: tuple[bool | None, list[UOp]] | None
     _rank: Any
     _serial: int
 
@@ -424,7 +425,7 @@ def _const(value: Any, dtype: DType | None) -> UOp:
 
 def _entered(node: Any, key: object) -> UOp:
     """Freeze a new node and enter it in the table, unless another thread's came first."""
-    node._bounds = node._effects = node._linear = node._rank = None
+    node._bounds = node._effects = node._linear = node._order = node._rank = None
     node._serial = next(_serials)
     node.__class__ = UOp
     entry = _Entry(node, _forget)

@@ -6,9 +6,11 @@ each waiting node above its unvisited sources: a pair for each would keep the cy
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
+from uopc.ir.dtype import dtypes
 from uopc.ir.ops import Ops
 
 if TYPE_CHECKING:
@@ -16,11 +18,26 @@ if TYPE_CHECKING:
 
 Row = tuple[Ops, tuple[int, ...], Any]
 
-_CALL: Final = Ops.CALL
+_CALL, _VOID, _OP = Ops.CALL, dtypes.void, operator.attrgetter("op")
 
 
 def toposort(root: UOp, enter_calls: bool) -> list[UOp]:
-    """The nodes under `root` as a depth-first walk leaves them, taking sources from the left."""
+    """The nodes under `root` as a depth-first walk leaves them, taking sources from the left.
+
+    Pass after pass asks this of one program, so an effect keeps its last answer.
+    """
+    if root.dtype is not _VOID:
+        return _walked(root, enter_calls)
+    kept = root._order
+    if kept is None or kept[0] not in (enter_calls, None):
+        order = _walked(root, enter_calls)
+        # With the root itself, that would be a cycle. Without a CALL, it answers both questions.
+        kept = (enter_calls if _CALL in map(_OP, order) else None), order[:-1]
+        object.__setattr__(root, "_order", kept)
+    return [*kept[1], root]
+
+
+def _walked(root: UOp, enter_calls: bool) -> list[UOp]:
     order: list[UOp] = []
     seen: set[UOp] = set()
     opaque = None if enter_calls else _CALL
@@ -48,8 +65,8 @@ def substitute(
 ) -> UOp:
     """`root` rebuilt with `build`, without looking under a replaced node or into a CALL's body."""
     new = dict(replacements)
-    if root in new:
-        return new[root]
+    if root in new or not new:
+        return new.get(root, root)
     final = new.__getitem__
     stack: list[Any] = []
     node, pending = root, iter(root.src[1:] if root.op is _CALL else root.src)

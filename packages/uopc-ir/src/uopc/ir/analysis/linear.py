@@ -41,8 +41,10 @@ class Linear:
                 low, high = _extremes(terms, constant)
                 break
             least, most = term._bounds or bounds(term)
-            low += factor * (least if factor > 0 else most)
-            high += factor * (most if factor > 0 else least)
+            if factor < 0:
+                least, most = most, least
+            low += factor * least
+            high += factor * most
         self.dtype: Final = dtype
         self.terms: Final = terms
         self.constant: Final = constant
@@ -296,8 +298,11 @@ def _read(root: UOp) -> Linear | Literal[False]:
     while root._linear is None:
         node = stack[-1]
         a, b = node.src
-        if unread := [x for x in (a, b) if x._linear is None and _is_sum(x)]:
-            stack += unread
+        if a._linear is None and _is_sum(a):
+            stack.append(a)
+            continue
+        if b._linear is None and _is_sum(b):
+            stack.append(b)
             continue
         left = _atom(a) if a._linear is None else a._linear
         right = _atom(b) if b._linear is None else b._linear

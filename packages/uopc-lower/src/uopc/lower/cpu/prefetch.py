@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Final, NamedTuple
 
@@ -100,6 +101,11 @@ class _Loops:
     def __init__(self, program: UOp, large: set[UOp]) -> None:
         self.bodies = linearize(program, lambda node: node.src).bodies
         self.large = large
+        self._children = {x: [y for y in self.bodies[x] if y.op is Ops.END] for x in self.bodies}
+        self._steps = {
+            end: [x for x in body if x.op is Ops.END or _touches(x, large)]
+            for end, body in self.bodies.items()
+        }
         self.first_idx = 1 + max([end.src[1].arg.idx for end in self.bodies], default=0)
         self.requests: dict[UOp, dict[UOp, None]] = {}
         self.streamed: set[tuple[UOp, UOp]] = set()  # a loop, and what it asks for by blocks
@@ -110,7 +116,7 @@ class _Loops:
             self.work[end] = own + sum(map(self.total, self.children(end)))
 
     def children(self, end: UOp) -> list[UOp]:
-        return [node for node in self.bodies[end] if node.op is Ops.END]
+        return self._children[end]
 
     def total(self, end: UOp) -> int:
         loop = end.src[1]
@@ -119,11 +125,11 @@ class _Loops:
     def footprints(self, end: UOp, inner: Sequence[UOp] = ()) -> list[_Footprint]:
         """What one pass touches of the large buffers, or all passes of the loops in `inner`."""
         found: list[_Footprint] = []
-        for node in self.bodies[end]:
+        for node in self._steps[end]:
             if node.op is Ops.END:
                 found += self.footprints(node, (*inner, node.src[1]))
-            elif node.op in (Ops.LOAD, Ops.STORE) and memory_root(node) in self.large:
-                found += filter(None, [_footprint(node, inner)])
+            elif touched := _footprint(node, tuple(filter(_counters(node).__contains__, inner))):
+                found.append(touched)
         # The first element of a row comes with the row.
         runs = {(touched.memory, touched.start) for touched in found if touched.span > 1}
         return [x for x in found if x.span > 1 or (x.memory, x.start) not in runs]
@@ -219,6 +225,17 @@ class _Loops:
         self.requests.setdefault(end, {})[request] = None
 
 
+def _touches(node: UOp, buffers: set[UOp]) -> bool:
+    return node.op in (Ops.LOAD, Ops.STORE) and memory_root(node) in buffers
+
+
+@lru_cache(maxsize=256)
+def _counters(access: UOp) -> set[UOp]:
+    """The RANGEs that its address varies with, and those that their counts do."""
+    return {x for x in sink(*access.src[0].src[1:]).toposort() if x.op is Ops.RANGE}
+
+
+@lru_cache(maxsize=256)
 def _footprint(access: UOp, loops: Sequence[UOp]) -> _Footprint | None:
     """What an access touches in all passes of `loops`, if that is runs at a constant pitch."""
     if access.src[0].op is not Ops.INDEX or len(access.src[0].src[0].shape) != 1:

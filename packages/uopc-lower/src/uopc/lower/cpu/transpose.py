@@ -30,6 +30,9 @@ def transpose(program: UOp) -> UOp:
     """A generated program, in which each END closes one RANGE, with such accesses replaced."""
     nodes = program.toposort()
     slots = free_slots(nodes)
+    walks = {walk for node in nodes if node.op in (Ops.LOAD, Ops.STORE) for walk in _walks(node)}
+    if not walks:
+        return program
 
     def transposed(node: UOp, src: Sources) -> UOp | None:
         is_loop = node.op is Ops.END and node.src[1].arg.kind is AxisType.LOOP
@@ -39,6 +42,13 @@ def transpose(program: UOp) -> UOp:
         return _in_blocks(loops, slots) if swapped is None else swapped
 
     return rebuild(nodes, transposed)[program]
+
+
+def _walks(access: UOp) -> list[UOp]:
+    """The loops that move an access along its rows, if its lanes lie across them."""
+    moves = strides(access.src[0].src[1]) if access.src[0].op is Ops.INDEX else {}
+    lanes = [x for x in moves if x.arg.kind is AxisType.VECTOR]
+    return [x for lane in lanes for x in moves if transposes(access, moves, lane, x, 4)]
 
 
 class _Map(NamedTuple):

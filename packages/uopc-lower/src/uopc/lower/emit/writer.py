@@ -136,10 +136,9 @@ class Writer:
     def body(self, nodes: list[UOp]) -> None:
         # For each value, how many effects come before each of its uses.
         uses: dict[UOp, list[int]] = {}
-        effects = 0
+        effects, needs = 0, self.order.needs
         for node in nodes:
-            sources = self.order.hoisted[node] * 2 if node.op is Ops.END else self.sources(node)
-            for source in sources:
+            for source in [*needs[node]] * 2 if node.op is Ops.END else needs[node]:
                 uses.setdefault(source, []).append(effects)
             effects += node.op in EFFECTS
         effects = 0
@@ -152,7 +151,7 @@ class Writer:
             elif node.dtype is not dtypes.void and not node.addrspace and node.op is not Ops.PARAM:
                 code = self.code(node)
                 # An index reads best in full where it is used, and gcc hoists its parts anyway.
-                reads = node.op is Ops.LOAD or not reading.isdisjoint(self.sources(node))
+                reads = node.op is Ops.LOAD or not reading.isdisjoint(needs[node])
                 once = uses.get(node, [effects]) == [effects] or (is_sum(node) and not reads)
                 short = once and len(code.text) <= _MAX_INLINED_TEXT
                 if short and reads:

@@ -17,6 +17,7 @@ from uopc.ir.sizes import Dim, Size, hint
 INDEX: Final = dtypes.i64
 ZERO: Final = Linear(INDEX, {})
 IN_REGISTERS: Final = frozenset({AxisType.UPCAST, AxisType.VECTOR})
+_SIZES: Final = (Ops.CONST, Ops.DIM)
 _INDEX_OPS: Final = frozenset({Ops.ADD, Ops.MUL, Ops.MAX, Ops.FLOORDIV, Ops.FLOORMOD, Ops.CAST})
 
 
@@ -36,7 +37,8 @@ def joint(axes: Sequence[UOp]) -> UOp:
 
 def extent(loop: UOp) -> int:
     """The most passes that a loop makes."""
-    return int(loop.src[0].vmax)
+    count = loop.src[0]
+    return int(count.arg if count.op is Ops.CONST else count.vmax)
 
 
 def volume(axes: Iterable[UOp]) -> int:
@@ -53,6 +55,8 @@ def length_of(loop: UOp) -> Size:
 def expected(loop: UOp) -> int:
     """The most passes that a loop makes when each run-time length has its hint."""
     count = loop.src[0]
+    if count.op is Ops.CONST:
+        return int(count.arg)
     return _at_hints(count) if count.src else hint(length_of(loop))
 
 
@@ -76,7 +80,12 @@ def steps_along(loop: UOp, step: int) -> float:
 
 def has_lengths(loop: UOp) -> bool:
     """Whether a loop's count depends on a run-time length."""
-    return any(node.op is Ops.DIM for node in loop.src[0].toposort())
+    return loop.src[0].op is not Ops.CONST and _has_dims(loop.src[0])
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_dims(count: UOp) -> bool:
+    return any(node.op is Ops.DIM for node in count.toposort())
 
 
 def is_ragged(loop: UOp, step: int) -> bool:
@@ -106,8 +115,10 @@ def counters_in(node: UOp) -> set[UOp]:
         elif node.op in CLOSERS:
             found |= open_ranges(node)[node]
         elif node.op is not Ops.AFTER:
-            stack += [source for source in node.src if source not in seen]
-            seen.update(node.src)
+            for source in node.src:
+                if source.src and source not in seen:
+                    seen.add(source)
+                    stack.append(source)
     return found
 
 
@@ -171,8 +182,9 @@ def is_sum(node: UOp) -> bool:
     """Whether the node is an inner node of a linear form of indices."""
     if node.dtype is not INDEX or node.shape:
         return False
-    is_multiple = node.op is Ops.MUL and any(x.op in (Ops.CONST, Ops.DIM) for x in node.src)
-    return node.op is Ops.ADD or is_multiple
+    if node.op is Ops.MUL:
+        return node.src[1].op in _SIZES or node.src[0].op in _SIZES
+    return node.op is Ops.ADD
 
 
 def by_depth(loops: Iterable[UOp]) -> list[UOp]:

@@ -39,12 +39,14 @@ FLAGS = (
     "-fvisibility=default",
     "-pipe",
 )
-# Passes that take gcc a fifth of its time, and find nothing to do in loops that are already tiled,
+# Passes that take gcc a quarter of its time, and find nothing in loops that are already tiled,
 # vectorized and hoisted. Turning off more, as -O1 does, halves the speed of some kernels.
 GCC_FLAGS = (
     "-fno-aggressive-loop-optimizations",
     "-fno-code-hoisting",
+    "-fno-tree-bit-ccp",
     "-fno-tree-loop-distribute-patterns",
+    "-fno-tree-loop-ivcanon",
     "-fno-tree-pre",
     "-fno-tree-vectorize",
 )
