@@ -14,6 +14,7 @@ from jit_checks import counted, same_with_and_without
 
 from uopc import nn
 from uopc.tensor import Tensor, dtypes, eval_mode, is_training, jit, no_grad, settings
+from uopc.tensor.jit.tracing import Trace
 
 
 def unprovable(function):
@@ -564,3 +565,14 @@ def test_a_call_that_has_settled_still_notices_every_change():
     w.assign(w * float("nan")).realize()
     with settings(check_nan=True), pytest.raises(FloatingPointError):
         f(x)
+
+
+def test_a_trace_lists_its_tensors_in_the_order_of_birth_wherever_they_lie_in_memory():
+    def function():
+        temporaries = [Tensor([0.0]) for _ in range(50)]
+        del temporaries
+        return [Tensor([1.0]) for _ in range(50)]
+
+    trace = Trace()
+    made = trace.run(function)
+    assert list(map(id, trace.living())) == list(map(id, made))

@@ -157,6 +157,8 @@ class Trace:
 
     def adopt(self, handle: Handle) -> None:
         if id(handle) not in self._shadows:
+            # Ids are reused. Their order must be that of birth, or plans would depend on addresses.
+            self._born.pop(id(handle), None)
             self._born[id(handle)] = weakref.ref(handle)
 
     def is_born(self, handle: Handle) -> bool:
