@@ -112,3 +112,9 @@ def test_an_update_overwrites_its_input_only_if_no_other_element_is_read():
     x, change = buffers((40, 40), (40, 40))
     assert lower(x + change, MACHINE, donated={0}).outputs[0].reuses == 0
     assert lower(swapped(x) + change, MACHINE, donated={0}).outputs[0].reuses is None
+
+
+def test_only_the_operand_that_a_product_packs_may_be_computed_in_it():
+    x, w = buffers((300, 40), (40, 300))
+    assert names(matmul(x, w * w)) == ["r_300_300"]
+    assert names(matmul(x * x, w)) == ["e_300_40", "r_300_300"]

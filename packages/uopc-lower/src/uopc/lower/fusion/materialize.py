@@ -61,6 +61,7 @@ class Use(NamedTuple):
     within: UOp | None = None  # inside this reduction
     fraction: float = 1  # how many elements are read for each that there is
     pads: int = 0  # through so many PADs
+    as_scalars: bool = False  # repeated along the last axis of the results of `within`
 
 
 def candidates(graph: UOp, wanted: set[UOp], options: Options) -> dict[UOp, list[Use] | str]:
@@ -123,7 +124,16 @@ def _through(node: UOp, source: UOp, use: Use) -> Use:
     once = use.once and (node.op in REARRANGEMENTS or node.op in (Ops.SHRINK, Ops.FLIP))
     fraction = use.fraction * growth
     pads = use.pads + (node.op is Ops.PAD)
-    return Use(use.consumer, use.repeats * copies, whole, once, moved, use.within, fraction, pads)
+    as_scalars = use.as_scalars or (node.op is Ops.EXPAND and _repeats_along_last(node, use.within))
+    repeats = use.repeats * copies
+    return Use(use.consumer, repeats, whole, once, moved, use.within, fraction, pads, as_scalars)
+
+
+def _repeats_along_last(expand: UOp, reduction: UOp | None) -> bool:
+    if reduction is None or expand.shape != reduction.src[0].shape:
+        return False
+    long = [axis for axis, length in enumerate(reduction.shape) if is_long(length)]
+    return bool(long) and not is_long(expand.src[0].shape[long[-1]])
 
 
 def _is_sampled(uses: list[Use]) -> bool:
@@ -209,7 +219,9 @@ def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
     repeated = [use for use in uses if use.repeats > 1]
     if any(use.within is not None and is_matmul_like(use.within) for use in repeated):
         padded = any(node.op in (Ops.PAD, Ops.INDEX) for node in nodes)
-        if len(uses) > 1 or padded or work > _MAX_REPEATED or uses[0].repeats < _PACKED_REPEATS:
+        # A tile packs only the operand that it reads as vectors.
+        is_packed = uses[0].repeats >= _PACKED_REPEATS and not uses[0].as_scalars
+        if len(uses) > 1 or padded or work > _MAX_REPEATED or not is_packed:
             return "it is an operand of a contraction, which would compute it many times"
         return None
     if any(_is_vector_operand(value, use) for use in repeated):
