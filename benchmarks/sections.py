@@ -30,6 +30,7 @@ from benchmarks.race import (
 from benchmarks.report import Report, number, ratio_text
 from benchmarks.sweep import dense_convolutions, sweep
 from benchmarks.workloads import (
+    CLASSIFIERS,
     CNN,
     LARGE_GPT,
     MINILM,
@@ -376,7 +377,7 @@ def _lacks(context: Context, *libraries: str) -> bool:
 
 
 def imported(context: Context) -> None:
-    """ONNX files: MiniLM beside onnxruntime, ResNet-18 beside PyTorch (downloads 140 MB)"""
+    """ONNX files: four models beside onnxruntime or PyTorch (downloads 140 MB)"""
     text = "Milliseconds per call in f32. The ratio is the peer's time ÷ uopc's."
     context.report.heading("ONNX models", text)
     if _lacks(context, *ONNX_NEEDS, "safetensors"):
@@ -385,6 +386,8 @@ def imported(context: Context) -> None:
     _compare(context, MINILM, ["uopc", "onnxruntime"])
     if "torch" in context.rivals:
         _compare(context, RESNET, ["uopc", "torch"])
+        if not _lacks(context, "transformers"):
+            _compare(context, CLASSIFIERS, ["uopc", "onnxruntime"])
 
 
 def changing(context: Context) -> None:

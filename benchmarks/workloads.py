@@ -83,6 +83,11 @@ MINILM = tuple(
     for batch, length in ((1, 16), (1, 128), (8, 128))
 )
 RESNET = tuple(Workload(f"resnet18-{batch}", "resnet", ((batch, 3, 224, 224),)) for batch in (1, 8))
+CLASSIFIERS = (
+    Workload("resnet50-1", "resnet50", ((1, 3, 224, 224),)),
+    Workload("mobilenetv2-1", "mobilenet", ((1, 3, 224, 224),)),
+)
+ONNX_KINDS = ("minilm", "resnet", "resnet50", "mobilenet")
 
 
 def operands(workload: Workload) -> Iterator[Array]:

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from benchmarks.workloads import ONNX_KINDS
+
 
 class Peer(NamedTuple):
     """`library` is what it imports, and `kinds` what it can run if that is not everything."""
@@ -29,7 +31,7 @@ PEERS = {
     "jax": Peer("jax", compiled=True),
     "numpy": Peer("numpy", compiled=False, kinds=("matmul",)),
     "tinygrad": Peer("tinygrad", compiled=True),
-    "onnxruntime": Peer("onnxruntime", compiled=True, kinds=("minilm", "resnet")),
+    "onnxruntime": Peer("onnxruntime", compiled=True, kinds=ONNX_KINDS),
 }
 # onnxruntime runs only files, so it has a column in no other section than theirs.
 RIVALS = tuple(name for name, peer in PEERS.items() if peer.library not in ("uopc", "onnxruntime"))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,6 +42,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "t5": ("T5ForConditionalGeneration", {**T5, "vocab_size": VOCABULARY}),
     "vit": ("ViTModel", ENCODER),
     "resnet": ("ResNetForImageClassification", {**RESNET, "num_labels": CLASSES}),
+    "resnet50": ("ResNetForImageClassification", {"num_labels": CLASSES}),
     "mobilenet": ("MobileNetV2ForImageClassification", {"num_labels": CLASSES}),
     "convnext": (
         "ConvNextForImageClassification",
@@ -63,6 +66,14 @@ def model_for(workload: Workload) -> Any:
         for norm, momentum in zip(norms, momenta):
             norm.momentum = momentum
     return model.train(bool(workload.options.get("trains")))
+
+
+def export(workload: Workload, path: Path) -> None:
+    """Write a classifier of images as PyTorch's exporter does, for the workload's shape."""
+    model, images = model_for(workload), batch_for(workload)["pixel_values"]
+    model.config.return_dict = False
+    with warnings.catch_warnings(action="ignore"):  # The newer exporter needs further packages.
+        torch.onnx.export(model, (images,), str(path), input_names=["images"], dynamo=False)
 
 
 def batch_for(workload: Workload) -> dict[str, Any]:

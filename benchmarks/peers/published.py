@@ -25,19 +25,22 @@ def minilm_file() -> str:
 
 @contextlib.contextmanager
 def onnx_file(workload: Workload) -> Iterator[str]:
-    """The path of the model. MiniLM is published as such, and ResNet-18 is exported."""
+    """The path of the model. MiniLM is published as such, and the others are exported."""
     if workload.kind == "minilm":
         yield minilm_file()
         return
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "resnet.onnx")
-        importlib.import_module("benchmarks.peers.resnet").export(path)
+        path = Path(folder, "model.onnx")
+        if workload.kind == "resnet":
+            importlib.import_module("benchmarks.peers.resnet").export(path)
+        else:
+            importlib.import_module("benchmarks.peers.architectures").export(workload, path)
         yield str(path)
 
 
 def inputs(workload: Workload) -> dict[str, Array]:
     """Random images, or random tokens with padding in all rows but the first."""
-    if workload.kind == "resnet":
+    if workload.kind != "minilm":
         return {"images": next(operands(workload))}
     [(batch, length)] = workload.shapes
     random = np.random.default_rng(workload.seed)

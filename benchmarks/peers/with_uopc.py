@@ -71,7 +71,7 @@ def imported(workload: Workload, compiled: bool) -> Callable[..., Tensor]:
 
 
 def function(workload: Workload, compiled: bool) -> Callable[..., Tensor]:
-    if workload.kind in ("minilm", "resnet"):
+    if workload.kind in workloads.ONNX_KINDS:
         return imported(workload, compiled)
     if not workload.trains:
         operation = OPERATIONS[workload.kind]
@@ -103,7 +103,7 @@ def function(workload: Workload, compiled: bool) -> Callable[..., Tensor]:
 
 def build(workload: Workload, compiled: bool) -> Callable[[], Tensor]:
     run = function(workload, compiled)
-    if workload.kind in ("minilm", "resnet"):
+    if workload.kind in workloads.ONNX_KINDS:
         return partial(run, *map(Tensor, published.inputs(workload).values()))
     operands = list(map(Tensor, workloads.operands(workload)))
     if not workload.trains:
