@@ -41,7 +41,7 @@ SETTINGS = ("donated", "constants", "target", "options", "low_thresholds")
 LOW_THRESHOLDS = {
     "graph.constants._MIN_OPERATIONS": 4,
     "graph.constants._MIN_PACKED_BYTES": 64,
-    "pipeline._MIN_UNDONE_BYTES": 64,
+    "graph.constants._MIN_UNDONE_BYTES": 64,
     "graph.prepare._MAX_SCATTERED_IN_F32": 32,
     "graph.recompute._MIN_BYTES": 1024,
     "graph.spread._MIN_PART_LENGTH": 4,

@@ -157,12 +157,12 @@ def test_every_call_has_the_same_bits_with_and_without_jit(made):
     assert len(made) == 1
 
 
-def test_a_tied_weight_keeps_its_original(made):
+def test_a_tied_weight_is_not_held_twice(made):
     table = Tensor(W.T.copy())
     logits = jit(lambda tokens: table[tokens] @ table.T)
     for _ in range(2):
         np.testing.assert_array_equal(logits(Tensor([1, 7])).numpy(), W.T[[1, 7]] @ W)
-    assert [backwards for _, backwards in made] == [False]
+    assert not made
 
 
 def test_a_16_bit_weight_stays_16_bit(made):

@@ -13,7 +13,7 @@ from uopc.ir import DType, Ops, UOp, UOpError, dtypes, inline_calls, sink
 from uopc.ir.abi import Argument, CheckArg, Kernel, Layout, Output, Program, Region, Setup, Target
 from uopc.ir.analysis import lengths_of, limit, require_within_limits
 from uopc.ir.sizes import Dim, assuming, capacity, resized
-from uopc.lower.costs import expected_bytes, size
+from uopc.lower.costs import size
 from uopc.lower.emit.writer import Lowered
 from uopc.lower.fusion.arena import plan_arena
 from uopc.lower.fusion.cut import Buffer, Cut, Place, cut
@@ -41,8 +41,6 @@ from uopc.lower.search import Candidates, Measure
 _Declared = TypeVar("_Declared")
 _OBJECTS_PER_COLLECTION = 50_000
 _SIZE_FIELDS = ("chunks", "flops", "bytes_moved", "operations")
-# Holding a smaller constant twice costs less than compiling the way back to it.
-_MIN_UNDONE_BYTES = 256 << 10
 
 
 class Launch(NamedTuple):
@@ -193,7 +191,7 @@ def run_passes(
 
 
 def _setup(hoisted: Hoisted, target: Target) -> Setup:
-    back = inverse(hoisted.graph) if expected_bytes(hoisted.graph) >= _MIN_UNDONE_BYTES else None
+    back = inverse(hoisted.graph)
     undo = None if back is None else _lowered_once(back, target)
     return Setup(_lowered_once(hoisted.graph, target), hoisted.sources, undo)
 

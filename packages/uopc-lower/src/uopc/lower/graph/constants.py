@@ -8,6 +8,7 @@ broadcast. A set-up graph depends on nothing but its value, so other graphs can 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Container
 from typing import Final, NamedTuple
 
@@ -36,6 +37,8 @@ _MAX_GROWTH: Final = 4.5
 _MIN_OPERATIONS: Final = 1024
 # A smaller matrix stays in the first-level cache, where any layout is read as fast.
 _MIN_PACKED_BYTES: Final = 16 << 10
+# Holding a smaller one twice costs less than compiling the way back from its panels.
+_MIN_UNDONE_BYTES: Final = 256 << 10
 
 _STORED: Final = (Ops.STAGE, Ops.REDUCE)  # Read repeatedly, these would be stored in any case.
 # Division and indexing are left out, since they may fail a check.
@@ -64,6 +67,21 @@ def hoist(
 
     `images` is filled with what each node became.
     """
+    new, hoisted = _hoist(graph, constants, first_slot, target)
+    # A large matrix that is also read in another way, as a tied embedding is, would be held twice.
+    readers = Counter(slot for x in hoisted for slot in x.sources)
+    readers.update(x.arg.slot for x in new[graph].toposort(enter_calls=False) if x.op is Ops.BUFFER)
+    large = [x for x in hoisted if x.is_packed and expected_bytes(x.buffer) >= _MIN_UNDONE_BYTES]
+    if shared := {x.sources[0] for x in large if readers[x.sources[0]] > 1}:
+        new, hoisted = _hoist(graph, set(constants) - shared, first_slot, target)
+    if images is not None:
+        images |= new
+    return new[graph], hoisted
+
+
+def _hoist(
+    graph: UOp, constants: Container[int], first_slot: int, target: Target
+) -> tuple[dict[UOp, UOp], list[Hoisted]]:
     nodes = graph.toposort(enter_calls=False)
     reads = _constant_nodes(nodes, constants)
     hoisted: dict[UOp, Hoisted] = {}
@@ -106,9 +124,9 @@ def hoist(
         other = node.src[0].src[1 - matrix.position]
         return matrix.product(as_input(matrix.panels(), is_packed=True), new[other])
 
-    new = {} if images is None else images
+    new: dict[UOp, UOp] = {}
     rebuild([node for node in nodes if node in is_repeated], from_inputs, new)
-    return new[graph], list(hoisted.values())
+    return new, list(hoisted.values())
 
 
 def _constant_nodes(nodes: list[UOp], constants: Container[int]) -> dict[UOp, frozenset[UOp]]:
@@ -241,7 +259,9 @@ def apart(graph: UOp, slots: Container[int], images: dict[UOp, UOp] | None = Non
 
 
 def inverse(graph: UOp) -> UOp | None:
-    """The graph that gives a set-up graph's one input back, if that only moves its elements."""
+    """The graph that gives back a large input, from a set-up graph that only moves its elements."""
+    if expected_bytes(graph) < _MIN_UNDONE_BYTES:
+        return None
     value = UOp.buffer(0, graph.dtype, size(graph)).reshape(graph.shape)
     while graph.op is not Ops.BUFFER:
         source = graph.src[0] if graph.src else graph
