@@ -12,8 +12,7 @@ from uopc.tensor import Tensor
 
 def linear(weights: Weights, name: str, n_in: int, n_out: int) -> Layer:
     weight, bias = weights(f"{name}.weight", n_in, n_out), weights(f"{name}.bias", n_out)
-    rows = weight.T.realize()  # Each thread then reads one run of memory, which is faster.
-    return lambda x: x.linear(rows.T, bias)
+    return lambda x: x.linear(weight, bias)
 
 
 def layer_norm(weights: Weights, name: str, dim: int, eps: float) -> Layer:

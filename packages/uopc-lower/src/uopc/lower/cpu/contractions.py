@@ -81,9 +81,8 @@ def _by_panels(traits: Traits, tile: Tile, cycles: float) -> Choice:
     loops += [*inner, *tiled(tile.rows_along, tile.rows)]
     loops += [] if tile.copy_axis is None else tiled(tile.copy_axis, tile.copies)
     loops = traits.blocked(loops + tiled(tile.axis, tile.vectors, lanes))
-    return Choice(
-        cycles, Schedule(tuple(loops), packs, _unrolls(traits, tile) and not sliced, tile.joined)
-    )
+    unroll = _unrolls(traits, tile) and not sliced
+    return Choice(cycles, Schedule(tuple(loops), packs, unroll, tile.joined))
 
 
 def _shared(loops: list[Loop], chunks: int) -> list[Loop]:

@@ -13,10 +13,10 @@ from typing import Final
 from uopc.ir import UOp
 from uopc.ir.analysis import memory_root
 from uopc.lower.costs import even_step, expected_bytes
-from uopc.lower.cpu.streams import finished
+from uopc.lower.cpu.streams import STREAMS, finished
 from uopc.lower.cpu.traits import Part, Traits
 from uopc.lower.loops.indices import expected, is_ragged, passes, steps_along
-from uopc.lower.loops.schedule import Choice, Loop, tiled
+from uopc.lower.loops.schedule import Choice, Loop, abreast, tiled
 
 _MAX_ROWS: Final = 8
 _MAX_COLUMNS: Final = 4
@@ -38,31 +38,40 @@ def dot_choices(traits: Traits) -> Iterator[Choice]:
         options = [(_cycles(traits, axis, steps, larger), steps) for steps in _tiles(traits)]
         cycles, steps = min(options, key=lambda option: option[0])
         lanes, others = traits.lanes(axis), [x for x in traits.summed if x is not axis]
-        loops = [Loop(x, steps.get(x, 1)) for x in outer] + [*map(Loop, others), Loop(axis, lanes)]
-        loops += [loop for x, count in steps.items() for loop in tiled(x, count)]
+        apart = [x for x in _streamed(traits, steps) if traits.is_fixed(x)]
+        loops = [Loop(x, 1 if x in apart else steps.get(x, 1)) for x in outer]
+        loops += [*map(Loop, others), Loop(axis, lanes)]
+        for x, count in steps.items():
+            loops += abreast(x, count) if x in apart else tiled(x, count)
         if steps:
             yield finished(traits, loops + tiled(axis, 1, lanes), cycles, unroll=False)
 
 
 def _tiles(traits: Traits) -> Iterator[dict[UOp, int]]:
     """The steps of a tile, along at most one axis of each operand."""
-    first, second = traits.factors.values()
     lefts, rights = (list[UOp | None](axes) or [None] for axes in traits.free.values())
     for a, b, most in itertools.product(lefts, rights, range(1, _MAX_COLUMNS + 1)):
         n = 1 if b is None else even_step(expected(b), most)
         fitting = min((traits.target.registers - 2) // n - 1, _MAX_ROWS)
         m = 1 if a is None else even_step(expected(a), max(fitting, 1))
-        # An operand that meets all of the other in one tile is read just once.
-        m = 1 if _shares_pages(traits, first, a) and (b is None or n == expected(b)) else m
-        n = 1 if _shares_pages(traits, second, b) and (a is None or m == expected(a)) else n
-        yield {axis: count for axis, count in ((a, m), (b, n)) if axis is not None}
+        steps = {axis: count for axis, count in ((a, m), (b, n)) if axis is not None}
+        for axis, stride in _streamed(traits, steps).items():
+            # Only a fixed length can be walked in parts that lie far apart.
+            steps[axis] = min(
+                steps[axis], STREAMS if traits.is_fixed(axis) or stride >= _PAGE else 1
+            )
+        yield steps
 
 
-def _shares_pages(traits: Traits, part: Part, axis: UOp | None) -> bool:
-    """Whether reading a large operand's rows side by side makes several streams within a page."""
-    nbytes = max([expected_bytes(memory_root(access)) for access in part.accesses], default=0)
-    is_large = nbytes > 4 * traits.target.l1_bytes
-    return axis is not None and is_large and _SHORT_ROW < part.stride(axis) < _PAGE
+def _streamed(traits: Traits, steps: dict[UOp, int]) -> dict[UOp, float]:
+    """The tile's axes along which a large operand's long rows are read once, with strides."""
+    found = {}
+    for operand, part in traits.factors.items():
+        nbytes = max([expected_bytes(memory_root(access)) for access in part.accesses], default=0)
+        others = [x for x in steps if x not in traits.free[operand]]
+        if nbytes > 4 * traits.target.l1_bytes and all(steps[x] == expected(x) for x in others):
+            found |= {x: part.stride(x) for x in steps if x not in others}
+    return {axis: stride for axis, stride in found.items() if stride > _SHORT_ROW}
 
 
 def _cycles(traits: Traits, axis: UOp, steps: dict[UOp, int], larger: Part) -> float:

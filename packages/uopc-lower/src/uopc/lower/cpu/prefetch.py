@@ -30,6 +30,7 @@ from uopc.lower.loops.indices import (
     expected,
     has_lengths,
     is_sum,
+    least,
     nested,
 )
 from uopc.lower.loops.rebind import rebound
@@ -51,6 +52,7 @@ _PER_LINE: Final = range(10, 600)
 _MIN_BLOCK_BYTES: Final = 4096
 # A block that is read only once is asked for so far ahead. More would evict what is yet to be read.
 _NEAR_BYTES: Final = 1536
+_SURE_PASSES: Final = 2  # of a loop over a run-time length
 
 
 class _Footprint(NamedTuple):
@@ -76,11 +78,12 @@ def prefetch(program: UOp, target: Target) -> UOp:
     if not large:
         return program
     loops = _Loops(program, large)
-    for end in loops.bodies:
-        if end.src[1].arg.kind not in IN_REGISTERS:
-            loops.ask_ahead(end)
-            loops.ask_for_neighbours(end, most_bytes=target.l2_bytes // 4)
-            loops.ask_for_next_block(end, most_bytes=target.l2_bytes // 4)
+    rolled = [end for end in loops.bodies if end.src[1].arg.kind not in IN_REGISTERS]
+    for end in rolled:
+        loops.ask_for_next_block(end, most_bytes=target.l2_bytes // 4)
+    for end in rolled:
+        loops.ask_ahead(end)
+        loops.ask_for_neighbours(end, most_bytes=target.l2_bytes // 4)
 
     new: dict[UOp, UOp] = {}
 
@@ -162,9 +165,12 @@ class _Loops:
         if not path:
             return
         passes, progress = 1, ZERO
-        for level in path:
-            passes *= expected(level.src[1])
-            progress = progress * expected(level.src[1]) + Linear.of(level.src[1])
+        for inner in [level.src[1] for level in path]:
+            count, done = expected(inner), Linear.of(inner)
+            if has_lengths(inner):  # Its first passes ask for all, since there may be no more.
+                count = min(count, _SURE_PASSES)
+                done = least(done, ZERO + (count - 1))
+            passes, progress = passes * count, progress * count + done
         for touched in self.footprints(path[0], (path[0].src[1],)):
             start, nbytes = Linear.of(touched.start), touched.lines * CACHE_LINE
             is_block = touched.rows == 1 and start.terms.get(loop) == touched.span
@@ -196,6 +202,8 @@ class _Loops:
             if loop not in counters_in(touched.start) or lines * CACHE_LINE > most_bytes:
                 continue
             is_own = turns[position] is busiest
+            if path and (path[-1], touched.memory) in self.streamed:
+                continue
             if lines * (_PER_OWN_REQUEST if is_own else _PER_REQUEST) > self.total(busiest):
                 continue
             start = touched.start

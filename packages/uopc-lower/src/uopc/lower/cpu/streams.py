@@ -6,15 +6,14 @@ partial sums are combined at the end. Along any other, each lane has a result of
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Final
 
 from uopc.ir import AxisType, UOp
 from uopc.lower.costs import CACHE_LINE, ceil_div, even_step
 from uopc.lower.cpu.traits import Traits
-from uopc.lower.loops.indices import expected, extent, has_lengths, passes, volume
-from uopc.lower.loops.schedule import Choice, Loop, Schedule, threaded, tiled
+from uopc.lower.loops.indices import expected, extent, passes, volume
+from uopc.lower.loops.schedule import Choice, Loop, Schedule, abreast, threaded, tiled
 
 # A reduction of this few terms, such as a pooling window, is unrolled.
 MAX_UNROLLED_TERMS: Final = 9
@@ -24,8 +23,8 @@ _ACCUMULATORS: Final = 4
 # as many columns as keep their partial sums in the first-level cache.
 _ROWS_AT_ONCE: Final = 8
 _COLUMNS_AT_ONCE: Final = 4096
-# Memory serves a core that reads in so many places a third faster than one that reads in one.
-_STREAMS: Final = 4
+# Memory serves a core that reads in so many places, far apart, half as fast again as in one.
+STREAMS: Final = 4
 
 
 def stream_choices(traits: Traits) -> Iterator[Choice]:
@@ -126,18 +125,13 @@ def _columns(traits: Traits, axis: UOp) -> Choice:
         loops = threaded([*map(Loop, others), *outer], blocks * passes(others))
         loops += inner + tiled(axis, copies, lanes)
         return Choice(cycles, Schedule(tuple(traits.blocked(loops)), unroll_epilogue=False))
-    abreast = _panels_abreast(traits, axis, copies) if vectors == copies > 1 else {}
-    loops = [*[Loop(x, abreast.get(x, 1)) for x in others], *outer, *inner]
-    loops += [loop for x, count in abreast.items() for loop in tiled(x, count)]
-    unroll = math.prod(abreast.values()) * copies * epilogue <= _MAX_UNROLLED_CYCLES
-    return finished(traits, loops + tiled(axis, copies, lanes), cycles, unroll=unroll)
-
-
-def _panels_abreast(traits: Traits, axis: UOp, vectors: int) -> dict[UOp, int]:
-    """If `axis` is as short as a panel of a matrix: the steps of other axes to take at once."""
-    steps, room = {}, min(_STREAMS, traits.target.registers // 2 // vectors)
+    # An axis as short as a panel of a matrix leaves accumulators for several panels.
     columns = next((axes for axes in traits.free.values() if axis in axes), [])
-    for other in reversed([x for x in columns if x is not axis and not has_lengths(x)]):
-        steps[other] = even_step(expected(other), room)
-        room //= steps[other]
-    return steps
+    panels = [x for x in columns if x is not axis and traits.is_fixed(x)]
+    streams = []
+    if panels and vectors == copies > 1:
+        longest, room = max(panels, key=extent), traits.target.registers // 2 // copies
+        streams = abreast(longest, even_step(extent(longest), min(STREAMS, room)))
+        epilogue *= streams[0].parts if streams else 1
+    loops = [*map(Loop, others), *outer, *inner, *streams, *tiled(axis, copies, lanes)]
+    return finished(traits, loops, cycles, unroll=copies * epilogue <= _MAX_UNROLLED_CYCLES)

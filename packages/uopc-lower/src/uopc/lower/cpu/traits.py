@@ -123,6 +123,10 @@ class Traits:
         in_scratch = any(x.src[0].addrspace is not AddrSpace.GLOBAL for x in part.accesses)
         return 1 if in_scratch or self.setting.rows in part.axes else self.setting.blocks
 
+    def is_fixed(self, axis: UOp) -> bool:
+        """Whether every run covers the same positions of an axis."""
+        return axis.src[0].op is Ops.CONST and axis not in self.nest.spans
+
     def lanes(self, axis: UOp) -> int:
         """The lanes of a vector along `axis`: a register's worth, or fewer if it is that short."""
         most = max(self.target.vector_bytes // self._widest.get(axis, 4), 2)

@@ -19,6 +19,7 @@ from uopc.lower.loops.indices import (
     ZERO,
     counter,
     counters_in,
+    extent,
     greatest,
     has_lengths,
     least,
@@ -49,11 +50,30 @@ class Counters:
         self.clamped: dict[UOp, UOp] = {}  # positions that need no mask to read from
         self.is_new = TRUE  # false for the elements of a tile that the tile before it covered
         for axis in dict.fromkeys(loop.axis for loop in loops):
-            self._split(axis, (spans or {}).get(axis), first_idx, unrolled)
+            at = max(at for at, loop in enumerate(loops) if loop.axis is axis)
+            if loops[at].is_abreast:
+                self._split_abreast(at, first_idx, unrolled)
+            else:
+                self._split(
+                    axis, Linear.of(axis.src[0]), (spans or {}).get(axis), first_idx, unrolled
+                )
 
-    def _split(self, axis: UOp, wanted: Span | None, first_idx: int, unrolled: bool) -> None:
-        length = Linear.of(axis.src[0])
-        mine = {at: loop for at, loop in enumerate(self.loops) if loop.axis is axis}
+    def _split_abreast(self, at: int, first_idx: int, unrolled: bool) -> None:
+        axis, parts = self.loops[at].axis, self.loops[at].parts
+        length, kind = extent(axis), AxisType.UPCAST if unrolled else AxisType.LOOP
+        self._split(axis, ZERO + (each := ceil_div(length, parts)), None, first_idx, unrolled)
+        self.ranges[at] = part = counter(parts, first_idx + at, kind)
+        self.numbers[at] = Linear.of(part)
+        position = Linear.of(self.positions[axis]) + Linear.of(part) * each
+        self.positions[axis] = position.node()
+        if length % parts:
+            self.masks[axis] = (position - length).below(0)
+            self.clamped[axis] = least(position, ZERO + (length - 1)).node()
+
+    def _split(
+        self, axis: UOp, length: Linear, wanted: Span | None, first_idx: int, unrolled: bool
+    ) -> None:
+        mine = {at: x for at, x in enumerate(self.loops) if x.axis is axis and not x.is_abreast}
         tile = min(loop.step for loop in mine.values() if loop.kind not in IN_REGISTERS)
         is_vector = any(loop.kind is AxisType.VECTOR for loop in mine.values())
         numbers = (length.constant, *length.terms.values())

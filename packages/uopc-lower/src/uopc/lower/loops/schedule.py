@@ -33,6 +33,7 @@ class Loop:
     A `fresh` loop of a reduction starts new accumulators, which are then added to the outer ones.
     A loop with `parts` makes that many passes, among which it divides its steps evenly, so that
     threads share a run-time length whatever it is. Later loops of its axis stay within a part.
+    If it is unrolled, it comes last, and the earlier loops of its axis walk all parts abreast.
     """
 
     axis: UOp
@@ -45,6 +46,10 @@ class Loop:
     def sums(self) -> bool:
         """Whether its passes must run in order."""
         return self.axis.arg.kind is AxisType.REDUCE
+
+    @property
+    def is_abreast(self) -> bool:
+        return self.parts > 0 and self.kind is AxisType.UPCAST
 
 
 class Pack(NamedTuple):
@@ -82,7 +87,7 @@ class Choice(NamedTuple):
 
 def trips(loops: Sequence[Loop], length: Callable[[UOp], int] = extent) -> list[int]:
     """The most passes that each loop makes, given the length of each axis."""
-    spans: dict[UOp, int] = {}
+    spans = {x.axis: ceil_div(length(x.axis), x.parts) for x in loops if x.is_abreast}
     counts = []
     for loop in loops:
         span = spans.get(loop.axis) or length(loop.axis)
@@ -104,6 +109,11 @@ def tiled(axis: UOp, copies: int, lanes: int = 1) -> list[Loop]:
     """The innermost loops of an axis: `copies` unrolled steps, each of `lanes` lanes."""
     unrolled = [Loop(axis, lanes, AxisType.UPCAST)] if copies > 1 else []
     return unrolled + ([Loop(axis, 1, AxisType.VECTOR)] if lanes > 1 else [])
+
+
+def abreast(axis: UOp, parts: int) -> list[Loop]:
+    """The innermost loop of an axis of fixed length, which takes one step in each of its parts."""
+    return [Loop(axis, 1, AxisType.UPCAST, parts=parts)] if parts > 1 else []
 
 
 def blocked(loops: Sequence[Loop], reduction: UOp) -> list[Loop]:

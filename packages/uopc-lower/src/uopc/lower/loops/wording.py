@@ -56,7 +56,7 @@ def _as_opts(nest: LoopNest, schedule: Schedule, axes: Sequence[UOp | None]) -> 
         if axis is None:
             continue
         *blocks, last = [x for x in loops if x.axis is axis and x.kind not in IN_REGISTERS]
-        if len(blocks) > 1 or any(loop.parts for loop in blocks):
+        if len(blocks) > 1 or any(loop.parts for loop in loops):
             return None
         upcast[at], outer = last.step, blocks[0] if blocks else last
         if outer.kind is AxisType.THREAD and outer.step < extent(axis):

@@ -124,6 +124,7 @@ class Replay:
             return self.run
         allocate, nbytes = self.plan._device.allocate, self.plan._outputs[0][0]
         constants, numbers = [constant.data for constant in self._constants], self._numbers
+        setups = self.plan._setups
 
         def quick(found: list[Any]) -> Any:
             inputs, is_ready = [], not ASSIGNED.handles
@@ -131,11 +132,12 @@ class Replay:
                 for handle in found:
                     inputs.append(data := handle._value.data)
                     is_ready = is_ready and data is not None
-            if not is_ready:
+            inputs += constants
+            if not is_ready or (setups and not setups.are_kept(inputs)):
                 inputs, data = [], None  # They would keep an assignment from being made in place.
                 return self.run(found)
             data = allocate(nbytes)
-            loaded.run(inputs + constants if constants else inputs, (data,), numbers)
+            loaded.run(inputs, (data,), numbers)
             tensor = _new(cls)
             tensor._value = Value(kind, CONSTANT, data)
             tensor._grad = tensor._bases = None

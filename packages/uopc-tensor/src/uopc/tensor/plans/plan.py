@@ -133,8 +133,7 @@ class Plan:
     def _bare_executable(self) -> Executable | None:
         """Its executable, if `_run` only runs that while nothing watches or changes."""
         is_ready = isinstance(self._build, Build) and self._compilation is None
-        is_bare = is_ready and self._setups is None
-        return self._build.executable((), ()) if self._build and is_bare else None
+        return self._build.executable((), ()) if self._build and is_ready else None
 
     def _run(
         self,

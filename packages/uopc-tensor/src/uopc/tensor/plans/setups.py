@@ -7,8 +7,9 @@ back, and is filled again from the packed form if anything asks for it.
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Final, Generic, TypeVar
 
@@ -20,6 +21,7 @@ from uopc.tensor.lazy.weights import keeper_of
 _Made = TypeVar("_Made")
 
 _BY_VALUE_AND_KEEPER: Final = Owners([2])
+_DATA: Final = operator.attrgetter("data")
 
 
 class _Kept(Generic[_Made]):
@@ -28,7 +30,7 @@ class _Kept(Generic[_Made]):
     def __init__(self) -> None:
         self._entries: dict[tuple[int, ...], tuple[_Made, object]] = {}
 
-    def get(self, buffers: Sequence[object]) -> _Made | None:
+    def get(self, buffers: Iterable[object]) -> _Made | None:
         entry = self._entries.get(tuple(map(id, buffers)))
         return entry and entry[0]
 
@@ -90,7 +92,8 @@ class Setups:
             (_MAKERS.setdefault((x.program, device), _Maker(x, device)), x.sources)
             for x in program.setups
         ]
-        self._slots = sorted({slot for x in program.setups for slot in x.sources})
+        slots = sorted({slot for x in program.setups for slot in x.sources})
+        self._weights = operator.itemgetter(*slots, slots[0])  # With one it would give no tuple.
         self._replaced = {x.sources[0] for x in program.replacements}
         self._results = _Kept[list[Buffer]]()
 
@@ -99,18 +102,21 @@ class Setups:
 
         A weight's `data` may be replaced. Callers hold `LOCK`.
         """
-        if self._results.get([values[slot].data for slot in self._slots]) is not None:
-            return
-        if all(values[slot].data is not None for slot in self._slots):
+        weights = self._weights(values)
+        if self._results.get(map(_DATA, weights)) is None and None not in map(_DATA, weights):
             results = [
                 maker.kept([values[x] for x in slots], replaces=slots[0] in self._replaced)
                 for maker, slots in self._makers
             ]
-            self._results.put([keeper_of(values[slot]) for slot in self._slots], results)
+            self._results.put(list(map(keeper_of, weights)), results)
+
+    def are_kept(self, inputs: Sequence[Buffer]) -> bool:
+        """Whether `prepare` would find nothing to do."""
+        return self._results.get(self._weights(inputs)) is not None
 
     def extended(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         """All the program's inputs. If the results are not kept, they are made for this run."""
-        if (results := self._results.get([inputs[slot] for slot in self._slots])) is None:
+        if (results := self._results.get(self._weights(inputs))) is None:
             results = [maker.run([inputs[x] for x in slots]) for maker, slots in self._makers]
         return [*inputs[: self._given], *results]
 
