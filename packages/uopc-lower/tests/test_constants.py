@@ -61,6 +61,7 @@ LEFT_ALONE = {
     "a wider copy": matmul(X, buffer(1, 256, 256, dtypes.i8).cast(dtypes.f32) * 0.5),
     "a result": UOp(Ops.STAGE, (W.apply(Ops.EXP),)),
     "a long sum": X * W.reduce(Ops.ADD, 1).reshape((1, 256)).expand(X.shape),
+    "attention's values": matmul(softmax(buffer(0, 1024, 1024)), buffer(1, 1024, 32)),
     "attention's scores": softmax(matmul(buffer(0, 1024, 32), swapped(buffer(1, 1001, 32)))),
 }
 

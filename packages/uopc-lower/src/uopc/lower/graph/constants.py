@@ -109,20 +109,24 @@ def _hoist(
                 chosen.add(node)
                 continue
         elif target.kind == "cpu" and (matrix := _matrix(node, reads, target)):
-            matrices[node], sources = matrix, (node.src[0].src[1 - matrix.position],)
+            matrices[node], sources = matrix, (matrix.other,)
         if node in serving or not (node in reads or node is graph):
             serving.update(sources)
         for source in sources:
             repeats = node.op is Ops.EXPAND or (is_repeated[node] and node.op in VIEWS | {Ops.CAST})
             is_repeated[source] = is_repeated.get(source, False) or repeats
 
+    others = {under_views(matrix.other) for matrix in matrices.values()}
+
     def from_inputs(node: UOp, src: Sources) -> UOp | None:
         if node in chosen:
             return as_input(node.src[0] if node.op is Ops.STAGE else node)
-        if (matrix := matrices.get(node)) is None:
-            return None
-        other = node.src[0].src[1 - matrix.position]
-        return matrix.product(as_input(matrix.panels(), is_packed=True), new[other])
+        if matrix := matrices.get(node):
+            return matrix.product(as_input(matrix.panels(), is_packed=True), new[matrix.other])
+        # A tile would compute each element of its other factor again for every panel.
+        if node in others and node.op in ELEMENTWISE:
+            return UOp(Ops.STAGE, (node.replace(src=src),))
+        return None
 
     new: dict[UOp, UOp] = {}
     rebuild([node for node in nodes if node in is_repeated], from_inputs, new)
@@ -180,6 +184,10 @@ class _Matrix(NamedTuple):
     width: int
 
     @property
+    def other(self) -> UOp:
+        return self.reduction.src[0].src[1 - self.position]
+
+    @property
     def _columns(self) -> int:
         return ceil_div(int(self.value.shape[self.axis]), self.width) * self.width
 
@@ -230,7 +238,8 @@ def _matrix(node: UOp, reads: dict[UOp, frozenset[UOp]], target: Target) -> _Mat
     if _growth(value, reads[wide]) > (_MAX_GROWTH if is_stored else 1):
         return None
     # Panels would gain attention little, and keep its loops from being joined or cut short.
-    is_huge = expected_size(node) >= GROWTH * (expected_size(value) + expected_size(other.src[0]))
+    smaller, larger = sorted([expected_size(node), expected_size(under_views(other))])
+    is_huge = larger >= GROWTH * (smaller + expected_size(value))
     if is_huge or (found.batch and not is_stored) or expected_bytes(value) < _MIN_PACKED_BYTES:
         return None
     return _Matrix(node, position, value, axis, width)
