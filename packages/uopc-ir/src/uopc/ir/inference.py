@@ -120,10 +120,10 @@ def _size(op: Ops, value: Any) -> Size:
 def _integers(op: Ops, values: Any, each: Callable[[Ops, Any], Size] = _integer) -> Any:
     if not isinstance(values, tuple):
         raise _error(op, f"expected a tuple of integers, got {values!r}")
-    plain = type(values) is tuple
-    for value in values:
-        plain = plain and type(value) is int and 0 <= value < 1 << 64
-    return values if plain else tuple([each(op, value) for value in values])
+    for value in values if type(values) is tuple else [None]:
+        if type(value) is not int or value >> 64:
+            return tuple([each(op, value) for value in values])
+    return values
 
 
 def _dtype(op: Ops, dtype: object) -> DType:
@@ -283,7 +283,8 @@ def _cast(op: Ops, src: Sources, arg: Any) -> Inferred:
 
 @_rule(Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.FLIP)
 def _view(op: Ops, src: Sources, arg: Any) -> Inferred:
-    _values(op, src, 1, 1)
+    if len(src) != 1 or src[0].dtype is _VOID:
+        _values(op, src, 1, 1)
     old = src[0].shape
     shape = arg = _integers(op, arg, _size if op in (Ops.RESHAPE, Ops.EXPAND) else _integer)
     if op is Ops.RESHAPE:

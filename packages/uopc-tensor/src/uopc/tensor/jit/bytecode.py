@@ -49,6 +49,12 @@ _OPERATORS: Final[Mapping[str, int | None]] = {
 _NAMING: Final = frozenset([*dis.hasname, *dis.hasfree]) - {
     dis.opmap.get(name) for name in ("LOAD_CLOSURE", "MAKE_CELL", "DELETE_DEREF")
 }
+# What each instruction on local variables does to them.
+_MOVING: Final = {
+    op: [word for word in op.split("_") if word in ("LOAD", "STORE")]
+    for op in dis.opmap
+    if op.startswith(("LOAD_FAST", "STORE_FAST")) and op != "LOAD_FAST_AND_CLEAR"
+}
 _STORING: Final = frozenset({"STORE_FAST", "STORE_FAST_STORE_FAST", "STORE_DEREF"})
 _BY_NAME: Final = (getattr, hasattr, setattr, delattr)
 # An operation or a plan is made once and then looked up, with `jit` or without.
@@ -86,11 +92,12 @@ class Watch:
         self.looped: list[tuple[NDArray[Any], bytes]] = []
         self._building: types.FrameType | None = None
         self._nested: dict[int, types.CodeType] = {}
+        self._trusted: dict[int, tuple[types.CodeType, object]] = {}  # with its globals, by id
         self._heard = False
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call a function. A debugger or a coverage tool does not see it run."""
-        hook, before, outermost = self._on_call, sys.gettrace(), _Frame(self)
+        hook, before, outermost = self._on_call, sys.gettrace(), _Frame(self, {}, False)
         self.attempt(outermost.call, function, [*args, *kwargs.values()])
         sys._getframe().f_trace_opcodes = True  # Or Python 3.12 reports no instruction.
         sys.settrace(hook)
@@ -129,10 +136,14 @@ class Watch:
 
     def _on_call(self, frame: types.FrameType, event: str, _: object) -> Any:
         self._heard = True
-        if self._building is None and id(frame.f_code) in _UNWATCHED:
+        if self._building is not None:
+            return None
+        if (known := self._trusted.get(key := id(frame.f_code))) and known[1] is frame.f_globals:
+            return None
+        if key in _UNWATCHED:
             self._building, frame.f_trace_lines = frame, False
             return self._on_built
-        return None if self._building else self.attempt(self._enter, frame)
+        return self.attempt(self._enter, frame)
 
     def _on_built(self, frame: types.FrameType, event: str, _: object) -> None:
         if event == "return":
@@ -142,6 +153,7 @@ class Watch:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if trust.is_trusted(module):
             self.reach.use(f"{module}.{code.co_name}")
+            self._trusted[id(code)] = code, frame.f_globals
             return None
         if not self.reach.enter(code) and id(code) not in self._nested:
             if trust.is_library(module):
@@ -151,7 +163,7 @@ class Watch:
         self._nested |= {id(x): x for x in code.co_consts if type(x) is types.CodeType}
         if "__class__" in code.co_freevars and code.co_argcount:  # What `super()` looks at.
             self.reach.escape(frame.f_locals.get(code.co_varnames[0]))
-        frame.f_trace = model = _Frame(self)
+        frame.f_trace = model = _Frame(self, _instructions(code), not trust.is_own(module))
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return model
 
@@ -159,8 +171,11 @@ class Watch:
 class _Frame:
     """The tracer of one frame."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(
+        self, watch: Watch, instructions: Mapping[int, dis.Instruction], is_users: bool
+    ) -> None:
         self._watch, self._reach = watch, watch.reach
+        self._instructions, self._is_users = instructions, is_users
         self._stack: list[Any] = []
         self._lent: list[tuple[NDArray[Any], bytes, int]] = []
         self._targets: set[str] | None = None  # The variables that a loop is assigning.
@@ -178,7 +193,8 @@ class _Frame:
         return None
 
     def _on_event(self, frame: types.FrameType, event: str) -> None:
-        self.take_back()
+        if self._lent:
+            self.take_back()
         if event == "return" and not self._heard:
             raise UnprovenError("Python does not report its instructions")
         self._heard = True
@@ -188,11 +204,13 @@ class _Frame:
         self._watch.instructions += 1
         if self._watch.instructions > MAX_INSTRUCTIONS:
             raise UnprovenError(f"it runs more than {MAX_INSTRUCTIONS:,} Python instructions")
-        instruction, announced = _instructions(frame.f_code)[frame.f_lasti], self._prefixed
+        instruction, announced = self._instructions[frame.f_lasti], self._prefixed
         self._prefixed = instruction if instruction.offset != frame.f_lasti else None
         if instruction is not announced and instruction.opname not in _IDLE:
-            self._watch.course.note(frame, instruction, self._stack)
-            self._follow_loop(frame, instruction)
+            if self._is_users:
+                self._watch.course.note(frame, instruction, self._stack)
+            if self._targets is not None or self._watch.looped:
+                self._follow_loop(frame, instruction)
             self._step(frame, instruction)
 
     def _follow_loop(self, frame: types.FrameType, instruction: dis.Instruction) -> None:
@@ -214,6 +232,9 @@ class _Frame:
     def _step(self, frame: types.FrameType, instruction: dis.Instruction) -> None:
         op, name, count = instruction.opname, instruction.argval, instruction.arg or 0
         reach, stack = self._reach, self._stack
+        if op in _MOVING:
+            self._move_locals(frame, _MOVING[op], name if type(name) is tuple else (name,))
+            return
         below, top = [UNKNOWN, UNKNOWN, *stack[-2:]][-2:]
         if op.endswith("_DEREF") and name in frame.f_code.co_freevars:
             reach.use_cell(name)
@@ -223,8 +244,6 @@ class _Frame:
             stack.append(name)
         elif op == "LOAD_DEREF":
             stack.append(frame.f_locals.get(name, UNKNOWN))
-        elif op.startswith(("LOAD_FAST", "STORE_FAST")) and op != "LOAD_FAST_AND_CLEAR":
-            self._move_locals(frame, op, name if type(name) is tuple else (name,))
         elif op == "LOAD_GLOBAL":
             stack.append(reach.use_global(frame, name))
         elif op in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -281,14 +300,15 @@ class _Frame:
             reach.escape(*stack)
             stack.clear()
 
-    def _move_locals(self, frame: types.FrameType, op: str, names: tuple[str, ...]) -> None:
+    def _move_locals(
+        self, frame: types.FrameType, actions: list[str], names: tuple[str, ...]
+    ) -> None:
         """Python 3.13 may load or store two variables at once, and loads a cell as a variable."""
-        stored, cells = {}, (*frame.f_code.co_cellvars, *frame.f_code.co_freevars)
-        actions = [word for word in op.split("_") if word in ("LOAD", "STORE")]
+        stored, code = {}, frame.f_code
         for action, name in zip(actions, names, strict=True):
             if action == "STORE":
                 stored[name] = self._pop()[0]
-            elif name in cells:
+            elif name in code.co_cellvars or name in code.co_freevars:
                 self._stack.append(UNKNOWN)
             else:
                 self._stack.append(stored.get(name, frame.f_locals.get(name, UNKNOWN)))

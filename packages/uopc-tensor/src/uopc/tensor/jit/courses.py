@@ -46,9 +46,7 @@ class Course:
             self.obstacle = self.obstacle or f"{code.co_name} handles every exception"
 
     def note(self, frame: types.FrameType, step: dis.Instruction, stack: Sequence[Any]) -> None:
-        """Note an instruction that is about to run, given what is known of the stack."""
-        if trust.is_own(str(frame.f_globals.get("__name__"))):
-            return
+        """Note an instruction of the user's that is about to run, given the known stack."""
         expected, done = self._expected, len(self.offsets)
         self.offsets.append(step.offset)
         if expected is None:

@@ -408,7 +408,10 @@ def _is_untrusted_function(value: object) -> bool:
 
 
 def _lookup(cls: type, name: str) -> Any:
-    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
+    for scope in map(vars, cls.__mro__):
+        if name in scope:
+            return scope[name]
+    return MISSING
 
 
 def _attributes(value: Any) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ import operator
 import re
 import sys
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Mapping
 from typing import Any, Final
@@ -63,6 +64,9 @@ FIELDS: Final = (
     type(vars(namedtuple("_", "field"))["field"]),
 )
 _NATIVE_METHODS: Final = (types.MethodDescriptorType, types.WrapperDescriptorType)
+
+# What `is_native` has found, by the id of each class that is still alive.
+_NATIVE: Final[dict[int, tuple[bool, weakref.ref[type]]]] = {}
 
 _ITEMS, _VALUES = "tuple({1}.__iter__({0}))", "tuple({1}.values({0}))"
 # All that an instance of each type holds, besides its attributes. `{1}` is the type.
@@ -146,12 +150,16 @@ def is_native(cls: type) -> bool:
     """Whether a class is not written in Python, so that its instances may hold anything."""
     if not cls.__flags__ & 1 << 9:  # Py_TPFLAGS_HEAPTYPE
         return True
-    methods = [each for each in vars(cls).values() if type(each) in _NATIVE_METHODS]
-    return any(method.__objclass__ is cls for method in methods)
+    if (known := _NATIVE.get(id(cls))) is None:
+        methods = [each for each in vars(cls).values() if type(each) in _NATIVE_METHODS]
+        has_methods = any(method.__objclass__ is cls for method in methods)
+        forget = functools.partial(_NATIVE.pop, id(cls))
+        known = _NATIVE[id(cls)] = has_methods, weakref.ref(cls, forget)
+    return known[0]
 
 
 def native_base(cls: type) -> type:
-    return next(base for base in cls.__mro__ if is_native(base))
+    return next(filter(is_native, cls.__mro__))
 
 
 def is_permanent(value: object) -> bool:

@@ -111,13 +111,14 @@ class Operation:
         if self._steps is None:
             self._steps = self.body.toposort(enter_calls=False)
         new: dict[UOp, UOp] = {}
+        image = new.__getitem__
         for node in self._steps:
             if node.op is Ops.PARAM:
                 new[node] = operands[node.arg.slot]
                 continue
-            fixed = node.src[:1] if node.op is Ops.CALL else ()
-            src = (*fixed, *[new[source] for source in node.src[len(fixed) :]])
-            new[node] = node if src == node.src else UOp(node.op, src, node.arg)
+            old = node.src
+            src = (old[0], *map(image, old[1:])) if node.op is Ops.CALL else tuple(map(image, old))
+            new[node] = node if src == old else node.replace(src=src)
         return new[self.body]
 
 

@@ -92,7 +92,7 @@ def _name(graph: UOp, heading: str) -> str:
     lines = [heading, *[f"{x} {x.low} {x.capacity} {x.hint}" for x in lengths_of(graph)]]
     for node in graph.toposort():
         numbers[node] = len(numbers)
-        sources = [numbers[source] for source in node.src]
+        sources = list(map(numbers.__getitem__, node.src))
         lines.append(f"{node.op.name} {node.dtype} {node.arg!r} {sources}")
     return digest("\n".join(lines))
 
