@@ -36,6 +36,7 @@ from benchmarks.workloads import (
     MINILM,
     MLP,
     RESNET,
+    RESNET_STEP,
     SMALL_GPT,
     TABLE,
     WINOGRAD,
@@ -177,17 +178,19 @@ def searched(context: Context) -> None:
 
 
 def compiling(context: Context) -> None:
-    """the first step with an empty and a warm cache, and 24 layers against 2"""
+    """the first step with an empty and a warm cache, 24 layers against 2, and a ResNet"""
     report, tries = context.report, min(3, context.effort.rounds)
     report.heading(
         "Compile time",
         "Seconds to build the model and take the first step, with empty caches, after imports.\n"
-        "A warm start is a whole new process, from its launch to the end of that step.",
+        "A warm start is a whole new process, from its launch to the end of that step.\n"
+        "C is the CPU time of uopc's C compiler, which runs beside Python and on all cores.",
     )
     deep = gpt("gpt-24-layers", layers=24, dim=64, context=64, batch=16)
     rivals = [name for name in context.rivals if name in ("jax", "torch.compile")]
     cold: dict[tuple[str, str], float] = {}
     warm: dict[str, float] = {}
+    in_compiler: dict[str, float] = {}
     kernels: dict[str, list[Kernel]] = {}
 
     def measure(name: str, workload: Workload) -> None:
@@ -195,6 +198,8 @@ def compiling(context: Context) -> None:
             caches = dict.fromkeys(CACHES, folder)
             with Remote(name, **caches) as remote:
                 took = remote.ask("first_call", workload)
+                if name == "uopc":
+                    in_compiler[workload.name] = remote.ask("compiler_seconds")
             cold[name, workload.name] = min(took, cold.get((name, workload.name), took))
             if name == "uopc":
                 with Remote(name, **caches) as remote:
@@ -204,16 +209,18 @@ def compiling(context: Context) -> None:
                     warm[workload.name] = min(took, warm.get(workload.name, took))
                     kernels[workload.name] = [kernel for kernel, _ in remote.ask("kernels", 0)]
 
-    titles = ("uopc", *rivals, "warm start", "kernels", "distinct")
-    for workload in context.table([MLP, SMALL_GPT, deep], *titles):
-        for attempt in range(1 if workload is deep else tries):
-            for name in ["uopc", *rivals] if workload is not deep else ["uopc"]:
+    titles = ("uopc", *rivals, "C", "warm start", "kernels", "distinct")
+    for workload in context.table([MLP, SMALL_GPT, deep, RESNET_STEP], *titles):
+        is_large = workload in (deep, RESNET_STEP)
+        for attempt in range(1 if is_large else tries):
+            for name in ["uopc"] if is_large else ["uopc", *rivals]:
                 if not attempt or name != "torch.compile":  # It is many times slower than the rest.
                     measure(name, workload)
         launched = kernels.get(workload.name, [])
         report.row(
             workload.name,
             *(number(cold.get((name, workload.name))) for name in ("uopc", *rivals)),
+            number(in_compiler.get(workload.name)),
             number(warm.get(workload.name)),
             str(len(launched)),
             str(len({kernel.symbol for kernel in launched})),

@@ -57,6 +57,11 @@ class Worker:
         self._run()
         return time.perf_counter() - began
 
+    @staticmethod
+    def compiler_seconds() -> float:
+        """The CPU time of the processes that this one has started and waited for."""
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
     def prepare(self, workload: Workload) -> Array:
         """Set a workload up and warm it. Returns its result, or the losses of its first steps."""
         self._run = self._module.build(workload, self._peer.compiled)

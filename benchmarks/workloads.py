@@ -33,7 +33,7 @@ class Workload:
 
     @property
     def trains(self) -> bool:
-        return self.kind in ("mlp", "cnn", "gpt")
+        return self.kind in ("mlp", "cnn", "gpt", "residual")
 
 
 def gpt(name: str, layers: int, dim: int, context: int, batch: int) -> Workload:
@@ -59,6 +59,7 @@ def rows(name: str, kind: str, shape: Shape) -> Workload:
 CONVOLUTION = convolution("conv-3x3", (8, 64, 56, 56), (64, 64, 3, 3))
 MLP = Workload("mlp-step", "mlp", ((128, 784),))
 CNN = Workload("cnn-step", "cnn", ((64, 784),))
+RESNET_STEP = Workload("resnet18-step", "residual", ((8, 3, 224, 224),))  # For uopc alone.
 SMALL_GPT = gpt("gpt-small-step", layers=2, dim=64, context=64, batch=16)
 LARGE_GPT = gpt("gpt-large-step", layers=4, dim=256, context=256, batch=8)
 

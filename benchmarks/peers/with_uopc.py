@@ -10,6 +10,7 @@ from functools import partial
 
 from benchmarks import workloads
 from benchmarks.peers import published
+from benchmarks.peers.residual import ResNet18
 from benchmarks.workloads import Array, Workload
 from uopc import nn
 from uopc.examples.gpt import GPT
@@ -83,9 +84,10 @@ def function(workload: Workload, compiled: bool) -> Callable[..., Tensor]:
     if workload.kind == "gpt":
         model = GPT(workloads.VOCABULARY, **workload.options)
     else:
-        model = MLP() if workload.kind == "mlp" else CNN()
-    weights = workloads.weights(workload)
-    nn.load_state_dict(model, {name: Tensor(array) for name, array in weights.items()})
+        model = {"mlp": MLP, "cnn": CNN, "residual": ResNet18}[workload.kind]()
+    if workload.kind != "residual":
+        weights = workloads.weights(workload)
+        nn.load_state_dict(model, {name: Tensor(array) for name, array in weights.items()})
     optimizer = nn.AdamW(nn.parameters(model), workloads.LEARNING_RATE, wd=workloads.WEIGHT_DECAY)
 
     def train(x: Tensor, y: Tensor) -> Tensor:
