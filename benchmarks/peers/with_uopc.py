@@ -83,8 +83,10 @@ def function(workload: Workload, compiled: bool) -> Callable[..., Tensor]:
     model: Callable[[Tensor], Tensor]
     if workload.kind == "gpt":
         model = GPT(workloads.VOCABULARY, **workload.options)
+    elif workload.kind == "residual":
+        model = ResNet18()
     else:
-        model = {"mlp": MLP, "cnn": CNN, "residual": ResNet18}[workload.kind]()
+        model = MLP() if workload.kind == "mlp" else CNN()
     if workload.kind != "residual":
         weights = workloads.weights(workload)
         nn.load_state_dict(model, {name: Tensor(array) for name, array in weights.items()})
