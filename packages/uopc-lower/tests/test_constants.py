@@ -73,3 +73,18 @@ def test_what_would_not_repay_storing_is_not_hoisted(name):
 
 def test_a_donated_input_is_no_constant():
     assert lower(sink(matmul(X, W), W + 1), target(), constants=[1], donated=[1]).setups == ()
+
+
+@pytest.mark.parametrize(
+    ("rows", "matrix", "words"),
+    [
+        (1, swapped(buffer(1, 131, 300)), "in 4 parts unrolled"),
+        (3, swapped(buffer(1, 131, 300)), "parts unrolled"),
+        (7, buffer(1, 37, 1024), "depth=8"),
+    ],
+)
+def test_few_rows_read_a_large_matrix_that_is_no_constant_in_order(rows, matrix, words):
+    machine = {"bits": 256, "threads": 2, "l1_bytes": 4096, "l2_bytes": 32 << 10}
+    case = Case(sink(matmul(buffer(0, rows, matrix.shape[0]), matrix)), target=machine)
+    assert words in str(case.program().kernels[0].schedule)
+    assert check(case) > 0

@@ -36,6 +36,8 @@ from uopc.lower.loops.indices import (
 from uopc.lower.loops.schedule import MAX_TERMS, Choice, Loop, Pack, Schedule, tiled, trips
 
 _TILES_CONSIDERED: Final = 4
+# With more rows, waiting for each panel once costs less than reading them all for each block.
+_MAX_STREAMED_ROWS: Final = 320
 _SLICE_STEP: Final = 16  # channels, which fill a cache line
 # An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
 _MAX_UNROLLED_EPILOGUE: Final = 64
@@ -49,9 +51,10 @@ def tile_choices(traits: Traits) -> Iterator[Choice]:
 
 
 def _streams_panels(traits: Traits, tile: Tile) -> bool:
-    """Whether the wide operand lies in panels, of which the cache cannot keep all."""
+    """Whether the wide operand lies in panels, which come from memory for rather few rows."""
     nbytes = passes(traits.free[tile.wide] + traits.summed) * tile.wide.dtype.itemsize
-    return lies_in_panels(traits, tile.wide) and nbytes > traits.target.l2_bytes // 2
+    are_few = passes(traits.free[tile.narrow]) <= _MAX_STREAMED_ROWS
+    return lies_in_panels(traits, tile.wide) and nbytes > traits.target.l2_bytes // 2 and are_few
 
 
 def _by_panels(traits: Traits, tile: Tile, cycles: float) -> Choice:

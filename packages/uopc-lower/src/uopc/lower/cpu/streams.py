@@ -6,6 +6,7 @@ partial sums are combined at the end. Along any other, each lane has a result of
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Final
 
@@ -23,6 +24,10 @@ _ACCUMULATORS: Final = 4
 # as many columns as keep their partial sums in the first-level cache.
 _ROWS_AT_ONCE: Final = 8
 _COLUMNS_AT_ONCE: Final = 4096
+# So does a product of so few rows that packing would not pay, with a large matrix whose rows are a
+# multiple of so many bytes apart. In a tile's panel they would evict each other from the cache.
+_FEW_ROWS: Final = 16
+_ALIASING_BYTES: Final = 4096
 # Memory serves a core that reads in so many places, far apart, half as fast again as in one.
 STREAMS: Final = 4
 
@@ -34,6 +39,8 @@ def stream_choices(traits: Traits) -> Iterator[Choice]:
         yield _columns(traits, axis) if traits.summed else _map(traits, axis)
     for axis in traits.summed:
         yield _dot(traits, axis)
+    for matrix, other in itertools.permutations(traits.factors, 2):
+        yield from _few_rows(traits, matrix, other)
 
 
 def finished(traits: Traits, loops: list[Loop], cycles: float, *, unroll: bool = True) -> Choice:
@@ -118,8 +125,7 @@ def _columns(traits: Traits, axis: UOp) -> Choice:
     far_apart = traits.term.stride(rows) * expected(rows) > traits.target.l1_bytes
     if far_apart and vectors >= 4 * copies and expected(rows) >= 4 * _ROWS_AT_ONCE:
         blocks = ceil_div(min(traits.chunks(cycles), traits.threads), passes(others))
-        blocks *= ceil_div(expected(axis), blocks * _COLUMNS_AT_ONCE)
-        width = ceil_div(expected(axis), blocks * tile) * tile
+        blocks, width = _column_blocks(axis, blocks, tile)
         outer = [Loop(axis, width), *inner[:-1], Loop(rows, _ROWS_AT_ONCE), *outer]
         inner = [Loop(rows, fresh=True)]
         loops = threaded([*map(Loop, others), *outer], blocks * passes(others))
@@ -135,3 +141,33 @@ def _columns(traits: Traits, axis: UOp) -> Choice:
         epilogue *= streams[0].parts if streams else 1
     loops = [*map(Loop, others), *outer, *inner, *streams, *tiled(axis, copies, lanes)]
     return finished(traits, loops, cycles, unroll=copies * epilogue <= _MAX_UNROLLED_CYCLES)
+
+
+def _column_blocks(axis: UOp, least: int, tile: int) -> tuple[int, int]:
+    """How many blocks of whole tiles a sum down columns has, and how wide they are."""
+    blocks = least * ceil_div(expected(axis), least * _COLUMNS_AT_ONCE)
+    return blocks, ceil_div(expected(axis), blocks * tile) * tile
+
+
+def _few_rows(traits: Traits, matrix: UOp, other: UOp) -> Iterator[Choice]:
+    """Sums down the columns of a large matrix for a few rows at once, which read it in order."""
+    part = traits.factors[matrix]
+    if [len(traits.free[matrix]), len(traits.summed), len(traits.parallel)] != [1, 1, 2]:
+        return
+    (axis,), (terms,), rows = traits.free[matrix], traits.summed, traits.free[other]
+    apart = part.stride(terms)
+    evicts = apart % _ALIASING_BYTES == 0 and apart * expected(terms) > traits.target.l2_bytes
+    is_plain = part.stride(axis) == matrix.dtype.itemsize and not traits.factors[other].instructions
+    are_few = len(rows) == 1 and traits.is_fixed(rows[0]) and passes(rows) <= _FEW_ROWS
+    if not (evicts and is_plain and are_few):
+        return
+    lanes, height = traits.lanes(axis), even_step(passes(rows), _ACCUMULATORS)
+    copies = min(traits.target.registers // 2 // height, _ACCUMULATORS)
+    if expected(axis) < _ROWS_AT_ONCE * copies * lanes * traits.threads:
+        return
+    cycles = passes(traits.nest.loops) / lanes / 2  # It is hardly slower than its multiplications.
+    blocks, width = _column_blocks(axis, min(traits.chunks(cycles), traits.threads), copies * lanes)
+    loops = [Loop(axis, width), Loop(terms, _ROWS_AT_ONCE), Loop(rows[0], height)]
+    loops = [*threaded(loops, blocks), Loop(axis, copies * lanes), Loop(terms, fresh=True)]
+    loops += tiled(rows[0], height) + tiled(axis, copies, lanes)
+    yield Choice(cycles, Schedule(tuple(traits.blocked(loops)), unroll_epilogue=False))
