@@ -177,8 +177,11 @@ def test_a_rule_that_breaks_a_consumer_with_a_new_type_is_named():
     rules = RULES + PatternMatcher([(UPat(Ops.PARAM, name="x"), widen), (var("x") * 3, total)])
     with pytest.raises(UOpError, match=r"rule widen replaced a PARAM of i32\[\] with i64\[\].*mul"):
         graph_rewrite((A + B) * 5, rules)
-    with pytest.raises(UOpError, match=r"rule total replaced a MUL of f32\[2\] with f32\[\].*add"):
+    with pytest.raises(UOpError, match=r"rule total replaced a MUL of f32\[2\] with f32\[\], but"):
         graph_rewrite((F * 3).apply(Ops.EXP) + F, rules)
+    for root in (F * 3, (F * 3).apply(Ops.EXP)):  # Here no consumer would object.
+        with pytest.raises(UOpError, match="rule total replaced"):
+            graph_rewrite(root, PatternMatcher([(var("x") * 3, total)]))
 
 
 def test_rules_may_change_the_types_of_a_whole_graph():

@@ -17,6 +17,7 @@ from uopc.ir.errors import RewriteError, UOpError
 from uopc.ir.node import UOp, build
 from uopc.ir.ops import Ops
 from uopc.ir.rewrite.pattern import Attempt, UPat, compile_pattern
+from uopc.ir.sizes import hint
 
 Rule = tuple[UPat, Callable[..., UOp | None]]
 Trace = Callable[[str, UOp, UOp], object]
@@ -27,6 +28,10 @@ _BASE_DEPTH: Final = 5000
 _DEPTH_PER_NODE: Final = 4
 # A runaway rewrite is blamed on the rules among its latest steps.
 _STEPS_BLAMED: Final = 100
+# The type of any other node follows from its sources, so a rule that changes it has made a mistake.
+_DECLARE_TYPES: Final = frozenset(
+    {Ops.PARAM, Ops.BUFFER, Ops.ALLOC, Ops.VAR, Ops.CONST, Ops.CAST, Ops.BITCAST, Ops.OPAQUE}
+)
 
 
 class _Entry:
@@ -140,8 +145,9 @@ def graph_rewrite(
     `ctx` goes to each rule that has a parameter of that name. `trace(rule_name, before, after)`
     sees each step. With `enter_calls` false, the bodies of CALLs are left alone. `RewriteError`
     names the rules that go round in a circle, or that nest more than `max_depth` rewrites: by
-    default 5,000, plus 4 for each node of the graph. If a rule gives a node a dtype or a shape
-    that a consumer cannot take, `UOpError` names it.
+    default 5,000, plus 4 for each node of the graph. `UOpError` names a rule that changes a
+    node's dtype or shape. Only a node that declares its own type, as an input, a constant or a cast
+    does, may get another, if its consumers can take that.
     """
     return rewrite_with(root, in_context(matcher, ctx), {}, trace, enter_calls, max_depth)
 
@@ -162,7 +168,7 @@ def rewrite_with(
     limit = _BASE_DEPTH if max_depth is None else max_depth
     # The nodes whose replacements are being rewritten, oldest first, with the rule of each.
     waiting: dict[UOp, str] = {}
-    # The steps that changed a dtype or a shape. That is a fault only if a consumer refuses it.
+    # The steps that changed a declared type. That is a fault only if a consumer refuses it.
     retypings: list[tuple[str, UOp, UOp]] = []
     # A frame is a node and its unvisited sources. Once a rule has fired, it is the triple
     # (node, its form with final sources, what the rule made of that) and the last of those.
@@ -204,6 +210,10 @@ def rewrite_with(
                 if type(result) is not UOp:
                     _checked(result, name)
                 if result.dtype is not current.dtype or result.shape != current.shape:
+                    if op not in _DECLARE_TYPES and not _is_respelled(current, result):
+                        raise UOpError(
+                            f"{_retyping(name, current, result)}, but must keep its type"
+                        )
                     retypings.append((name, current, result))
                 if current in waiting:
                     circle = list(waiting.values())[list(waiting).index(current) :]
@@ -227,6 +237,17 @@ def _type(node: UOp) -> str:
     return f"{node.dtype}{list(node.shape)}"
 
 
+def _is_respelled(before: UOp, after: UOp) -> bool:
+    """Whether only the formulas for sizes differ, which may be equal where the graph is valid."""
+    sizes, others = (list(map(hint, node.shape)) for node in (before, after))
+    return before.dtype is after.dtype and sizes == others
+
+
+def _retyping(rule: str, before: UOp, after: UOp) -> str:
+    change = f"replaced a {before.op.name} of {_type(before)} with {_type(after)}"
+    return f"graph_rewrite: the rule {rule} {change}"
+
+
 def _blamed(
     error: UOpError,
     sources: tuple[UOp, ...],
@@ -246,9 +267,7 @@ def _blamed(
         if _type(new := done.get(node, node)) == _type(node):
             continue
         if new in steps:
-            name, before, after = steps[new]
-            change = f"replaced a {before.op.name} of {_type(before)} with {_type(after)}"
-            return UOpError(f"graph_rewrite: the rule {name} {change}, and then {error}")
+            return UOpError(f"{_retyping(*steps[new])}, and then {error}")
         nodes += [source for source in node.src if source not in seen]
         seen.update(node.src)
     return error
