@@ -31,10 +31,11 @@ from uopc.lower.graph.recompute import recompute_contractions
 from uopc.lower.graph.spread import spread_reductions
 from uopc.lower.graph.winograd import winograd
 from uopc.lower.kernels import c_name, lower_kernel, lower_kernel_once
-from uopc.lower.loops.assign import assign
+from uopc.lower.loops.assign import Leeway, assign, leeway_around
 from uopc.lower.loops.handwritten import may_fail
 from uopc.lower.loops.rangeify import irregular_slots
 from uopc.lower.options import Options
+from uopc.lower.opts import Opts
 from uopc.lower.passes import Observer, Passes
 from uopc.lower.search import Candidates, Measure
 
@@ -221,16 +222,24 @@ def divided(
     if any(result.dtype is dtypes.void for result in graph.src):
         launches, outputs = _loop_program(graph, inputs, len(scalars))
     else:
-        prepared, checks = _prepared(graph, target, options, passes)
-        is_free = options.opt > 0 and options.schedule is None  # Packing changes the axes.
-        if is_free and (constants := set(constants).difference(donated)):
-            prepared, hoisted = hoist(prepared, constants, len(inputs), target, passes.images())
-            inputs = _with_hoisted(inputs, hoisted, passes.done("constants", prepared))
-        prepared = _fitted(prepared, len(graph.src), target, options, passes)
-        launches, outputs = _kernelize(prepared, checks, target, options, donated)
-        if tangled := _tangled(launches, hoisted):
-            prepared = passes.done("constants", apart(prepared, tangled, passes.images()))
+        prepared, checks = prepare(graph, passes.images())
+        passes.done("prepare", prepared)
+        cropped = passes.done("crop", crop(prepared, passes.images()))
+        results, declared = len(graph.src), inputs
+        for leeway in _leeways(cropped, results, target, options, {*constants} - {*donated}):
+            options = replace(options, schedule=leeway.schedule)
+            prepared = _arranged(cropped, target, options, leeway, passes)
+            inputs, hoisted = declared, []
+            if options.opt > 0 and (packable := leeway.constants):
+                prepared, hoisted = hoist(prepared, packable, len(inputs), target, passes.images())
+                inputs = _with_hoisted(inputs, hoisted, passes.done("constants", prepared))
+            prepared = _fitted(prepared, results, target, options, passes)
             launches, outputs = _kernelize(prepared, checks, target, options, donated)
+            if tangled := _tangled(launches, hoisted):
+                prepared = passes.done("constants", apart(prepared, tangled, passes.images()))
+                launches, outputs = _kernelize(prepared, checks, target, options, donated)
+            if leeway.scheduled == sum([launch.kernel.opts is not None for launch in launches]):
+                break
         passes.done("kernelize", sink(*[launch.kernel.graph for launch in launches]))
     launches = [step for launch in launches for step in _with_flag(launch)]
     launches = list(map(_with_own_lengths, launches)) if lengths else launches
@@ -295,20 +304,28 @@ def _by_slot(leaves: list[tuple[UOp, _Declared]]) -> tuple[_Declared | None, ...
     return tuple([slots.get(slot) for slot in range(1 + max(slots, default=-1))])
 
 
-def _prepared(
-    graph: UOp, target: Target, options: Options, passes: Passes
-) -> tuple[UOp, list[CheckArg]]:
-    """The passes before constants are hoisted. The graph's last results are the checks' flags."""
-    prepared, checks = prepare(graph, passes.images())
-    passes.done("prepare", prepared)
-    prepared = passes.done("crop", crop(prepared, passes.images()))
+def _leeways(
+    graph: UOp, results: int, target: Target, options: Options, constants: set[int]
+) -> list[Leeway]:
+    """What to try in turn, until all the kernels that the user schedules come through."""
+    if options.schedule is None:
+        return [Leeway(None, constants, may_move_channels=True)]
+    if options.opt == 0 or isinstance(options.schedule, Opts):
+        return [Leeway(options.schedule)]
+    writes, groups = _nests(recompute_contractions(graph), results, target, options)
+    return [leeway_around(groups, writes, target, constants), Leeway(options.schedule)]
+
+
+def _arranged(graph: UOp, target: Target, options: Options, leeway: Leeway, passes: Passes) -> UOp:
+    """The passes between cropping and the hoisting of constants."""
     if options.opt > 0:
-        if options.precision != "exact" and target.kind == "cpu" and options.schedule is None:
-            prepared = passes.done("winograd", winograd(prepared, target, passes.images()))
-        prepared = passes.done("recompute", recompute_contractions(prepared, passes.images()))
-        if target.kind == "cpu" and options.schedule is None:  # Its axes are the tensors' own.
-            prepared = passes.done("layouts", choose_layouts(prepared, target, passes.images()))
-    return prepared, checks
+        moves_channels = target.kind == "cpu" and leeway.may_move_channels
+        if options.precision != "exact" and moves_channels:
+            graph = passes.done("winograd", winograd(graph, target, passes.images()))
+        graph = passes.done("recompute", recompute_contractions(graph, passes.images()))
+        if moves_channels:
+            graph = passes.done("layouts", choose_layouts(graph, target, passes.images()))
+    return graph
 
 
 def _fitted(prepared: UOp, results: int, target: Target, options: Options, passes: Passes) -> UOp:

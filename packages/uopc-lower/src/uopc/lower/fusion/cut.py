@@ -32,6 +32,7 @@ class Buffer:
     sealed: bool = False
     reason: str = RESULT  # why its value is stored
     shape: Shape | None = None  # of a result, as the caller sees it
+    read_as: list[Shape] = field(default_factory=list)  # the shapes that the graph gives it
 
     @cached_property
     def expected_bytes(self) -> int:
@@ -109,6 +110,8 @@ def cut(graph: UOp, options: Options) -> Cut:
         else:
             value = node if src == node.src else node.replace(src=src)
             result.origins.setdefault(value, node)
+            if node.op is Ops.RESHAPE and (array := unreshaped(src[0])).op is Ops.BUFFER:
+                result.places[array].buffer.read_as.append(node.shape)
             uses = stored.get(node)
             if reason := why_store(value, uses, options) if isinstance(uses, list) else uses:
                 kept = dtypes.i32 if reason != RESULT and is_narrow(node) else node.dtype

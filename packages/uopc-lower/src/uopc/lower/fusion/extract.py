@@ -15,7 +15,7 @@ from uopc.ir import Ops, Shape, UOp, sink
 from uopc.ir.abi import Region, Target
 from uopc.ir.analysis import memory_root
 from uopc.ir.sizes import Size, UndecidedError
-from uopc.lower.costs import size
+from uopc.lower.costs import is_long, size
 from uopc.lower.fusion.cut import Buffer, Cut, Place
 from uopc.lower.fusion.fuse import Group
 from uopc.lower.graph.shapes import unreshaped
@@ -76,7 +76,11 @@ def shape_of(group: Group, cut: Cut) -> Shape | None:
         buffer = cut.places[memory_root(write)].buffer
         if buffer.shape is not None and write.src[0].op is Ops.BUFFER:
             return buffer.shape if buffer.region is Region.OUTPUT else None
-    return unreshaped(writes[-1].src[1]).shape
+    # An axis of size 1 that is dropped at once, as a convolution's one group, is not the user's.
+    shape = unreshaped(writes[-1].src[1]).shape
+    long = list(filter(is_long, shape))
+    read_as = cut.places[memory_root(writes[-1])].buffer.read_as
+    return min([shape, *[x for x in read_as if list(filter(is_long, x)) == long]], key=len)
 
 
 def _from_slices(graph: UOp, cut: Cut, alignment: int) -> UOp:
