@@ -230,3 +230,33 @@ def test_a_pass_with_an_effect_runs_at_every_call():
     with settings(passes=[lambda graph: graphs.append(graph) or graph]):
         for calls in range(1, 20):
             assert run(Tensor([0.0])).item() == 1 and len(graphs) >= calls
+
+
+@each_way
+@pytest.mark.parametrize("sizes", [[3] * 6, [3, 4, 5, 6, 7, 8]], ids=["fixed", "changing"])
+def test_a_rule_sees_a_number_that_has_changed_as_a_constant(wrap, sizes):
+    rules = PatternMatcher([(UPat.var("x") * 2, lambda x: x * 100)])
+    scale = wrap(lambda x, factor: x * factor)
+    with settings(passes=[rules]):
+        for size, factor in zip(sizes, [5.0, 7.0, 2.0, 9.0, 2.0, 5.0]):
+            ones = Tensor(np.ones(size, "f"))
+            assert scale(ones, factor).tolist() == [100 if factor == 2 else factor] * size
+
+
+@each_way
+def test_a_pass_may_come_to_look_for_a_number_that_has_changed(wrap):
+    wanted = []
+    rules = PatternMatcher([(UPat.var("x") * 2, lambda x: x * 100 if wanted else None)])
+    x, scale = Tensor([1.0]), wrap(lambda x, factor: x * factor)
+    with settings(passes=[rules]):
+        assert [scale(x, factor).item() for factor in (5.0, 7.0, 2.0, 2.0)] == [5, 7, 2, 2]
+        wanted.append(True)
+        assert scale(x, 2.0).item() == 100
+
+
+def test_numbers_that_no_pass_minds_share_a_plan():
+    x = Tensor([1.0, 2.0])
+    with settings(passes=[exp_as(lambda x: x + 3)]):
+        plans = [plan((x * factor).exp()) for factor in (5.0, 7.0, 9.0, 1.0, 0.5)]
+        assert ((x * 4.0).exp()).tolist() == [7, 11]
+    assert all(each is plans[1] for each in plans[2:])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from uopc.lower import Opts
-from uopc.tensor import Tensor, explain, export, jit, plan, settings
+from uopc.tensor import Tensor, explain, export, jit, no_grad, plan, settings
 from uopc.tensor.plans import cache, programs
 
 each_way = pytest.mark.parametrize("wrap", [lambda f: f, jit], ids=["plain", "jit"])
@@ -205,3 +205,58 @@ def test_an_export_has_the_schedule(tmp_path):
     with settings(schedule=Opts(upcast={0: 7})):
         export(lambda x: x @ x.T, (x,), tmp_path / "model")
     assert any("unroll 7" in path.read_text() for path in (tmp_path / "model").glob("*.c"))
+
+
+def test_a_convolution_inside_a_plan_has_its_own_axes():
+    images = Tensor(integers(2, 5, 9, 11)).conv2d(Tensor(integers(7, 5, 3, 3)))
+    assert asked(images.relu().max_pool2d(2))[0].shape == (2, 7, 7, 9)
+
+
+@pytest.fixture
+def network():
+    """Two convolutions and two linear layers, whose weights are worth packing."""
+    shapes = [(16, 16, 3, 3), (16, 16, 3, 3), (128, 256), (64, 128)]
+    first, second, hidden, last = (Tensor(integers(*x) / 4, requires_grad=True) for x in shapes)
+    images = Tensor(integers(3, 16, 8, 8))
+
+    @no_grad()
+    def run():
+        features = images.conv2d(first).relu().conv2d(second).relu().reshape(3, -1)
+        return (features @ hidden.T).relu() @ last.T
+
+    return run
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_a_function_that_gives_no_schedule_changes_nothing(network, precision):
+    with settings(precision=precision):
+        default = plan(network()).kernels
+        with settings(schedule=lambda kernel: None):
+            assert plan(network()).kernels == default
+
+
+def test_the_kernels_beside_a_scheduled_one_stay_as_they_were(network):
+    default, expected = plan(network()).kernels, network().numpy()
+    with settings(schedule=lambda kernel: TILED if kernel.shape == (3, 64) else None):
+        *others, last = plan(network()).kernels
+        np.testing.assert_allclose(network().numpy(), expected, rtol=1e-5, atol=1e-2)
+    assert last.schedule == TILED
+    assert [kernel.src for kernel in others] == [kernel.src for kernel in default[:-1]]
+
+
+def test_each_kernel_that_is_given_a_schedule_has_it(network):
+    expected = network().numpy()
+    for chosen in asked(network()):
+        with settings(schedule=lambda kernel, chosen=chosen: TILED if kernel == chosen else None):
+            assert schedules(network()).count(TILED) == 1
+            np.testing.assert_allclose(network().numpy(), expected, rtol=1e-5, atol=1e-2)
+
+
+@each_way
+def test_the_second_size_may_get_another_schedule_than_a_typical_one(wrap, ran):
+    right, run = integers(6, 9), wrap(lambda a, b: (a @ b) * 2)
+    with settings(schedule=lambda kernel: Opts(upcast={0: min(kernel.shape[0], 64)})):
+        for rows in (5, 3, 7):
+            left = integers(rows, 6)
+            assert (run(Tensor(left), Tensor(right)).numpy() == left @ right * 2).all()
+    assert [opts.upcast[0] for opts in ran] == [5, 3, 7]

@@ -166,6 +166,8 @@ class Generaliser:
         constants = {
             at: x for at, (x, kind) in numbers if kind is not KEY and type(x) is not Formula
         }
+        if current().passes:  # A rule may look for a constant.
+            return constants
         before = self._constants.pop(key, constants)
         constants = {
             at: x for at, x in constants.items() if [before.get(at)] == [x] or type(x) is Dim

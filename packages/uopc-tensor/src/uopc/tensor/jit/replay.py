@@ -69,7 +69,7 @@ class Replay:
         """The replay of a recording that has no lengths. Its plan may, unless `specialised`."""
         graph = recording.graph
         device = graph.order[graph.roots[0]].kind.device if graph.roots else device_name(None)
-        plan = plan_for(graph, device, recording.slots, specialised=specialised)
+        plan = plan_for(graph, device, recording.slots, specialised=specialised, is_kept=True)
         return cls(recording, graph, plan, Histories(graph), {})
 
     def run(self, found: list[Any], constants: list[Value] | None = None) -> Any:

@@ -2,7 +2,8 @@
 
 A Python number is compiled in as a constant until it is seen with a second value. From then on it
 is a run-time argument, so it costs one recompile at most. Likewise a graph's first size gets a
-specialised plan, and its second a general one, with lengths for the sizes that changed.
+specialised plan, and its second a general one, with lengths for the sizes that changed. If a user's
+pass would miss a constant, each value gets a plan, which is kept in `_PINNED`.
 
 A graph is looked for in `_PLANS`, which has the specialised plans, and then in `_SIZED`, which has
 the sizes that general plans have served. If it is in neither, its `row` of sizes is matched against
@@ -16,13 +17,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Final, NamedTuple
 
 from uopc.tensor.context import hooks
-from uopc.tensor.context.config import current
+from uopc.tensor.context.config import Settings, current
 from uopc.tensor.lazy.graph import Entries, Graph, number_kinds, plan_nodes
 from uopc.tensor.lazy.recipes import outline, size_named
 from uopc.tensor.lazy.values import KEY, LOCK
 from uopc.tensor.plans.families import Family, family_for
 from uopc.tensor.plans.fitting import Pattern, Row
 from uopc.tensor.plans.general import GeneralPlan
+from uopc.tensor.plans.passes import NumberTest
 from uopc.tensor.plans.plan import Plan
 from uopc.tensor.plans.runs import Slots
 
@@ -97,22 +99,58 @@ class _Sized(dict[_Key, _Found]):
 _PLANS: Final[OrderedDict[_Key, Plan]] = OrderedDict()
 _FAMILIES: Final[dict[Hashable, _Plans]] = {}
 _SIZED: Final = _Sized()
+_PINNED: Final[dict[tuple[_Key, str], tuple[NumberTest | None, Plan | None]]] = {}
 
 
 def forget_plans() -> None:
     """Empty the caches, as they are in a new process."""
     with LOCK:
-        for cache in (_PLANS, _FAMILIES, _SIZED):
+        for cache in (_PLANS, _FAMILIES, _SIZED, _PINNED):
             cache.clear()
 
 
 def plan_for(
-    graph: Graph, device: str, slots: Slots = Slots(), *, specialised: bool = False
+    graph: Graph,
+    device: str,
+    slots: Slots = Slots(),
+    *,
+    specialised: bool = False,
+    is_kept: bool = False,
 ) -> Plan:
-    """The plan for a graph's roots."""
+    """The plan for a graph's roots. One that `is_kept` is run again without being looked up."""
     chosen = current()
     key = (tuple(graph.entries), tuple(graph.roots), slots, chosen.key)
-    numbers = graph.numbers
+    plan = _shared(key, graph.numbers, device, specialised, chosen)
+    if chosen.passes and len(plan._constants) < len(graph.numbers):
+        return _pinned(_Call(key, graph.numbers, device), plan._constants, is_kept) or plan
+    return plan
+
+
+def _pinned(call: _Call, some: _Constants, is_kept: bool) -> Plan | None:
+    """A plan with every number as a constant, unless the user's passes do as well with `some`.
+
+    The passes may change, and only a plan that is looked up at each use can be tested again.
+    """
+    if len(every := _every_constant(call)) == len(some):
+        return None
+    test, plan = _PINNED.get(name := (call.key, repr(every)), (None, None))
+    if not is_kept and (test is None or test.some.keys() != some.keys() or test.is_stale()):
+        test = NumberTest(*call.key[:2], some, every)
+    is_needed = is_kept or (test is not None and test.do_numbers_matter)
+    if is_needed and (plan is None or plan._is_stale()):
+        plan = _compiled(call, every, "a number changed, and the passes need it as a constant")
+    with LOCK:
+        _PINNED.pop(name, None)
+        _PINNED[name] = test, plan
+        if len(_PINNED) > MAX_PLANS:
+            del _PINNED[next(iter(_PINNED))]
+    return plan if is_needed else None
+
+
+def _shared(
+    key: _Key, numbers: Sequence[Any], device: str, specialised: bool, chosen: Settings
+) -> Plan:
+    """The plan that serves all values of the numbers that have changed."""
     with LOCK:
         if (known := _PLANS.get(key)) is not None:
             _PLANS.move_to_end(key)
@@ -189,14 +227,18 @@ def _from_general(call: _Call, family: _Plans, general: _General, lengths: dict[
             return _specialised(call, _unchanged(constants, numbers), reason)
     if (sized := plan.for_call(lengths)) is not None:
         return sized
-    constants = _unchanged(_every_constant(call), before)
+    constants = _unchanged(_every_constant(call), before or numbers)
     return _specialised(call, constants, "its sizes have settled, so it gets a plan of their own")
 
 
-def _specialised(call: _Call, constants: _Constants, reason: str) -> Plan:
+def _compiled(call: _Call, constants: _Constants, reason: str) -> Plan:
     entries, roots, slots, _ = call.key
     made = plan_nodes(entries, constants)
-    plan = Plan({at: made[at] for at in roots}, roots, call.device, slots, constants, reason)
+    return Plan({at: made[at] for at in roots}, roots, call.device, slots, constants, reason)
+
+
+def _specialised(call: _Call, constants: _Constants, reason: str) -> Plan:
+    plan = _compiled(call, constants, reason)
     with LOCK:
         _PLANS[call.key] = plan
         while len(_PLANS) > MAX_PLANS:

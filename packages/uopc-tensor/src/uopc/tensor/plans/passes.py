@@ -3,18 +3,31 @@
 A pass may read any Python state, so no cache is keyed on the pass. The disk cache is keyed on the
 graph that it leaves, and a plan in memory is used only while it would still leave that graph.
 The passes are run again to find that out, unless all that they read is proven to be unchanged.
+
+A rule may look for a constant, so a number is a run-time argument only while no pass minds that.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from typing import Final
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
 
-from uopc.ir import Ops, PatternMatcher, RewriteError, UOp, UOpError, graph_rewrite, verify
+from uopc.ir import (
+    Ops,
+    PatternMatcher,
+    RewriteError,
+    UOp,
+    UOpError,
+    graph_rewrite,
+    simplify,
+    sink,
+    verify,
+)
 from uopc.ir.analysis import lengths_of
 from uopc.tensor.context import hooks
 from uopc.tensor.context.config import Pass, current, pass_name
+from uopc.tensor.lazy.graph import Entries, number_kinds, plan_nodes
 
 _INPUTS: Final = frozenset({Ops.BUFFER, Ops.PARAM, Ops.VAR})
 _RERUNS_UNWATCHED: Final = 8  # A plan that is used less often would not repay the watching.
@@ -52,6 +65,33 @@ class Rewriting:
         except Exception:  # Compiling again raises it, with the pass's name.
             return None
         return graph
+
+
+class NumberTest:
+    """Whether the passes make something else of a graph if they see `every` number as a constant.
+
+    Its plan has only `some` of them as constants.
+    """
+
+    def __init__(
+        self,
+        entries: Entries,
+        roots: Sequence[int],
+        some: Mapping[int, Any],
+        every: Mapping[int, Any],
+    ) -> None:
+        self.some, self._rewritings = some, []
+        for constants in (some, every):
+            made = plan_nodes(entries, constants)
+            whole = sink(*[made[at] for at in roots])
+            self._rewritings.append(Rewriting(whole, rewritten(whole, current().passes)))
+        dtypes = [kind.dtype for kind in number_kinds(entries)]
+        values = {UOp.param(at, dtypes[at]): UOp.const(x, dtypes[at]) for at, x in every.items()}
+        first, second = (simplify(x.after.substitute(values), exact=True) for x in self._rewritings)
+        self.do_numbers_matter = first is not second
+
+    def is_stale(self) -> bool:
+        return any(rewriting.is_stale() for rewriting in self._rewritings)
 
 
 def rewritten(graph: UOp, passes: Sequence[Pass]) -> UOp:
