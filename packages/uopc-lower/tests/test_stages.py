@@ -15,7 +15,7 @@ from uopc.ir.interpreter import interpret
 from uopc.lower import Options, lower
 
 STAGES = {
-    **dict.fromkeys(("inline", "prepare", "crop", "recompute", "spread"), "shaped"),
+    **dict.fromkeys(("inline", "prepare", "crop", "recompute", "layouts", "spread"), "shaped"),
     "kernelize": "kernels",
     **dict.fromkeys(("rangeify", "schedule", "normalize", "accumulate", "partition"), "ranged"),
     **dict.fromkeys(("transpose", "prefetch"), "ranged"),

@@ -253,7 +253,8 @@ class _Jitted:
                 kept = [_Variant(key, check, general), *self._general][:_MAX_GENERAL]
                 # One that has lengths only for counts is specialised for its sizes, so it wins.
                 self._general = sorted(kept, key=lambda variant: bool(variant.replay.layouts))
-                return functools.partial(general.run, found, general.traced_sizes, False)
+                if self._generaliser.declared or not general.is_misscheduled():
+                    return functools.partial(general.run, found, general.traced_sizes, False)
         if proven.masks_vary:
             raise trust.UnprovenError("it has no replay for every count of a mask")
         replay = Replay.of(proven.recording, specialised=is_earned)

@@ -80,6 +80,10 @@ class GeneralReplay:
         """Whether the user's passes would now give any of its stages another graph."""
         return any(stage.plan.is_stale() for stage in (*self._counting, self._last))
 
+    def is_misscheduled(self) -> bool:
+        """Whether the sizes that were traced could have a plan of their own, and need one."""
+        return not self._counting and self._last.plan.at(self.values)._is_rescheduled()
+
     def row(self, changed: Changed) -> tuple[Any, ...] | None:
         """The sizes that the pattern describes. None if anything else has changed."""
         now = dict(self.layouts)
