@@ -138,6 +138,22 @@ def test_an_update_of_a_slice_changes_only_the_slice():
     close(ours, theirs)
 
 
+def test_an_update_reaches_memory_that_is_not_aligned():
+    x = torch.frombuffer(bytearray(41), dtype=torch.float32, offset=1)
+    compiled(lambda x: x.add_(2))(x)
+    assert x.tolist() == [2] * 10
+
+
+def test_an_assertion_about_elements_holds():
+    def f(x):
+        torch._assert_async((x > 0).all(), "not positive")
+        return x.log()
+
+    close(compiled(f)(torch.ones(3)), torch.zeros(3))
+    with pytest.raises(RuntimeError, match="not positive"):
+        compiled(f)(-torch.ones(3))
+
+
 def test_a_failed_call_raises_as_eager_does_and_changes_nothing():
     def f(state, table, rows, divisor):
         state.add_(1)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 
 from uopc.ir import UOp, dtypes, sink
 from uopc.pytorch import operators
-from uopc.pytorch.strides import Arrangement, stored_size, viewed
+from uopc.pytorch.layouts import Described
+from uopc.pytorch.strides import stored_size, viewed
 from uopc.pytorch.symbols import Formula, Lengths, formula
 from uopc.tensor.lazy.graph import Graph
 from uopc.tensor.lazy.operations import results
@@ -33,15 +33,6 @@ class Part(NamedTuple):
     integers: list[Node]
     floats: list[Node]
     stored: list[Node]
-
-
-class Described(NamedTuple):
-    """A tensor that is read. `strides` are given only if it is not dense."""
-
-    dtype: torch.dtype
-    shape: tuple[Formula, ...]
-    strides: tuple[Formula, ...]
-    layout: Arrangement
 
 
 class Signature(NamedTuple):

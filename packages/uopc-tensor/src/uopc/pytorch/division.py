@@ -26,7 +26,7 @@ _MEASURES: Final = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_sto
 CONTROL_FLOW: Final = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 # These compute no elements. They act on a tensor's memory, or check numbers.
 _CLERICAL: Final = (
-    *(aten.copy_, aten.set_),
+    *(aten.copy_, aten.set_, aten._assert_async),
     *(aten._assert_scalar, aten.sym_constrain_range, aten.sym_constrain_range_for_size),
 )
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import torch
 
 from uopc.ir.abi import Buffer, HostDevice
-from uopc.pytorch.strides import arrangement, dense_strides, span
+from uopc.pytorch.layouts import Form
+from uopc.pytorch.strides import span
 
 # PyTorch gives a large result fresh pages at every call, which cost more than most kernels do.
 # From this size on, a result comes from the device's pool instead.
@@ -17,54 +17,18 @@ _POOLED_BYTES: Final = 1 << 20
 _CPU: Final = torch.device("cpu")
 
 
-class Form(NamedTuple):
-    """A dense result, whose axes lie in `order`.
+def lent(device: HostDevice, tensors: list[torch.Tensor], nbytes: Sequence[int]) -> list[Buffer]:
+    """A buffer over each tensor's memory, which keeps that memory alive.
 
-    If PyTorch expects gaps in it, `wanted` has those strides and the offset.
+    A tensor that is not aligned for its elements, as one in a mapped file may be, is first replaced
+    in the list by a copy.
     """
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    order: tuple[int, ...]
-    nbytes: int
-    wanted: tuple[tuple[int, ...], int] | None
-
-    @classmethod
-    def of(
-        cls, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
-    ) -> Form:
-        layout, wanted = arrangement(shape, strides), None
-        if offset or not layout.is_plain:
-            # No result can be written through strides that overlap.
-            has_room = not layout.repeated and span(shape, strides) >= math.prod(shape)
-            wanted = (strides, offset) if has_room else None
-            strides = dense_strides(shape, layout.order)
-        return cls(dtype, shape, strides, layout.order, math.prod(shape) * dtype.itemsize, wanted)
-
-    @classmethod
-    def to_write(cls, target: torch.Tensor) -> Form:
-        """That of a result which is to overwrite a tensor."""
-        return cls.of(target.dtype, tuple(target.shape), target.stride(), 0)._replace(wanted=None)
-
-    def spread(self, dense: torch.Tensor) -> torch.Tensor:
-        """The result with the strides that are `wanted`."""
-        assert self.wanted is not None
-        strides, offset = self.wanted
-        storage = dense.new_zeros(offset + span(self.shape, strides)).untyped_storage()
-        return dense.new_empty(0).set_(storage, offset, self.shape, strides).copy_(dense)
-
-
-def lent(
-    device: HostDevice, tensors: Sequence[torch.Tensor], nbytes: Sequence[int]
-) -> list[Buffer]:
-    """A buffer over each tensor's memory, which keeps that memory alive."""
-    buffers = []
+    buffers: list[Buffer] = []
     for tensor, size in zip(tensors, nbytes):
-        address = tensor.data_ptr()
-        if address % tensor.itemsize:  # As in a file that is mapped. C may assume otherwise.
+        if (address := tensor.data_ptr()) % tensor.itemsize:
             flat = tensor.as_strided((size // tensor.itemsize,), (1,)).clone()
-            tensor, address = flat, flat.data_ptr()
+            tensor = tensors[len(buffers)] = flat.as_strided(tensor.shape, tensor.stride())
+            address = tensor.data_ptr()
         if size and not address:
             raise RuntimeError(f"uopc: a tensor of shape {list(tensor.shape)} has no memory")
         buffers.append(device.borrow(address, size, tensor))
@@ -103,3 +67,9 @@ def copied(device: HostDevice, source: Any, form: Form) -> torch.Tensor:
     if form.nbytes:
         buffer.write(source.view())
     return tensor
+
+
+def spread(dense: torch.Tensor, strides: Sequence[int], offset: int) -> torch.Tensor:
+    """A copy with gaps between its elements."""
+    storage = dense.new_zeros(offset + span(dense.shape, strides)).untyped_storage()
+    return dense.new_empty(0).set_(storage, offset, dense.shape, strides).copy_(dense)

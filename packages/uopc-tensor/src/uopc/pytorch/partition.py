@@ -10,7 +10,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
 from uopc.pytorch.division import Division, is_view
-from uopc.pytorch.segments import ORDER
+from uopc.pytorch.layouts import ORDER
 from uopc.pytorch.symbols import sources
 
 _CHANNELS_LAST: Final = (0, 2, 3, 1)

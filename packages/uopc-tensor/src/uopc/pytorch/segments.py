@@ -6,8 +6,6 @@ the plan and the layouts of its results. One conversion serves all sizes of a sy
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
@@ -16,12 +14,11 @@ from torch.fx import Node
 
 from uopc.ir.abi import HostDevice
 from uopc.pytorch import memory
-from uopc.pytorch.conversion import Converted, Described, Part, Signature, converted
+from uopc.pytorch.conversion import Converted, Part, Signature, converted
 from uopc.pytorch.frozen import frozen
-from uopc.pytorch.memory import Form
+from uopc.pytorch.layouts import Foreseen, Form, form_of, measured
 from uopc.pytorch.options import Options
-from uopc.pytorch.strides import arrangement, dense_strides, span
-from uopc.pytorch.symbols import Lengths, evaluated, fitted, formula
+from uopc.pytorch.symbols import Lengths, fitted, formula
 from uopc.tensor.context.config import current, say, settings
 from uopc.tensor.lazy.graph import plan_nodes
 from uopc.tensor.lazy.operations import symbolic
@@ -33,8 +30,6 @@ from uopc.tensor.plans.runs import Slots
 # A call for one size is some kilobytes of tables. These hold every length of a few batch sizes.
 _MAX_CALLS: Final = 1024
 _MAX_SIGNATURES: Final = 64
-# A node whose metadata has this key is stored with its axes in that order, and not in PyTorch's.
-ORDER: Final = "uopc.order"
 
 
 class General(NamedTuple):
@@ -65,6 +60,9 @@ class Segment:
 
     def __init__(self, part: Part, writes: Sequence[int], options: Options) -> None:
         self.part, self._writes, self._options = part, dict(enumerate(writes)), options
+        self._tensors = list(map(Foreseen, part.tensors))
+        self._results = list(map(Foreseen, part.stored[len(writes) :]))
+        self._integers = [formula(node.meta["val"]) for node in part.integers]
         self._calls: dict[Hashable, Call] = {}
         self._generals: dict[Hashable, list[General]] = {}
 
@@ -73,8 +71,8 @@ class Segment:
         part = self.part
         tensors = [values[node] for node in part.tensors]
         integers = [values[node] for node in part.integers]
-        forms = [(x.dtype, x.shape, x.stride()) for x in tensors]
-        key = (current().key, torch.get_num_threads(), *symbols.values(), *integers, *forms)
+        actuals = [(x.dtype, x.shape, x.stride()) for x in tensors]
+        key = (current().key, torch.get_num_threads(), *symbols.values(), *integers, *actuals)
         call = self._calls.get(key)
         if call is None or (plan := call.plan) is None or plan._is_stale():
             threads = current().threads or torch.get_num_threads()
@@ -90,7 +88,7 @@ class Segment:
     ) -> list[torch.Tensor]:
         device: HostDevice = plan._device  # type: ignore[assignment]
         donated, weights = call.slots
-        read = memory.apart(tensors, call.nbytes, donated) if donated else tensors
+        read = memory.apart(tensors, call.nbytes, donated) if donated else tensors.copy()
         inputs = memory.lent(device, read, call.nbytes)
         if plan._setups is not None and weights:
             with LOCK:
@@ -120,7 +118,8 @@ class Segment:
             if results[at] is not tensors[slot]:
                 results[at] = tensors[slot].copy_(results[at])
         return [
-            x if form.wanted is None else form.spread(x) for x, form in zip(results, call.forms)
+            memory.spread(x, *form.wanted) if form.wanted else x
+            for x, form in zip(results, call.forms)
         ]
 
     def _prepared(
@@ -148,24 +147,22 @@ class Segment:
     def _new_call(
         self, tensors: Sequence[torch.Tensor], integers: Sequence[int], symbols: dict[str, int]
     ) -> Call:
-        part = self.part
-        forms = [
-            Form.to_write(tensors[self._writes[at]]) if at in self._writes else _form(node, symbols)
-            for at, node in enumerate(part.stored)
-        ]
+        actuals = [(x.dtype, x.shape, x.stride()) for x in tensors]
+        forms = [form_of(actuals[slot])._replace(wanted=None) for slot in self._writes.values()]
+        forms += [result.form(symbols) for result in self._results]
         signature = Signature(
-            tuple(map(_described, part.tensors, tensors, itertools.repeat(symbols))),
-            tuple([fitted(x.meta["val"], n, symbols) for x, n in zip(part.integers, integers)]),
+            tuple([x.described(actual, symbols) for x, actual in zip(self._tensors, actuals)]),
+            tuple([fitted(x, value, symbols) for x, value in zip(self._integers, integers)]),
             tuple([form.order for form in forms]),
         )
-        nbytes = [int(span(x.shape, x.stride())) * x.element_size() for x in tensors]
+        nbytes = [measured(actual)[1] for actual in actuals]
         donated = frozenset([x for x in self._writes.values() if signature[0][x].layout.is_plain])
-        weights = [slot for slot, x in enumerate(tensors) if isinstance(x, torch.nn.Parameter)]
-        constant = frozenset(weights if self._options.freeze else ())
-        slots = Slots(donated, constant.difference(self._writes.values()))
+        candidates = enumerate(tensors if self._options.freeze else ())
+        weights = frozenset([slot for slot, x in candidates if isinstance(x, torch.nn.Parameter)])
+        slots = Slots(donated, weights.difference(self._writes.values()))
         if general := self._general(signature, slots, symbols):
             return Call(signature, nbytes, forms, slots, general.made, None, general)
-        made = converted(part, signature, Lengths(symbols, fixed=True))
+        made = converted(self.part, signature, Lengths(symbols, fixed=True))
         return Call(signature, nbytes, forms, slots, made, None, None)
 
     def _general(
@@ -198,28 +195,6 @@ class Segment:
 def _seed() -> int:
     """It comes from PyTorch's generator, so `torch.manual_seed` fixes all that a plan draws."""
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
-
-
-def _described(node: Node, tensor: torch.Tensor, symbols: Mapping[str, int]) -> Described:
-    fake, shape, strides = node.meta.get("val", tensor), tensor.shape, tensor.stride()
-    fake = fake if fake.ndim == tensor.ndim else tensor
-    layout = arrangement(shape, strides)
-    sizes = [fitted(x, size, symbols) for x, size in zip(fake.shape, shape)]
-    steps = [] if layout.is_dense else [fitted(*x, symbols) for x in zip(fake.stride(), strides)]
-    return Described(tensor.dtype, tuple(sizes), tuple(steps), layout)
-
-
-def _form(node: Node, symbols: Mapping[str, int]) -> Form:
-    """What PyTorch expects of a node's result."""
-    fake = node.meta["val"]
-    shape = tuple([evaluated(formula(size), symbols) for size in fake.shape])
-    if ORDER in node.meta:
-        return Form.of(fake.dtype, shape, dense_strides(shape, node.meta[ORDER]), 0)
-    strides = tuple([evaluated(formula(stride), symbols) for stride in fake.stride()])
-    offset = 0
-    with contextlib.suppress(NameError):
-        offset = evaluated(formula(fake.storage_offset()), symbols)
-    return Form.of(fake.dtype, shape, strides, offset)
 
 
 def _keep(cache: dict[Hashable, Any], key: Hashable, value: object, limit: int) -> None:

@@ -58,8 +58,8 @@ def symbols_in(*numbers: Any) -> set[str]:
 
 
 def formula(number: Any) -> Formula:
-    """That of an int or a SymInt."""
-    return _printed(number.node.expr) if isinstance(number, torch.SymInt) else int(number)
+    """That of a whole number or a truth value, symbolic or not."""
+    return _printed(number.node.expr) if isinstance(number, SYMBOLIC) else int(number)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -77,12 +77,10 @@ def evaluated(size: Formula, values: Mapping[str, int]) -> int:
     return size if isinstance(size, int) else int(eval(_compiled(size), _GLOBALS, values))
 
 
-def fitted(number: Any, value: int, values: Mapping[str, int]) -> Formula:
-    """The formula of an int or a SymInt if it gives this value, and otherwise the value."""
-    if not isinstance(number, torch.SymInt):
-        return value
+def fitted(size: Formula, value: int, values: Mapping[str, int]) -> Formula:
+    """The formula if it gives this value, and otherwise the value."""
     try:
-        return found if evaluated(found := formula(number), values) == value else value
+        return size if evaluated(size, values) == value else value
     except NameError:
         return value
 
@@ -105,7 +103,7 @@ class Lengths:
             return size
         names = {name: wrapped(value) for name, value in self._sizes.items()}
         found: Size = raw(eval(_compiled(size), _GLOBALS, names))
-        return found
+        return int(found) if type(found) is bool else found
 
     def taken(self, values: Mapping[str, int]) -> dict[str, int]:
         """The value of each length, given those of the symbols."""

@@ -296,7 +296,7 @@ class BorrowedBuffer(CPUBuffer):
         self.record, self.nbytes, self._owner = RECORD.pack(address, nbytes), nbytes, owner
 
     @property
-    def _pointer(self) -> Any:  # type: ignore[override]
+    def _pointer(self) -> Any:
         """It is made on demand, as a run needs only the record. Its destructor holds the owner."""
         pointer, owner = ffi.cast(BYTE_POINTER, RECORD.unpack(self.record)[0]), self._owner
         return ffi.gc(pointer, lambda _: owner)
