@@ -259,7 +259,11 @@ def _join_rows(producer: Group, group: Group, target: Target) -> str | None:
         return "a row at its capacity would not fit in scratch memory"
     # Only within one kernel can all loops over masked scores stop early, which outweighs the rest.
     scores = {size(nest.writes[0].src[1]) for nest in nests if nest.hides_scores}
-    shortens = any(buffer.layout.size in scores for _, _, buffer in edges)
+    # A mask of -inf that is added to every head is no scores, and would cost the heads their rows.
+    shortens = any(
+        buffer.layout.size in scores and (buffer in reader.operands or not reader.contracts)
+        for _, reader, buffer in edges
+    )
     if not shortens and (refusal := _drawback(nests, edges, rows, target)):
         return refusal
     group.nests, group.rows = nests, rows

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from uopc.ir import Number, Ops, Shape, UOp, dtypes
+from uopc.ir.sizes import capacity
 from uopc.pytorch.operators.registry import (
     Call,
     Unsupported,
@@ -91,10 +92,12 @@ class _Pool(NamedTuple):
         return flat, inside
 
 
-def _pool(
-    rank: int, result: Shape, size: Any, step: Any, padding: Any, gap: Any, ceil: bool
-) -> _Pool:
-    sizes, steps, margins, gaps = (_per_axis(rank, x) for x in (size, step or size, padding, gap))
+def _pool(rank: int, x: UOp, result: Shape, *settings: Any) -> _Pool:
+    size, step, padding, gap, ceil = settings
+    sizes, steps, margins, gaps = (_per_axis(rank, n) for n in (size, step or size, padding, gap))
+    if ceil:  # A window may be far larger than the input, as a way to pool all of it.
+        rooms = [capacity(n) + 2 * margin for n, margin in zip(x.shape[-rank:], margins)]
+        sizes = tuple([min(n, -(-room // k)) for n, room, k in zip(sizes, rooms, gaps)])
     return _Pool(result[-rank:], sizes, steps, margins, gaps, ceil)
 
 
@@ -105,7 +108,7 @@ def _each_tap(x: UOp, windows: UOp) -> UOp:
 
 def _max_pool(rank: int, call: Call, x: UOp, *settings: Any) -> list[UOp]:
     """The index is that of the last NaN, or else of the first maximum."""
-    pool = _pool(rank, call.shape, *settings)
+    pool = _pool(rank, x, call.shape, *settings)
     windows = pool.slid(x, x.dtype.min)
     top = windows.reduce(Ops.MAX, rank)
     flat, inside = (each.expand(windows.shape) for each in pool.places(x.shape[-rank:]))
@@ -116,7 +119,7 @@ def _max_pool(rank: int, call: Call, x: UOp, *settings: Any) -> list[UOp]:
 
 def _max_pool_backward(rank: int, call: Call, grad: UOp, x: UOp, *arguments: Any) -> UOp:
     *settings, indices = arguments
-    pool = _pool(rank, indices.shape, *settings)
+    pool = _pool(rank, x, indices.shape, *settings)
 
     flat, _ = pool.places(x.shape[-rank:])
     flat = flat.expand((*indices.shape[:-rank], *flat.shape))
@@ -142,7 +145,7 @@ def _adaptive_max_pool_backward(rank: int, call: Call, grad: UOp, x: UOp, indice
 
 def _averaged(rank: int, x: UOp, result: Shape, *settings: Any) -> UOp:
     size, step, padding, ceil, counts_padding, divisor = settings
-    pool = _pool(rank, result, size, step, padding, 1, ceil)
+    pool = _pool(rank, x, result, size, step, padding, 1, ceil)
     total = pool.slid(x, 0).reduce(Ops.ADD, rank)
     if divisor is None and (ceil or (any(pool.padding) and not counts_padding)):
         ones = filled(1, x.dtype, x.shape[-rank:])
