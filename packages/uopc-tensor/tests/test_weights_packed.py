@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import random
 import threading
 import weakref
 
@@ -9,8 +10,8 @@ import numpy as np
 import pytest
 
 from uopc import nn
-from uopc.tensor import Tensor, dtypes, jit, no_grad, plan, settings
-from uopc.tensor.plans import setups
+from uopc.tensor import Tensor, dtypes, explain, jit, no_grad, plan, settings
+from uopc.tensor.plans import cache, setups
 
 DEPTH, WIDTH = 256, 320  # Large enough for the original to be given up.
 
@@ -188,3 +189,86 @@ def test_checks_and_searches_take_packed_weights(made, watching):
     with settings(**watching):
         np.testing.assert_array_equal(jit(lambda x: x @ w)(Tensor(X)).numpy(), X @ W)
     assert len(made) == 1
+
+
+def test_explain_shows_a_packed_weight_as_an_input(made, tmp_path):
+    w = Tensor(W)
+    assert explain(jit(lambda x: x @ w), Tensor(X), path=tmp_path / "page.html").stat().st_size
+
+
+class Script:
+    """Two parameters, beside arrays to which the same is done. Each method is a step."""
+
+    def __init__(self, seed):
+        self.rng, self.arrays = random.Random(seed), [W.copy(), -W]
+        self.tensors = [Tensor(x, requires_grad=True) for x in self.arrays]
+        self.products = [jit(lambda x, at=at: x @ self.tensors[at]) for at in range(2)]
+        self.negate = jit(lambda w: w.assign(-w))
+        self.held = []
+
+    def jitted_product(self, at):
+        rows = X[: self.rng.choice([1, 3])]
+        self.held.append((self.products[at](Tensor(rows)), rows @ self.arrays[at]))
+
+    def lazy_product(self, at):
+        self.held.append((Tensor(X) @ self.tensors[at], X @ self.arrays[at]))
+
+    def alias(self, at):
+        self.held.append((self.tensors[at].detach(), self.arrays[at]))
+
+    def look(self, at):
+        while self.held and self.rng.random() < 0.9:
+            tensor, array = self.held.pop(self.rng.randrange(len(self.held)))
+            np.testing.assert_array_equal(tensor.numpy(), array)
+
+    def read(self, at):
+        np.testing.assert_array_equal(self.tensors[at].numpy(), self.arrays[at])
+
+    def update(self, at):
+        self.tensors[at].assign(self.tensors[at] + 1).realize()
+        self.arrays[at] = self.arrays[at] + 1
+
+    def jitted_update(self, at):
+        self.negate(self.tensors[at])
+        self.arrays[at] = -self.arrays[at]
+
+    def share(self, at):
+        self.tensors[at].assign(self.tensors[1 - at])
+        self.arrays[at] = self.arrays[1 - at]
+
+    def replace(self, at):
+        self.arrays[at] = integers(DEPTH, WIDTH, seed=self.rng.randrange(99))
+        self.tensors[at] = Tensor(self.arrays[at], requires_grad=True)
+
+    def forget(self, at):
+        if self.rng.random() < 0.1:
+            cache.forget_plans()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_scripts_never_see_a_stale_weight(made, seed):
+    script = Script(seed)
+    steps = [step for name, step in vars(Script).items() if name[0] != "_"]
+    with no_grad():
+        for _ in range(400):
+            script.rng.choice([*steps, Script.jitted_product])(script, script.rng.randrange(2))
+    assert {backwards for _, backwards in made} == {False, True}
+
+
+def test_threads_see_whole_weights_while_another_assigns(made):
+    w, wrong = Tensor(W), []
+    product = jit(lambda x: x @ w)
+
+    def infer():
+        with settings(device="cpu"):
+            for _ in range(100):
+                if abs(product(Tensor(X)).numpy()).tolist() != abs(X @ W).tolist():
+                    wrong.append(1)
+
+    product(Tensor(X))
+    threads = [threading.Thread(target=infer) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    while any(thread.is_alive() for thread in threads):
+        w.assign(-w).realize()
+    assert not wrong

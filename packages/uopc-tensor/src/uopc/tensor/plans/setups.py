@@ -80,7 +80,7 @@ class _Maker:
             keeper_of(value).is_deferred = True
 
 
-_MAKERS: Final = weakref.WeakValueDictionary[tuple[Program, Device], _Maker]()
+_MAKERS: Final = weakref.WeakValueDictionary[tuple[Program, int], _Maker]()
 
 
 class Setups:
@@ -89,7 +89,7 @@ class Setups:
     def __init__(self, program: Program, device: Device) -> None:
         self._given = len(program.inputs) - len(program.setups)
         self._makers = [
-            (_MAKERS.setdefault((x.program, device), _Maker(x, device)), x.sources)
+            (_MAKERS.setdefault((x.program, id(device)), _Maker(x, device)), x.sources)
             for x in program.setups
         ]
         slots = sorted({slot for x in program.setups for slot in x.sources})
