@@ -249,7 +249,7 @@ class Interpreted:
 
 @contextlib.contextmanager
 def interpreted():
-    def program_for(graph, device, options, donated):
+    def program_for(graph, device, options, donated, *_):
         return Interpreted(graph, donated).program, False
 
     with (
