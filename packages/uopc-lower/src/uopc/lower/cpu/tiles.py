@@ -32,7 +32,9 @@ _MAX_TILE_VECTORS: Final = 4
 _MAX_TILE_ROWS: Final = 14
 # Along a run-time length or joined axes, each row's address takes a register.
 _MAX_ADDRESSES: Final = 8
-_ADDRESS: Final = 3  # the cycles that it takes to find one by division
+# The cycles that it takes to find one, by dividing by a constant or by a run-time length.
+_ADDRESS: Final = 3
+_ADDRESS_BY_LENGTHS: Final = 40
 # A tile that takes every register is a little slower, so it must save more than this factor.
 _NO_SPARE: Final = 1.06
 _FEW_CHANNELS: Final = 4  # A sum over so few is unrolled.
@@ -72,9 +74,9 @@ def possible_tiles(traits: Traits) -> Iterator[Tile]:
         columns = traits.free[wide]
         if lies_in_panels(traits, narrow) and not lies_in_panels(traits, wide):
             continue
-        for axis, row_axis in itertools.product(
-            columns or traits.batch[-1:], traits.free[narrow][::-1]
-        ):
+        # An outer run-time length, such as the batch, may well be shorter than a tile.
+        along = [x for at, x in enumerate(traits.free[narrow][::-1]) if not (at and has_lengths(x))]
+        for axis, row_axis in itertools.product(columns or traits.batch[-1:], along):
             length = ceil_div(expected(axis), traits.lanes(axis))
             shapes: list[tuple[int, UOp | None, int]] = []
             for vectors in range(1, min(length, _MAX_TILE_VECTORS) + 1):
@@ -128,10 +130,15 @@ def _joined(traits: Traits, tile: Tile) -> tuple[UOp, ...]:
     for axis in reversed(axes[:-1]):
         steps = [moves.get(axis) for moves in traits.epilogue.accesses.values()]
         is_apart = turns(traits, tile) and passes(joined) not in steps
-        if is_apart or has_lengths(joined[0]) or traits.nest.spans:
+        if is_apart or any(map(_varies, (axis, *joined))) or traits.nest.spans:
             break
         joined.insert(0, axis)
     return tuple(joined) if joined[1:] else ()
+
+
+def _varies(axis: UOp) -> bool:
+    """Whether the axis has a length that changes within a run, as in the last block of rows."""
+    return axis.src[0].op not in (Ops.CONST, Ops.DIM)
 
 
 def tile_counts(traits: Traits, tile: Tile) -> dict[UOp, float]:
@@ -240,8 +247,7 @@ def tile_cycles(traits: Traits, tile: Tile) -> float:
     step = _step_cycles(traits, wide, narrow, tile)
     overhead = term_loops(traits, narrow, tile)[1]
     each = _epilogue_cycles(traits, tile) + 0.25
-    epilogue = (
-        tile.rows * (vectors * each + _ADDRESS * bool(tile.joined)) + 2 * traits.costs.latency
-    )
+    address = _ADDRESS_BY_LENGTHS if any(map(has_lengths, tile.joined[1:])) else _ADDRESS
+    epilogue = tile.rows * (vectors * each + address * bool(tile.joined)) + 2 * traits.costs.latency
     tiles = math.prod(tile_counts(traits, tile).values())
     return tiles * (terms * step + overhead + epilogue) + pack_cycles(traits, wide, tile)
