@@ -9,7 +9,8 @@ import re
 import numpy as np
 import pytest
 
-from uopc.lower import Opts
+from uopc.ir.abi import Target
+from uopc.lower import Opts, lower
 from uopc.tensor import Tensor, explain, export, jit, no_grad, plan, settings
 from uopc.tensor.plans import cache, programs
 
@@ -260,3 +261,8 @@ def test_the_second_size_may_get_another_schedule_than_a_typical_one(wrap, ran):
             left = integers(rows, 6)
             assert (run(Tensor(left), Tensor(right)).numpy() == left @ right * 2).all()
     assert [opts.upcast[0] for opts in ran] == [5, 3, 7]
+
+
+def test_lower_takes_a_schedule_only_inside_its_options():
+    with pytest.raises(TypeError, match=r"Options\(schedule=...\), got Opts"):
+        lower(Tensor([1.0]).exp().uop, Target(), TILED)

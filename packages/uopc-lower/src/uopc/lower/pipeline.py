@@ -105,6 +105,8 @@ def lower(
     if not isinstance(graph, UOp) or not isinstance(target, Target):
         given = f"{type(graph).__name__} and {type(target).__name__}"
         raise TypeError(f"lower: takes a UOp and a Target, got {given}")
+    if not isinstance(options, Options):
+        raise TypeError(f"lower: takes Options, such as Options(schedule=...), got {options!r}")
     passes, on_kernel = Passes(observe), on_kernel or id
     with _seldom_collecting():
         lowering = run_passes(
