@@ -21,8 +21,8 @@ from torch.utils._pytree import tree_leaves
 
 OPERATIONS = {op.full_name: op for op in database.op_db}
 LEAST_AGREEING = 470
-# What is run besides every operation in float32: a dtype or gradients, for one in so many.
-SAMPLED = {"gradients": 4, "bfloat16": 8, "int64": 8, "uint8": 8, "bool": 8}
+# Every operation runs in float32. These suites run too, for one operation in so many.
+SAMPLED = {"gradients": 4, "dynamic": 8, "bfloat16": 8, "int64": 8, "uint8": 8, "bool": 8}
 # Relative to each element, and to the greatest.
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5, torch.float64: 1e-9}
 # Their elements are whatever the memory held.
@@ -73,7 +73,7 @@ def require_close(got, wanted):
 
 def verdict(name, suite, count):
     op, differentiates = OPERATIONS[name], suite == "gradients"
-    dtype, function = torch.float32 if differentiates else getattr(torch, suite), op.op
+    dtype, function = getattr(torch, suite, torch.float32), op.op
     if dtype not in op.supported_dtypes("cpu") or (differentiates and not op.supports_autograd):
         return "passed over", ""
     kept = [is_repeatable(function, *x) for x in chosen(op, dtype, count, differentiates)]
@@ -92,11 +92,13 @@ def verdict(name, suite, count):
 
     wanted = run(apply)
     for outcome, strict in (("agree", True), ("left", False)):
-        options = {"strict": strict}
+        settings = {
+            "fullgraph": strict,
+            "dynamic": suite == "dynamic",
+            "options": {"strict": strict},
+        }
         try:
-            require_close(
-                run(torch.compile(apply, backend="uopc", fullgraph=strict, options=options)), wanted
-            )
+            require_close(run(torch.compile(apply, backend="uopc", **settings)), wanted)
         except (TorchDynamoException, NotImplementedError):
             continue
         except Exception as error:
@@ -104,7 +106,7 @@ def verdict(name, suite, count):
         return outcome, ""
     # No back end gets a graph that PyTorch itself cannot trace.
     try:
-        run(torch.compile(apply, backend="aot_eager"))
+        run(torch.compile(apply, backend="aot_eager", dynamic=suite == "dynamic"))
     except Exception:
         return "passed over", ""
     return "wrong", "it does not compile"
@@ -113,7 +115,7 @@ def verdict(name, suite, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these operations")
-    parser.add_argument("--suite", help="only a dtype such as int8, or gradients")
+    parser.add_argument("--suite", help="only gradients, dynamic, or a dtype such as int8")
     parser.add_argument("--samples", type=int, default=4, help="how many of each operation")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 8))
     given = parser.parse_args()

@@ -8,7 +8,6 @@ from uopc.tensor.ops.activations import gelu
 
 pointwise("relu")(lambda x: x.maximum(0))
 pointwise("threshold_backward")(lambda grad, x, threshold: (x <= threshold).where(0, grad))
-pointwise("hardtanh")(lambda x, low, high: x.maximum(low).minimum(high))
 pointwise("hardtanh_backward")(lambda grad, x, low, high: ((x <= low) | (x >= high)).where(0, grad))
 pointwise("leaky_relu")(lambda x, slope: (x > 0).where(x, x * slope))
 pointwise("leaky_relu_backward")(lambda grad, x, slope, _: (x > 0).where(grad, grad * slope))

@@ -13,6 +13,7 @@ from uopc.pytorch.operators.registry import (
     Operand,
     cast,
     filled,
+    fitting,
     operator,
     pointwise,
 )
@@ -103,7 +104,7 @@ def fmod(call: Call, a: Operand, b: Operand) -> UOp:
 
 @operator("pow")
 def power(call: Call, a: Operand, b: Operand) -> UOp:
-    base, exponent = _rounded(call, a), _rounded(call, b)
+    base, exponent = _rounded(call, a), _rounded(call, fitting(b, call.dtype))
     if b in _POWERS and (base.dtype.is_float or b in (0, 1, 2, 3)):
         return _POWERS[b](base)
     if base.dtype.is_float:
@@ -118,10 +119,14 @@ def power(call: Call, a: Operand, b: Operand) -> UOp:
     return ((exponent < 0) & abs(base).ne(1)).where(0, result)
 
 
-@pointwise("clamp")
-def clamp(x: UOp, low: UOp | None, high: UOp | None) -> UOp:
-    x = x if low is None else x.maximum(low)
-    return x if high is None else x.minimum(high)
+@operator("clamp", "clamp_min", "hardtanh")
+def clamp(call: Call, x: UOp, low: Operand | None, high: Operand | None = None) -> UOp:
+    x = call.operand(x)
+    x = x if low is None else x.maximum(call.operand(fitting(low, call.dtype)))
+    return x if high is None else x.minimum(call.operand(fitting(high, call.dtype)))
+
+
+operator("clamp_max")(lambda call, x, high: clamp(call, x, None, high))
 
 
 @pointwise("lerp")
@@ -133,8 +138,8 @@ def lerp(start: UOp, end: UOp, weight: UOp) -> UOp:
 
 pointwise("neg")(UOp.__neg__)
 pointwise("abs")(UOp.__abs__)
-pointwise("maximum", "clamp_min")(UOp.maximum)
-pointwise("minimum", "clamp_max")(UOp.minimum)
+pointwise("maximum")(UOp.maximum)
+pointwise("minimum")(UOp.minimum)
 pointwise("fmax")(lambda a, b: ((a < b) | a.ne(a)).where(b, a))
 pointwise("fmin")(lambda a, b: ((b < a) | a.ne(a)).where(b, a))
 pointwise("addcmul")(lambda x, a, b, value: x + value * a * b)

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from uopc.ir import Dim, DType, UOp, convert, dtypes
+from uopc.ir import Dim, UOp, dtypes
 from uopc.ir.sizes import Size
 from uopc.pytorch.operators.arithmetic import where
-from uopc.pytorch.operators.registry import Call, Operand, Unsupported, cast, filled, operator
-
-
-def fitting(value: Operand, dtype: DType) -> Operand:
-    """A value to fill in. PyTorch has its own errors and exceptions for one that does not fit."""
-    if isinstance(value, UOp | Dim) or dtype is dtypes.bool:
-        return value
-    overflows = math.isfinite(value) and math.isinf(convert(value, dtype))
-    lowest = dtype.min or -dtype.max  # A negative number wraps around into an unsigned type.
-    if overflows if dtype.is_float else not lowest <= value <= dtype.max:
-        raise Unsupported(f"{value} does not fit {dtype}")
-    return value
+from uopc.pytorch.operators.registry import (
+    Call,
+    Operand,
+    cast,
+    filled,
+    fitting,
+    operator,
+)
 
 
 @operator("full", "full_like", "fill", "new_full", "scalar_tensor")

@@ -15,6 +15,7 @@ from uopc.pytorch.operators.registry import (
     axis_of,
     cast,
     filled,
+    fitting,
     operator,
     widened,
 )
@@ -98,16 +99,28 @@ def index_put(call: Call, x: UOp, indices: _Indices, values: UOp, accumulates: b
     return written.replace(arg=Ops.ADD) if accumulates else written
 
 
-def _along(name: str, x: UOp, dim: int, index: UOp) -> list[UOp | None]:
-    """The indices that take slices along one axis. A negative one is out of range."""
-    axis = axis_of(x, dim)
-    return [*[None] * axis, checked_index(name, _at_least_1d(index), x.shape[axis], wraps=False)]
+def _along(name: str, x: UOp, dim: int, at: UOp, is_index_error: bool = True) -> _Indices:
+    """The indices that take slices along one axis. A negative one is out of range.
+
+    Which exception PyTorch raises then depends on the kernel that it chooses.
+    """
+    axis, kind = axis_of(x, dim), "index" if is_index_error else "value"
+    at = checked_index(name, _at_least_1d(at), x.shape[axis], wraps=False, kind=kind)
+    return [*[None] * axis, at]
 
 
 @operator("index_select")
 def index_select(call: Call, x: UOp, dim: int, at: UOp) -> UOp:
     x = _at_least_1d(x)
-    return rearranged(_indexed(x, _along("index_select", x, dim, at)), call.shape)
+    indices = _along("index_select", x, dim, at, is_index_error=axis_of(x, dim) != 1)
+    return rearranged(_indexed(x, indices), call.shape)
+
+
+@operator("index_fill")
+def index_fill(call: Call, x: UOp, dim: int, at: UOp, value: Operand) -> UOp:
+    x, value = _at_least_1d(x), cast(fitting(value, x.dtype), x.dtype)
+    indices = [*[None] * axis_of(x, dim), _at_least_1d(at)]
+    return index_put(call, x, indices, value, False).reshape(call.shape)
 
 
 @operator("index_copy")
@@ -120,7 +133,8 @@ def index_copy(call: Call, x: UOp, dim: int, at: UOp, source: UOp) -> UOp:
 def index_add(call: Call, x: UOp, dim: int, at: UOp, source: UOp, alpha: Operand) -> UOp:
     x, source = widened(_at_least_1d(x)), widened(source)
     source = source if alpha == 1 else source * filled(alpha, x.dtype, source.shape)
-    return index_put(call, x, _along("index_add", x, dim, at), source, True).reshape(call.shape)
+    indices = _along("index_add", x, dim, at, is_index_error=axis_of(x, dim) == 0)
+    return index_put(call, x, indices, source, True).reshape(call.shape)
 
 
 @operator("embedding")
@@ -147,7 +161,7 @@ def embedding_backward(
 
 def _places(name: str, x: UOp, dim: int, at: UOp) -> list[UOp]:
     axis = axis_of(x, dim)
-    at = checked_index(name, _at_least_1d(at), x.shape[axis], wraps=False)
+    at = checked_index(name, _at_least_1d(at), x.shape[axis], wraps=False, kind="value")
     return list(map(confined, coordinates(at, axis), x.shape))
 
 

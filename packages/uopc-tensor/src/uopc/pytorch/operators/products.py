@@ -15,9 +15,9 @@ from uopc.tensor.ops.scans import scan
 from uopc.tensor.ops.sorting import leading_count
 
 # Reading a matrix from memory takes about as long as multiplying this many rows by it.
-_ROWS_PER_READ: Final = 18
-# A high tile is a multiple of this many rows, which the usual tiles of registers divide.
-_ROWS: Final = 12
+_ROWS_PER_READ: Final = 4
+# A high tile is a multiple of this many rows, so that they can be the lanes of vectors.
+_ROWS: Final = 16
 
 
 @operator("mm.default", "bmm.default", "mv", "dot", "vdot", "_int_mm")

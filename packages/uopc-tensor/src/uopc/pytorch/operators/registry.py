@@ -8,6 +8,7 @@ since the `Call` has the shapes and dtypes that PyTorch worked out.
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -141,6 +142,17 @@ def cast(x: Operand, dtype: DType) -> UOp:
 def filled(x: Operand, dtype: DType, shape: Shape) -> UOp:
     """A tensor or a number as `dtype`, broadcast to `shape`."""
     return stretched("broadcast", cast(x, dtype), shape)
+
+
+def fitting(value: Operand, dtype: DType) -> Operand:
+    """A value to fill in. PyTorch has its own errors and exceptions for one that does not fit."""
+    if isinstance(value, UOp | Dim) or dtype is dtypes.bool:
+        return value
+    overflows = math.isfinite(value) and math.isinf(convert(value, dtype))
+    lowest = dtype.min or -dtype.max  # A negative number wraps around into an unsigned type.
+    if overflows if dtype.is_float else not lowest <= value <= dtype.max:
+        raise Unsupported(f"{value} does not fit {dtype}")
+    return value
 
 
 def axis_of(x: UOp, dim: int) -> int:

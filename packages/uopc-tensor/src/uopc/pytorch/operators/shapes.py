@@ -9,7 +9,6 @@ from typing import Any
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.sizes import Size, equal, guess
-from uopc.pytorch.operators.creation import fitting
 from uopc.pytorch.operators.registry import (
     Call,
     Operand,
@@ -18,6 +17,7 @@ from uopc.pytorch.operators.registry import (
     axis_of,
     cast,
     filled,
+    fitting,
     operator,
     pulled_back,
 )

@@ -108,14 +108,16 @@ def _is_between(index: UOp, low: Size, high: Size) -> UOp:
     return (wide >= low) & (wide < high)
 
 
-def checked_index(name: str, index: UOp, size: Size, *, wraps: bool, what: str = "an index") -> UOp:
+def checked_index(
+    name: str, index: UOp, size: Size, *, wraps: bool, what: str = "an index", kind: str = "index"
+) -> UOp:
     """An index into `size` places that fails the run if it is none. -1 is the last if it wraps."""
     if not index.dtype.is_int:
         raise TypeError(f"{name}: {what} must be an integer, got a tensor of {index.dtype}")
     low = -size if wraps else 0
     if index.vmin < capacity(low) or index.vmax >= lowest(size):
         message = f"{name}: {what} is out of range for an axis of size"
-        index = index.check(_is_between(index, low, size), message, "index", size)
+        index = index.check(_is_between(index, low, size), message, kind, size)
     # What the cast would change has failed the check, so the rest can be done in few bits.
     index = index.cast(position_dtype(size))
     if wraps and index.vmin < 0:
