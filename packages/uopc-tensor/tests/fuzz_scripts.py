@@ -236,7 +236,7 @@ class Interpreted:
         fields |= {"lengths": self.lengths, "conditions": tuple(size_conditions(graph))}
         self.program = Program(target=self, outputs=tuple(outputs), **fields)
 
-    def run(self, inputs, outputs, scalars, finished):
+    def run(self, inputs, outputs, scalars, finished=None):
         lengths = dict(zip(map(repr, reversed(self.lengths)), reversed(scalars)))
         graph, arrays = self.graph.resized(lengths) if lengths else self.graph, [None] * len(inputs)
         for slot, node in self.buffers.items():
@@ -244,7 +244,8 @@ class Interpreted:
             inputs[slot].read(memoryview(arrays[slot]))
         for buffer, result in zip(outputs, interpret(graph, arrays, scalars)):
             buffer.write(memoryview(result.tobytes()))
-        finished[0] = 1
+        if finished is not None:
+            finished[0] = 1
 
 
 @contextlib.contextmanager
