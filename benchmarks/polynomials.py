@@ -64,7 +64,8 @@ def main() -> None:
     fit("_LOG", lambda f: (log1p(f) - f) / f**2, lambda f: f**2 / log1p(f), f, 8)
     fit("_LOG2", lambda f: log1p(f) / ln2 / f - 1, lambda f: f * ln2 / log1p(f), f, 9)
     fit("_ERF_NEAR", lambda z: erf(root(z)) / root(z) - 1, np.ones_like, (0, 1), 7)
-    fit("_ERF_FAR", lambda t: np.log2(erfc(t + 1)), lambda t: erfc(t + 1), (0, 3), 6)
+    slope: Function = lambda t: 4 * np.maximum(erfc(t + 1), 3e-8) ** 0.75  # noqa: E731
+    fit("_ERF_FAR", lambda t: erfc(t + 1) ** 0.25, slope, (0, 3), 8)
     sine: Function = lambda z: np.sin(np.pi * root(z)) / root(z)  # noqa: E731
     fit("_SIN_PI", sine, lambda z: 1 / sine(z), (0, 0.504**2), 5, np.float64)
     log2: Function = lambda z: 2 * np.arctanh(root(z)) / root(z) / ln2  # noqa: E731

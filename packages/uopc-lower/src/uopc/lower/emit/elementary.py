@@ -29,7 +29,8 @@ _LOG2: Final = (0.442695, -0.7213475, 0.4809137, -0.3606889, 0.2877914, -0.23924
                 -0.20564061, 0.118901365)
 _ERF_NEAR: Final = (0.12837917, -0.3761263, 0.11283618, -0.026855126, 0.005190734, -0.00080307614,
                     7.920368e-05)
-_ERF_FAR: Final = (-2.6684167, -3.807215, -1.2165031, -0.05922507, 0.013055735, -0.0016700678)
+_ERF_FAR: Final = (0.62976956, -0.41549045, 0.004396328, 0.050436, -0.002832382, -0.0065875794,
+                   0.0020232785, -0.0001928383)
 _SIN_PI: Final = (3.1415926354559875, -5.167709475407882, 2.550065022038165, -0.5982087025999684,
                   0.07748694370368923)
 _LOG2_WIDE: Final = (2.8853900817900975, 0.9617966733245699, 0.577083588546952, 0.41167249021729907,
@@ -220,13 +221,11 @@ def _cos(x: UOp, fma: bool) -> UOp:
 
 
 def _erf(x: UOp, fma: bool) -> UOp:
-    """x + x * _ERF_NEAR(x ** 2) below 1, then 1 - 2 ** _ERF_FAR(x - 1), which is 1 by x = 4."""
+    """x + x * _ERF_NEAR(x ** 2) below 1, then 1 - _ERF_FAR(x - 1) ** 4, which is 1 by x = 4."""
     size = _at_most(_magnitude(x), 4.0)
     near = _multiply_add(_polynomial(size * size, _ERF_NEAR, fma), size, size, fma)
-    exponent = _polynomial(size - 1.0, _ERF_FAR, fma)
-    rounded = exponent + (_ROUNDER + 127)
-    fraction = _polynomial(exponent - (rounded - (_ROUNDER + 127)), (1.0, *_EXP2), fma)
-    far = _multiply_add(-fraction, _as_exponent(rounded.bitcast(u32)), 1.0, fma)
+    root = _polynomial(size - 1.0, _ERF_FAR, fma)
+    far = _multiply_add(-(root * root), root * root, 1.0, fma)
     return _times_sign((size < 1.0).where(near, far), x)
 
 
