@@ -118,3 +118,10 @@ def test_only_the_operand_that_a_product_packs_may_be_computed_in_it():
     x, w = buffers((300, 40), (40, 300))
     assert names(matmul(x, w * w)) == ["r_300_300"]
     assert names(matmul(x * x, w)) == ["e_300_40", "r_300_300"]
+
+
+def test_a_mask_of_wide_integers_leaves_a_product_its_lanes():
+    x, w = buffers((64, 40), (40, 64))
+    hidden = UOp.buffer(2, dtypes.i64, 64).eq(0).expand((64, 64))
+    *_, product = lower(hidden.where(0, matmul(x, w)), MACHINE).kernels
+    assert "f32x8" in product.src and "i64x" not in product.src

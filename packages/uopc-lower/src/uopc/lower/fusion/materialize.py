@@ -205,6 +205,13 @@ def _unfolds_far(nodes: list[UOp]) -> bool:
     return False
 
 
+def _spoils_vectors(nodes: list[UOp]) -> bool:
+    """Whether a value is gathered, or made from wider elements, which halve its readers' lanes."""
+    widest = max(nodes[-1].dtype.itemsize, 4)
+    wide = [x for x in nodes if x.op is Ops.BUFFER and x.dtype.itemsize > widest and size(x) != 1]
+    return bool(wide) or any(node.op is Ops.INDEX for node in nodes)
+
+
 def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
     """Why storing beats recomputing, if it does, for a value whose leaves are all in memory."""
     nodes = value.toposort()
@@ -226,7 +233,8 @@ def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
         return None
     if any(_is_vector_operand(value, use) for use in repeated):
         return "it is the vector of a contraction, which would compute it for each matrix row"
-    if repeated and work > (_MAX_REPEATED if loads else _MAX_REPEATED_MASK):
+    is_slow = work > (_MAX_REPEATED if loads else _MAX_REPEATED_MASK) or _spoils_vectors(nodes)
+    if repeated and is_slow:
         return "it is read through a broadcast, and would be computed for every copy"
     if options.opt == 0 or not loads:
         return None
