@@ -65,7 +65,7 @@ def _tiles(traits: Traits) -> Iterator[dict[UOp, int]]:
 
 def _streamed(traits: Traits, steps: dict[UOp, int]) -> dict[UOp, float]:
     """The tile's axes along which a large operand's long rows are read once, with strides."""
-    found = {}
+    found: dict[UOp, float] = {}
     for operand, part in traits.factors.items():
         nbytes = max([expected_bytes(memory_root(access)) for access in part.accesses], default=0)
         others = [x for x in steps if x not in traits.free[operand]]

@@ -10,21 +10,22 @@ from functools import partial
 from typing import Any
 
 from uopc.ir import UOp
-from uopc.ir.abi import Buffer, Device, Executable, Number, Output
+from uopc.ir.abi import Buffer, Device, Executable, Number, Output, Program
 from uopc.ir.analysis import lengths_of
 from uopc.lower import Options
 from uopc.tensor.context import hooks
 from uopc.tensor.lazy.values import LOCK
 from uopc.tensor.plans.programs import context, program_for
 from uopc.tensor.plans.search import choose
-from uopc.tensor.plans.setups import Setups, WithSetups
+from uopc.tensor.plans.setups import Setups
 
 
-class _WithLengths:
-    """An executable that is given the lengths after the `numbers` that it reads."""
+class _Completed:
+    """An executable that is also given its last inputs, from set-ups, and its last scalars."""
 
-    def __init__(self, executable: Executable, numbers: int, lengths: list[int]) -> None:
-        self._executable, self._numbers, self._lengths = executable, numbers, lengths
+    def __init__(self, executable: Executable, program: Program, setups: Setups | None) -> None:
+        self._executable, self._setups, self._lengths = executable, setups, program.length_values
+        self._numbers = len(program.scalars) - len(self._lengths)
         self.compiled = executable.compiled
 
     def run(
@@ -34,6 +35,7 @@ class _WithLengths:
         scalars: Sequence[Number] = (),
         finished: bytearray | None = None,
     ) -> None:
+        inputs = self._setups.extended(inputs) if self._setups else inputs
         self._executable.run(inputs, outputs, [*scalars[: self._numbers], *self._lengths], finished)
 
     def profile(
@@ -43,6 +45,7 @@ class _WithLengths:
         scalars: Sequence[Number] = (),
         finished: bytearray | None = None,
     ) -> list[float]:
+        inputs = self._setups.extended(inputs) if self._setups else inputs
         scalars = [*scalars[: self._numbers], *self._lengths]
         return self._executable.profile(inputs, outputs, scalars, finished)
 
@@ -78,7 +81,8 @@ class Build:
 
     def _load(self) -> None:
         loaded = self._device.load(self.program)
-        self._executable = WithSetups(loaded, self.setups) if self.setups else loaded
+        is_whole = not (self.setups or self.program.length_values)
+        self._executable = loaded if is_whole else _Completed(loaded, self.program, self.setups)
         self.compiled, self._is_loaded = self._executable.compiled, True
 
     @property
@@ -96,9 +100,7 @@ class Build:
         sized.program = program.at(lengths)
         with nullcontext() if self._is_loaded else hooks.ranks.host_turn(alone=False):
             sized._load()
-        values = [lengths[repr(length)] for length in program.lengths]
-        numbers = len(program.scalars) - len(values)
-        sized._executable, self._is_loaded = _WithLengths(sized._executable, numbers, values), True
+        self._is_loaded = True
         return sized
 
     def executable(self, inputs: Sequence[Buffer], numbers: Sequence[Any]) -> Executable:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Final, Generic, TypeVar
 
-from uopc.ir.abi import Buffer, Deferring, Device, Executable, Number, Program, Setup
+from uopc.ir.abi import Buffer, Deferring, Device, Executable, Program, Setup
 from uopc.tensor.lazy.ownership import Owners
 from uopc.tensor.lazy.values import Keeper, Value
 from uopc.tensor.lazy.weights import keeper_of
@@ -119,28 +119,3 @@ class Setups:
         if (results := self._results.get(self._weights(inputs))) is None:
             results = [maker.run([inputs[x] for x in slots]) for maker, slots in self._makers]
         return [*inputs[: self._given], *results]
-
-
-class WithSetups:
-    """An executable that is given the results of its set-up programs after its other inputs."""
-
-    def __init__(self, executable: Executable, setups: Setups) -> None:
-        self._executable, self._setups, self.compiled = executable, setups, executable.compiled
-
-    def run(
-        self,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        scalars: Sequence[Number] = (),
-        finished: bytearray | None = None,
-    ) -> None:
-        self._executable.run(self._setups.extended(inputs), outputs, scalars, finished)
-
-    def profile(
-        self,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        scalars: Sequence[Number] = (),
-        finished: bytearray | None = None,
-    ) -> list[float]:
-        return self._executable.profile(self._setups.extended(inputs), outputs, scalars, finished)
