@@ -50,6 +50,7 @@ LOW_THRESHOLDS = {
     "loops.fitting._MAX_COPIES": 4,
     "cpu.fitted._MAX_BYTES": 2048,
     "loops.trim._MIN_COLUMNS": 16,
+    "loops.trim._MIN_BOUNDED_COLUMNS": 16,
     "gpu.contractions._MAX_TERMS": 64,
     "gpu.contractions._PART_TERMS": 64,
 }

@@ -356,7 +356,7 @@ class Builder(Leaves):
     # First values, of kinds that few runs of steps would give.
 
     def long_attention(self):
-        shape = [*self.choice([[], [], [2]]), self.choice([50, 64, 97, 128, 130, 160])]
+        shape = [*self.choice([[], [2], [2], [3]]), self.choice([50, 64, 97, 128, 130, 160])]
         return self.attend(self.array([*map(self.size, shape), self.randint(1, 4)], self.dtype))
 
     def half_product(self):

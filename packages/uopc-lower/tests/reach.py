@@ -64,7 +64,11 @@ def wanted(toolchain):
     shared |= {"a schedule from the search"}
     if toolchain.gpu:
         return shared | pass_names(toolchain) | {*IN_CUDA, "streams", "contractions"}
-    return shared | pass_names(toolchain) | {*IN_A_CPU_SCHEDULE, *GENERATORS, "scan of a mask"}
+    return (
+        shared
+        | pass_names(toolchain)
+        | {*IN_A_CPU_SCHEDULE, *GENERATORS, "scan of a mask", "sweep"}
+    )
 
 
 def pass_names(toolchain):
@@ -142,6 +146,7 @@ def watching_schedules(found):
             watch(choose, name, proposed_by(name))
         watch(choose, "apply", applied)
         watch(cpu_rows, "apply", applied)
+        watch(cpu_rows, "sweep", lambda swept, *_: found.update(["sweep"] if swept[1] else []))
         watch(cpu_rows, "trim", trimmed)
         watch(gpu_rows, "trim", trimmed)
         watch(gpu_rows, "stream", built("streams"))

@@ -7,7 +7,7 @@ from lowering import Inputs, matmul, softmax, swapped, target
 from uopc.ir import Ops, UOp, dtypes, gradient
 from uopc.lower.graph import recompute
 
-ROWS, COLUMNS, INF = 70, 230, np.inf
+ROWS, COLUMNS, INF = 70, 330, np.inf
 LOWEST = float(np.finfo("f").min)
 # Every mask hides the columns from 128 on, and those that start with "window" also the first 32.
 SHOWN = np.tril(np.ones((ROWS, COLUMNS), bool), 50)

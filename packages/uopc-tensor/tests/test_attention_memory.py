@@ -69,7 +69,7 @@ def test_no_scores_are_stored(monkeypatch, form):
 @pytest.mark.parametrize("form", FORMS)
 def test_the_copies_give_the_same_gradients(monkeypatch, form):
     monkeypatch.setattr(recompute, "_MIN_BYTES", 0)
-    (before, _), after = lowered_up_to(monkeypatch, "recompute_contractions", form, 37, 2)
+    (before, *_), after = lowered_up_to(monkeypatch, "recompute_contractions", form, 37, 2)
     assert after is not before
     random = np.random.default_rng(1)
     buffers = sorted((x for x in before.toposort() if x.op is Ops.BUFFER), key=lambda x: x.arg.slot)

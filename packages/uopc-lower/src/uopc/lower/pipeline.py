@@ -314,7 +314,7 @@ def _leeways(
         return [Leeway(None, constants, may_move_channels=True)]
     if options.opt == 0 or isinstance(options.schedule, Opts):
         return [Leeway(options.schedule)]
-    writes, groups = _nests(recompute_contractions(graph), results, target, options)
+    writes, groups = _nests(recompute_contractions(graph, target), results, target, options)
     return [leeway_around(groups, writes, target, constants), Leeway(options.schedule)]
 
 
@@ -324,7 +324,7 @@ def _arranged(graph: UOp, target: Target, options: Options, leeway: Leeway, pass
         moves_channels = target.kind == "cpu" and leeway.may_move_channels
         if options.precision != "exact" and moves_channels:
             graph = passes.done("winograd", winograd(graph, target, passes.images()))
-        graph = passes.done("recompute", recompute_contractions(graph, passes.images()))
+        graph = passes.done("recompute", recompute_contractions(graph, target, passes.images()))
         if moves_channels:
             graph = passes.done("layouts", choose_layouts(graph, target, passes.images()))
     return graph

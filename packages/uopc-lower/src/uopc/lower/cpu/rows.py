@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from uopc.ir import AxisType, Ops, UOp
+from uopc.ir import AxisType, Ops, UOp, sink
 from uopc.ir.abi import ALIGNMENT, Target
 from uopc.ir.analysis import Linear
 from uopc.ir.sizes import Size, capacity, fixed_factor, hint
@@ -27,14 +27,18 @@ from uopc.lower.loops.indices import (
     passes,
 )
 from uopc.lower.loops.nests import LoopNest, RowKernel, chain
+from uopc.lower.loops.rebind import rebound
 from uopc.lower.loops.rows import in_block, in_place, scratch_of
 from uopc.lower.loops.schedule import Loop, Schedule, threaded, trips
+from uopc.lower.loops.sweep import summed_by_block, sweep
 from uopc.lower.loops.trim import trim
 
 # A block has enough rows to fill vectors of their statistics, or a few tiles of a contraction.
 _BLOCK_ROWS: Final = 16
 _CONTRACTION_ROWS: Final = 48
 _MIN_CONTRACTION_ROWS: Final = 12
+_TILE_ROWS: Final = 6
+_MAX_TILE_ROWS: Final = 12
 # Packing an operand takes about as long as multiplying this many rows by it.
 _PACK_ROWS: Final = 10
 # Rows this many cache lines apart would compete for a few sets of the cache.
@@ -46,14 +50,17 @@ Pick = Callable[[LoopNest, Setting], Schedule]
 
 def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UOp:
     """The kernel as a loop program. `pick` schedules each nest for one block."""
+    kernel, totals = sweep(kernel, first_idx)
     *outer, last = kernel.rows
-    count = _block_rows(kernel, target)
+    first_idx += bool(totals)
+    count = _block_rows(kernel, target, {total.memory for total in totals})
     work = sum([_work(nest, target) for nest in kernel.nests])
     cycles = passes(kernel.rows) * work * 4 / target.vector_bytes
     every = {*kernel.rows, *[loop for nest in kernel.nests for loop in nest.loops]}
     chunks = chunks_for(cycles, every, target.threads, target.costs)
     loops = [*map(Loop, outer), Loop(last, count)]
-    if chunks > _surely(outer) and any(nest.shares_an_operand(last) for nest in kernel.nests):
+    shares = not totals and any(nest.shares_an_operand(last) for nest in kernel.nests)
+    if chunks > _surely(outer) and shares:
         each = _blocks_per_chunk(kernel, count, min(chunks, target.threads))
         loops[:-1] = [Loop(axis, 1, AxisType.THREAD) for axis in outer]
         parts = ceil_div(expected(last), each * count) * has_lengths(last)
@@ -62,7 +69,7 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
         loops = threaded(loops, chunks, inside=int(count * cycles / passes(kernel.rows)))
     rows = Counters(loops, first_idx + 1)
     start, left = Linear.of(rows.positions[last]), ZERO + count
-    if has_lengths(last) and is_ragged(last, count):
+    if is_ragged(last, count) and (has_lengths(last) or totals or shares):
         left = least(left, ZERO + length_of(last) - start)
     within = counter(left.node(), first_idx)
 
@@ -74,18 +81,31 @@ def by_rows(kernel: RowKernel, target: Target, first_idx: int, pick: Pick) -> UO
     blocks = max(trips(loops, expected)[-1], min(trips(loops)[-1], 2))
     setting = Setting(target, threads=1, rows=within, blocks=blocks)
     probes, nests = trim(nests, target.vector_bytes, scans=True)
-    nests = in_place(nests)
+    nests = in_place([summed_by_block(nest, list(offset.terms)) for nest in nests])
     ranges = rows.where([True] * len(loops))
     # Each block fills the scratch memory anew, even with values that do not depend on its rows.
     anew = {x: x.after(*ranges) for x in scratch_of(nests)}
     first_idx += 1 + len(loops)
+    around = rows.where([loop.axis is not last for loop in loops])
+
+    def once(nest: LoopNest, memory: UOp, *earlier: UOp) -> UOp:
+        """A nest that runs before or after all the blocks."""
+        nest = LoopNest(nest.axes, rebound(nest.body, rows.positions))
+        effect = apply(nest, pick(nest, Setting(target, threads=1)), first_idx)
+        return effect.substitute({memory: memory.after(*earlier)})
+
+    for memory, clearing, _ in totals:
+        anew[memory] = memory.after(once(clearing, memory, *around), *ranges)
     program = chain([apply(nest, pick(nest, setting), first_idx) for nest in nests], anew)
     if probes:
         # The counts of loops will hold the probes, which must share no RANGE with those.
-        first_idx = 1 + max([x.arg.idx for x in program.toposort() if x.op is Ops.RANGE])
-        found = chain([apply(nest, pick(nest, setting), first_idx) for nest in probes])
+        unused = 1 + max([x.arg.idx for x in program.toposort() if x.op is Ops.RANGE])
+        found = chain([apply(nest, pick(nest, setting), unused) for nest in probes])
         program = program.substitute({x: x.after(found) for x in scratch_of(probes)})
-    return program.end(*ranges)
+    if not totals:
+        return program.end(*ranges)
+    program = program.end(*ranges[len(around) :])
+    return sink(*[once(x.epilogue, x.memory, program) for x in totals]).end(*around)
 
 
 def _blocks_per_chunk(kernel: RowKernel, block_rows: int, threads: int) -> int:
@@ -112,9 +132,9 @@ def _work(nest: LoopNest, target: Target) -> float:
     return passes([*nest.axes, *summed]) * Part(nest.nodes, nest, target.costs).cycles()
 
 
-def _block_rows(kernel: RowKernel, target: Target) -> int:
+def _block_rows(kernel: RowKernel, target: Target, totals: set[UOp]) -> int:
     *outer, last = kernel.rows
-    allocations = scratch_of(in_place(kernel.nests))
+    allocations = scratch_of(in_place(kernel.nests)) - totals
     row_bytes = sum([_pitch(memory, hint) * memory.dtype.itemsize for memory in allocations])
     long_bytes = sum([_pitch(memory, _long) * memory.dtype.itemsize for memory in allocations])
     most = min(_BLOCK_ROWS, target.l1_bytes // 2 // long_bytes)
@@ -123,8 +143,12 @@ def _block_rows(kernel: RowKernel, target: Target) -> int:
         fitting = target.l2_bytes // 2 // row_bytes // _MIN_CONTRACTION_ROWS
         most = min(_CONTRACTION_ROWS, max(fitting, 1) * _MIN_CONTRACTION_ROWS)
     most = max(min(most, ceil_div(expected(last), ceil_div(target.threads, _surely(outer)))), 1)
-    if has_lengths(last) or (contracts and expected(last) > 8 * most):
-        return most  # Whole register tiles are worth more than the few rows that are repeated.
+    if has_lengths(last):
+        return most
+    if contracts and most % _TILE_ROWS == 0:
+        # Blocks of whole register tiles, of which the last has room to move one back.
+        counts = range(most, most // 2, -_TILE_ROWS)
+        return next((n for n in counts if not 0 < expected(last) % n < _MAX_TILE_ROWS), most)
     even = even_step(expected(last), most)
     return next((n for n in range(most, most * 5 // 8, -1) if expected(last) % n == 0), even)
 

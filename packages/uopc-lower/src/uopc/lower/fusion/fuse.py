@@ -9,6 +9,7 @@ Each refusal is kept with its reason, in words for users.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -22,7 +23,8 @@ from uopc.lower.costs import MAX_SCRATCH_BYTES, expected_size, row_bytes, size
 from uopc.lower.fusion.cut import Buffer, Cut
 from uopc.lower.fusion.materialize import MAX_BODY_NODES
 from uopc.lower.graph.calls import stored_slots
-from uopc.lower.graph.contraction import is_matmul_like
+from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
+from uopc.lower.graph.orders import Sweep, as_sweep
 from uopc.lower.graph.recompute import GROWTH
 from uopc.lower.graph.shapes import hides_scores, is_reduction, rows_read
 from uopc.lower.options import Options
@@ -48,10 +50,20 @@ class Nest:
     nodes: int = 0
     reduction: UOp | None = None
     operands: set[Buffer] = field(default_factory=set)  # what the reduction reads
+    sweep: Sweep | None = None  # the reduction, if it sums down the columns of some matrices
+    swept: set[Buffer] = field(default_factory=set)  # those matrices
 
     @property
     def contracts(self) -> bool:
         return self.reduction is not None and is_matmul_like(self.reduction)
+
+    @property
+    def matrices(self) -> int:
+        """How many products, each of its own two matrices, it is expected to make."""
+        found = None if self.reduction is None else shaped_contraction(self.reduction)
+        if found is None or found.is_viewed:
+            return 1
+        return hint(math.prod(found.term.shape[axis] for axis in found.batch))
 
     @property
     def hides_scores(self) -> bool:
@@ -157,6 +169,8 @@ def _group(cut: Cut, write: UOp, position: int) -> Group:
     summed = [] if reduction is None else reduction.toposort()
     operands = {cut.places[node].buffer for node in summed if node.op is Ops.BUFFER}
     nest = Nest([write], position, {buffer}, by_buffer, len(nodes), reduction, operands)
+    if reduction is not None and (sweep := as_sweep(reduction)):
+        nest.sweep, nest.swept = sweep, {cut.places[x].buffer for x in sweep.matrices}
     return Group([nest], size(value), address.op is Ops.BUFFER, members=1 << position)
 
 
@@ -221,6 +235,7 @@ def _join_nests(producer: Group, group: Group) -> str | None:
     second.buffers |= first.buffers
     second.nodes += first.nodes
     second.operands |= first.operands
+    second.sweep, second.swept = second.sweep or first.sweep, second.swept | first.swept
     second.reduction = first.reduction if second.reduction is None else second.reduction
     for buffer in shared:
         del second.reads[buffer]
@@ -243,9 +258,12 @@ def _join_rows(producer: Group, group: Group, target: Target) -> str | None:
         return "the kernel would have too many loop nests"
     if sum([x.nodes for x in nests]) > MAX_BODY_NODES and all(x.reduction is None for x in nests):
         return "the kernel would be longer than compiles quickly"
+    finest = rows if target.kind == "gpu" else _swept_rows(nests, written & read, rows)
+    if finest is None:
+        return "a sum down the columns must be complete before anything else can follow it"
     # Scratch memory has room for a row at its capacity. On a GPU that must fit in shared memory.
-    passed = [capacity(buffer.layout.nbytes // rows) for buffer in written & read]
-    count = hint(rows)
+    passed = [capacity(buffer.layout.nbytes // finest) for buffer in written & read]
+    count = hint(finest)
     if target.kind == "gpu":
         if len(written | read) > target.max_arguments:
             return "the kernel would take more arrays than a GPU allows"
@@ -264,27 +282,58 @@ def _join_rows(producer: Group, group: Group, target: Target) -> str | None:
         buffer.layout.size in scores and (buffer in reader.operands or not reader.contracts)
         for _, reader, buffer in edges
     )
-    if not shortens and (refusal := _drawback(nests, edges, rows, target)):
+    if not shortens and (refusal := _drawback(nests, edges, rows, finest, target)):
         return refusal
     group.nests, group.rows = nests, rows
     return None
 
 
-def _drawback(nests: list[Nest], edges: list[_Edge], rows: Size, target: Target) -> str | None:
+def _swept_rows(nests: list[Nest], passed: set[Buffer], rows: Size) -> Size | None:
+    """The rows that nests share once sums down columns are swept. None if some cannot be."""
+    sweeps = {
+        nest: nest.sweep
+        for nest in nests
+        if nest.sweep
+        and any(x.layout.size != math.prod(nest.sweep[:2]) for x in passed & nest.swept)
+    }
+    if not sweeps or rows == 1:
+        return rows
+    finest = rows * next(iter(sweeps.values())).rows
+    for nest in nests:
+        read = passed & nest.reads.keys()
+        if nest in sweeps:
+            fits = sweeps[nest][:2] == (rows, finest // rows) and read <= nest.swept
+            fits &= passed.isdisjoint(nest.buffers)
+        else:
+            fits = (
+                gcd(finest, size(nest.writes[0].src[1]), *[nest.reads[x] for x in read]) == finest
+            )
+        if not fits:
+            return None
+    return finest
+
+
+def _drawback(
+    nests: list[Nest], edges: list[_Edge], rows: Size, finest: Size, target: Target
+) -> str | None:
     """Why sharing rows would leave too few threads, or a contraction too little reuse."""
     vectors = sum([nest.work for nest in nests]) * 4 // target.vector_bytes
     are_few = hint(rows) < max(target.threads, 2)
     if target.kind == "cpu" and are_few and vectors > 2 * target.costs.chunk:
         return "they share too few rows"
     largest = max([buffer.expected_bytes for _, _, buffer in edges], default=0)
-    for writer, reader, buffer in edges:
+    # In a batch of products no operand serves another, so a chain of those loses no reuse. A first
+    # one is spared only if it keeps its rows, which what follows it may need.
+    batches = [nest.matrices for nest in nests if nest.contracts]
+    is_batched = all(1 < count <= hint(finest) - (len(batches) < 2) for count in batches)
+    for writer, reader, buffer in () if target.kind == "cpu" and is_batched else edges:
         if buffer.expected_bytes * GROWTH < largest:
             continue  # Such as each row's total, which comes along with the row.
         # Two contractions that fuse must both read their operands from further away.
         times = GROWTH // 2 if writer.contracts and reader.contracts else 1
         if any(nest.contracts and not _dominates(buffer, nest, times) for nest in (writer, reader)):
             return "the value is too small a part of what the contraction reads and writes"
-    if not all(_packs_well(nest, rows, target) for nest in nests if nest.contracts):
+    if not all(_packs_well(nest, finest, target) for nest in nests if nest.contracts):
         return "a contraction would pack its other operand too often"
     return None
 
@@ -306,6 +355,7 @@ def _packs_well(contraction: Nest, rows: Size, target: Target) -> bool:
     for buffer, followed in contraction.reads.items():
         packs = gcd(followed, rows)
         nbytes = buffer.expected_bytes // hint(packs)
-        if 1 < hint(rows // packs) < _MIN_ROWS_PER_PACK and nbytes > target.l1_bytes // 8:
+        is_rare = buffer in contraction.operands and 1 < hint(rows // packs) < _MIN_ROWS_PER_PACK
+        if is_rare and nbytes > target.l1_bytes // 8:
             return False
     return True

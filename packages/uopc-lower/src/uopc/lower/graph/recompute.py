@@ -2,24 +2,38 @@
 
 The scores of attention are the case in point: T x T values made from two T x d matrices. Training
 sums them along rows in the forward pass, and along both rows and columns in the backward pass. Each
-of these gets a copy of its own, laid out with the axes that it keeps first. Row fusion then passes
-each copy through the cache, and memory stays linear in T. Huge masks, such as dropout's, are copied
-along with it.
+pass gets a copy of its own, which row fusion passes through the cache, so memory stays linear in T.
+The sums along columns sweep over the rows of that copy if each thread can have whole matrices.
+Otherwise they too get copies, laid out with the axes that they keep first. Huge masks, such as
+dropout's, are copied along with it.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Final, NamedTuple
+from typing import Final
 
 from uopc.ir import ELEMENTWISE, VIEWS, Ops, UOp, dtypes
-from uopc.ir.sizes import Size, exact_quotient, hint
-from uopc.lower.costs import expected_bytes, expected_size, is_long, size
+from uopc.ir.abi import Target
+from uopc.ir.sizes import hint
+from uopc.lower.costs import ceil_div, expected_bytes, expected_size, is_long, size
 from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
+from uopc.lower.graph.orders import (
+    MIN_SWEPT_ROWS,
+    REGROUPINGS,
+    Axis,
+    Order,
+    axis_at,
+    divides,
+    lengths,
+    long_axes,
+    orders_under,
+    outermost_first,
+    parts_of,
+    source_order,
+)
 from uopc.lower.graph.shapes import varies
 from uopc.lower.passes import Sources, rebuild
 
@@ -28,55 +42,40 @@ _MIN_BYTES: Final = 4 << 20
 _MAX_TERMS: Final = 256
 # How many times larger than its operands it must be. Row fusion asks half as much of it.
 GROWTH: Final = 8
-_REGROUPINGS: Final = frozenset({Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND})
+# The same on a CPU, if both operands are batches of matrices, and if it can also be swept.
+_BATCHED_GROWTH: Final = 4
+_SWEPT_GROWTH: Final = 1
+# A sweep takes five products where copies take eight, so it may leave this share of threads idle.
+_MAX_IDLE: Final = 1 / 3
 
 
-class _Axis(NamedTuple):
-    """A run of a node's elements, `step` apart in their flat order. A RESHAPE leaves it alone."""
-
-    step: Size
-    length: Size
-
-
-def _divides(a: Size, b: Size) -> bool:
-    """Among the steps of one node's axes, this is a <= b."""
-    return exact_quotient(b, a) is not None
-
-
-def _outermost_first(axes: Iterable[_Axis]) -> list[_Axis]:
-    def compared(a: _Axis, b: _Axis) -> int:
-        return 1 if _divides(a.step, b.step) else -1
-
-    return sorted(axes, key=functools.cmp_to_key(compared))
-
-
-_Order = tuple[_Axis, ...]  # Axes that are longer than 1 and span a node, in the order wanted.
 _Roots = frozenset[UOp]
 
 
-def recompute_contractions(graph: UOp, images: dict[UOp, UOp] | None = None) -> UOp:
+def recompute_contractions(graph: UOp, target: Target, images: dict[UOp, UOp] | None = None) -> UOp:
     """The graph with a copy of each such contraction for every group of sums that reads it.
 
     `images` is filled with what each node became, if any changed.
     """
     nodes = graph.toposort(enter_calls=False)
-    roots = _huge_values(nodes)
+    roots = _huge_values(nodes, target)
     sums = [node for node in nodes if node.op is Ops.REDUCE and node.src[0] in roots]
     if len(sums) < 2:
         return graph
     # Sums that read the same contractions share copies, as far as they want them in the same order.
-    groups = list(dict.fromkeys(roots[node.src[0]] for node in sums))
+    terms = _terms(sums, roots, target)
+    groups = list(dict.fromkeys(group for _, group in terms.values()))
     earlier = {x: sum([bool(x & other) for other in groups[:at]]) for at, x in enumerate(groups)}
     copied = roots.keys() | _huge_masks(nodes)
-    wanted: dict[UOp, dict[tuple[_Order, _Roots], None]] = {}
+    wanted: dict[UOp, dict[tuple[Order, _Roots], None]] = {}
     for node in sums:
-        wanted.setdefault(node.src[0], {})[_term_order(node, roots), roots[node.src[0]]] = None
+        wanted.setdefault(node.src[0], {})[terms[node]] = None
     for node in reversed(nodes):
         for order, group in wanted.get(node, ()) if node.op is not Ops.REDUCE else ():
-            if (inner := _source_order(node, order)) is not None:
+            if (inner := source_order(node, order)) is not None:
                 for source in filter(copied.__contains__, node.src):
                     wanted.setdefault(source, {})[inner, group] = None
-    copies: dict[tuple[UOp, _Order, _Roots], UOp] = {}
+    copies: dict[tuple[UOp, Order, _Roots], UOp] = {}
 
     def recomputed(node: UOp, src: Sources) -> UOp:
         image = node.replace(src=src)
@@ -85,7 +84,7 @@ def recompute_contractions(graph: UOp, images: dict[UOp, UOp] | None = None) -> 
         for order, group in wanted.get(node, ()):
             if node.op is Ops.REDUCE:
                 copy = _contraction(image, order, earlier[group])
-            elif (inner := _source_order(node, order)) is None:
+            elif (inner := source_order(node, order)) is None:
                 copy = _ordered(image, order)
             else:
                 number = 0 if node in roots else earlier[group]
@@ -97,15 +96,14 @@ def recompute_contractions(graph: UOp, images: dict[UOp, UOp] | None = None) -> 
                 ]
                 copy = _over(node, given, order)
             copies[node, order, group] = copy
-        if node.op is Ops.REDUCE and node.src[0] in roots:
-            order = _term_order(node, roots)
-            return _total(node, copies[node.src[0], order, roots[node.src[0]]], order)
+        if node in terms:
+            return _total(node, copies[node.src[0], *terms[node]], terms[node][0])
         return image
 
     return rebuild(nodes, recomputed, images)[graph]
 
 
-def _huge_values(nodes: list[UOp]) -> dict[UOp, _Roots]:
+def _huge_values(nodes: list[UOp], target: Target) -> dict[UOp, _Roots]:
     """Huge contractions and what follows from them, each with its roots, if only sums read them."""
     roots: dict[UOp, _Roots] = {}
     kept: set[UOp] = set()
@@ -115,7 +113,7 @@ def _huge_values(nodes: list[UOp]) -> dict[UOp, _Roots]:
             roots[node] = found
         elif found and node.op is not Ops.REDUCE:
             kept |= found
-        elif not found and _is_huge(node):
+        elif not found and _is_huge(node, target):
             roots[node] = frozenset({node})
     kept |= _compared_with_own_sums(nodes, roots)
     for found in roots.values():
@@ -137,7 +135,7 @@ def _compared_with_own_sums(nodes: list[UOp], roots: dict[UOp, _Roots]) -> set[U
     return found
 
 
-def _is_huge(node: UOp) -> bool:
+def _is_huge(node: UOp, target: Target) -> bool:
     if expected_bytes(node) < _MIN_BYTES or not is_matmul_like(node):
         return False
     found = shaped_contraction(node)
@@ -147,7 +145,18 @@ def _is_huge(node: UOp) -> bool:
         or expected_size(found.term) > _MAX_TERMS * expected_size(node)
     ):
         return False
-    return expected_size(node) >= GROWTH * sum(map(_elements_read, found.factors))
+    growth = _BATCHED_GROWTH if target.kind == "cpu" and found.batch else GROWTH
+    growth = _SWEPT_GROWTH if found.batch and _can_sweep(node, target) else growth
+    return expected_size(node) >= growth * sum(map(_elements_read, found.factors))
+
+
+def _can_sweep(root: UOp, target: Target) -> bool:
+    """Whether a contraction is many enough matrices of many enough rows."""
+    *batch, rows, _ = map(hint, [1, 1, *lengths(long_axes(root))])
+    count = math.prod(batch)
+    busy = count / (ceil_div(count, target.threads) * target.threads)
+    is_shared = count >= max(target.threads, 2) and busy >= 1 - _MAX_IDLE
+    return target.kind == "cpu" and rows >= MIN_SWEPT_ROWS and is_shared
 
 
 def _elements_read(factor: UOp) -> int:
@@ -167,7 +176,7 @@ def _huge_masks(nodes: list[UOp]) -> set[UOp]:
             summed.add(node)
         elif node.op in ELEMENTWISE:
             masks |= {node} if expected_size(node) * dtypes.f32.itemsize >= _MIN_BYTES else set()
-        elif node.op in _REGROUPINGS and node.src[0] in masks:
+        elif node.op in REGROUPINGS and node.src[0] in masks:
             masks.add(node)
     return masks
 
@@ -175,23 +184,50 @@ def _huge_masks(nodes: list[UOp]) -> set[UOp]:
 def _follows(node: UOp) -> bool:
     """Whether the node keeps the rows and columns of its source. It may regroup their batches."""
     if node.op is Ops.RESHAPE:
-        return _lengths(_axes(node))[-2:] == _lengths(_axes(node.src[0]))[-2:]
-    return node.op in ELEMENTWISE or node.op in _REGROUPINGS
+        return lengths(long_axes(node))[-2:] == lengths(long_axes(node.src[0]))[-2:]
+    return node.op in ELEMENTWISE or node.op in REGROUPINGS
 
 
-def _axes(node: UOp) -> _Order:
-    return tuple([_axis(node, at) for at, length in enumerate(node.shape) if is_long(length)])
+def _terms(
+    sums: list[UOp], roots: dict[UOp, _Roots], target: Target
+) -> dict[UOp, tuple[Order, _Roots]]:
+    """For each sum, the order in which it wants its term, and the group whose copies it reads."""
+    terms = {node: (_term_order(node, roots), roots[node.src[0]]) for node in sums}
+    by_size = sorted(dict.fromkeys(group for _, group in terms.values()), key=len)
+    widest = {root: group for group in by_size for root in group}
+    columns: dict[UOp, Axis | None] = {}  # of each root, as the first sum that reads it has them
+
+    def last_axes(node: UOp, order: Order) -> dict[UOp, Axis | None]:
+        orders = orders_under(node.src[0], order)
+        return {x: own[-1] if (own := orders.get(x)) else None for x in roots[node.src[0]]}
+
+    for node, (order, group) in terms.items():
+        known = {root: columns[root] for root in group if root in columns}.items()
+        swept = (
+            None if known <= last_axes(node, order).items() else _swept_order(node, order, roots)
+        )
+        if swept and known <= last_axes(node, swept).items():
+            # It joins the backward pass, which has more roots, as it may wait for the forward one.
+            wider = max([widest[root] for root, _ in known], key=len)
+            if len(wider) > 1 and group <= wider and all(_can_sweep(x, target) for x in wider):
+                terms[node] = swept, wider
+        columns = last_axes(node, terms[node][0]) | columns
+    return terms
 
 
-def _axis(node: UOp, at: int) -> _Axis:
-    return _Axis(math.prod(node.shape[at + 1 :]), node.shape[at])
+def _swept_order(total: UOp, order: Order, roots: dict[UOp, _Roots]) -> Order | None:
+    """A contraction's order with its summed axes before the huge value's last other one."""
+    found = shaped_contraction(total)
+    if found is None or found.is_viewed or not found.multiplies or not is_matmul_like(total):
+        return None
+    own = [axis for x, axes in zip(found.factors, found.free) if x in roots for axis in axes]
+    kept = len(long_axes(total))
+    if len(own) != 1 or order[(at := len(found.batch))] != axis_at(found.term, own[0]):
+        return None
+    return (*order[:at], *order[kept:], *order[at:kept])
 
 
-def _lengths(order: Sequence[_Axis]) -> list[Size]:
-    return [axis.length for axis in order]
-
-
-def _term_order(total: UOp, roots: dict[UOp, _Roots]) -> _Order:
+def _term_order(total: UOp, roots: dict[UOp, _Roots]) -> Order:
     """The kept axes along which the huge value varies, other kept ones, then the summed ones."""
     term, found = total.src[0], shaped_contraction(total)
     huge = [term] if found is None or found.is_viewed else [x for x in found.factors if x in roots]
@@ -200,73 +236,47 @@ def _term_order(total: UOp, roots: dict[UOp, _Roots]) -> _Order:
         return 2 if at >= len(total.shape) else not any(varies(x, at) for x in huge)
 
     long = [at for at, length in enumerate(term.shape) if is_long(length)]
-    return tuple([_axis(term, at) for at in sorted(long, key=rank)])
+    return tuple([axis_at(term, at) for at in sorted(long, key=rank)])
 
 
-def _parts(view: UOp, order: _Order) -> list[_Axis] | None:
-    """The axes, cut where those of a PERMUTE or EXPAND meet, with their steps in its source.
-
-    A part that is a broadcast has the step 0. None is for cuts that would be uneven.
-    """
-    parts = []
-    for step, length in order:
-        for at in range(len(view.shape)):
-            own = _axis(view, at)
-            top, own_top = step * length, own.step * own.length
-            if own.length == 1 or _divides(top, own.step) or _divides(own_top, step):
-                continue
-            low = own.step if _divides(step, own.step) else step
-            high = own_top if _divides(own_top, top) else top
-            cuts = [(own.step, low), (step, low), (low, high), (high, top), (high, own_top)]
-            if not all(itertools.starmap(_divides, cuts)):
-                return None
-            source = _axis(view.src[0], view.arg[at] if view.op is Ops.PERMUTE else at)
-            parts.append(_Axis(low // own.step * source.step * is_long(source.length), high // low))
-    return parts
-
-
-def _source_order(node: UOp, order: _Order) -> _Order | None:
-    if node.op not in (Ops.PERMUTE, Ops.EXPAND):
-        return order
-    parts = _parts(node, order)
-    return None if parts is None else tuple([part for part in parts if part.step != 0])
-
-
-def _over(node: UOp, sources: list[UOp], order: _Order) -> UOp:
+def _over(node: UOp, sources: list[UOp], order: Order) -> UOp:
     """The node in a new order, made from sources that are in the matching one."""
     if node.op in ELEMENTWISE:
         return node.replace(src=sources)
     (copy,) = sources
-    if node.op is Ops.EXPAND and (parts := _parts(node, order)):
+    if node.op is Ops.EXPAND and (parts := parts_of(node, order)):
         copy = copy.reshape([1 if step == 0 else length for step, length in parts])
-        copy = copy.expand(_lengths(parts))
-    return copy.reshape(_lengths(order))
+        copy = copy.expand(lengths(parts))
+    return copy.reshape(lengths(order))
 
 
-def _total(node: UOp, term: UOp, order: _Order) -> UOp:
+def _total(node: UOp, term: UOp, order: Order) -> UOp:
     """A REDUCE, made from its term in a new order."""
     terms = size(node.src[0]) // size(node)
-    kept = [axis for axis in order if _divides(terms, axis.step)]
+    kept = [axis for axis in order if divides(terms, axis.step)]
     summed = len(order) - len(kept)
+    if list(order[: len(kept)]) != kept:  # It sweeps, so its factors are read across their order.
+        moved = [order.index(x) for x in sorted(order, key=lambda axis: axis not in kept)]
+        term = term.replace(src=[factor.permute(moved) for factor in term.src])
     # A sum of whole matrices has no rows to pass through the cache, until it is taken row by row.
     if summed > 1 and hint(terms) * term.dtype.itemsize >= _MIN_BYTES and not is_matmul_like(node):
         term, summed = term.reduce(node.arg.op, 1), summed - 1
     total = term.reduce(node.arg.op, summed)
-    return total.permute([kept.index(x) for x in _outermost_first(kept)]).reshape(node.shape)
+    return total.permute([kept.index(x) for x in outermost_first(kept)]).reshape(node.shape)
 
 
 def _straightened(view: UOp) -> UOp:
     """A sum itself, in place of transpositions of it that cancel, which would hide its rows."""
     node = view
-    order: _Order | None = _axes(view)
+    order: Order | None = long_axes(view)
     while order is not None and node.op in (Ops.PERMUTE, Ops.RESHAPE):
-        node, order = node.src[0], _source_order(node, order)
-    return node.reshape(view.shape) if node.op is Ops.REDUCE and order == _axes(node) else view
+        node, order = node.src[0], source_order(node, order)
+    return node.reshape(view.shape) if node.op is Ops.REDUCE and order == long_axes(node) else view
 
 
-def _ordered(node: UOp, order: _Order) -> UOp:
-    present = _outermost_first(order)
-    return node.reshape(_lengths(present)).permute([present.index(axis) for axis in order])
+def _ordered(node: UOp, order: Order) -> UOp:
+    present = outermost_first(order)
+    return node.reshape(lengths(present)).permute([present.index(axis) for axis in order])
 
 
 def _distinct(node: UOp, number: int) -> UOp:
@@ -274,13 +284,13 @@ def _distinct(node: UOp, number: int) -> UOp:
     return UOp(Ops.DISTINCT, (node,), number) if number else node
 
 
-def _contraction(node: UOp, order: _Order, number: int) -> UOp:
+def _contraction(node: UOp, order: Order, number: int) -> UOp:
     """A copy of a huge contraction, with its results in a new order."""
     found = shaped_contraction(node)
     assert found is not None
     terms = size(found.term) // size(node)
-    summed = [axis for axis in _axes(found.term) if not _divides(terms, axis.step)]
-    whole = (*[_Axis(step * terms, length) for step, length in order], *summed)
+    summed = [axis for axis in long_axes(found.term) if not divides(terms, axis.step)]
+    whole = (*[Axis(step * terms, length) for step, length in order], *summed)
     left, right = (_ordered(factor, whole) for factor in found.factors)
     left = _distinct(left, number)
     return (left * right if found.multiplies else left).reduce(Ops.ADD, len(summed))

@@ -78,7 +78,7 @@ class Counters:
         is_vector = any(loop.kind is AxisType.VECTOR for loop in mine.values())
         numbers = (length.constant, *length.terms.values())
         overruns = any(number % tile != 0 for number in numbers)
-        can_move = length.low == length.high >= tile and not is_vector
+        can_move = length.low >= tile and not (is_vector or has_lengths(axis))
         base, span, nominal = ZERO, 0, None  # `span` is the step of the loop before, if any.
         end, grain = length, 0  # where a part ends, and the step that it is a multiple of
         ends = [n for side in wanted or () for n in (side.constant, *side.terms.values())]
@@ -115,7 +115,11 @@ class Counters:
             self.is_new = both(self.is_new, (nominal - base).below(1))
         elif overruns:
             self.masks[axis] = (base - length).below(0)
-            if has_lengths(axis) and not is_vector and axis.arg.kind is not AxisType.REDUCE:
+            if (
+                axis.src[0].op is not Ops.CONST
+                and not is_vector
+                and axis.arg.kind is not AxisType.REDUCE
+            ):
                 self.clamped[axis] = least(base, length - 1).node()
         if wanted is not None and strays:
             inside = both((wanted.start - base).below(1), (base - wanted.stop).below(0))

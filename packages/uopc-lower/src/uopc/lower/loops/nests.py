@@ -83,9 +83,11 @@ class LoopNest:
         return LoopNest(tuple(kept), body, self.spans)
 
     def guarded(self, gate: UOp) -> LoopNest:
-        """The nest, storing to BUFFERs only where `gate` holds."""
+        """The nest, storing to BUFFERs and adding to totals only where `gate` holds."""
         stores = [
-            gated(x, both(gate, gate_of(x))) if x.src[0].addrspace is AddrSpace.GLOBAL else x
+            gated(x, both(gate, gate_of(x)))
+            if x.src[0].addrspace is AddrSpace.GLOBAL or added_term(x) is not None
+            else x
             for x in self.body.src
         ]
         return LoopNest(self.axes, sink(*stores))
@@ -106,6 +108,13 @@ class RowKernel:
     def program(self) -> UOp:
         """The kernel as a loop program."""
         return chain(nest.body.end(*nest.axes) for nest in self.nests).end(*self.rows)
+
+
+def added_term(store: UOp) -> UOp | None:
+    """What a STORE adds to its element, if that is what it does."""
+    address, value = store.src[:2]
+    first = value.src[0] if value.op is Ops.ADD else value
+    return value.src[1] if value.op is Ops.ADD and first.src[:1] == (address,) else None
 
 
 def chain(effects: Iterable[UOp], first: Mapping[UOp, UOp] | None = None) -> UOp:

@@ -29,9 +29,10 @@ def in_block(
     `outer` places the other axes. `block_of` gives the memory for all rows of an ALLOC.
     """
     count, total = within.high + 1, math.prod(map(length_of, kernel.rows[-1:]))
-    # A last block that would be short moves back, and skips the stores that it repeats. With a
-    # run-time length there may be no room for that, and `within` has to count the rows that remain.
-    moves = isinstance(total, int) and total % count
+    # A last block that would be short moves back, and skips the stores that it repeats. That is
+    # unless `within` counts the rows that remain, as it must if a run-time length leaves no room.
+    is_whole = all(loop.src[0].op is Ops.CONST for loop in within.terms)
+    moves = is_whole and isinstance(total, int) and total % count
     row = (least(start, ZERO + (total - count)) if moves else start) + within
     positions = outer | dict.fromkeys(kernel.rows[-1:], row.node())
 

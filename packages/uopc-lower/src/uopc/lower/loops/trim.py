@@ -29,7 +29,7 @@ from uopc.lower.loops.indices import (
     least,
     length_of,
 )
-from uopc.lower.loops.nests import LoopNest, Span
+from uopc.lower.loops.nests import LoopNest, Span, added_term
 from uopc.lower.loops.rebind import rebind
 from uopc.lower.loops.spans import by_formula, by_scan, hull
 from uopc.lower.passes import Sources, free_slots
@@ -40,6 +40,8 @@ _MIN_COLUMNS: Final = 128
 _MAX_SCAN: Final = 48
 # Bounding the scores takes a pass over the keys, which fewer rows than these would not repay.
 _MIN_BOUNDED_ROWS: Final = 12
+# In shorter rows it takes a tenth of the time, so a mask that is data is only searched for -inf.
+_MIN_BOUNDED_COLUMNS: Final = 320
 # A constant of this size among the scores is likely to be a mask's stand-in for -inf.
 _LARGE: Final = 1000
 
@@ -112,8 +114,10 @@ def _visible(
         if found and all(map(is_partial, [found, _rounded(found, columns, multiple)])):
             span, conditions[user] = hull(span, found), condition
         nodes = block.nodes(user.src[0])
-        repays = instructions(nodes) <= _MAX_SCAN and any(x.op is Ops.REDUCE for x in nodes)
-        if not (scans and repays):
+        is_product = any(
+            x.op is Ops.REDUCE and x.src[0].op is Ops.MUL and x.arg.op is Ops.ADD for x in nodes
+        )
+        if not (scans and is_product and instructions(nodes) <= _MAX_SCAN):
             continue
         if _may_be_finite(nodes, condition, block):
             proof = block.underflows(user.src[0]) if user.op is Ops.EXP else block.loses(user)
@@ -147,7 +151,8 @@ def _may_be_finite(nodes: list[UOp], condition: UOp, block: Block) -> bool:
     if any(x.op is Ops.CONST and _LARGE <= abs(x.arg) < math.inf for x in floats):
         return True
     loads = [x for x in condition.toposort() if x.op is Ops.LOAD and x.dtype.is_float]
-    return any(block.column in counters_in(load) for load in loads)
+    is_long = expected(block.column) >= _MIN_BOUNDED_COLUMNS
+    return is_long and any(block.column in counters_in(load) for load in loads)
 
 
 def _rounded(span: Span, columns: Size, multiple: int) -> Span:
@@ -207,6 +212,8 @@ def _rest(nest: LoopNest, axis: UOp, hidden: set[UOp], zeroed: set[UOp]) -> list
         (total,) = nest.reductions
         is_idle = total in hidden or (total.arg.op is Ops.ADD and total.src[0] in zeros)
         return [] if is_idle else None
+    if all(added_term(store) in zeros for store in nest.body.src):
+        return []
     zeroed.update([memory_root(x) for x in along if x.op is Ops.STORE and x.src[1] in zeros])
     rest = rebind(nest.nodes, constants)
     stores = [rest[x] for x in nest.body.src if memory_root(x).op is Ops.BUFFER]
