@@ -33,6 +33,7 @@ IN_A_CPU_SCHEDULE = {
     "unrolling": lambda x: has_loop(x, AxisType.UPCAST),
     "a sum in blocks": lambda x: any(loop.fresh for loop in x.loops),
     "an epilogue that stays a loop": lambda x: not x.unroll_epilogue,
+    "rows through several axes": lambda x: x.joined,
     "a packed operand": lambda x: x.packs,
     "packing ahead of all loops": lambda x: any(pack.level == 0 for pack in x.packs),
     "packing that transposes": lambda x: any(not pack.unrolled for pack in x.packs),
@@ -53,6 +54,9 @@ IN_A_PROGRAM = {
 }
 IN_A_KERNEL = {
     "joined loops": lambda x: any(len(nest.src) > 1 for nest in x.src),
+    "a value between margins": lambda x: any(
+        store.src[0].op is Ops.SHRINK for nest in x.src for store in nest.src
+    ),
     "joined rows": lambda x: len(x.src) > 1,
     "several reductions in a nest": lambda x: any(reductions(nest) > 1 for nest in x.src),
 }

@@ -37,7 +37,7 @@ from uopc.lower.loops.schedule import MAX_TERMS, Choice, Loop, Pack, Schedule, t
 
 _TILES_CONSIDERED: Final = 4
 # With more rows, waiting for each panel once costs less than reading them all for each block.
-_MAX_STREAMED_ROWS: Final = 320
+_MAX_STREAMED_ROWS: Final = 128
 _SLICE_STEP: Final = 16  # channels, which fill a cache line
 # An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
 _MAX_UNROLLED_EPILOGUE: Final = 64
@@ -66,7 +66,10 @@ def _by_panels(traits: Traits, tile: Tile, cycles: float) -> Choice:
     steps = {tile.rows_along: tile.rows, tile.copy_axis: tile.copies}
     counts = {axis: max(round(count), 1) for axis, count in tile_counts(traits, tile).items()}
     rows, panels = as_joined(traits.free[tile.narrow], tile), traits.free[tile.wide][:-1]
-    tile_bytes = tile.rows * passes(traits.summed) * tile.narrow.dtype.itemsize
+    row_bytes = passes(traits.summed) * tile.narrow.dtype.itemsize
+    if CACHE_LINE <= (apart := narrow.stride(tile.row_axis)) < row_bytes:  # Windows overlap.
+        row_bytes = int(apart)
+    tile_bytes = tile.rows * row_bytes
     room, blocks = max(traits.target.l2_bytes // 2 // tile_bytes, 1), list[Loop]()
     for axis in reversed(rows):
         each = room if has_lengths(axis) else even_step(counts[axis], room)
@@ -182,10 +185,13 @@ def _blocks(traits: Traits, tile: Tile, cycles: float) -> Choice:
     columns, row_counts = counts[column], [counts[axis] for axis in row_axes]
     reread = given * passes(row_axes + traits.summed) * itemsize / traits.costs.bytes_per_cycle
     sure = math.prod(1 if has_lengths(axis) else counts[axis] for axis in outer)  # of `given`
-    hoisted = traits.reuses(wide) > 1
+    hoisted, elements = traits.reuses(wide) > 1, passes(wide.axes & traits.nest.loops)
     repack = 0 if hoisted else pack_cycles(traits, wide, tile)
     if not tile.packed:
-        repack = passes(wide.axes & traits.nest.loops) * itemsize / traits.costs.bytes_per_cycle
+        repack = elements * itemsize / traits.costs.bytes_per_cycle
+    # The kernels before and after give each thread its rows. Other results must change cores.
+    results = passes(traits.parallel)
+    crossing = results * itemsize / traits.costs.bytes_per_cycle
     used, options = min(wanted, traits.threads), []
     for across in {even_step(columns, min(fits, ceil_div(columns, n))) for n in _splits(used)}:
         tallest = cached_tiles(across) if sliced else math.prod(row_counts)
@@ -193,6 +199,7 @@ def _blocks(traits: Traits, tile: Tile, cycles: float) -> Choice:
         for down in _row_blocks(row_counts, tallest, used):
             stacked = math.prod(map(ceil_div, row_counts, down))
             total = cycles + reread * (blocks - 1) + repack * (stacked - 1)
+            total += crossing * (given * stacked < used)
             chunk = total * across * math.prod(down) / (sure * columns * math.prod(row_counts))
             time = max(total / used, ceil_div(sure * blocks * stacked, used) * chunk * 0.98)
             options.append((time + chunk * LATE_FRACTION * (used > 1), total, across, down))
@@ -211,7 +218,7 @@ def _blocks(traits: Traits, tile: Tile, cycles: float) -> Choice:
         loops.append(replace(loop, kind=shared, parts=ceil_div(count, each)))
         most = each * max(cached_tiles(across) // math.prod(down), 1)
         cached += [Loop(loop.axis, most * loop.step)] if sliced else []
-    if len(outer) + 1 < len(loops) and not tile.packed:
+    if len(outer) + 1 < len(loops) and (not tile.packed or elements < results):
         loops.append(loops.pop(len(outer)))
     loops += [
         *cached,

@@ -49,6 +49,9 @@ _PER_REQUEST: Final = 3
 _PER_OWN_REQUEST: Final = 24
 # With fewer instructions for each line of a block, a loop only waits. With more, it hardly does.
 _PER_LINE: Final = range(10, 600)
+# A block that is read so often, with at most this much work on a line, is asked for bit by bit.
+_MIN_USES: Final = 4
+_MAX_PER_LINE: Final = 4000
 _MIN_BLOCK_BYTES: Final = 4096
 # A block that is read only once is asked for so far ahead. More would evict what is yet to be read.
 _NEAR_BYTES: Final = 1536
@@ -80,6 +83,7 @@ def prefetch(program: UOp, target: Target) -> UOp:
     loops = _Loops(program, large)
     rolled = [end for end in loops.bodies if end.src[1].arg.kind not in IN_REGISTERS]
     for end in rolled:
+        loops.ask_while_reusing(end, most_bytes=target.l2_bytes // 4)
         loops.ask_for_next_block(end, most_bytes=target.l2_bytes // 4)
     for end in rolled:
         loops.ask_ahead(end)
@@ -158,6 +162,29 @@ class _Loops:
         while inner := self.children(path[-1]):
             path.append(max(inner, key=self.total))
         return [x for x in path if x.src[1].arg.kind not in IN_REGISTERS]
+
+    def ask_while_reusing(self, end: UOp, most_bytes: int) -> None:
+        """If each pass of the loop inside reads the same block, ask for a part of the next in each.
+
+        Otherwise its first pass would wait for all of a block, and the others for nothing.
+        """
+        path = self.busiest_path(end)
+        if len(path) < 3:
+            return
+        (loop, again, *between, walk), innermost = [x.src[1] for x in path], path[-1]
+        uses, steps = expected(again), expected(walk)
+        if has_lengths(again) or uses < _MIN_USES or self.work[innermost] * uses > _MAX_PER_LINE:
+            return
+        for touched in self.footprints(innermost):
+            start, key = Linear.of(touched.start), (innermost, touched.memory)
+            is_walked = touched.rows == 1 and start.terms.get(walk) == touched.span
+            is_reused = loop in start.terms and again not in start.terms
+            nbytes = touched.lines * CACHE_LINE * steps * math.prod(map(expected, between))
+            if is_walked and is_reused and nbytes <= most_bytes and key not in self.streamed:
+                self.streamed.add(key)
+                following = start - Linear.of(walk) * touched.span + start.terms[loop]
+                progress = Linear.of(again) * steps + Linear.of(walk)
+                self.ask(innermost, touched, following + progress * ceil_div(touched.span, uses), 1)
 
     def ask_for_next_block(self, end: UOp, most_bytes: int) -> None:
         loop, path = end.src[1], self.busiest_path(end)[1:]

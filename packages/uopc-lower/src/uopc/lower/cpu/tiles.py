@@ -37,6 +37,7 @@ _ADDRESS: Final = 3
 _ADDRESS_BY_LENGTHS: Final = 40
 # A tile that takes every register is a little slower, so it must save more than this factor.
 _NO_SPARE: Final = 1.06
+_MANY_ROWS: Final = 32  # With so many, the first-level cache does not keep what they multiply.
 _FEW_CHANNELS: Final = 4  # A sum over so few is unrolled.
 _MAX_TAPS: Final = 64  # So few terms are a window, whose cache lines the next tile reads again.
 _NEW_LINE: Final = 1.0  # the cycles that a tile loses to each new cache line of the narrow operand
@@ -177,7 +178,8 @@ def term_loops(traits: Traits, narrow: Part, tile: Tile) -> tuple[list[Loop], fl
         axes[-2:] = axes[-2:][:: -1 if is_window else 1]
     *others, last = axes
     is_short = 1 < extent(last) <= _FEW_CHANNELS and not has_lengths(last)
-    if others and is_short and narrow.stride(last) * extent(last) <= narrow.stride(tile.row_axis):
+    is_apart = narrow.stride(last) * extent(last) <= narrow.stride(traits.free[tile.narrow][-1])
+    if others and is_short and is_apart:
         loops, overhead = summing_loops(traits, others, math.inf)
         return [*loops, Loop(last, extent(last)), *tiled(last, extent(last))], overhead
     return summing_loops(traits, axes, math.inf)
@@ -235,6 +237,8 @@ def _step_cycles(traits: Traits, wide: Part, narrow: Part, tile: Tile) -> float:
         step += tile.rows * max(new, 4) / CACHE_LINE * _NEW_LINE + multiplies * (
             max(sets.values()) >= _WAYS
         )
+    if passes(traits.free[tile.narrow]) >= _MANY_ROWS:
+        step = max(step, vectors * traits.target.vector_bytes / traits.costs.bytes_per_cycle)
     if (tile.rows + 1) * vectors + 1 >= traits.target.registers:
         step *= _NO_SPARE
     return step + _NEW_LINE * jumps(traits, narrow)

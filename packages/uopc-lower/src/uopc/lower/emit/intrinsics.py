@@ -203,8 +203,9 @@ class Intrinsics:
             f"{self.define(vector, f'held_{vector}', f'{vector} x', *body, 'return x;')}({value})"
         )
 
-    def prefetch(self, memory: str, index: str) -> str:
-        return f"__builtin_prefetch({memory} + ({index}));"
+    def prefetch(self, memory: str, index: str, *, to_write: bool) -> str:
+        """A line that is asked for `to_write` is also taken from the other cores' caches."""
+        return f"__builtin_prefetch({memory} + ({index}){', 1' * to_write});"
 
     def has_masked_access(self, dtype: DType, lanes: int) -> bool:
         """Whether an instruction loads and stores under any mask."""

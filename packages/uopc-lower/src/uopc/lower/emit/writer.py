@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from functools import cached_property
 from typing import Any, Final, NamedTuple
 
 from uopc.ir import DTYPES, ELEMENTWISE, AxisType, Ops, UOp, dtypes
@@ -109,14 +110,17 @@ class Writer:
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
 
+    @cached_property
+    def written(self) -> set[UOp]:
+        return {memory_root(node) for node in self.nodes if node.op is Ops.STORE}
+
     def buffers(self) -> dict[int, str]:
         """Name the BUFFERs in use, and return the declaration for each slot, in their order."""
-        written = {memory_root(node) for node in self.nodes if node.op is Ops.STORE}
         used = [node for node in self.order.top if node.op is Ops.BUFFER]
         checks = any(node.op is Ops.GUARD for node in self.nodes)
         declared = {FLAG_SLOT: f"{self.c.type(dtypes.u32)} *failed"} if checks else {}
         for position, buffer in enumerate(sorted(used, key=lambda x: x.arg.slot)):
-            const, stem = ("", "out") if buffer in written else ("const ", "in")
+            const, stem = ("", "out") if buffer in self.written else ("const ", "in")
             self.codes[buffer] = Code(f"{stem}{position}")
             declared[buffer.arg.slot] = f"{const}{self.c.type(buffer.dtype)} *{stem}{position}"
         return declared
@@ -170,7 +174,9 @@ class Writer:
     def code(self, node: UOp) -> Code:
         if node.op is Ops.PREFETCH:
             memory, index = self.codes[memory_root(node)], self.codes[node.src[1]]
-            return Code(self.c.prefetch(memory.text, index.text))
+            return Code(
+                self.c.prefetch(memory.text, index.text, to_write=memory_root(node) in self.written)
+            )
         given = [self.codes[source] for source in operands(node)]
         if node.op not in (Ops.CALL, Ops.GUARD):
             return expression(node, given, self.c)

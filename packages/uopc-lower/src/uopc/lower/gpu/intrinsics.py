@@ -34,7 +34,7 @@ class CUDAIntrinsics(Intrinsics):
     def library(self, function: str, dtype: DType, lanes: int, arity: int) -> str:
         return f"{function}{'f' if dtype is dtypes.f32 else ''}"
 
-    def prefetch(self, memory: str, index: str) -> str:
+    def prefetch(self, memory: str, index: str, *, to_write: bool) -> str:
         """A GPU hides the latency of memory behind other warps."""
         return ";"
 
