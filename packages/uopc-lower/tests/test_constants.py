@@ -88,3 +88,9 @@ def test_few_rows_read_a_large_matrix_that_is_no_constant_in_order(rows, matrix,
     case = Case(sink(matmul(buffer(0, rows, matrix.shape[0]), matrix)), target=machine)
     assert words in str(case.program().kernels[0].schedule)
     assert check(case) > 0
+
+
+def test_a_set_up_result_is_never_overwritten():
+    graph = buffer(0, 256, 256) + UOp(Ops.STAGE, (W.apply(Ops.EXP),))
+    program = lower(graph, target(), constants=[1], donated=[2])
+    assert len(program.setups) == 1 and program.outputs[0].reuses is None

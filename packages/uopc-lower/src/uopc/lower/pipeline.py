@@ -228,6 +228,7 @@ def divided(
         passes.done("prepare", prepared)
         cropped = passes.done("crop", crop(prepared, passes.images()))
         results, declared = len(graph.src), inputs
+        donated = {slot for slot in donated if slot < len(inputs)}  # Set-ups take the later slots.
         for leeway in _leeways(cropped, results, target, options, {*constants} - {*donated}):
             options = replace(options, schedule=leeway.schedule)
             prepared = _arranged(cropped, target, options, leeway, passes)
