@@ -210,11 +210,11 @@ def _overlapped(node: UOp, box: _Box) -> _Recipe:
     if first >= last:
         return _zeros(node, box)
     low, high = first * step, (last - 1) * step + width
+    margins = _along(((0, 0),) * len(box), axis, max(low - start, 0), max(stop - high, 0))
+    outer = _along(box, axis, min(low, start), max(high, stop))
 
     def build(windows: UOp) -> UOp:
         summed = node.replace(src=(windows,), arg=node.arg._replace(size=high - low))
-        margins = _along(((0, 0),) * len(box), axis, max(low - start, 0), max(stop - high, 0))
-        outer = _along(box, axis, min(low, start), max(high, stop))
         return _within(summed.pad(margins), outer, box)
 
     return _Recipe([(node.src[0], (*_along(box, axis, first, last), (0, old[-1])))], build)

@@ -23,7 +23,10 @@ def narrowed(graph: UOp) -> tuple[UOp, list[Dim], list[Dim]]:
     sizes: list[Size] = [x.low if x.low == x.capacity else x for x in new]
     if sizes == lengths:
         return graph, lengths, conditions
-    graph = graph.resized(dict(zip(map(str, new), sizes)))
+    try:
+        graph = graph.resized(dict(zip(map(str, new), sizes)))
+    except UOpError:  # The tighter bounds fold one spelling of a size, and not another.
+        return graph, lengths, conditions
     return graph, new, size_conditions(graph)
 
 
