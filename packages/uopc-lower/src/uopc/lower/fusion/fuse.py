@@ -32,7 +32,8 @@ from uopc.lower.opts import Opts
 
 # More streams than these defeat the hardware prefetcher, or make kernels too unlike to be shared.
 _MAX_NEST_WRITES: Final = 8
-_MAX_NESTS: Final = 16
+_MAX_NESTS: Final = 20
+_THIN_NESTS: Final = 10
 # A contraction joins a row kernel if this many rows share each packed operand.
 _MIN_ROWS_PER_PACK: Final = 32
 # One block of a GPU does this many operations in the time of a few launches.
@@ -254,7 +255,10 @@ def _join_rows(producer: Group, group: Group, target: Target) -> str | None:
     ]
     rows = gcd(producer.rows, group.rows, *[reader.reads[x] for _, reader, x in edges])
     written, read = producer.buffers | group.buffers, producer.reads | group.reads
-    if len(nests) > _MAX_NESTS:
+    # A long kernel ends where little passes, and not where that would store what is largest.
+    joining = max([buffer.expected_bytes for _, _, buffer in edges], default=0)
+    is_thin = any(2 * joining < buffer.expected_bytes for buffer in written & read)
+    if len(nests) > (_THIN_NESTS if is_thin else _MAX_NESTS):
         return "the kernel would have too many loop nests"
     if sum([x.nodes for x in nests]) > MAX_BODY_NODES and all(x.reduction is None for x in nests):
         return "the kernel would be longer than compiles quickly"

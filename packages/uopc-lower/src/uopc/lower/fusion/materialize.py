@@ -28,6 +28,10 @@ _MAX_RECOMPUTED: Final = 64
 # What may be recomputed for every copy of a broadcast: as little as a load costs, or a mask.
 _MAX_REPEATED: Final = 4
 _MAX_REPEATED_MASK: Final = 12
+# A mask of so many elements, and so many times those that it reads, may take more.
+_MAX_HUGE_MASK: Final = 24
+_HUGE_ELEMENTS: Final = 1 << 18
+_HUGE_GROWTH: Final = 64
 # An operand with this many readers per element can be computed while it is packed, however slowly.
 _PACKED_REPEATS: Final = 256
 # So small a fraction of a value costs less to compute element by element than all of it in vectors.
@@ -212,6 +216,14 @@ def _spoils_vectors(nodes: list[UOp]) -> bool:
     return bool(wide) or any(node.op is Ops.INDEX for node in nodes)
 
 
+def _is_huge_mask(value: UOp, nodes: list[UOp]) -> bool:
+    """Whether it is made cheaply of far less, such as a bias by distance, and fits no cache."""
+    read = sum([expected_size(node) for node in nodes if node.op is Ops.BUFFER])
+    is_cheap = instructions(nodes) <= _MAX_HUGE_MASK
+    is_huge = expected_size(value) >= max(_HUGE_ELEMENTS, _HUGE_GROWTH * read)
+    return is_huge and is_cheap and not _spoils_vectors(nodes)
+
+
 def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
     """Why storing beats recomputing, if it does, for a value whose leaves are all in memory."""
     nodes = value.toposort()
@@ -234,6 +246,8 @@ def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
     if any(_is_vector_operand(value, use) for use in repeated):
         return "it is the vector of a contraction, which would compute it for each matrix row"
     is_slow = work > (_MAX_REPEATED if loads else _MAX_REPEATED_MASK) or _spoils_vectors(nodes)
+    if _is_huge_mask(value, nodes):
+        return None
     if repeated and is_slow:
         return "it is read through a broadcast, and would be computed for every copy"
     if options.opt == 0 or not loads:

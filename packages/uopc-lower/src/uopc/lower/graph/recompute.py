@@ -228,11 +228,13 @@ def _swept_order(total: UOp, order: Order, roots: dict[UOp, _Roots]) -> Order | 
 
 
 def _term_order(total: UOp, roots: dict[UOp, _Roots]) -> Order:
-    """The kept axes along which the huge value varies, other kept ones, then the summed ones."""
+    """Batch axes, others along which the huge value varies, other kept ones, then summed ones."""
     term, found = total.src[0], shaped_contraction(total)
     huge = [term] if found is None or found.is_viewed else [x for x in found.factors if x in roots]
 
     def rank(at: int) -> int:
+        if found is not None and not found.is_viewed and at in found.batch:
+            return -1
         return 2 if at >= len(total.shape) else not any(varies(x, at) for x in huge)
 
     long = [at for at, length in enumerate(term.shape) if is_long(length)]

@@ -183,8 +183,11 @@ class Block:
 
 
 def _is_plain(value: UOp) -> bool:
-    """Whether it can be computed ahead of all nests, and takes no sum."""
-    return not any(node.op in (Ops.REDUCE, Ops.ALLOC) for node in value.toposort())
+    """Whether it can be computed ahead of all nests, and takes no sum and no gather of floats."""
+    nodes = value.toposort()
+    places = [x.src[0] for x in nodes if x.op is Ops.LOAD and x.dtype.is_float]
+    gathers = any(x.op is Ops.LOAD for place in places for x in place.toposort())
+    return not gathers and not any(node.op in (Ops.REDUCE, Ops.ALLOC) for node in nodes)
 
 
 def _chosen(condition: UOp, yes: UOp, no: UOp) -> UOp:
