@@ -35,7 +35,7 @@ from uopc.lower.loops.spans import by_formula, by_scan, hull
 from uopc.lower.passes import Sources, free_slots
 
 # Shorter rows lose more to the extra loops than they gain.
-_MIN_COLUMNS: Final = 128
+_MIN_COLUMNS: Final = 96
 # A scan that takes more instructions for each score costs too much if it finds nothing to skip.
 _MAX_SCAN: Final = 48
 # Bounding the scores takes a pass over the keys, which fewer rows than these would not repay.
