@@ -80,6 +80,13 @@ def test_the_gradient_of_attention_needs_memory_linear_in_its_length(shape, caus
         assert program.arena_bytes < 4 * np.prod(shape) * 4
 
 
+def test_the_gradient_of_many_heads_of_attention_takes_five_products():
+    *operands, seed = buffers(*[(8, 1024, 64)] * 4)
+    program = lower(sink(*gradient(attention(*operands, False), operands, seed)), MACHINE)
+    product = 2 * 8 * 1024 * 1024 * 64
+    assert sum(kernel.flops for kernel in program.kernels) < 6.5 * product  # One is for the maxima.
+
+
 @pytest.mark.parametrize(("rows", "columns"), [(200, 200), (131, 260), (260, 131)])
 def test_recomputed_scores_give_the_same_gradients(monkeypatch, rows, columns):
     monkeypatch.setattr(recompute, "_MIN_BYTES", 0)

@@ -25,9 +25,16 @@ def merged_heads(q, k, v, mask, _):
 
 FORMS = {
     "additive mask": lambda q, k, v, mask, _: q.scaled_dot_product_attention(k, v, mask),
+    "causal": lambda q, k, v, *_: q.scaled_dot_product_attention(k, v, is_causal=True),
     "dropout": lambda q, k, v, *_: q.scaled_dot_product_attention(k, v, dropout_p=0.25),
     "grouped heads": lambda q, k, v, *_: q.scaled_dot_product_attention(
         k[:, :2], v[:, :2], is_causal=True, enable_gqa=True
+    ),
+    "bias by distance": lambda q, k, v, _, slopes: q.scaled_dot_product_attention(
+        k, v, slopes.detach() * -((i := Tensor.arange(q.shape[2]))[:, None] - i).abs()
+    ),
+    "heads merged afterwards": lambda q, k, v, *_: Tensor.einsum(
+        "bhij,bhjd->bihd", scores(q, k).softmax(-1), v
     ),
     "learned scale": lambda q, k, v, _, scale: (scores(q, k) * scale).softmax(-1) @ v,
     "merged heads": merged_heads,
@@ -66,10 +73,17 @@ def test_no_scores_are_stored(monkeypatch, form):
     assert arena_bytes < 2048 * 2048
 
 
+@pytest.mark.parametrize("length, width", [(255, 32), (512, 128), (1024, 256)])
+def test_memory_is_linear_at_any_head_size(monkeypatch, length, width):
+    monkeypatch.setattr(recompute, "_MIN_BYTES", 1 << 20)
+    _, (_, arena_bytes) = lowered_up_to(monkeypatch, "plan_arena", "causal", length, width)
+    assert arena_bytes <= 5 * BATCH * HEADS * length * width * 4
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_the_copies_give_the_same_gradients(monkeypatch, form):
     monkeypatch.setattr(recompute, "_MIN_BYTES", 0)
-    (before, *_), after = lowered_up_to(monkeypatch, "recompute_contractions", form, 37, 2)
+    (before, *_), after = lowered_up_to(monkeypatch, "recompute_contractions", form, 67, 2)
     assert after is not before
     random = np.random.default_rng(1)
     buffers = sorted((x for x in before.toposort() if x.op is Ops.BUFFER), key=lambda x: x.arg.slot)

@@ -326,10 +326,11 @@ def _drawback(
     if target.kind == "cpu" and are_few and vectors > 2 * target.costs.chunk:
         return "they share too few rows"
     largest = max([buffer.expected_bytes for _, _, buffer in edges], default=0)
-    # In a batch of products no operand serves another, so a chain of those loses no reuse. A first
-    # one is spared only if it keeps its rows, which what follows it may need.
+    # In a batch of products no operand serves another, so a chain of those loses no reuse. But what
+    # follows may need the rows of a first one, and could not join a kernel that is long past.
     batches = [nest.matrices for nest in nests if nest.contracts]
     is_batched = all(1 < count <= hint(finest) - (len(batches) < 2) for count in batches)
+    is_batched &= all(x.expected_bytes <= GROWTH * largest for nest in nests for x in nest.buffers)
     for writer, reader, buffer in () if target.kind == "cpu" and is_batched else edges:
         if buffer.expected_bytes * GROWTH < largest:
             continue  # Such as each row's total, which comes along with the row.
