@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from lowering import Inputs, matmul, softmax, swapped, target
+from lowering import Inputs, matmul, over, softmax, swapped, target
 
-from uopc.ir import Ops, UOp, dtypes, gradient
+from uopc.ir import Ops, UOp, dtypes, gradient, sink
+from uopc.lower import lower
 from uopc.lower.graph import recompute
 
 ROWS, COLUMNS, INF = 70, 330, np.inf
@@ -63,6 +64,19 @@ def test_the_gradients_are_the_interpreters(monkeypatch, name, threads):
     q, k, v = operands(inputs)
     result = attend(inputs, MASKS[name], q, k, v)
     inputs.check(*gradient(result * result, [q, k, v]), on=target(threads=threads))
+
+
+def test_a_copy_of_the_scores_finds_the_winners_of_their_maximum(monkeypatch):
+    monkeypatch.setattr(recompute, "_MIN_BYTES", 0)
+    inputs = Inputs()
+    q, k, v = operands(inputs)
+    scores = matmul(q, swapped(k))
+    scores = (UOp.arange(COLUMNS).expand(scores.shape) < 100).where(scores, -INF)
+    powers = (scores - over(scores, Ops.MAX, -1, keep=True).expand(scores.shape)).apply(Ops.EXP)
+    result = UOp(Ops.STAGE, (matmul(powers, v),))  # With no total to divide by, the maximum counts.
+    gradients = gradient(result * result, [q, k, v])
+    assert lower(sink(*gradients), target(threads=2)).arena_bytes < ROWS * COLUMNS * 4
+    inputs.check(*gradients, on=target(threads=2))
 
 
 def test_a_finite_mask_hides_only_what_it_does_lower_enough():

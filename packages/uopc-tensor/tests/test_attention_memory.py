@@ -23,7 +23,14 @@ def merged_heads(q, k, v, mask, _):
     return weights.softmax(-1).flatten(0, 1) @ v.flatten(0, 1)
 
 
+def by_hand(q, k, v, mask, _):
+    masked = scores(q, k).masked_fill(mask.ones_like().tril() == 0, -math.inf)
+    powers = (masked - masked.max(-1, keepdim=True)).exp()
+    return (powers / powers.sum(-1, keepdim=True) @ v).transpose(1, 2).contiguous()
+
+
 FORMS = {
+    "softmax by hand": by_hand,
     "additive mask": lambda q, k, v, mask, _: q.scaled_dot_product_attention(k, v, mask),
     "causal": lambda q, k, v, *_: q.scaled_dot_product_attention(k, v, is_causal=True),
     "dropout": lambda q, k, v, *_: q.scaled_dot_product_attention(k, v, dropout_p=0.25),

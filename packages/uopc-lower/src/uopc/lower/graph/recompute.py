@@ -13,6 +13,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections import defaultdict
 from typing import Final
 
 from uopc.ir import ELEMENTWISE, VIEWS, Ops, UOp, dtypes
@@ -34,7 +35,7 @@ from uopc.lower.graph.orders import (
     parts_of,
     source_order,
 )
-from uopc.lower.graph.shapes import varies
+from uopc.lower.graph.shapes import unreshaped, varies
 from uopc.lower.passes import Sources, rebuild
 
 # Storing is faster than recomputing, unless a contraction outgrows the cache and has few terms.
@@ -50,6 +51,7 @@ _MAX_IDLE: Final = 1 / 3
 
 
 _Roots = frozenset[UOp]
+_Copy = tuple[Order, _Roots]  # in what order, and for which group of sums
 
 
 def recompute_contractions(graph: UOp, target: Target, images: dict[UOp, UOp] | None = None) -> UOp:
@@ -58,23 +60,21 @@ def recompute_contractions(graph: UOp, target: Target, images: dict[UOp, UOp] | 
     `images` is filled with what each node became, if any changed.
     """
     nodes = graph.toposort(enter_calls=False)
-    roots = _huge_values(nodes, target)
-    sums = [node for node in nodes if node.op is Ops.REDUCE and node.src[0] in roots]
-    if len(sums) < 2:
-        return graph
-    # Sums that read the same contractions share copies, as far as they want them in the same order.
-    terms = _terms(sums, roots, target)
+    # A copy that is compared with its maximum finds its own, if it is the only one and has rows.
+    for tests in ({node for node in nodes if _tests_for_maximum(node)}, set()):
+        roots = _huge_values(nodes, target, tests)
+        sums = [node for node in nodes if node.op is Ops.REDUCE and node.src[0] in roots]
+        if len(sums) < 2:
+            return graph
+        # Sums that read the same contractions share copies, if they want them in the same order.
+        terms = _terms(sums, roots, target, tests)
+        copied = roots.keys() | _huge_masks(nodes)
+        wanted = _wanted(nodes, terms, copied)
+        lasts = {x: [order[-1] for order, _ in wanted[x]] for x in tests & roots.keys()}
+        if all(found == [axis_at(x, len(x.shape) - 1)] for x, found in lasts.items()):
+            break
     groups = list(dict.fromkeys(group for _, group in terms.values()))
     earlier = {x: sum([bool(x & other) for other in groups[:at]]) for at, x in enumerate(groups)}
-    copied = roots.keys() | _huge_masks(nodes)
-    wanted: dict[UOp, dict[tuple[Order, _Roots], None]] = {}
-    for node in sums:
-        wanted.setdefault(node.src[0], {})[terms[node]] = None
-    for node in reversed(nodes):
-        for order, group in wanted.get(node, ()) if node.op is not Ops.REDUCE else ():
-            if (inner := source_order(node, order)) is not None:
-                for source in filter(copied.__contains__, node.src):
-                    wanted.setdefault(source, {})[inner, group] = None
     copies: dict[tuple[UOp, Order, _Roots], UOp] = {}
 
     def recomputed(node: UOp, src: Sources) -> UOp:
@@ -94,6 +94,9 @@ def recompute_contractions(graph: UOp, target: Target, images: dict[UOp, UOp] | 
                     else _distinct(_ordered(new, inner), number)
                     for x, new in zip(node.src, src)
                 ]
+                if node in lasts:
+                    top = given[0].reduce(Ops.MAX, 1)
+                    given[1] = top.reshape((*top.shape, 1)).expand(given[0].shape)
                 copy = _over(node, given, order)
             copies[node, order, group] = copy
         if node in terms:
@@ -103,7 +106,30 @@ def recompute_contractions(graph: UOp, target: Target, images: dict[UOp, UOp] | 
     return rebuild(nodes, recomputed, images)[graph]
 
 
-def _huge_values(nodes: list[UOp], target: Target) -> dict[UOp, _Roots]:
+def _wanted(
+    nodes: list[UOp], terms: dict[UOp, _Copy], copied: set[UOp]
+) -> dict[UOp, dict[_Copy, None]]:
+    """The copies of each node that the sums' terms are made from."""
+    wanted: dict[UOp, dict[_Copy, None]] = defaultdict(dict)
+    for node, copy in terms.items():
+        wanted[node.src[0]][copy] = None
+    for node in reversed(nodes):
+        for order, group in wanted.get(node, ()) if node.op is not Ops.REDUCE else ():
+            if (inner := source_order(node, order)) is not None:
+                for source in filter(copied.__contains__, node.src):
+                    wanted[source][inner, group] = None
+    return wanted
+
+
+def _tests_for_maximum(node: UOp) -> bool:
+    """Whether the node compares a value with the maximum of its row."""
+    if node.op is not Ops.CMPNE or node.src[1].op is not Ops.EXPAND:
+        return False
+    x, top = node.src[0], node.src[1].src[0]
+    return top.shape == (*x.shape[:-1], 1) and unreshaped(top) is x.reduce(Ops.MAX, 1)
+
+
+def _huge_values(nodes: list[UOp], target: Target, tests: set[UOp]) -> dict[UOp, _Roots]:
     """Huge contractions and what follows from them, each with its roots, if only sums read them."""
     roots: dict[UOp, _Roots] = {}
     kept: set[UOp] = set()
@@ -115,13 +141,15 @@ def _huge_values(nodes: list[UOp], target: Target) -> dict[UOp, _Roots]:
             kept |= found
         elif not found and _is_huge(node, target):
             roots[node] = frozenset({node})
-    kept |= _compared_with_own_sums(nodes, roots)
+    kept |= _compared_with_own_sums(nodes, roots, tests)
     for found in roots.values():
         kept |= found if found & kept else set()
     return {node: found for node, found in roots.items() if not found & kept}
 
 
-def _compared_with_own_sums(nodes: list[UOp], roots: dict[UOp, _Roots]) -> set[UOp]:
+def _compared_with_own_sums(
+    nodes: list[UOp], roots: dict[UOp, _Roots], tests: set[UOp]
+) -> set[UOp]:
     """Contractions that need one value. A copy may round otherwise, and never equal the maximum."""
     bits = {node: 1 << at for at, node in enumerate(x for x in roots if x.op is Ops.REDUCE)}
     summed: dict[UOp, int] = {}  # a bit for each contraction, on a sum of which the node depends
@@ -130,7 +158,7 @@ def _compared_with_own_sums(nodes: list[UOp], roots: dict[UOp, _Roots]) -> set[U
         summed[node] = functools.reduce(operator.or_, [summed.get(x, 0) for x in node.src], 0)
         if node.op is Ops.REDUCE:
             summed[node] |= sum([bits[root] for root in roots.get(node.src[0], ())])
-        elif node.op in (Ops.CMPLT, Ops.CMPNE):
+        elif node.op in (Ops.CMPLT, Ops.CMPNE) and not {node, node.src[0]} & tests:
             found.update([root for root in roots.get(node, ()) if bits[root] & summed[node]])
     return found
 
@@ -189,8 +217,8 @@ def _follows(node: UOp) -> bool:
 
 
 def _terms(
-    sums: list[UOp], roots: dict[UOp, _Roots], target: Target
-) -> dict[UOp, tuple[Order, _Roots]]:
+    sums: list[UOp], roots: dict[UOp, _Roots], target: Target, tests: set[UOp]
+) -> dict[UOp, _Copy]:
     """For each sum, the order in which it wants its term, and the group whose copies it reads."""
     terms = {node: (_term_order(node, roots), roots[node.src[0]]) for node in sums}
     by_size = sorted(dict.fromkeys(group for _, group in terms.values()), key=len)
@@ -202,7 +230,9 @@ def _terms(
         return {x: own[-1] if (own := orders.get(x)) else None for x in roots[node.src[0]]}
 
     for node, (order, group) in terms.items():
-        known = {root: columns[root] for root in group if root in columns}.items()
+        if not tests.isdisjoint(orders_under(node.src[0], order)):  # All must see the same winners.
+            terms[node] = order, (group := group.union(*[widest[root] for root in group]))
+        known = {root: columns[root] for root in roots[node.src[0]] if root in columns}.items()
         swept = (
             None if known <= last_axes(node, order).items() else _swept_order(node, order, roots)
         )

@@ -182,6 +182,12 @@ class Block:
         return self._probed[maximum]
 
 
+def chooses_zero(choice: UOp) -> UOp:
+    """The condition under which a WHERE takes a constant 0, in the form that a `Block` gives it."""
+    yes, no = (UOp.const(x is x.const_like(0)) for x in choice.src[1:])
+    return _folded(_chosen(choice.src[0], yes, no))
+
+
 def _is_plain(value: UOp) -> bool:
     """Whether it can be computed ahead of all nests, and takes no sum and no gather of floats."""
     nodes = value.toposort()

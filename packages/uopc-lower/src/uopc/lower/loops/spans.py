@@ -99,6 +99,8 @@ def _edge(mask: UOp, value: bool, block: Block) -> tuple[Linear, bool] | None:
         return None
     inner = Linear(INDEX, {t: k for t, k in edge.terms.items() if counters_in(t) & block.loops})
     ends = value == (factor == 1)
+    if (row := block.row) is not None and inner.terms == {row: 1} and ends:
+        return edge - inner + Linear.of(row.src[0]) - 1, ends  # The last block may be short.
     return edge - inner + (inner.high if ends else inner.low), ends
 
 

@@ -18,7 +18,7 @@ from uopc.ir.analysis import Linear, memory_root
 from uopc.ir.sizes import Size, lowest
 from uopc.lower.costs import ceil_div, instructions
 from uopc.lower.loops.gates import TRUE, both
-from uopc.lower.loops.hiding import Block
+from uopc.lower.loops.hiding import Block, chooses_zero
 from uopc.lower.loops.indices import (
     ZERO,
     counter,
@@ -65,8 +65,11 @@ def trim(nests: Sequence[LoopNest], multiple: int, *, scans: bool) -> Trimmed:
     axes = [_column(nest, columns) for nest in nests]
     # Each EXP, and each maximum along the row, as the block sees it.
     users: dict[tuple[int, UOp], UOp] = {}
+    choices: dict[tuple[int, UOp], UOp] = {}
     for position, (nest, axis) in enumerate(zip(nests, axes)):
         for node, seen in block.add(nest, axis).items():
+            if node.op is seen.op is Ops.WHERE and node.dtype.is_float:
+                choices[position, node] = seen
             is_maximum = node.op is Ops.REDUCE and node.arg.op is Ops.MAX and axis in node.src[1:]
             is_weight = node.op is Ops.EXP and axis in nest.scopes[node]
             if (is_maximum or is_weight) and node.dtype.is_float and block.is_modest(seen.src[0]):
@@ -75,6 +78,8 @@ def trim(nests: Sequence[LoopNest], multiple: int, *, scans: bool) -> Trimmed:
     if span is None:
         return unchanged
     known = {user for user, seen in users.items() if seen in hidden}
+    # A mask that hides scores also zeroes their gradients.
+    known |= {user for user, seen in choices.items() if chooses_zero(seen) in hidden.values()}
     trimmed = _trimmed(nests, axes, known, span, _rounded(_all(block), columns, multiple))
     return Trimmed(block.probes, trimmed) if any(x.spans for x in trimmed) else unchanged
 
@@ -98,8 +103,8 @@ def _all(block: Block) -> Span:
 
 def _visible(
     block: Block, users: list[UOp], multiple: int, scans: bool
-) -> tuple[Span | None, list[UOp]]:
-    """A span, if it may leave out any columns, and the users whose scores it hides there."""
+) -> tuple[Span | None, dict[UOp, UOp]]:
+    """A span, if it may leave out any columns, and for some users what holds there."""
     columns = length_of(block.column)
     span: Span | None = None
     conditions: dict[UOp, UOp] = {}
@@ -127,7 +132,7 @@ def _visible(
         scanned |= {user: condition} if is_data else {}
     if not scanned:
         block.probes.clear()
-        return span and _rounded(span, columns, multiple), list(conditions)
+        return span and _rounded(span, columns, multiple), conditions
     every = conditions | scanned
     found = by_scan(functools.reduce(both, dict.fromkeys(every.values()), TRUE), block)
     for position, probe in enumerate(block.probes):
@@ -135,7 +140,7 @@ def _visible(
         if span and len(every) == len(conditions) and along and not _bounds_an_operand(probe):
             spans = {along[0]: _rounded(span, columns, multiple)}
             block.probes[position] = replace(probe, spans=spans)
-    return _rounded(found, columns, multiple), list(every)
+    return _rounded(found, columns, multiple), every
 
 
 def _bounds_an_operand(probe: LoopNest) -> bool:
@@ -203,7 +208,7 @@ def _rest(nest: LoopNest, axis: UOp, hidden: set[UOp], zeroed: set[UOp]) -> list
         return None
     along = [x for x in _scratch_accesses(nest) if _column_of(x, nest.axes) is axis]
     zeros = {x for x in along if x.op is Ops.LOAD and memory_root(x) in zeroed}
-    zeros |= {node for node in hidden if node.op is Ops.EXP}
+    zeros |= {node for node in hidden if node.op is not Ops.REDUCE}
     constants = {node: node.const_like(0) for node in zeros}
     for node in nest.nodes:
         if node.dtype.is_float and _stays_zero(node, zeros):
