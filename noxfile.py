@@ -323,6 +323,16 @@ def torch(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def opinfo(session: nox.Session) -> None:
+    """Compare each operation in PyTorch's own database with eager, under torch.compile."""
+    session.install(*from_checkout(["uopc-tensor"]), *group("opinfo"))
+    if not install_small_torch(session):
+        session.install(TORCH)
+    script = "packages/uopc-tensor/tests/pytorch/opinfo.py"
+    session.run("python", script, *session.posargs, env=own_cache(session))
+
+
+@nox.session(default=False)
 def browser(session: nox.Session) -> None:
     """Use the page that `explain` writes in headless Chromium, and save screenshots of it."""
     if not (shutil.which("chromium") and shutil.which("chromedriver")):

@@ -61,7 +61,7 @@ def _list_operators() -> dict[Any, Callable[..., Any]]:
 def _multi_head_attention(q: Any, k: Any, v: Any, _: int, heads: int, *arguments: Any) -> Any:
     """What `nn.MultiheadAttention` calls when no gradient is needed. The mask marks the hidden."""
     weight, bias, last_weight, last_bias, *given = arguments
-    mask, shows_weights, averages, mask_type = (*given, *(None, True, True, None)[len(given) :])
+    mask, shows_weights, averages, mask_type = given + [None, True, True, None][len(given) :]
     q, k, v = (
         functional.linear(*each).unflatten(-1, (heads, -1)).transpose(1, 2)
         for each in zip((q, k, v), weight.chunk(3), bias.chunk(3), strict=True)
