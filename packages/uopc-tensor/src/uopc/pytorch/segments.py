@@ -87,13 +87,13 @@ class Segment:
         self, call: Call, plan: Plan, tensors: list[torch.Tensor], numbers: list[Any]
     ) -> list[torch.Tensor]:
         device: HostDevice = plan._device  # type: ignore[assignment]
-        donated, weights = call.slots
+        donated = call.slots.donated
         read = memory.apart(tensors, call.nbytes, donated) if donated else tensors.copy()
         inputs = memory.lent(device, read, call.nbytes)
-        if plan._setups is not None and weights:
+        if (setups := plan._setups) is not None:
             with LOCK:
-                kept: Any = {x: frozen(device, tensors[x], call.nbytes[x]) for x in weights}
-                plan._setups.prepare(kept)
+                kept: Any = {x: frozen(device, tensors[x], call.nbytes[x]) for x in setups.slots}
+                setups.prepare(kept)
                 for slot, value in kept.items():
                     inputs[slot] = value.data
         outputs: list[Any] = [slot if slot is None else inputs[slot] for _, slot in plan._outputs]

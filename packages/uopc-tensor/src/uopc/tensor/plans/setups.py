@@ -84,7 +84,7 @@ _MAKERS: Final = weakref.WeakValueDictionary[tuple[Program, int], _Maker]()
 
 
 class Setups:
-    """The set-up programs of one program."""
+    """The set-up programs of one program. `slots` are the inputs that they read."""
 
     def __init__(self, program: Program, device: Device) -> None:
         self._given = len(program.inputs) - len(program.setups)
