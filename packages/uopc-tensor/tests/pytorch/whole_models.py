@@ -115,9 +115,9 @@ def test_generate_gives_eagers_tokens(cache, compiles):
     batch = {name: x.flip(1) for name, x in batch_for(model).items()}  # Padded on the left.
     settings = {"min_new_tokens": 12, "max_new_tokens": 12, "cache_implementation": cache}
     wanted = model.generate(**batch, **settings)
-    model.forward = torch.compile(model.forward, **STRICT)
+    model.compile(**STRICT)
     assert torch.equal(model.generate(**batch, **settings), wanted)
-    assert len(compiles) <= 3
+    assert 0 < len(compiles) <= 3
 
 
 def test_bf16_weights_are_as_accurate_as_eagers():
@@ -202,7 +202,7 @@ def test_two_ranks_train_as_one_process_does_on_both_batches(tmp_path):
 
 
 @pytest.mark.download
-def test_a_published_model_is_fine_tuned_with_eagers_losses(tmp_path):
+def test_a_published_model_is_fine_tuned_with_eagers_losses(tmp_path, compiles):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     words = ["dull", "fine", "awful", "lovely"]
@@ -211,7 +211,7 @@ def test_a_published_model_is_fine_tuned_with_eagers_losses(tmp_path):
         for at in range(60)
     ]
     losses = []
-    for backend in (None, "uopc"):
+    for is_compiled in (False, True):
         torch.manual_seed(0)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(
             name, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
@@ -222,12 +222,14 @@ def test_a_published_model_is_fine_tuned_with_eagers_losses(tmp_path):
             logging_steps=1,
             save_strategy="no",
             use_cpu=True,
-            torch_compile_backend=backend,
         )
+        if is_compiled:
+            model.compile(**STRICT)
         trainer = transformers.Trainer(
             model, arguments, train_dataset=examples, processing_class=tokenizer
         )
         trainer.train()
         losses.append([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
+    assert compiles
     assert losses[1] == pytest.approx(losses[0], abs=2e-4)
     assert losses[1][-1] < losses[1][0] - 0.05

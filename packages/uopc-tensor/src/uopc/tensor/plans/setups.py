@@ -92,7 +92,7 @@ class Setups:
             (_MAKERS.setdefault((x.program, id(device)), _Maker(x, device)), x.sources)
             for x in program.setups
         ]
-        slots = sorted({slot for x in program.setups for slot in x.sources})
+        self.slots = slots = sorted({slot for x in program.setups for slot in x.sources})
         self._weights = operator.itemgetter(*slots, slots[0])  # With one it would give no tuple.
         self._replaced = {x.sources[0] for x in program.replacements}
         self._results = _Kept[list[Buffer]]()
