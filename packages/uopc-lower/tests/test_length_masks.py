@@ -62,6 +62,23 @@ def test_values_far_beyond_the_length_are_never_read(name, rows, threads, intege
     np.testing.assert_allclose(inputs.run(result, on=target(threads=threads))[0], 1, rtol=1e-5)
 
 
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_step_of_decoding_stops_early_under_a_bias_or_a_stored_mask(is_stored):
+    inputs, values = Inputs(), np.ones((2, 1, CAPACITY, 8), "f")
+    values[:, :, 64:] = np.nan
+    scores = matmul(inputs.normal(2, 3, 1, 16), swapped(inputs.normal(2, 1, CAPACITY, 16)))
+    if is_stored:
+        scores = inputs.array(np.arange(CAPACITY) < 30).expand(scores.shape).where(scores, -np.inf)
+    else:
+        visible = UOp.arange(CAPACITY) < inputs.array(np.int32(30)).expand((CAPACITY,))
+        scores += visible.where(UOp.const(0.0, dtypes.f32).expand((CAPACITY,)), -np.inf).expand(
+            scores.shape
+        )
+    np.testing.assert_allclose(
+        inputs.run(matmul(softmax(scores), inputs.array(values)))[0], 1, 1e-5
+    )
+
+
 @pytest.mark.parametrize("name", ["j < n", "j <= n + i"])
 def test_a_narrow_length_that_is_compared_in_64_bits_also_stops_the_loops(name):
     def widened(i, j, n):

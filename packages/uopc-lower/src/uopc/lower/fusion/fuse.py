@@ -282,7 +282,7 @@ def _join_rows(producer: Group, group: Group, target: Target) -> str | None:
     # Only within one kernel can all loops over masked scores stop early, which outweighs the rest.
     scores = {size(nest.writes[0].src[1]) for nest in nests if nest.hides_scores}
     # A mask of -inf that is added to every head is no scores, and would cost the heads their rows.
-    shortens = any(
+    shortens = finest == rows and any(
         buffer.layout.size in scores and (buffer in reader.operands or not reader.contracts)
         for _, reader, buffer in edges
     )

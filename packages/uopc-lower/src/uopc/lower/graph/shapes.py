@@ -45,12 +45,17 @@ def is_length_mask(value: UOp) -> bool:
 
 
 def hides_scores(value: UOp) -> bool:
-    """Whether the value is -inf beyond a run-time length, so that a softmax can stop there."""
-    value = under_views(value)
-    if value.op is not Ops.WHERE:
-        return False
-    fills = [node.arg for node in map(under_views, value.src[1:]) if node.op is Ops.CONST]
-    return -math.inf in fills and is_length_mask(value.src[0])
+    """Whether a run-time length or stored mask makes the value -inf, so that a softmax can stop."""
+    pending = [under_views(value)]
+    for node in pending:
+        sources = list(map(under_views, node.src))
+        if node.op in (Ops.ADD, Ops.MUL, Ops.DIV, Ops.CAST):
+            pending += [source for source in sources if source not in pending]
+        elif node.op is Ops.WHERE and any(
+            x.op is Ops.CONST and x.arg == -math.inf for x in sources
+        ):
+            return sources[0].op is Ops.BUFFER or is_length_mask(node.src[0])
+    return False
 
 
 def under_views(node: UOp) -> UOp:

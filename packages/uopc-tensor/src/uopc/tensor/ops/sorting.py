@@ -7,6 +7,7 @@ in one pass over it, and then keeps only the first k of each run as it goes.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Final, Generic, NamedTuple, Self, TypeVar
 
@@ -39,6 +40,8 @@ _MAX_RUN: Final = 2 * _MAX_COUNTED
 _MAX_SOUGHT: Final = 64
 # A row with no more than this many times the elements that are wanted is not worth narrowing.
 _MAX_SURPLUS: Final = 4
+# So many rows repay the kernels that narrow them, even if they are short enough to count.
+_MANY_ROWS: Final = 256
 
 
 class Sorted(NamedTuple, Generic[_Tensor]):
@@ -126,7 +129,8 @@ def _least(rows: UOp, k: Size, key: Callable[[UOp], UOp] = _keys) -> UOp:
     *batch, length = rows.shape
     if k == 1:
         return argmax(~key(rows), (len(batch),)).cast(position_dtype(length))
-    if hint(length) > max(_MAX_SURPLUS * hint(k), _MAX_COUNTED):
+    shortest = _MAX_COUNTED if hint(math.prod(batch)) < _MANY_ROWS else _MAX_SOUGHT
+    if hint(length) > max(_MAX_SURPLUS * hint(k), shortest):
         # With groups of about √(length / k), both choices that remain are equally long.
         width = 1 << (hint(length) // max(hint(k), 1)).bit_length() // 2
         if k > 0 and length >= k * width:
