@@ -122,7 +122,8 @@ class CUDASimulator(BaseDevice):
             kernels.append(replace(in_c(kernel), arguments=(*kernel.arguments, *more)))
             nbytes += _GRID.size + _EXTENT.size * len(kernel.arguments)
         inputs = (*program.inputs, Layout(dtypes.u8, nbytes))
-        return replace(program, target=self._cpu.target, kernels=tuple(kernels), inputs=inputs)
+        cpu = self._cpu.target  # It must not see the set-up programs, whose kernels are CUDA.
+        return replace(program, target=cpu, kernels=tuple(kernels), inputs=inputs, setups=())
 
 
 def _grid(program: Program, kernel: Kernel, number: int) -> bytes:
