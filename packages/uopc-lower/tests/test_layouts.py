@@ -92,6 +92,15 @@ def test_a_chain_serves_every_batch_and_image_size():
     assert check(Case(sink(result), target={"threads": 2}, runs=tuple(runs))) > len(runs)
 
 
+def test_a_depthwise_convolution_of_tokens_keeps_their_layout():
+    network = Network()
+    image = network.array(2, 35, 16).permute([0, 2, 1]).reshape((2, 16, 7, 5))
+    result = network.activate(network.convolve(image, 16, groups=16))
+    case = Case(sink(result.reshape((2, 16, 35)).permute([0, 2, 1])))
+    assert stored_shapes(case) == {(2, 9, 7, 16), (2, 7, 5, 16)}
+    assert check(case) > 1
+
+
 def test_a_convolution_writes_its_epilogue_into_the_padding_of_the_next():
     network = Network()
     x = network.activate(network.convolve(network.array(1, 8, 6, 6), 16, taps=1))

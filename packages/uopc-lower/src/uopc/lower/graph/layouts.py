@@ -82,6 +82,10 @@ def choose_layouts(graph: UOp, target: Target, images: dict[UOp, UOp] | None = N
 
 def _channels(node: UOp) -> Iterator[tuple[UOp, _Axes]]:
     """If the node is a convolution or a gradient of one, the channels of the images that it has."""
+    if node.op is Ops.WINDOW:  # Even pooling keeps the layout of an image that has them last.
+        image, places = _through_windows(node)
+        if _comes_last(image, channels := _axis_before(places, image.shape)):
+            yield image, channels
     if node.op is Ops.UNWINDOW:
         windows, places = _through_windows(node)
         if _mixes_channels(under_views(windows)):
@@ -97,6 +101,15 @@ def _channels(node: UOp) -> Iterator[tuple[UOp, _Axes]]:
             yield image, _axis_before(places, image.shape)
         if slides:
             yield node, tuple([x for x in found.kept if x not in free and is_long(node.shape[x])])
+
+
+def _comes_last(node: UOp, axes: _Axes) -> bool:
+    """Whether the node only pads and rearranges a value in which these axes are last."""
+    while axes and node.op in _REORDERINGS | {Ops.PAD, Ops.CAST}:
+        node, axes = node.src[0], _hidden(node, axes)
+        if axes and _keeps_order(node.shape, _last(axes, range(len(node.shape)))):
+            return True
+    return False
 
 
 def _filters(node: UOp, consumers: _Consumers) -> UOp | None:
