@@ -5,6 +5,7 @@ import math
 import pytest
 from differential import Case, check
 from lowering import over
+from toolchains import TOOLCHAINS
 
 from uopc.ir import Dim, Ops, UOp, dtypes, gradient, sink
 
@@ -99,6 +100,15 @@ def test_a_depthwise_convolution_of_tokens_keeps_their_layout():
     case = Case(sink(result.reshape((2, 16, 35)).permute([0, 2, 1])))
     assert stored_shapes(case) == {(2, 9, 7, 16), (2, 7, 5, 16)}
     assert check(case) > 1
+
+
+@pytest.mark.parametrize("name", ["host", "cuda-sim"])
+def test_a_stored_pad_may_be_a_result_and_overwrite_nothing_that_it_reads(name):
+    network, toolchain = Network(), TOOLCHAINS[name]
+    x = network.array(5, 6)
+    padded = x.shrink([(0, 3), (1, 4)]).pad([(1, 1), (3, 0)])
+    graph = sink(padded, UOp(Ops.STAGE, (padded,)) * 2)
+    assert check(Case(graph, donated=(0,), target=toolchain.target), toolchain.run) > 1
 
 
 def test_a_convolution_writes_its_epilogue_into_the_padding_of_the_next():

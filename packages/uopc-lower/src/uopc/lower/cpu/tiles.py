@@ -86,20 +86,28 @@ def possible_tiles(traits: Traits) -> Iterator[Tile]:
                     most = min(_MAX_TILE_VECTORS // vectors, expected(other))
                     shapes += [(vectors, other, copies) for copies in range(2, most + 1)]
             for (vectors, copy_axis, copies), packed in itertools.product(shapes, (False, True)):
-                # Other registers hold the wide vectors and a broadcast scalar.
-                most = (traits.target.registers - 1) // (vectors * copies) - 1
-                most = min(most, _MAX_ADDRESSES if has_lengths(row_axis) else _MAX_TILE_ROWS)
-                rows = even_step(expected(row_axis), max(most, 1))
-                tile = Tile(wide, narrow, axis, vectors, row_axis, rows, copy_axis, copies, packed)
-                if lies_in_panels(traits, wide):
-                    if not _is_panel_wide(traits, tile):
-                        continue
-                    # Fewer rows may divide evenly. Only with panels are they not short of loads.
-                    yield tile._replace(rows=even_step(expected(row_axis), max(most * 2 // 3, 1)))
-                yield tile
-                most = max(min(most, _MAX_ADDRESSES), 1)
-                if (rows < most or is_ragged(row_axis, rows)) and (joined := _joined(traits, tile)):
-                    yield tile._replace(rows=even_step(passes(joined), most), joined=joined)
+                tile = Tile(wide, narrow, axis, vectors, row_axis, 1, copy_axis, copies, packed)
+                if not lies_in_panels(traits, wide) or _is_panel_wide(traits, tile):
+                    yield from _heights(traits, tile)
+
+
+def _heights(traits: Traits, tile: Tile) -> Iterator[Tile]:
+    """The tile with each number of rows that is worth considering."""
+    # Other registers hold the wide vectors and a broadcast scalar.
+    most = (traits.target.registers - 1) // (tile.vectors * tile.copies) - 1
+    most = min(most, _MAX_ADDRESSES if has_lengths(tile.row_axis) else _MAX_TILE_ROWS)
+    # Fewer rows may divide evenly. Only with panels are they not short of loads.
+    shares = (4, 5, 6) if lies_in_panels(traits, tile.wide) else (6,)
+
+    def heights(length: int, most: int) -> list[int]:
+        return sorted({even_step(length, max(most * share // 6, 1)) for share in shares})
+
+    tiles = [tile._replace(rows=rows) for rows in heights(expected(tile.row_axis), most)]
+    yield from tiles
+    tallest, most = tiles[-1], min(most, _MAX_ADDRESSES)
+    wastes = tallest.rows < most or is_ragged(tile.row_axis, tallest.rows)
+    if wastes and (joined := _joined(traits, tallest)):
+        yield from [tile._replace(rows=n, joined=joined) for n in heights(passes(joined), most)]
 
 
 def lies_in_panels(traits: Traits, factor: UOp) -> bool:

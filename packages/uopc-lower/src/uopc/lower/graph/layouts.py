@@ -345,12 +345,16 @@ def _frames_a_sum(pad: UOp, consumers: _Consumers) -> bool:
     """Whether windows read a PAD of a contraction's epilogue, which can be written into it."""
     if any(consumer.op is not Ops.WINDOW for consumer in consumers[pad]):
         return False
-    own = [pad]
-    for node in own:
-        if is_matmul_like(node):
+    own, pending = {pad}, [pad]
+    while pending:
+        if is_matmul_like(node := pending.pop()):
             return True
         if node is pad or node.op in ELEMENTWISE or node.op is Ops.RESHAPE:
-            own += [x for x in dict.fromkeys(node.src) if set(consumers[x]).issubset(own)]
+            sources = [
+                x for x in dict.fromkeys(node.src) if x not in own and own.issuperset(consumers[x])
+            ]
+            own.update(sources)
+            pending += sources
     return False
 
 
