@@ -314,14 +314,10 @@ class _Arranger:
         return self.value(source, [*order, *popped]).reduce(combine, len(popped))
 
     def expand(self, node: UOp, order: _Axes, shape: Shape) -> UOp:
-        value, channels = self.value(node.src[0], order), len(self.marks.get(node, ()))
-        lengths = value.shape[len(shape) - channels :]
-        every = (*value.shape[: len(shape) - channels], *shape[len(shape) - channels :])
-        if (
-            any(map(is_long, lengths))
-            and value.shape != every
-            and _SMALL * hint(math.prod(every)) <= expected_size(node)
-        ):
+        value, first = self.value(node.src[0], order), len(shape) - len(self.marks[node])
+        every = (*value.shape[:first], *shape[first:])  # with every channel
+        is_grouped = value.shape != every and any(map(is_long, value.shape[first:]))
+        if is_grouped and _SMALL * hint(math.prod(every)) <= expected_size(node):
             value = UOp(Ops.STAGE, (value.expand(every),))  # One per group fills no vector.
         elif _is_permuted_input(value):
             value = UOp(Ops.STAGE, (value,))  # It is read many times, as a depthwise filter is.
