@@ -132,3 +132,20 @@ def test_a_mask_of_wide_integers_leaves_a_product_its_lanes():
     hidden = UOp.buffer(2, dtypes.i64, 64).eq(0).expand((64, 64))
     *_, product = lower(hidden.where(0, matmul(x, w)), MACHINE).kernels
     assert "f32x8" in product.src and "i64x" not in product.src
+
+
+def test_gathered_matrices_are_multiplied_where_they_lie():
+    x, matrices = buffers((20, 16, 96), (4, 96, 64))
+    chosen = matrices.index(UOp.buffer(2, dtypes.u8, 20).cast(dtypes.i32) % 4)
+    assert names(matmul(x, chosen)) == ["e_20", "r_20_16_64"]
+
+
+def test_a_mask_that_is_added_to_every_head_leaves_attention_one_kernel():
+    q, k, v = buffers(*[(4, 6, 128, 64)] * 3)
+    shape = (4, 1, 128, 128)
+    rows, columns = UOp.arange(128).reshape(128, 1).expand(shape), UOp.arange(128).expand(shape)
+    texts = UOp.buffer(3, dtypes.i64, 512).reshape(4, 1, 1, 128).expand(shape)
+    mask = ((columns <= rows) & texts.eq(swapped(texts)) & (texts > 0)).where(0.0, -np.inf)
+    scores = matmul(q, swapped(k))
+    weights = softmax(scores + mask.expand(scores.shape))
+    assert [name for name in names(matmul(weights, v)) if name[0] == "r"] == ["r_4_6_128_64"]

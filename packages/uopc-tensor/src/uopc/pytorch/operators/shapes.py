@@ -74,9 +74,15 @@ def repeat(call: Call, x: UOp, counts: Sequence[Size]) -> UOp:
 
 @operator("unfold")
 def unfold(call: Call, x: UOp, dim: int, size: Size, step: Size) -> UOp:
-    if 0 in call.shape:
+    if size == 0:
         return filled(0, x.dtype, call.shape)
-    return windowed(x, axis_of(x, dim), size, step) if x.shape else x.reshape(call.shape)
+    return windowed(x, axis_of(x, dim), size, step) if x.shape else x.reshape((1,))
+
+
+@operator("unfold_backward")
+def unfold_backward(call: Call, grad: UOp, _: Any, *window: Any) -> UOp:
+    x = filled(0, call.dtype, call.shape)
+    return x if 0 in grad.shape else pulled_back(lambda x: unfold(call, x, *window), grad, x)[0]
 
 
 def _span(

@@ -10,6 +10,7 @@ from uopc.ir.sizes import Size
 from uopc.pytorch.operators.registry import Call, Operand, axis_of, cast, filled, operator, widened
 from uopc.tensor.ops.alignment import rearranged
 from uopc.tensor.ops.axes import as_rows, checked_index, confined, from_rows, picked, reduced
+from uopc.tensor.ops.scans import scan
 from uopc.tensor.ops.sorting import first_in_order, leading_count
 
 
@@ -74,6 +75,17 @@ def searchsorted(
 
 
 operator("bucketize")(lambda call, x, edges, *rest: searchsorted(call, edges, x, *rest))
+
+
+@operator("repeat_interleave.Tensor")
+def repeat_interleave(call: Call, counts: UOp, _: Size | None) -> UOp:
+    """Each index as often as it is counted. The length is known if the caller has named it."""
+    counts = counts.cast(dtypes.i64)
+    counts = counts.check(counts >= 0, "repeat_interleave: a count is negative")
+    is_whole = counts.reduce(Ops.ADD, 1).eq(call.shape[0])
+    ends = scan(counts, Ops.ADD).check(is_whole, "repeat_interleave: output_size is not the total")
+    places = UOp.arange(call.shape[0], dtypes.i64)
+    return leading_count(ends, lambda end: end <= places, call.shape).cast(call.dtype)
 
 
 @operator("histc")
