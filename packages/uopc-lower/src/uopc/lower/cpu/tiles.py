@@ -118,7 +118,8 @@ def lies_in_panels(traits: Traits, factor: UOp) -> bool:
     (steps,), width = part.accesses.values(), extent(axes[-1])
     vectors, rest = divmod(width, traits.lanes(axes[-1]))
     is_dense = steps.get(axes[-1]) == 1 and steps.get(traits.summed[-1]) == width
-    return is_dense and not rest and 2 <= vectors <= _MAX_TILE_VECTORS
+    are_apart = (steps.get(axes[-2]) or 0) >= width * passes(traits.summed)  # Taps are not.
+    return is_dense and are_apart and not rest and 2 <= vectors <= _MAX_TILE_VECTORS
 
 
 def _is_panel_wide(traits: Traits, tile: Tile) -> bool:
