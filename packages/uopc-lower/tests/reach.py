@@ -67,6 +67,7 @@ def wanted(toolchain):
     shared = {*IN_A_PROGRAM, *IN_A_KERNEL, "trim", "copies of a contraction"}
     shared |= {"a schedule from the search"}
     if toolchain.gpu:
+        shared.remove("a value between margins")  # Only the layouts of a CPU make one.
         return shared | pass_names(toolchain) | {*IN_CUDA, "streams", "contractions"}
     return (
         shared

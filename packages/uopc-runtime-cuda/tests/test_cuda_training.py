@@ -95,7 +95,8 @@ def kernels_of_a_step(name, isa, dtype, monkeypatch):
     programs = []
 
     def run(inputs, outputs, scalars, finished):
-        finished[0] = 1
+        if finished is not None:
+            finished[0] = 1
 
     def load(self, program):
         programs.append(program)
