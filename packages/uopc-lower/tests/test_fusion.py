@@ -149,3 +149,9 @@ def test_a_mask_that_is_added_to_every_head_leaves_attention_one_kernel():
     scores = matmul(q, swapped(k))
     weights = softmax(scores + mask.expand(scores.shape))
     assert [name for name in names(matmul(weights, v)) if name[0] == "r"] == ["r_4_6_128_64"]
+
+
+def test_a_product_that_does_not_wait_for_memory_shares_no_rows():
+    x, narrow, wide = buffers((1024, 384), (384, 32), (384, 384))
+    assert len(names(matmul(layer_norm(x), narrow))) == 1
+    assert len(names(matmul(layer_norm(x), wide))) == 2

@@ -36,6 +36,8 @@ _MAX_NESTS: Final = 20
 _THIN_NESTS: Final = 10
 # A contraction joins a row kernel if this many rows share each packed operand.
 _MIN_ROWS_PER_PACK: Final = 32
+# With so many products for each element, a contraction does not wait for memory.
+_BUSY_TERMS: Final = 256
 # One block of a GPU does this many operations in the time of a few launches.
 _SHORT_ROW: Final = 1 << 16
 
@@ -334,8 +336,11 @@ def _drawback(
     for writer, reader, buffer in () if target.kind == "cpu" and is_batched else edges:
         if buffer.expected_bytes * GROWTH < largest:
             continue  # Such as each row's total, which comes along with the row.
-        # Two contractions that fuse must both read their operands from further away.
-        times = GROWTH // 2 if writer.contracts and reader.contracts else 1
+        # Two contractions that fuse must both read their operands from further away. And one that
+        # does much with each element loses more to blocks of rows than it saves in traffic.
+        work = max([nest.work for nest in (writer, reader) if nest.contracts], default=0)
+        is_busy = target.kind == "cpu" and work >= _BUSY_TERMS * hint(buffer.layout.size)
+        times = GROWTH // 2 if is_busy or (writer.contracts and reader.contracts) else 1
         if any(nest.contracts and not _dominates(buffer, nest, times) for nest in (writer, reader)):
             return "the value is too small a part of what the contraction reads and writes"
     if not all(_packs_well(nest, finest, target) for nest in nests if nest.contracts):
