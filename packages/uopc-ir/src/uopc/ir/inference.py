@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from uopc.ir.constant import DTYPE_OF_CLASS
+from uopc.ir.dots import DOTS
 from uopc.ir.dtype import HALVES, DType, dtypes
 from uopc.ir.errors import UOpError
 from uopc.ir.ops import (
@@ -259,6 +260,26 @@ _rule(Ops.FLOORDIV, Ops.FLOORMOD, Ops.SHL, Ops.SHR)(_elementwise(2, "integer"))
 _rule(Ops.RECIP, Ops.SQRT, Ops.FLOOR, *TRANSCENDENTAL - {Ops.POW})(_elementwise(1, "float"))
 _rule(Ops.DIV, Ops.FMOD, Ops.POW)(_elementwise(2, "float"))
 _rule(Ops.FMA)(_elementwise(3, "float"))
+
+
+@_rule(Ops.DOT)
+def _dot(op: Ops, src: Sources, arg: Any) -> Inferred:
+    _values(op, src, 3, 3)
+    if _text(op, arg) not in DOTS:
+        raise _error(op, f"the argument must be one of {', '.join(DOTS)}, got {arg!r}")
+    result, shape = DOTS[arg].result, src[0].shape
+    if [(x.dtype, x.shape) for x in src] != [(x, shape) for x in (dtypes.u32, dtypes.u32, result)]:
+        raise _error(op, f"{arg} takes u32, u32 and {result} of one shape, got {_types(src)}")
+    return result, shape, None, arg
+
+
+@_rule(Ops.WORDS)
+def _words(op: Ops, src: Sources, arg: Any) -> Inferred:
+    _values(op, src, 1, 1, unwanted=arg)
+    dtype, shape = src[0].dtype, src[0].shape
+    if dtype is dtypes.bool or not shape or shape[-1] * dtype.itemsize != 4:
+        raise _error(op, f"needs numbers with 4 bytes along the last axis, got {_types(src)}")
+    return dtypes.u32, shape[:-1], None, None
 
 
 @_rule(Ops.WHERE)

@@ -72,6 +72,7 @@ class Ops(_Named):
     FMOD = auto()  # C's fmod: exact, with the dividend's sign
     POW = auto()  # C's pow
     FMA = auto()  # a * b + c, rounded once
+    DOT = auto()  # (a, b, c), a key of `DOTS`: c plus the products of the numbers in two u32
     RECIP = auto()
     SQRT = auto()
     FLOOR = auto()
@@ -104,6 +105,7 @@ class Ops(_Named):
     REDUCE = auto()  # (x, *ranges), ReduceArg: over the last `pop` axes, or else over the ranges
     UNWINDOW = auto()  # (windows), WindowArg: adds every window back to where WINDOW read it
     SCATTER = auto()  # (base, values, *indices), ADD or None: base[indices] += or =, in order
+    WORDS = auto()  # (x): the 4 bytes along the last axis as one u32, with the first lowest
     WMMA = auto()  # (a, b, c): c + a @ b in the dtype of c, on matrices or a warp's fragments
 
     # Identities on the value.

@@ -72,6 +72,11 @@ def lanes_for(length: int, most: int) -> int:
     return min(most, max(1 << (length - 1).bit_length(), 4))
 
 
+def panel_width(target: Target, itemsize: int = 4) -> int:
+    """The columns of a packed matrix's panel: two vectors, and all of each cache line."""
+    return max(2 * target.vector_bytes, CACHE_LINE) // max(itemsize, 4)
+
+
 def row_bytes(target: Target) -> int:
     """A GPU's shared memory for the rows of a row kernel. The rest is for its panels and sums."""
     return target.shared_bytes * 2 // 3

@@ -13,6 +13,7 @@ from uopc.ir.abi import Target
 from uopc.ir.analysis import memory_root, open_ranges
 from uopc.ir.sizes import Dim, Size
 from uopc.lower.costs import size
+from uopc.lower.cpu.blocks import in_step
 from uopc.lower.cpu.choose import schedule_for_cpu
 from uopc.lower.cpu.partition import partition
 from uopc.lower.cpu.prefetch import prefetch
@@ -107,7 +108,7 @@ def linearized(draft: Draft, target: Target, options: Options, passes: Passes) -
             program = passes.done("widen", widen(program, draft.unaligned))
         program = passes.done("integers", fit_integers(program))
         return draft._replace(graph=program, blocks=blocks, threads=threads)
-    program = passes.done("accumulate", accumulate(program, fma=target.fma and tuned))
+    program = passes.done("accumulate", accumulate(in_step(program), fma=target.fma and tuned))
     if tuned and generated:
         program = passes.done("transpose", transpose(program))
         program = passes.done("prefetch", prefetch(program, target))

@@ -13,6 +13,7 @@ class Options:
         2 also offers other schedules to the `measure` function that `lower` is given.
     fuse_reduce: nest reductions in one kernel, however much work that repeats.
     precision: "fast" also allows algorithms that lose a few digits, such as Winograd's.
+        "bf16" also allows the f32 operands of contractions to be rounded to bf16.
     schedule: an `Opts`, or a function from a `KernelInfo` to one, or to None for the default.
     """
 
@@ -24,8 +25,9 @@ class Options:
     def __post_init__(self) -> None:
         if self.opt not in (0, 1, 2):
             raise ValueError(f"opt must be 0, 1 or 2, got {self.opt!r}")
-        if self.precision not in ("exact", "fast"):
-            raise ValueError(f'precision must be "exact" or "fast", got {self.precision!r}')
+        if self.precision not in ("exact", "fast", "bf16"):
+            allowed = '"exact", "fast" or "bf16"'
+            raise ValueError(f"precision must be {allowed}, got {self.precision!r}")
         given = self.schedule
         if not (given is None or isinstance(given, Opts) or callable(given)):
             raise TypeError(f"schedule must be an Opts or a function, got {given!r}")

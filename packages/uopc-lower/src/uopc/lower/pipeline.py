@@ -24,6 +24,7 @@ from uopc.lower.graph.calls import scalars_as_buffers, stored_slots
 from uopc.lower.graph.casts import defer_casts
 from uopc.lower.graph.constants import Hoisted, apart, hoist, inverse
 from uopc.lower.graph.crop import crop
+from uopc.lower.graph.dots import rounds_to_bf16, use_dots
 from uopc.lower.graph.layouts import choose_layouts
 from uopc.lower.graph.lengths import narrowed
 from uopc.lower.graph.prepare import prepare
@@ -261,7 +262,8 @@ def _with_hoisted(
 
 def _tangled(launches: list[Launch], hoisted: list[Hoisted]) -> set[int]:
     """The packed inputs whose panels a kernel cannot follow, as a view divides them otherwise."""
-    packed, found = {x.buffer.arg.slot for x in hoisted if x.is_packed}, set[int]()
+    packed = {x.buffer.arg.slot for x in hoisted if x.is_packed or x.buffer.dtype is dtypes.u32}
+    found = set[int]()
     for launch in launches if packed else ():
         inputs = {at: x.buffer for at, x in enumerate(launch.places)}
         slots = {at: x.index for at, x in inputs.items() if x.region is Region.INPUT}
@@ -323,11 +325,15 @@ def _arranged(graph: UOp, target: Target, options: Options, leeway: Leeway, pass
     """The passes between cropping and the hoisting of constants."""
     if options.opt > 0:
         moves_channels = target.kind == "cpu" and leeway.may_move_channels
-        if options.precision != "exact" and moves_channels:
+        # Winograd's transforms would magnify the rounding to bf16.
+        is_fast = options.precision != "exact" and not rounds_to_bf16(target, options.precision)
+        if is_fast and moves_channels:
             graph = passes.done("winograd", winograd(graph, target, passes.images()))
         graph = passes.done("recompute", recompute_contractions(graph, target, passes.images()))
         if moves_channels:
             graph = passes.done("layouts", choose_layouts(graph, target, passes.images()))
+            graph = use_dots(graph, target, options.precision, leeway.constants, passes.images())
+            passes.done("dots", graph)
     return graph
 
 

@@ -42,6 +42,7 @@ from uopc.ir.abi.program import (
     Setup,
     Target,
 )
+from uopc.ir.dots import DOTS, Dot, Spelling
 from uopc.ir.dtype import DType, Number, dtypes
 from uopc.ir.ops import CHECK_ERRORS, CheckArg
 from uopc.ir.sizes import Dim, Size
@@ -49,6 +50,7 @@ from uopc.ir.sizes import Dim, Size
 __all__ = [
     "ALIGNMENT",
     "CHECK_ERRORS",
+    "DOTS",
     "Argument",
     "Buffer",
     "CheckArg",
@@ -59,6 +61,7 @@ __all__ = [
     "Device",
     "DeviceOptions",
     "Dim",
+    "Dot",
     "Executable",
     "HostBuffer",
     "HostDevice",
@@ -71,6 +74,7 @@ __all__ = [
     "Region",
     "Setup",
     "Size",
+    "Spelling",
     "Target",
     "dtypes",
 ]

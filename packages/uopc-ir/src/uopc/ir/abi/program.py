@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import ClassVar, Literal
 
+from uopc.ir.dots import DOTS
 from uopc.ir.dtype import DType
 from uopc.ir.ops import CheckArg
 from uopc.ir.sizes import Dim, Size, resized, unmet
@@ -46,6 +47,7 @@ class Target:
 
     On a CPU, `isa` selects the compiler builtins that generated code may use: "avx512", "avx2",
     "sse2" or "neon". "generic" uses none, so it builds anywhere with any `vector_bytes`.
+    `dots` names its dot instructions, which are keys of `DOTS`.
 
     On a GPU, `isa` is an architecture such as "sm_90", and `threads` are its multiprocessors.
     `shared_bytes` is the most shared memory that a block can have. Only a GPU has any, so giving
@@ -57,6 +59,7 @@ class Target:
     vector_bytes: int = 16
     registers: int = 16
     fma: bool = False
+    dots: tuple[str, ...] = ()
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     threads: int = 1
@@ -71,6 +74,9 @@ class Target:
     def __post_init__(self) -> None:
         if self.kind not in ("cpu", "gpu"):
             raise ValueError(f'Target: kind must be "cpu" or "gpu", got {self.kind!r}')
+        if not isinstance(self.dots, tuple) or not DOTS.keys() >= set(self.dots):
+            known = ", ".join(DOTS)
+            raise ValueError(f"Target: dots must be a tuple among {known}, got {self.dots!r}")
         if self.shared_bytes:
             object.__setattr__(self, "kind", "gpu")
 

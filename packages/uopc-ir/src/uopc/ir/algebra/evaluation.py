@@ -230,6 +230,10 @@ def _refuse_input(x: UOp) -> None:
     raise UOpError(f"run: {x!r} has no value; substitute a constant, or call the graph on one")
 
 
+def _refuse_words(x: UOp) -> None:
+    raise UOpError(f"run: a {x.op.name} is made for a CPU's instructions; use interpret")
+
+
 def _refuse_loops(x: UOp) -> None:
     if x.op is not Ops.CALL or x.arg.result is not None:
         raise UOpError(f"run: {x!r} belongs to a loop program; use uopc.ir.interpreter")
@@ -238,6 +242,7 @@ def _refuse_loops(x: UOp) -> None:
 _DETACHING: Final = PatternMatcher([(UPat(Ops.DETACH, name="x"), drop_detach)])
 _RULES: Final = PatternMatcher(
     [
+        (UPat((Ops.DOT, Ops.WORDS), name="x"), _refuse_words),
         (UPat(ELEMENTWISE, name="x"), fold_elements),
         (UPat(Ops.ARANGE, name="x"), count_up),
         (UPat((Ops.RESHAPE, Ops.DISTINCT, Ops.STAGE), name="x"), regroup_elements),

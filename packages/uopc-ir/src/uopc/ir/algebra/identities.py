@@ -166,7 +166,7 @@ _negated = -UPat.var("x", FLOATS)
 _EXACT = (
     PatternMatcher(
         [
-            (UPat(ELEMENTWISE - TRANSCENDENTAL, name="x"), fold_constants),
+            (UPat(ELEMENTWISE - TRANSCENDENTAL - {Ops.DOT}, name="x"), fold_constants),
             (UPat(ELEMENTWISE | {Ops.VAR}, _DISCRETE, name="x"), fold_bounds),
             (UPat(_HAVE_NEUTRAL, name="result"), drop_neutral_operand),
             (UPat(_WITH_ITSELF, src=(_x, _x), name="result"), drop_repeated_operand),

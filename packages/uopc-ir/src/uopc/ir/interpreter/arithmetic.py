@@ -6,6 +6,7 @@ A bf16 is held as a float32. Float results are computed in f64 and rounded once,
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
@@ -13,6 +14,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from uopc.ir.dots import DOTS, Dot
 from uopc.ir.dtype import DTYPES, FLOAT_FORMATS, DType, convert, dtypes
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops
@@ -63,6 +65,29 @@ def _bitcast(x: Array, old: DType, new: DType) -> Array:
     if new is dtypes.bf16:
         return (x.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
     return x.view(NUMPY_TYPES[new])
+
+
+def words(x: Array, dtype: DType) -> Array:
+    """The bytes along the last axis as a u32."""
+    bits = _bitcast(np.asarray(x), dtype, DTYPES[f"u{8 * dtype.itemsize}"]).astype(np.uint32)
+    shifts = np.arange(0, 32, 8 * dtype.itemsize, dtype=np.uint32)
+    return np.bitwise_or.reduce(bits << shifts, -1)
+
+
+def _numbers(word: Array, dtype: DType) -> Array:
+    """What a u32 holds, along a new last axis, as f64 or i64."""
+    unsigned = DTYPES[f"u{8 * dtype.itemsize}"]
+    shifts = np.arange(0, 32, 8 * dtype.itemsize, dtype=np.uint32)
+    bits = (np.asarray(word)[..., None] >> shifts).astype(NUMPY_TYPES[unsigned])
+    return _bitcast(bits, unsigned, dtype).astype(np.float64 if dtype.is_float else np.int64)
+
+
+def _dot(dot: Dot, a: Array, b: Array, c: Array) -> Array:
+    products = _numbers(a, dot.left) * _numbers(b, dot.right)
+    if dot.total.itemsize == 4:
+        return (c + products.sum(-1)).astype(NUMPY_TYPES[dot.total])
+    pairs = np.clip(products[..., ::2] + products[..., 1::2], dot.total.min, dot.total.max)
+    return words((_numbers(c, dot.total) + pairs).astype(NUMPY_TYPES[dot.total]), dot.total)
 
 
 def _exact_fma(a: float, b: float, c: float) -> float:
@@ -145,6 +170,8 @@ def elementwise(node: UOp) -> Function:
     if op in (Ops.CAST, Ops.BITCAST):
         change = cast if op is Ops.CAST else _bitcast
         return lambda x: change(x, old, new)
+    if op is Ops.DOT:
+        return functools.partial(_dot, DOTS[node.arg])
     if op in _DIRECT and not (op in _IN_F64 and new is dtypes.bf16):
         return _DIRECT[op]
     function = _IN_F64[op]

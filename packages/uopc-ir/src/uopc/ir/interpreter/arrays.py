@@ -15,7 +15,7 @@ import numpy as np
 
 from uopc.ir.analysis.verifier import require_matrices
 from uopc.ir.dtype import DType, dtypes
-from uopc.ir.interpreter.arithmetic import NUMPY_TYPES, Array, Function, narrow, widen
+from uopc.ir.interpreter.arithmetic import NUMPY_TYPES, Array, Function, narrow, widen, words
 from uopc.ir.node import UOp
 from uopc.ir.ops import Ops, Shape
 
@@ -177,6 +177,7 @@ ARRAY_FUNCTIONS: Final[dict[Ops, Function]] = {
     Ops.UNWINDOW: _unwindow,
     Ops.SCATTER: _scatter,
     Ops.WMMA: _wmma,
+    Ops.WORDS: lambda node, x: words(x, node.src[0].dtype),
     Ops.STAGE: lambda node, x: x,
     Ops.DETACH: lambda node, x: x,
 }

@@ -36,7 +36,9 @@ def sources(
     if dtype is None and op in _FLOAT_ONLY:
         dtype = dtypes.f32
     # The operands fall into runs that share a dtype, and the last run takes the rest.
-    if op in (Ops.STORE, Ops.SCATTER):
+    if op is Ops.DOT:
+        nodes = _alike(operands[:2], dtypes.u32) + _alike(operands[2:], dtype)
+    elif op in (Ops.STORE, Ops.SCATTER):
         nodes = _alike(operands[:2], dtype) + _alike(operands[2:], None)
     elif op is Ops.WHERE:
         nodes = _alike(operands[:1], None) + _alike(operands[1:], dtype)

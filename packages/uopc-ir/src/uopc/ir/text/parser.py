@@ -61,6 +61,7 @@ _KEYS: Final = {
     Ops.DISTINCT: ("idx",),
     Ops.LDMATRIX: ("kind",),
     Ops.MMA: ("kind",),
+    Ops.DOT: ("kind",),
 }
 _LENGTH_KEYS: Final = dict.fromkeys(("capacity", "hint", "low"))
 # The operations whose last operand is a tuple, and what it holds.
@@ -306,7 +307,7 @@ class _Reader:
             return self._number(statement, op, "idx"), kind
         if op is Ops.DISTINCT:
             return self._number(statement, op, "idx")
-        if op in (Ops.LDMATRIX, Ops.MMA):
+        if op in (Ops.LDMATRIX, Ops.MMA, Ops.DOT):
             return _value(statement, "kind", str)
         if op is Ops.LOAD and src and not src[0].shape:
             return next(iter(_value(statement, "shape", tuple, ())), None)

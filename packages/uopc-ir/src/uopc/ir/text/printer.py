@@ -140,7 +140,7 @@ def _argument(node: UOp) -> tuple[list[object], dict[str, object]]:
             return [], {"name": spelled(arg.name), "dtype": dtype, "shape": arg.shape}
         case Ops.DISTINCT | Ops.RESULT | Ops.DETACH:
             return [], {"idx": arg}
-        case Ops.LDMATRIX | Ops.MMA:
+        case Ops.LDMATRIX | Ops.MMA | Ops.DOT:
             return [], {"kind": arg}
         case Ops.CAST | Ops.BITCAST:
             return [], {"dtype": dtype}

@@ -7,6 +7,7 @@ from typing import Final
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.abi import Target
 from uopc.lower.costs import CHUNKS_PER_THREAD, MAX_SCRATCH_BYTES
+from uopc.lower.cpu.blocks import block_choice
 from uopc.lower.cpu.contractions import tile_choices
 from uopc.lower.cpu.dots import dot_choices
 from uopc.lower.cpu.fitted import fitted_schedule
@@ -67,6 +68,8 @@ def choices(nest: LoopNest, setting: Setting) -> list[Choice]:
         chunks = setting.threads * CHUNKS_PER_THREAD if setting.threads > 1 else 1
         return [Choice(0, Schedule(tuple(threaded(plain(nest).loops, chunks))))]
     traits = Traits(nest, setting)
+    if (scaled := block_choice(traits)) is not None:
+        return [scaled]
     found = [*tile_choices(traits), *dot_choices(traits), *stream_choices(traits)]
     found = [choice for choice in found if packed_bytes(choice.schedule) <= MAX_SCRATCH_BYTES]
     return sorted(found, key=lambda choice: choice.cycles)

@@ -42,10 +42,12 @@ def accumulate(program: UOp, *, fma: bool) -> UOp:
 
     def combined(reduction: UOp, total: UOp) -> UOp:
         """The total with one more term."""
-        found = loop_contraction(reduction, scopes) if fma and reduction.dtype.is_float else None
-        if found is None or not found.is_sum:
+        found = loop_contraction(reduction, scopes)
+        dot = found and found.dot
+        if found is None or not found.is_sum or not (dot or (fma and reduction.dtype.is_float)):
             return total.apply(reduction.arg.op, new[reduction.src[0]])
-        fused = UOp(Ops.FMA, (*[new[factor] for factor in found.factors], total))
+        operands = (*[new[factor] for factor in found.factors], total)
+        fused = UOp(Ops.DOT, operands, dot) if dot else UOp(Ops.FMA, operands)
         return fused if found.mask is None else new[found.mask].where(fused, total)
 
     def accumulated(node: UOp, src: Sources) -> UOp | None:

@@ -40,7 +40,7 @@ def _expanded(node: UOp, src: Sources, fma: bool) -> UOp:
         return UOp.const(fold(Ops.BITCAST, dtypes.u16, [node.arg], dtype), dtypes.u16)
     if op is Ops.REDUCE:
         return _across_lanes(node, src[0], fma)
-    if op not in ELEMENTWISE or op is Ops.WHERE:
+    if op not in ELEMENTWISE or op in (Ops.WHERE, Ops.DOT):
         return node if src == node.src else node.replace(src=src)
     if op is Ops.BITCAST:
         return src[0].bitcast(_STORED_AS.get(dtype, dtype))

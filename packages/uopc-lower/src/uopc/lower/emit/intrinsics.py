@@ -120,6 +120,15 @@ class Intrinsics:
         body = _per_compiler(portable, f"return ({vector}){call};")
         return f"{self.define(vector, f'{given}_to_{new.name}', f'{given} x', *body)}({value})"
 
+    def from_f16(self, lanes: int) -> str | None:
+        """A function from the bits of f16 to f32, if an instruction does that."""
+        if lanes not in (8, 16) or 4 * lanes > _X86_BYTES.get(self.target.isa, 0):
+            return None
+        vector, bits = self.type(dtypes.f32, lanes), f"({self.type(dtypes.i16, lanes)})x"
+        call = f"256({bits})" if lanes == 8 else f"512_mask({bits}, ({vector}){{0}}, -1, 4)"
+        body = f"return __builtin_ia32_vcvtph2ps{call};"
+        return self.define(vector, f"f16_to_{vector}", f"{self.type(dtypes.u16, lanes)} x", body)
+
     def select(self, dtype: DType, lanes: int) -> str:
         vector, mask = self.type(dtype, lanes), self.type(dtypes.bool, lanes)
         like = integer(4 if dtype is dtypes.bool else dtype.itemsize)

@@ -17,6 +17,7 @@ from uopc.ir import DTYPES, ELEMENTWISE, AxisType, Ops, UOp, dtypes
 from uopc.ir.abi import Kernel, Target
 from uopc.ir.analysis import memory_root, uniform_value
 from uopc.ir.sizes import Dim, lengths_in
+from uopc.lower.emit.dots import dot_function
 from uopc.lower.emit.expressions import SUM, Code, expression, lanes_of, operands
 from uopc.lower.emit.intrinsics import Intrinsics
 from uopc.lower.emit.linearize import EFFECTS, Order, linearize
@@ -177,11 +178,15 @@ class Writer:
                 self.c.prefetch(memory.text, index.text, to_write=memory_root(node) in self.written)
             )
         given = [self.codes[source] for source in operands(node)]
-        if node.op not in (Ops.CALL, Ops.GUARD):
+        if node.op not in (Ops.CALL, Ops.GUARD, Ops.DOT):
             return expression(node, given, self.c)
         texts = ", ".join(code.text for code in given)
         if node.op is Ops.GUARD:  # A statement of its own, which no condition around it can skip.
             return self.named(node, Code(f"{self.c.checked()}({texts}, failed)"))
+        if node.op is Ops.DOT:
+            return Code(f"{dot_function(node.arg, lanes_of(node), self.c)}({texts})")
+        if node.arg.name == "widen_f16" and (quick := self.c.from_f16(lanes_of(node))):
+            return Code(f"{quick}({texts})")
         language: Callable[[UOp, Target], Writer] = type(self)
         body, copies = node.src[0], self.calls[node.src[0]]
         name, declarations = _function(language, body, node.arg.name, self.c.target, copies)

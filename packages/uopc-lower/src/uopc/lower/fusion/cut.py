@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from uopc.ir import Ops, Shape, UOp, dtypes
+from uopc.ir import DType, Ops, Shape, UOp, dtypes
 from uopc.ir.abi import Layout, Region
 from uopc.ir.sizes import Size, hint
 from uopc.lower.costs import is_narrow, size
@@ -59,10 +59,16 @@ class Cut:
     origins: dict[UOp, UOp] = field(default_factory=dict)
     next_slot: int = 0
 
-    def declare(self, buffer: Buffer, offset: Size = 0, length: Size | None = None) -> UOp:
-        """A new BUFFER node for a buffer, or for a part of it."""
+    def declare(
+        self,
+        buffer: Buffer,
+        offset: Size = 0,
+        length: Size | None = None,
+        dtype: DType | None = None,
+    ) -> UOp:
+        """A new BUFFER node for a buffer or a part of it, which may have another dtype."""
         length = buffer.layout.size if length is None else length
-        node = UOp.buffer(self.next_slot, buffer.layout.dtype, length)
+        node = UOp.buffer(self.next_slot, dtype or buffer.layout.dtype, length)
         self.next_slot += 1
         self.places[node] = Place(buffer, offset)
         return node
@@ -139,6 +145,10 @@ def _assemble(result: Cut, node: UOp, src: tuple[UOp, ...]) -> UOp:
     reason = ASSEMBLED[node.op]
     if node.op is Ops.STAGE:
         return result.in_memory(src[0], reason)
+    if node.op is Ops.WORDS:
+        return result.declare(
+            *result.places[result.in_memory(src[0], reason)], size(node), node.dtype
+        )
     if node.op is Ops.SCATTER:
         array = result.store(src[0], reason, sealed=True)
         address = array.reshape(node.shape).index(*src[2:])

@@ -118,7 +118,8 @@ def _from_slices(graph: UOp, cut: Cut, alignment: int) -> UOp:
             for at in range(len(shape))
         ]
         place = cut.places[node]
-        box = cut.declare(place.buffer, place.offset + offset, spans[0])
+        offset *= node.dtype.itemsize // place.buffer.layout.dtype.itemsize  # It may hold words.
+        box = cut.declare(place.buffer, place.offset + offset, spans[0], node.dtype)
         for axis, span in enumerate(spans[1:]):
             box = box.window(axis, span, strides[axis])
         for reader in readers[array]:

@@ -16,17 +16,18 @@ from uopc.ir import ELEMENTWISE, VIEWS, Ops, UOp, simplify
 from uopc.ir.abi import Target
 from uopc.ir.sizes import Dim, Size
 from uopc.lower.costs import (
-    CACHE_LINE,
     ceil_div,
     expected_bytes,
     expected_size,
     instructions,
     is_long,
+    panel_width,
     size,
 )
 from uopc.lower.graph.contraction import shaped_contraction
 from uopc.lower.graph.recompute import GROWTH
 from uopc.lower.graph.shapes import under_views, unreshaped
+from uopc.lower.graph.words import parted
 from uopc.lower.passes import Sources, rebuild
 
 # A longer sum is the work that the caller asked for, and no mere rearrangement of its weights.
@@ -43,7 +44,7 @@ _MIN_UNDONE_BYTES: Final = 256 << 10
 _STORED: Final = (Ops.STAGE, Ops.REDUCE)  # Read repeatedly, these would be stored in any case.
 # Division and indexing are left out, since they may fail a check.
 _HOISTABLE: Final = (ELEMENTWISE | VIEWS) - {Ops.FLOORDIV, Ops.FLOORMOD} | {
-    *(Ops.CONST, Ops.ARANGE, Ops.PAD, Ops.CAT, Ops.STAGE, Ops.REDUCE)
+    *(Ops.CONST, Ops.ARANGE, Ops.PAD, Ops.CAT, Ops.STAGE, Ops.REDUCE, Ops.WORDS)
 }
 
 
@@ -83,7 +84,7 @@ def _hoist(
     graph: UOp, constants: Container[int], first_slot: int, target: Target
 ) -> tuple[dict[UOp, UOp], list[Hoisted]]:
     nodes = graph.toposort(enter_calls=False)
-    reads = _constant_nodes(nodes, constants)
+    reads = constant_nodes(nodes, constants)
     hoisted: dict[UOp, Hoisted] = {}
 
     def as_input(value: UOp, is_packed: bool = False) -> UOp:
@@ -133,7 +134,7 @@ def _hoist(
     return new, list(hoisted.values())
 
 
-def _constant_nodes(nodes: list[UOp], constants: Container[int]) -> dict[UOp, frozenset[UOp]]:
+def constant_nodes(nodes: list[UOp], constants: Container[int]) -> dict[UOp, frozenset[UOp]]:
     """The nodes that a set-up graph could compute, each with the BUFFERs that it reads."""
     reads: dict[UOp, frozenset[UOp]] = {}
     for node in nodes:
@@ -208,7 +209,9 @@ class _Matrix(NamedTuple):
         results, terms = self.reduction.shape, self._with(other.shape, self._columns)
         matrix = panels.permute((0, 2, 1)).reshape(self._with(self.value.shape, self._columns))
         factors = [matrix.cast(other.dtype).expand(terms), other.src[0].expand(terms)]
-        term = UOp(Ops.MUL, factors[::-1] if self.position else factors)
+        old = self.reduction.src[0]
+        start = [UOp.const(0, x.dtype).expand(terms) for x in old.src[2:]]  # of a DOT
+        term = old.replace(src=[*(factors[::-1] if self.position else factors), *start])
         total = self.reduction.replace(src=(term,))
         if total.shape == results:
             return total
@@ -223,14 +226,13 @@ def _matrix(node: UOp, reads: dict[UOp, frozenset[UOp]], target: Target) -> _Mat
         return None
     axis = max([at for at, n in enumerate(node.shape) if is_long(n)], default=None)
     position = next((at for at, free in enumerate(found.free) if axis in free), None)
-    if axis is None or position is None or not node.dtype.is_float:
+    if axis is None or position is None or not (node.dtype.is_float or found.dot):
         return None
     factor, other = found.factors[position], found.factors[1 - position]
     wide = factor.src[0] if factor.op is Ops.EXPAND else factor
     if wide not in reads or other.op is not Ops.EXPAND or is_long(other.src[0].shape[axis]):
         return None
-    # A tile is two vectors wide, or a multiple of that, and uses all of each cache line.
-    width = max(2 * target.vector_bytes, CACHE_LINE) // max(node.dtype.itemsize, 4)
+    width = panel_width(target, node.dtype.itemsize)
     value, columns = _narrowest(wide), wide.shape[axis]
     if columns % width and columns < 4 * width:
         return None  # Much of the work would be on padding.
@@ -278,6 +280,8 @@ def inverse(graph: UOp) -> UOp | None:
             value = value.permute([graph.arg.index(axis) for axis in range(len(graph.arg))])
         elif graph.op is Ops.PAD:
             value = value.shrink([(a, a + n) for (a, _), n in zip(graph.arg, source.shape)])
+        elif graph.op is Ops.WORDS:
+            value = parted(value, source.dtype)
         elif graph.op in (Ops.RESHAPE, Ops.STAGE):
             value = value.reshape(source.shape)
         else:

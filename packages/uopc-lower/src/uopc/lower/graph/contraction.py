@@ -60,6 +60,12 @@ class Contraction(Generic[Axis]):
         """False if the second factor is the 1 that is left out."""
         return self.factors[0] is not self.term
 
+    @property
+    def dot(self) -> str | None:
+        """The instruction that multiplies the factors, if they are words of narrow numbers."""
+        product = under_views(self.term if self.mask is None else self.term.src[1])
+        return product.arg if self.multiplies and product.op is Ops.DOT else None
+
     @cached_property
     def free(self) -> tuple[list[Axis], list[Axis]]:
         """For each factor, the kept axes along which it alone varies."""
@@ -96,14 +102,14 @@ def shaped_contraction(node: UOp) -> Contraction[int] | None:
     )
     if repeats and term.op in VIEWS and node.arg.op is Ops.ADD and node.dtype.is_float:
         return Contraction(node, (term, term.const_like(1)), *axes, varies)
-    if (multiplication := under_views(term)).op is not Ops.MUL:
+    if not _multiplies(multiplication := under_views(term)):
         return None
 
     def varies_in_term(factor: UOp, axis: int) -> bool:
         return varies(_viewed(factor, term), axis)
 
     is_viewed = multiplication is not term
-    return Contraction(node, multiplication.src, *axes, varies_in_term, is_viewed=is_viewed)
+    return Contraction(node, multiplication.src[:2], *axes, varies_in_term, is_viewed=is_viewed)
 
 
 def loop_contraction(
@@ -117,10 +123,10 @@ def loop_contraction(
     def uses(factor: UOp, loop: UOp) -> bool:
         return loop in scopes[factor]
 
-    if term.op is Ops.MUL:
-        return Contraction(node, term.src, loops, summed, uses)
-    if _is_masked(term) and term.src[1].op is Ops.MUL:
-        return Contraction(node, term.src[1].src, loops, summed, uses, mask=term.src[0])
+    if _multiplies(term):
+        return Contraction(node, term.src[:2], loops, summed, uses)
+    if _is_masked(term) and _multiplies(term.src[1]):
+        return Contraction(node, term.src[1].src[:2], loops, summed, uses, mask=term.src[0])
     return None
 
 
@@ -128,6 +134,12 @@ def is_matmul_like(node: UOp) -> bool:
     """Whether a shaped node is a contraction that reads each of its operands repeatedly."""
     found = shaped_contraction(node)
     return found is not None and found.is_sum and all(map(_is_broadcast, found.factors))
+
+
+def _multiplies(node: UOp) -> bool:
+    if node.op is Ops.DOT:
+        return node.src[2] is node.const_like(0) and node.dtype is not node.src[0].dtype
+    return node.op is Ops.MUL
 
 
 def _is_masked(value: UOp) -> bool:

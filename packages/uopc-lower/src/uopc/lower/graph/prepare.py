@@ -1,7 +1,7 @@
 """Bring a shaped graph to the smaller language that the rest of lowering handles.
 
-Afterwards there is no CHECK, DETACH, STACK, WMMA or empty source, no index can leave its array,
-and no reduction accumulates in 16 bits. Each check has become a flag, which is true if it fails.
+Afterwards there is no CHECK, DETACH, STACK, WMMA, WORDS or empty source, no index can leave its
+array, and no reduction accumulates in 16 bits. Each check has become a flag, true if it fails.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from uopc.ir.abi import CheckArg
 from uopc.ir.analysis import lies_within, refuse_opaque, require_shaped
 from uopc.ir.sizes import Dim, Size, capacity, lowest
 from uopc.lower.costs import expected_size, size
+from uopc.lower.graph.words import joined
 from uopc.lower.passes import Sources, rebuild
 
 # Up to this many parts, a CAT is a choice between them that fuses into its reader.
@@ -201,6 +202,7 @@ _DESUGAR: Final = PatternMatcher(
         (UPat(Ops.STACK, name="x"), stack_as_cat),
         (UPat(Ops.CAT, name="x"), cat_as_choice),
         (UPat(Ops.WMMA, name="x"), wmma_as_contraction),
+        (UPat(Ops.WORDS, src=(UPat.var("x"),)), joined),
         (UPat(_SUMS, HALVES, name="x"), accumulate_wide),
         (UPat(Ops.SCATTER, dtypes.f32, name="x"), scatter_in_f64),
         (UPat(Ops.REDUCE, name="x"), drop_single_reduction),

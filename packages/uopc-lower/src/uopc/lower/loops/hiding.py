@@ -225,7 +225,7 @@ def _folded(root: UOp) -> UOp:
         return None if yes is None or no is None else _chosen(choice.src[0], yes, no)
 
     def rule(node: UOp, src: Sources) -> UOp | None:
-        is_exact = node.op in ELEMENTWISE - TRANSCENDENTAL and node.op is not Ops.BITCAST
+        is_exact = node.op in ELEMENTWISE - TRANSCENDENTAL and node.op not in (Ops.BITCAST, Ops.DOT)
         return on(node, src) if is_exact else None
 
     return rebuild(root.toposort(), rule)[root]

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from uopc.ir.abi import CompileError, DeviceOptions
+from uopc.ir.abi import DOTS, CompileError, DeviceOptions
 from uopc.ir.abi.storage import DiskCache, digest
 from uopc.runtime.cpu import machine, sanitizer
 from uopc.runtime.cpu.binding import unbound
@@ -72,8 +72,16 @@ EXTENSIONS = {
     for name in (
         *("avx", "avx2", "fma", "fma4", "xop", "f16c", "bmi2", "avx512f", "avx512vl", "avx512bw"),
         *("avx512dq", "avx512er", "avx512vbmi", "avx512_vbmi2", "avx512_fp16"),
+        *("avx512_vnni", "avx_vnni", "avx512_bf16"),
     )
-} | {"__ARM_FEATURE_SVE": "sve", "__ARM_FEATURE_SVE2": "sve2"}
+} | {
+    "__ARM_FEATURE_SVE": "sve",
+    "__ARM_FEATURE_SVE2": "sve2",
+    "__ARM_FEATURE_DOTPROD": "asimddp",
+    "__ARM_FEATURE_BF16_VECTOR_ARITHMETIC": "bf16",
+}
+# These makers' cores do no more multiplications a cycle with that instruction than with f32.
+NO_GAIN = {"vdpbf16ps": "GenuineIntel"}
 
 # A flag such as -mno-avx2 outlasts a later -march, so those that the CPU has are asked for by name.
 VECTOR_UNITS = sorted(EXTENSIONS[macro] for macro in INSTRUCTION_SETS["avx512"][0])
@@ -126,6 +134,7 @@ class Compiler:
             )
         self.isa = next(filter(self.supports, INSTRUCTION_SETS))
         self.fma = self.isa in ("avx512", "avx2", "neon")
+        self.dots = dots_of(self._macros, INSTRUCTION_SETS[self.isa][1], model)
         self.debugging = "-g" in words
         self.forgone = [] if flags else self._forgone(features)
         plain = len(words) == 1  # A flag may bring a library of its own.
@@ -240,6 +249,16 @@ class Compiler:
             f"{Path(self._command[0]).name} failed ({cause.strip()[:MESSAGE_CHARACTERS]}); "
             "check CFLAGS, or set CC to a working gcc or clang"
         )
+
+
+def dots_of(macros: set[str], vector_bytes: int, model: str) -> tuple[str, ...]:
+    """The dot instructions that a compiler with these macros has for a processor's vectors."""
+    return tuple(
+        name
+        for name, dot in DOTS.items()
+        if any(macros.issuperset(x.macros) and x.widest >= vector_bytes for x in dot.spellings)
+        and NO_GAIN.get(name) not in model.split()
+    )
 
 
 def _unbuildable(error: OSError) -> CompileError:

@@ -86,6 +86,7 @@ class CPUDevice(BaseDevice):
             vector_bytes=vector_bytes,
             registers=registers,
             fma=compiler.fma,
+            dots=compiler.dots,
             l1_bytes=caches.get(1) or Target.l1_bytes,
             l2_bytes=caches.get(2) or Target.l2_bytes,
             threads=self._options.threads or machine.cores(),

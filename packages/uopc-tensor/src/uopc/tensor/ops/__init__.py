@@ -14,6 +14,7 @@ from uopc.tensor.ops.losses import Losses
 from uopc.tensor.ops.normalization import Normalization
 from uopc.tensor.ops.pooling import Pooling
 from uopc.tensor.ops.products import Products
+from uopc.tensor.ops.quantized import Quantized
 from uopc.tensor.ops.randomness import Randomness
 from uopc.tensor.ops.reductions import Reductions
 from uopc.tensor.ops.scans import Scans
@@ -37,6 +38,7 @@ class Operations(
     Normalization,
     Pooling,
     Products,
+    Quantized,
     Randomness,
     Reductions,
     Scans,

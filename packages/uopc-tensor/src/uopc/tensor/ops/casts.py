@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from typing import Self
 
-from uopc.ir import DType, UOp, dtypes
+from uopc.ir import DType, Ops, UOp, dtypes
 from uopc.tensor.ops.arguments import element_type
 from uopc.tensor.ops.base import TensorBase
+
+
+def _bitcast(x: UOp, dtype: DType) -> UOp:
+    if x.dtype.itemsize != dtype.itemsize or dtypes.bool in (x.dtype, dtype):
+        raise TypeError(f"bitcast: needs two number types of one size, got {x.dtype} and {dtype}")
+    return UOp(Ops.DETACH, (x,)).bitcast(dtype)
 
 
 def _cast(x: UOp, dtype: DType) -> UOp:
@@ -25,6 +31,10 @@ class Casts(TensorBase):
         limits, and NaN becomes 0. An integer wraps around into a narrower one.
         """
         return self._apply(_cast, dtype=element_type("cast", dtype))
+
+    def bitcast(self, dtype: DType) -> Self:
+        """The same bits, read as a `dtype` of the same size. No gradient passes through."""
+        return self._apply(_bitcast, dtype=element_type("bitcast", dtype))
 
     def type_as(self, other: TensorBase) -> Self:
         """`cast(other.dtype)`."""

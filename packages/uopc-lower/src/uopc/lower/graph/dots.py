@@ -1,0 +1,213 @@
+"""Put contractions of narrow numbers on the target's dot instructions.
+
+Neighbours along a summed axis are packed into words, and a DOT of words takes the place of the MUL.
+That is again a contraction of 4-byte elements, which later passes pack, tile and thread as any
+other. Integers stay exact: they are summed in i32 only over as many terms as their bounds allow.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Container, Iterator
+from typing import Final, NamedTuple
+
+from uopc.ir import DType, Ops, UOp, dtypes
+from uopc.ir.abi import DOTS, Target
+from uopc.ir.sizes import Dim, Size, capacity, hint
+from uopc.lower.costs import ceil_div, expected_size, is_long
+from uopc.lower.graph.blocks import block_scaled, exact_contraction
+from uopc.lower.graph.constants import constant_nodes
+from uopc.lower.graph.contraction import Contraction
+from uopc.lower.graph.recompute import GROWTH
+from uopc.lower.graph.shapes import under_views, unreshaped, varies
+from uopc.lower.graph.words import Shown, fits, grouped, joined, padded, with_length
+from uopc.lower.passes import Sources, rebuild
+
+# An operand that must be copied into words repays that if each element is used so many times.
+_MIN_INTEGER_USES: Final = 4
+_MIN_FLOAT_USES: Final = 48
+# A shorter sum of words, or a shorter block of one, spends its time outside its loop.
+_MIN_WORDS: Final = 4
+_BLOCK_STEP: Final = 64
+
+
+class _Operand(NamedTuple):
+    """A factor whose words are to hold its values less `zero`, as numbers of `dtype`."""
+
+    factor: UOp
+    shown: Shown
+    dtype: DType
+    zero: int
+    is_constant: bool
+
+    @property
+    def magnitude(self) -> int:
+        low, high = int(self.factor.vmin), int(self.factor.vmax)
+        return max(-low, high, self.zero - low, high - self.zero)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a run need not copy it: its memory holds words, or a set-up program's can."""
+        value = self.shown.value
+        if self.is_constant:
+            return value.dtype.itemsize >= self.dtype.itemsize
+        is_whole = self.shown.is_adjacent and value.shape[self.shown.axis] % self.count == 0
+        is_stored = unreshaped(value).op is Ops.BUFFER
+        return is_stored and is_whole and value.dtype.itemsize == self.dtype.itemsize
+
+    @property
+    def count(self) -> int:
+        return 4 // self.dtype.itemsize
+
+    def words(self, length: Size) -> UOp:
+        """The factor, with so many words along its axis."""
+        value, axis = self.shown.value, self.shown.axis
+        if value.op is Ops.STAGE and value.src[0].op is Ops.PAD and value.dtype is not self.dtype:
+            frame = value.src[0]  # Its producer can write the narrow numbers between the margins.
+            value = UOp(Ops.STAGE, (frame.src[0].cast(self.dtype).pad(frame.arg),))
+        if value.dtype.itemsize != self.dtype.itemsize or not value.dtype.is_int:
+            value = value.cast(self.dtype)
+        if self.count > 1:
+            runs = grouped(padded(value, axis, length * self.count), axis, self.count)
+            is_stored = self.shown.is_adjacent or self.is_constant
+            value = UOp(Ops.WORDS, (runs,)) if is_stored else joined(runs)
+        # To flip a byte's top bit is to move it by 128, between the ranges of i8 and u8.
+        value = value ^ 0x80808080 if self.zero else padded(value, axis, length)
+        return self.shown.showing(value)
+
+
+class _Way(NamedTuple):
+    """A way to sum along `axis`: with the dot instruction `name`, or else with a MUL of i32."""
+
+    name: str | None
+    axis: int
+    operands: tuple[_Operand, _Operand]
+
+    @property
+    def cost(self) -> tuple[float, int, int]:
+        """Instructions for each term, then the elements that corrections sum, then copies."""
+        a, b = self.operands
+        each = math.inf if self.name is None else DOTS[self.name].steps / a.count
+        summed = [expected_size(y.shown.value) for x, y in ((a, b), (b, a)) if x.zero]
+        return each, sum(summed), sum([not x.shown.is_adjacent for x in self.operands])
+
+
+def rounds_to_bf16(target: Target, precision: str) -> bool:
+    """Whether contractions of f32 get bf16 operands."""
+    return precision == "bf16" and any(DOTS[name].total.is_float for name in target.dots)
+
+
+def use_dots(
+    graph: UOp,
+    target: Target,
+    precision: str,
+    constants: Collection[int] = (),
+    images: dict[UOp, UOp] | None = None,
+) -> UOp:
+    """The graph with DOTs wherever they gain. `images` gets what each node became."""
+    nodes = graph.toposort(enter_calls=False)
+    takes_floats = precision != "exact" and any(DOTS[x].total.is_float for x in target.dots)
+    sums = [x for x in nodes if x.op is Ops.REDUCE]
+    sums = [x for x in sums if x.dtype.is_int or (takes_floats and x.dtype is dtypes.f32)]
+    contractions = {x for x in sums if exact_contraction(x) is not None}
+    has_integers = any(x.dtype.is_int for x in contractions)
+    fixed = set(constant_nodes(nodes, constants) if contractions else ())
+    new: dict[UOp, UOp] = {} if images is None else images
+
+    def rewritten(node: UOp, src: Sources) -> UOp | None:
+        if has_integers and (scaled := block_scaled(node, target, fixed, new)) is not None:
+            return scaled
+        found = exact_contraction(node.replace(src=src)) if node in contractions else None
+        if found is None or (node.dtype.is_float and _is_like_attention(found)):
+            return None
+        ways = sorted(_ways(found, target, precision, fixed), key=lambda way: way.cost)
+        return next(filter(None, (_summed(found, way) for way in ways)), None)
+
+    return rebuild(nodes, rewritten, new)[graph]
+
+
+def _is_like_attention(found: Contraction[int]) -> bool:
+    """Whether a copy in words might store scores, which would otherwise stay in the cache."""
+    sizes = [expected_size(under_views(x)) for x in (found.reduction, *found.factors)]
+    return bool(found.batch) or max(sizes) >= GROWTH * (sum(sizes) - max(sizes))
+
+
+def _ways(
+    found: Contraction[int], target: Target, precision: str, fixed: Container[UOp]
+) -> Iterator[_Way]:
+    shape, terms = found.term.shape, expected_size(found.term)
+    is_float = found.reduction.dtype.is_float
+    least_uses = _MIN_FLOAT_USES if is_float else _MIN_INTEGER_USES
+
+    def operand(factor: UOp, axis: int, dtype: DType) -> _Operand | None:
+        shown = Shown.of(factor, axis)
+        if is_float:
+            zero = 0 if precision == "bf16" or shown.value.dtype is dtype else None
+        else:
+            zeros = (0, -128 if dtype is dtypes.u8 else 128) if dtype.itemsize == 1 else (0,)
+            zero = next((z for z in zeros if fits(factor.vmin - z, factor.vmax - z, dtype)), None)
+        return None if zero is None else _Operand(factor, shown, dtype, zero, shown.value in fixed)
+
+    def repays(x: _Operand) -> bool:
+        elements = expected_size(x.shown.value)
+        repeats = elements > expected_size(under_views(x.shown.value))
+        return not repeats and (x.is_ready or terms >= least_uses * elements)
+
+    axes = [axis for axis in found.summed if is_long(shape[axis])]
+    for name, axis in itertools.product(target.dots, axes[::-1]):
+        dot = DOTS[name]
+        is_deep = hint(shape[axis]) >= _MIN_WORDS * dot.terms
+        if dot.total is (dtypes.f32 if is_float else dtypes.i32) and is_deep:
+            for left, right in (found.factors, found.factors[::-1]):
+                a, b = operand(left, axis, dot.left), operand(right, axis, dot.right)
+                if a and b and repays(a) and repays(b):
+                    yield _Way(name, axis, (a, b))
+    if axes and found.reduction.dtype.itemsize == 8:
+        axis = max(axes, key=lambda x: capacity(shape[x]))
+        a, b = (operand(factor, axis, dtypes.i32) for factor in found.factors)
+        yield from [_Way(None, axis, (a, b))] if a and b else []
+
+
+def _summed(found: Contraction[int], way: _Way) -> UOp | None:
+    """The contraction's value, unless no block of its sum is sure to fit an i32."""
+    (a, b), axis, node = way.operands, way.axis, found.reduction
+    shape, kept = found.term.shape, len(node.shape)
+    others = math.prod(with_length(shape, axis)[kept:])
+    length, blocks = ceil_div(shape[axis], a.count), 1
+    if node.dtype.is_int and node.dtype.itemsize == 8:
+        most = int(dtypes.i32.max) // max(a.magnitude * b.magnitude * a.count * capacity(others), 1)
+        if capacity(length) > most:
+            if isinstance(length, Dim) or most < _BLOCK_STEP:
+                return None
+            blocks = ceil_div(length, most // _BLOCK_STEP * _BLOCK_STEP)
+            length = blocks * ceil_div(length, blocks * _BLOCK_STEP) * _BLOCK_STEP
+    factors = [a.words(length), b.words(length)]
+    if blocks > 1:  # Their axis comes first, so that each block is a contraction of its own.
+        split = with_length(factors[0].shape, axis, blocks, length // blocks)
+        order = [axis, *[at for at in range(len(split)) if at != axis]]
+        factors = [factor.reshape(split).permute(order) for factor in factors]
+    if way.name is None:
+        term = factors[0] * factors[1]
+    else:
+        start = UOp.const(0, DOTS[way.name].result).expand(factors[0].shape)
+        term = UOp(Ops.DOT, (*factors, start), way.name)
+    total = term.reduce(Ops.ADD, len(shape) - kept)
+    if blocks > 1:
+        total = total.cast(dtypes.i64).permute([*range(1, kept + 1), 0]).reduce(Ops.ADD, 1)
+    # The sum of (a - y) * (b - z) lacks y times the sum of b and z times that of a.
+    for x, other in ((a, b), (b, a)):
+        total = total + _total(other.factor, kept, total.dtype) * x.zero if x.zero else total
+    if a.zero and b.zero:
+        count = UOp.const(length * a.count * others, dtypes.i64).cast(total.dtype)
+        total = total - (count * (a.zero * b.zero)).expand(total.shape)
+    return total.cast(node.dtype)
+
+
+def _total(factor: UOp, kept: int, dtype: DType) -> UOp:
+    """The sum of a factor alone, which is computed only once along the axes where it repeats."""
+    shape = factor.shape
+    corner = factor.shrink(
+        [(0, n if at >= kept or varies(factor, at) else 1) for at, n in enumerate(shape)]
+    )
+    return corner.cast(dtype).reduce(Ops.ADD, len(shape) - kept).expand(shape[:kept])
