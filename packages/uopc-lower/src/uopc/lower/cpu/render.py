@@ -137,6 +137,19 @@ class _CWriter(Writer):
             return code
         return super().code(node)
 
+    def count(self, end: UOp) -> str:
+        """gcc spills totals that assembly updates if it knows that their loop runs at all."""
+        if end.src[1].arg.kind is not AxisType.REDUCE or not self.has_dot(end):
+            return super().count(end)
+        name = self.named(end.src[1].src[0], Code(super().count(end))).text
+        self.line(f'__asm__("" : "+r"({name}));')
+        return name
+
+    def has_dot(self, end: UOp) -> bool:
+        """Whether the loop has a DOT, outside any other loop that is not unrolled."""
+        body = self.order.bodies[end]
+        return any(x.op is Ops.DOT or (x in self.unrolled and self.has_dot(x)) for x in body)
+
     def loop(self, end: UOp) -> None:
         if end not in self.threads:
             super().loop(end)

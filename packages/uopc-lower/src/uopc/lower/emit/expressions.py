@@ -166,4 +166,4 @@ def _cast(node: UOp, value: Code, c: Intrinsics) -> Code:
         return Code(f"({c.type(new, lanes)}){value.at(TIGHT)}")
     if old is dtypes.bool:
         return Code(c.convert(f"{value.at(TIGHT)} & 1", dtypes.i32, new, lanes), LOOSE)
-    return Code(c.convert(value.text, old, new, lanes))
+    return Code(c.from_bytes(value.text, old, new, lanes))

@@ -120,6 +120,25 @@ class Intrinsics:
         body = _per_compiler(portable, f"return ({vector}){call};")
         return f"{self.define(vector, f'{given}_to_{new.name}', f'{given} x', *body)}({value})"
 
+    def from_bytes(self, value: str, old: DType, new: DType, lanes: int) -> str:
+        """`convert`, for bytes. gcc widens a short vector of them lane by lane."""
+        wide = dtypes.i16 if new.itemsize == 2 else dtypes.i32
+        if old.itemsize > 1 or new.itemsize == 1 or lanes not in (8, 16):
+            return self.convert(value, old, new, lanes)
+        if 4 * lanes > _X86_BYTES.get(self.target.isa, 0):
+            return self.convert(value, old, new, lanes)
+        given, vector = self.type(old, lanes), self.type(wide, lanes)
+        name = f"vpmov{'s' if old.min else 'z'}xb{'w' if wide is dtypes.i16 else 'd'}"
+        body = (
+            f"#if defined({'__AVX2__' if lanes == 8 else '__AVX512BW__'}) && !defined(__clang__)",
+            f'{vector} y; __asm__("{name} %1, %0" : "=v"(y) : "vm"(x)); return y;',
+            "#else",
+            f"return {self.convert('x', old, wide, lanes)};",
+            "#endif",
+        )
+        widened = self.define(vector, f"{given}_to_{wide.name}", f"{given} x", *body)
+        return self.convert(f"{widened}({value})", wide, new, lanes)
+
     def from_f16(self, lanes: int) -> str | None:
         """A function from the bits of f16 to f32, if an instruction does that."""
         if lanes not in (8, 16) or 4 * lanes > _X86_BYTES.get(self.target.isa, 0):

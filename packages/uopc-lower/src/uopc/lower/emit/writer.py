@@ -193,9 +193,13 @@ class Writer:
         self.c.declarations.update(dict.fromkeys(declarations))
         return Code(f"{name}({texts})")
 
+    def count(self, end: UOp) -> str:
+        """The code for the number of a loop's passes."""
+        return self.codes[end.src[1].src[0]].at(SUM)
+
     def loop(self, end: UOp) -> None:
         loop, outer = end.src[1], dict(self.codes)
-        count, kind = self.codes[loop.src[0]].at(SUM), self.c.type(loop.dtype)
+        count, kind = self.count(end), self.c.type(loop.dtype)
         name = f"{_LETTERS.get(loop.arg.kind, 'i')}{self.depth + len(self.threads) - 1}"
         name += "_" * (name in DTYPES)  # The ninth loop must not hide the type i8.
         if end in self.unrolled:
