@@ -14,6 +14,7 @@ from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, VIEWS, Ops, UOp, simplify
 from uopc.ir.abi import Target
+from uopc.ir.analysis import lies_within
 from uopc.ir.sizes import Dim, Size
 from uopc.lower.costs import (
     ceil_div,
@@ -42,7 +43,7 @@ _MIN_PACKED_BYTES: Final = 16 << 10
 _MIN_UNDONE_BYTES: Final = 256 << 10
 
 _STORED: Final = (Ops.STAGE, Ops.REDUCE)  # Read repeatedly, these would be stored in any case.
-# Division and indexing are left out, since they may fail a check.
+# Division is left out, since it may fail a check.
 _HOISTABLE: Final = (ELEMENTWISE | VIEWS) - {Ops.FLOORDIV, Ops.FLOORMOD} | {
     *(Ops.CONST, Ops.ARANGE, Ops.PAD, Ops.CAT, Ops.STAGE, Ops.REDUCE, Ops.WORDS)
 }
@@ -142,9 +143,15 @@ def constant_nodes(nodes: list[UOp], constants: Container[int]) -> dict[UOp, fro
             continue
         if node.op is Ops.BUFFER and node.arg.slot in constants:
             reads[node] = frozenset([node])
-        elif node.op in _HOISTABLE and all(x in reads for x in node.src) and not _sums_many(node):
+        elif _is_hoistable(node) and all(x in reads for x in node.src):
             reads[node] = frozenset().union(*[reads[source] for source in node.src])
     return reads
+
+
+def _is_hoistable(node: UOp) -> bool:
+    if node.op is Ops.INDEX and node.dtype.is_int:  # It decodes a format, such as a block's bytes.
+        return all(map(lies_within, node.src[1:], node.src[0].shape))
+    return node.op in _HOISTABLE and not _sums_many(node)
 
 
 def _sums_many(node: UOp) -> bool:
