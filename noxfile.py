@@ -354,8 +354,10 @@ def fuzz(session: nox.Session) -> None:
     for device in ("host", "cuda-sim"):
         for sizes in ([], ["--lengths"]):
             session.run("python", script, *seeds, "--on", device, *sizes, env=own_cache(session))
-    script = "packages/uopc-lower/tests/random_convolutions.py"
-    session.run("python", script, *seeds, env=own_cache(session))
+    for name in ("random_convolutions", "random_dots"):
+        session.run(
+            "python", f"packages/uopc-lower/tests/{name}.py", *seeds, env=own_cache(session)
+        )
     schedules = "packages/uopc-lower/tests/test_random_opts.py"
     session.run("pytest", schedules, env=own_cache(session) | {"UOPC_EXAMPLES": "400"})
 

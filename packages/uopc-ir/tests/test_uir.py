@@ -260,7 +260,10 @@ LATER_OPERATIONS = """
     %pair = sink %own, %count
     %call = call %pair
     %second = result %call : idx=1
-    %all = sink %apart, %other, %product, %second
+    %four = reshape %bits, (4, 2)
+    %words = words %four
+    %dot = dot %words, 65537, 0 : kind=vpmaddwd
+    %all = sink %apart, %other, %product, %second, %dot
 """
 
 

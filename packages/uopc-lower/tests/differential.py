@@ -32,7 +32,7 @@ from random_lengths import ChangingBuilder
 from toolchains import HOST, TOOLCHAINS
 
 from uopc.ir import Dim, Ops, UOp, UOpError, dtypes, parse, sink, to_uir
-from uopc.ir.abi import Costs, Target
+from uopc.ir.abi import DOTS, Costs, Target
 from uopc.ir.sizes import assuming
 from uopc.lower import Options, lower
 
@@ -155,6 +155,8 @@ def random_case(seed, toolchain=HOST, *, lengths=False):
     )
     if builder.theme == "strided_product" and rng.random() < 0.7:  # Here both operands are packed.
         machine |= {"bits": 256, "l1_bytes": 4096, "l2_bytes": 32 << 10}
+    if (other := random.Random(f"dots {seed}")).random() < 0.5 and not toolchain.gpu:
+        machine["dots"] = tuple(name for name in DOTS if other.random() < 0.5)
     if toolchain.target:
         machine = {name: x for name, x in machine.items() if name not in ("bits", "fma")}
         machine |= toolchain.target

@@ -34,7 +34,7 @@ from uopc.lower import Options, lower
 CASES = int(os.environ.get("UOPC_TEST_CASES", "1500"))
 TYPES = [dtype for dtype in DTYPES.values() if dtype is not dtypes.void]
 FLOATS = [dtype for dtype in TYPES if dtype.is_float]
-EXACT = [op for op in Ops if op in ELEMENTWISE - TRANSCENDENTAL - {Ops.CAST, Ops.BITCAST}]
+EXACT = [op for op in Ops if op in ELEMENTWISE - TRANSCENDENTAL - {Ops.CAST, Ops.BITCAST, Ops.DOT}]
 # f32 functions promise 3 ULP, and a 16-bit result is one of those, rounded. f64 uses the C library.
 ULPS = {dtypes.f16: 1, dtypes.bf16: 1, dtypes.f32: 3, dtypes.f64: 3}
 

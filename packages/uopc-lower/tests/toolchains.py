@@ -12,6 +12,7 @@ import tempfile
 from typing import NamedTuple
 
 from allowed import RUN_ERRORS
+from portable import portable
 
 from uopc.ir.abi import CHECK_ERRORS, Argument, CompileError, DeviceOptions, Kernel, Region
 from uopc.ir.abi.runtime import ScalarPacker
@@ -36,7 +37,8 @@ class Outcome(NamedTuple):
 class Toolchain:
     """`target` has the fields that it needs in a Target. Without `runs`, it only compiles.
 
-    `gpu` is the name of a CUDA device, or "nvrtc".
+    `gpu` is the name of a CUDA device, or "nvrtc". If it `is_portable`, plain C stands in for
+    the builtins of x86.
     """
 
     compiler: str | None = None
@@ -45,6 +47,7 @@ class Toolchain:
     emulator: str | None = None
     runs: bool = True
     gpu: str | None = None
+    is_portable: bool = False
 
     @property
     def missing(self):
@@ -72,12 +75,13 @@ class Toolchain:
         if not self.runs:
             return self.build(source_of(program), "-c", "-o", os.devnull)
         program = unsettled(program)
-        if not self.emulator:
+        if not (self.emulator or self.is_portable):
             return on_device(device(self.compiler, self.flags), program, inputs, scalars)
         with tempfile.TemporaryDirectory() as folder:
             standalone = Standalone(sized(program, scalars), inputs, scalars)
-            self.build(standalone.source(), "-static", "-o", f"{folder}/main", "-lm")
-            command = [self.emulator, f"{folder}/main"]
+            source = portable(standalone.source()) if self.is_portable else standalone.source()
+            self.build(source, *["-static"] * bool(self.emulator), "-o", f"{folder}/main", "-lm")
+            command = [*filter(None, [self.emulator]), f"{folder}/main"]
             done = subprocess.run(command, input=standalone.memory, capture_output=True, check=True)
         return standalone.outcome(done.stdout)
 
@@ -95,11 +99,13 @@ def vectors(isa, nbytes, registers, fma=True):
 
 
 HOST = Toolchain()
-SSE2, NEON, AVX512 = (
-    vectors("sse2", 16, 16, False),
-    vectors("neon", 16, 32),
-    vectors("avx512", 64, 32),
-)
+X86_DOTS = ("vpmaddwd", "vpmaddubsw", "vpdpwssd", "vpdpbusd", "vdpbf16ps")
+SSE2 = vectors("sse2", 16, 16, False) | {"dots": X86_DOTS[:1]}
+AVX_VNNI = vectors("avx2", 32, 16) | {"dots": X86_DOTS[:4]}
+AVX512 = vectors("avx512", 64, 32) | {"dots": X86_DOTS[:2]}
+AVX512_BF16 = AVX512 | {"dots": X86_DOTS}
+NEON = vectors("neon", 16, 32) | {"dots": ("smull",)}
+NEON_BF16 = NEON | {"dots": ("smull", "sdot", "bfdot")}
 GPU = vectors("sm_80", 16, 16) | {"shared_bytes": 99 << 10}  # The least from sm_80 on.
 TOOLCHAINS = {
     "host": HOST,
@@ -112,6 +118,14 @@ TOOLCHAINS = {
     "cuda-sim": Toolchain(target=GPU, gpu="cuda-sim"),
     "nvrtc": Toolchain(target=GPU, gpu="nvrtc", runs=False),
     "cuda": Toolchain(target=GPU, gpu="cuda"),
+    "neon-bf16": Toolchain(
+        "aarch64-linux-gnu-gcc", ("-mcpu=neoverse-v1+nosve",), NEON_BF16, "qemu-aarch64"
+    ),
+    "avx-vnni": Toolchain("gcc", ("-march=alderlake",), AVX_VNNI, runs=False),
+    "avx512-bf16": Toolchain("gcc", ("-march=cooperlake",), AVX512_BF16, runs=False),
+    "avx512-bf16-clang": Toolchain("clang", ("-march=cooperlake",), AVX512_BF16, runs=False),
+    "avx-vnni-portable": Toolchain("gcc", (), AVX_VNNI, is_portable=True),
+    "avx512-portable": Toolchain("gcc", (), AVX512_BF16, is_portable=True),
 }
 
 

@@ -27,7 +27,8 @@ def _assembly(spelling: Spelling, word: str) -> list[str]:
     text, kind = "; ".join(spelling.steps), spelling.registers
     spare = [name for name in "tu" if f"%[{name}]" in text]
     written = ", ".join([f'[c] "+{kind}"(c)', *[f'[{x}] "=&{kind}"({x})' for x in spare]])
-    statement = f'__asm__("{text}" : {written} : [a] "{kind}"(a), [b] "{kind}"(b));'
+    # Unless it is volatile, gcc for Arm moves all of a tile's loads ahead, and spills its totals.
+    statement = f'__asm__ volatile("{text}" : {written} : [a] "{kind}"(a), [b] "{kind}"(b));'
     return [*[f"{word} {name};" for name in spare], statement]
 
 

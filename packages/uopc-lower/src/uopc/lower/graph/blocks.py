@@ -223,7 +223,7 @@ def _codes(matrix: UOp, vector: UOp, target: Target) -> Iterator[_Code]:
 class _Panels:
     """The axes of the new term, in which those of panels and of their lanes replace `column`."""
 
-    def __init__(self, axes: Mapping[int, Size], column: int, width: int, rows: set[object]):
+    def __init__(self, axes: Mapping[int, Size], column: int, width: int, rows: set[int]):
         self.column, self.width, self.rows = column, width, rows
         self.sizes: dict[Hashable, Size] = {}
         for axis, length in axes.items():

@@ -52,12 +52,13 @@ class _Operand(NamedTuple):
         value = self.shown.value
         if self.is_constant:
             return value.dtype.itemsize >= self.dtype.itemsize
-        is_whole = self.shown.is_adjacent and value.shape[self.shown.axis] % self.count == 0
+        is_whole = self.shown.is_adjacent and value.shape[self.shown.axis] % self.terms == 0
         is_stored = unreshaped(value).op is Ops.BUFFER
         return is_stored and is_whole and value.dtype.itemsize == self.dtype.itemsize
 
     @property
-    def count(self) -> int:
+    def terms(self) -> int:
+        """The numbers in a word."""
         return 4 // self.dtype.itemsize
 
     def words(self, length: Size) -> UOp:
@@ -68,8 +69,8 @@ class _Operand(NamedTuple):
             value = UOp(Ops.STAGE, (frame.src[0].cast(self.dtype).pad(frame.arg),))
         if value.dtype.itemsize != self.dtype.itemsize or not value.dtype.is_int:
             value = value.cast(self.dtype)
-        if self.count > 1:
-            runs = grouped(padded(value, axis, length * self.count), axis, self.count)
+        if self.terms > 1:
+            runs = grouped(padded(value, axis, length * self.terms), axis, self.terms)
             is_stored = self.shown.is_adjacent or self.is_constant
             value = UOp(Ops.WORDS, (runs,)) if is_stored else joined(runs)
         # To flip a byte's top bit is to move it by 128, between the ranges of i8 and u8.
@@ -88,7 +89,7 @@ class _Way(NamedTuple):
     def cost(self) -> tuple[float, int, int]:
         """Instructions for each term, then the elements that corrections sum, then copies."""
         a, b = self.operands
-        each = math.inf if self.name is None else DOTS[self.name].steps / a.count
+        each = math.inf if self.name is None else DOTS[self.name].steps / a.terms
         summed = [expected_size(y.shown.value) for x, y in ((a, b), (b, a)) if x.zero]
         return each, sum(summed), sum([not x.shown.is_adjacent for x in self.operands])
 
@@ -119,7 +120,7 @@ def use_dots(
         if has_integers and (scaled := block_scaled(node, target, fixed, new)) is not None:
             return scaled
         found = exact_contraction(node.replace(src=src)) if node in contractions else None
-        if found is None or (node.dtype.is_float and _is_like_attention(found)):
+        if found is None or (node.dtype.is_float and _is_like_attention(found, fixed)):
             return None
         ways = sorted(_ways(found, target, precision, fixed), key=lambda way: way.cost)
         return next(filter(None, (_summed(found, way) for way in ways)), None)
@@ -127,10 +128,13 @@ def use_dots(
     return rebuild(nodes, rewritten, new)[graph]
 
 
-def _is_like_attention(found: Contraction[int]) -> bool:
+def _is_like_attention(found: Contraction[int], fixed: Container[UOp]) -> bool:
     """Whether a copy in words might store scores, which would otherwise stay in the cache."""
-    sizes = [expected_size(under_views(x)) for x in (found.reduction, *found.factors)]
-    return bool(found.batch) or max(sizes) >= GROWTH * (sum(sizes) - max(sizes))
+    sources = [under_views(operand) for operand in found.factors]
+    sources = [under_views(x.src[0]) if x.op is Ops.CAST else x for x in sources]
+    computed = [expected_size(x) for x in sources if x.op is not Ops.BUFFER and x not in fixed]
+    total = sum(map(expected_size, (found.reduction, *sources)))
+    return any(found.batch or size >= GROWTH * (total - size) for size in computed)
 
 
 def _ways(
@@ -174,9 +178,9 @@ def _summed(found: Contraction[int], way: _Way) -> UOp | None:
     (a, b), axis, node = way.operands, way.axis, found.reduction
     shape, kept = found.term.shape, len(node.shape)
     others = math.prod(with_length(shape, axis)[kept:])
-    length, blocks = ceil_div(shape[axis], a.count), 1
+    length, blocks = ceil_div(shape[axis], a.terms), 1
     if node.dtype.is_int and node.dtype.itemsize == 8:
-        most = int(dtypes.i32.max) // max(a.magnitude * b.magnitude * a.count * capacity(others), 1)
+        most = int(dtypes.i32.max) // max(a.magnitude * b.magnitude * a.terms * capacity(others), 1)
         if capacity(length) > most:
             if isinstance(length, Dim) or most < _BLOCK_STEP:
                 return None
@@ -199,7 +203,7 @@ def _summed(found: Contraction[int], way: _Way) -> UOp | None:
     for x, other in ((a, b), (b, a)):
         total = total + _total(other.factor, kept, total.dtype) * x.zero if x.zero else total
     if a.zero and b.zero:
-        count = UOp.const(length * a.count * others, dtypes.i64).cast(total.dtype)
+        count = UOp.const(length * a.terms * others, dtypes.i64).cast(total.dtype)
         total = total - (count * (a.zero * b.zero)).expand(total.shape)
     return total.cast(node.dtype)
 

@@ -1,0 +1,186 @@
+"""Contractions of narrow numbers run on dot instructions. `random_dots.py` runs more seeds."""
+
+import dataclasses
+import subprocess
+
+import numpy as np
+import pytest
+from differential import Case, check, from_bytes
+from lowering import Inputs, conv2d, matmul, softmax, target
+from random_dots import MACHINES, instructions, random_case, small_enough
+from toolchains import HOST, TOOLCHAINS, source_of
+
+from uopc.ir import Ops, UOp, UOpError, dtypes, parse, simplify, sink, to_uir
+from uopc.ir.abi import DOTS, Target
+from uopc.ir.interpreter import interpret
+from uopc.lower import Options, lower
+from uopc.runtime.cpu.compiler import FLAGS, GCC_FLAGS, dots_of
+
+BF16 = Options(precision="bf16")
+
+
+def buffer(slot, dtype, *shape):
+    return UOp.buffer(slot, dtype, int(np.prod(shape))).reshape(shape)
+
+
+def used(graph, machine, options=Options(), **how):
+    source = source_of(lower(graph, machine, options, **how))
+    return {name for name in DOTS if f" {name}_" in source}
+
+
+def usable(name):
+    if TOOLCHAINS[name].missing:
+        pytest.skip(TOOLCHAINS[name].missing)
+    return TOOLCHAINS[name]
+
+
+@pytest.mark.parametrize("name", ["host", "clang", "sse2", "neon-bf16", "cuda-sim"])
+def test_each_instruction_and_its_portable_body_compute_what_the_table_says(name):
+    toolchain, rng = usable(name), np.random.default_rng(0)
+    edges = rng.choice(np.uint8([0, 1, 127, 128, 255, 128, 255, 77]), (3, 4 * 70)).view("u4")
+    halves = (rng.integers(-99, 99, (2, 2 * 70)).astype("f").view("u4") >> 16).astype("u2")
+    arrays = [*edges, *halves.view("u4"), rng.integers(-99, 99, 70).astype("f")]
+    a, b, c, x, y = (buffer(slot, dtypes.u32, 70) for slot in range(5))
+    graph = sink(
+        *[
+            UOp(Ops.DOT, (x, y, buffer(5, dtypes.f32, 70)), row)
+            if dot.total.is_float
+            else UOp(Ops.DOT, (a, b, c.bitcast(dot.result)), row)
+            for row, dot in DOTS.items()
+        ]
+    )
+    program = Case(graph, target=toolchain.target).program()
+    outputs = toolchain.run(program, [array.tobytes() for array in arrays], []).outputs
+    for node, raw, wanted in zip(graph.src, outputs, interpret(graph, arrays), strict=True):
+        np.testing.assert_array_equal(from_bytes(raw, node.dtype), wanted, node.arg)
+
+
+def test_the_first_operand_is_the_unsigned_one_and_pairs_saturate():
+    a, b = UOp.const(0xFFFF_02FF, dtypes.u32), UOp.const(0x8080_03FF, dtypes.u32)
+    total = UOp(Ops.DOT, (a, b, UOp.const(1, dtypes.i32)), "vpdpbusd")
+    pairs = UOp(Ops.DOT, (a, b, UOp.const(0, dtypes.u32)), "vpmaddubsw")
+    assert interpret(simplify(total)) == 1 - 255 + 2 * 3 - 2 * 255 * 128
+    assert interpret(pairs) == 0x8000_0000 + (-255 + 2 * 3) % 0x10000
+
+
+def test_words_and_dots_are_printed_parsed_and_lowered_again():
+    words = UOp(Ops.WORDS, (buffer(0, dtypes.i8, 9, 4),))
+    graph = UOp(Ops.DOT, (words, words.const_like(0x01010101), words.cast(dtypes.i32)), "sdot")
+    assert parse(to_uir(graph)) is graph
+    inputs = Inputs()
+    inputs.array(np.arange(-18, 18, dtype="i1"))
+    inputs.check(graph)
+    with pytest.raises(UOpError, match="dot: the argument must be one of vpmaddwd"):
+        graph.replace(arg="dot")
+    with pytest.raises(UOpError, match="words: needs numbers with 4 bytes"):
+        UOp(Ops.WORDS, (buffer(0, dtypes.i8, 9, 2),))
+    with pytest.raises(ValueError, match="dots must be a tuple among"):
+        Target(dots=("udot",))
+
+
+@pytest.mark.parametrize("dots", [*dict.fromkeys(MACHINES)], ids=lambda x: "-".join(x[-1:]))
+def test_the_largest_products_are_exact_where_their_sum_outgrows_an_i32(dots):
+    inputs, terms = Inputs(), 140_001
+    for left, right in [(np.int8(-128), np.int8(-128)), (np.uint8(255), np.uint8(255))]:
+        a, b = inputs.array(np.full((4, terms), left)), inputs.array(np.full((4, terms), right))
+        product = matmul(a.cast(dtypes.i64), b.permute((1, 0)).cast(dtypes.i64))
+        (got,) = inputs.run(product, on=target(dots=dots))
+        assert (got == int(left) * int(right) * terms).all()
+        assert bool(used(product, target(dots=dots))) is bool(dots)
+
+
+def test_a_product_that_wraps_around_before_it_is_summed_still_does():
+    inputs = Inputs()
+    a, b = (inputs.array(inputs.random.integers(-128, 128, (8, 64), "i1")) for _ in range(2))
+    terms = a.reshape((8, 1, 64)).expand((8, 8, 64)) * b.expand((8, 8, 64))
+    inputs.check(terms.cast(dtypes.i64).reduce(Ops.ADD, 1), on=target(dots=tuple(DOTS)))
+
+
+def test_random_contractions_reach_every_instruction_and_are_right_there():
+    """Of many seeds, only those run that are sure to be quick, and reach something new."""
+    missing = {(x, "contraction") for x, dot in DOTS.items() if dot.total is not dtypes.i16}
+    missing |= {(x, "chain") for x, dot in DOTS.items() if not dot.total.is_float}
+    with small_enough():
+        for case in map(random_case, range(600)):
+            is_chain = sum(x.op is Ops.REDUCE for x in case.graph.toposort()) > 1
+            offered = {(x, "chain" if is_chain else "contraction") for x in case.target["dots"]}
+            if offered & missing and (new := instructions(case) & missing):
+                assert check(case) > 0
+                missing -= new
+            if not missing:
+                break
+    assert not missing, "widen random_dots.py until it reaches these"
+
+
+@pytest.mark.parametrize("name", ["neon-bf16", "avx512-portable"])
+def test_random_contractions_are_right_on_other_machines(name):
+    toolchain = usable(name)
+    with small_enough():
+        cases = (random_case(seed, toolchain) for seed in range(99))
+        assert check(next(x for x in cases if instructions(x)), toolchain.run) > 0
+
+
+def rounded(x):
+    return interpret(UOp.buffer(0, dtypes.f32, x.size).cast(dtypes.bf16), [x]).astype("d")
+
+
+def test_bf16_precision_rounds_the_operands_and_sums_in_f32():
+    inputs, machine = Inputs(), target(dots=("vdpbf16ps",))
+    product = matmul(inputs.normal(50, 65), inputs.normal(65, 48))
+    a, b = map(rounded, inputs.arrays)
+    (got,) = inputs.run(product, on=machine, options=BF16)
+    np.testing.assert_allclose(got, a.reshape(50, 65) @ b.reshape(65, 48), atol=2e-5)
+    assert not used(product, machine, Options(precision="fast"))
+
+
+def test_a_convolution_packs_its_image_and_not_its_windows():
+    x, w = buffer(0, dtypes.f32, 1, 16, 8, 8), buffer(1, dtypes.f32, 16, 16, 3, 3)
+    graph = conv2d(conv2d(x, w, 1).maximum(0).minimum(3), w, 1)
+    case = Case(sink(graph), target={"dots": ("bfdot",)}, options={"precision": "bf16"})
+    assert source_of(case.program()).count("= bfdot_") >= 1
+    assert case.program().arena_bytes < 9 * 16 * 8 * 8 * 2
+    assert check(case) > 0
+
+
+@pytest.mark.parametrize(("precision", "uses"), [("exact", False), ("fast", True), ("bf16", True)])
+def test_bf16_operands_flush_subnormals_only_if_precision_allows(precision, uses):
+    a, b = (buffer(slot, dtypes.bf16, 64, 64).cast(dtypes.f32) for slot in range(2))
+    assert bool(used(matmul(a, b), target(dots=("bfdot",)), Options(precision=precision))) is uses
+
+
+def test_bf16_precision_changes_nothing_where_it_would_not_gain():
+    a, b = buffer(0, dtypes.f32, 256, 256), buffer(1, dtypes.f32, 256, 256)
+    without, machine = target(dots=("vpmaddwd",)), target(dots=("vdpbf16ps",))
+    assert lower(matmul(a, b), without, BF16) == lower(matmul(a, b), without)
+    assert not used(matmul(buffer(0, dtypes.f32, 4, 256), b), machine, BF16)
+    queries, keys = buffer(0, dtypes.f32, 2, 256, 64), buffer(1, dtypes.f32, 2, 64, 256)
+    assert not used(matmul(softmax(queries), keys), machine, BF16)
+
+
+def test_a_constant_matrix_of_bf16_is_packed_once_and_can_be_unpacked():
+    a, b = buffer(0, dtypes.f32, 1, 512), buffer(1, dtypes.bf16, 512, 256).cast(dtypes.f32)
+    case = Case(sink(matmul(a, b)), target={"dots": ("vdpbf16ps",)}, constants=(1,))
+    case = dataclasses.replace(case, options={"precision": "bf16"})
+    (setup,) = case.program().setups
+    assert setup.undo is not None and setup.program.outputs[0].layout.dtype is dtypes.u32
+    assert check(case, HOST.run) > 0
+
+
+@pytest.mark.parametrize("name", ["avx-vnni", "avx512", "avx512-bf16", "neon-bf16"])
+def test_the_compiler_finds_a_machines_instructions_and_keeps_a_tile_in_registers(name):
+    toolchain = usable(name)
+    machine = Target(**toolchain.target)
+
+    def compiled(source, *flags):
+        command = [toolchain.compiler, *FLAGS, *GCC_FLAGS, *toolchain.flags, *flags, "-xc", "-"]
+        return subprocess.run(command, input=source, stdout=-1, text=True, check=True).stdout
+
+    macros = {line.split()[1] for line in compiled("", "-dM", "-E").splitlines()}
+    assert dots_of(macros, machine.vector_bytes, "any maker") == machine.dots
+    dtype, wide = (dtypes.bf16, dtypes.f32) if "bf16" in name else (dtypes.i8, dtypes.i64)
+    product = matmul(*(buffer(slot, dtype, 256, 256).cast(wide) for slot in range(2)))
+    (row,) = used(product, machine, BF16)
+    lines = compiled(source_of(lower(product, machine, BF16)), "-S", "-o-").splitlines()
+    found = [at for at, line in enumerate(lines) if row in line]
+    spills = [x for x in lines[found[0] : found[-1]] if "sp" in x and ("mm" in x or "\tq" in x)]
+    assert len(found) >= 12 and not spills
