@@ -28,6 +28,7 @@ ROOT = Path(__file__).parents[1]
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
 CACHES = ("UOPC_CACHE", "TORCHINDUCTOR_CACHE_DIR")
 TOLERANCE = 2e-4  # Of the largest magnitude in a result.
+TOLERANCES = {"i8": 0.0, "bf16": 2e-2, "autocast": 2e-2}
 HOPELESS = 5  # A peer this many times slower than another gets no second round.
 QUIET_CORES = 0.3  # Beside more work than this, OpenMP can take a hundred times its usual time.
 
@@ -118,7 +119,7 @@ def difference(result: Array, reference: Array) -> float:
     return np.inf if np.isnan(error) else error
 
 
-def disagreements(results: Mapping[str, Array]) -> dict[str, str]:
+def disagreements(results: Mapping[str, Array], tolerance: float = TOLERANCE) -> dict[str, str]:
     """What is wrong with each result that differs from the first rival's, or else the first."""
     if len(results) < 2:
         return {name: "is not finite" for name in results if not np.isfinite(results[name]).all()}
@@ -127,7 +128,7 @@ def disagreements(results: Mapping[str, Array]) -> dict[str, str]:
     return {
         name: f"differs from {judge} by {error:.1e}"
         for name, error in errors.items()
-        if error > TOLERANCE
+        if error > tolerance
     }
 
 
@@ -164,7 +165,7 @@ def race(workload: Workload, entrants: Sequence[Remote], effort: Effort) -> Outc
                 results[remote.name] = remote.ask("prepare", workload)
             except PeerError as error:
                 outcome.problems[remote.name] = str(error)
-    outcome.problems |= disagreements(results)
+    outcome.problems |= disagreements(results, TOLERANCES.get(workload.dtype, TOLERANCE))
     running = [each for each in entrants if each.name in results.keys() - outcome.problems.keys()]
     shared: dict[str, list[float]] = {}
     for _ in range(effort.rounds):

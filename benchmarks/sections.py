@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from benchmarks import compiled, lengths, roofline
+from benchmarks import compiled, lengths, narrow, roofline
 from benchmarks.race import (
     CACHES,
     QUIET_CORES,
@@ -30,11 +30,13 @@ from benchmarks.race import (
 from benchmarks.report import Report, number, ratio_text
 from benchmarks.sweep import dense_convolutions, sweep
 from benchmarks.workloads import (
+    AUTOCAST,
     CLASSIFIERS,
     CNN,
     LARGE_GPT,
     MINILM,
     MLP,
+    NARROW,
     RESNET,
     RESNET_STEP,
     SMALL_GPT,
@@ -145,6 +147,17 @@ def fast(context: Context) -> None:
     _compare(
         context, [*WINOGRAD, *dense_convolutions(context.seed)], ["uopc-fast", *context.rivals]
     )
+
+
+def narrower(context: Context) -> None:
+    """products in bf16, in i8 and in scaled blocks"""
+    text = "Milliseconds per call. The ratio is the best peer's time ÷ uopc's."
+    context.report.heading("Narrow numbers", text)
+    torches = [name for name in context.rivals if name.startswith("torch")]
+    _compare(context, NARROW, ["uopc-bf16", *torches, *{"jax"}.intersection(context.rivals)])
+    context.report.write("")
+    _compare(context, AUTOCAST, ["uopc-bf16", *torches])
+    narrow.block_scaled(context.report, context.effort.rounds, context.is_chosen)
 
 
 def eager(context: Context) -> None:
@@ -500,6 +513,7 @@ def changing_batches(context: Context) -> None:
 SECTIONS: dict[str, Callable[[Context], None]] = {
     "speed": speed,
     "fast": fast,
+    "narrow": narrower,
     "eager": eager,
     "sweep": untuned,
     "search": searched,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,8 @@ class Workload:
     shapes: tuple[Shape, ...]
     options: dict[str, int] = field(default_factory=dict)
     seed: int = 0  # Of the inputs and labels.
+    # That of the operands. With "autocast" they are f32, and products may round them to bf16.
+    dtype: str = "f32"
 
     @property
     def trains(self) -> bool:
@@ -79,6 +81,15 @@ TABLE = (
     LARGE_GPT,
 )
 WINOGRAD = (CONVOLUTION, convolution("conv-3x3-256", (8, 256, 16, 16), (256, 256, 3, 3)))
+NARROW = tuple(
+    replace(each, name=f"{each.name}-{dtype}", dtype=dtype)
+    for dtype in ("bf16", "i8")
+    for each in TABLE[:2]
+)
+AUTOCAST = tuple(
+    replace(each, name=f"{each.name}-autocast", dtype="autocast")
+    for each in (CONVOLUTION, CNN, LARGE_GPT)
+)
 MINILM = tuple(
     Workload(f"minilm-{batch}x{length}", "minilm", ((batch, length),))
     for batch, length in ((1, 16), (1, 128), (8, 128))
@@ -97,6 +108,8 @@ def operands(workload: Workload) -> Iterator[Array]:
     for shape in workload.shapes:
         if workload.kind == "gpt":
             yield random.integers(VOCABULARY, size=shape, dtype=np.int32)
+        elif workload.dtype == "i8":
+            yield random.integers(-128, 128, shape, np.int8)
         elif workload.kind == "sum":  # Positive, so that no sum is mostly rounding error.
             yield random.random(shape, np.float32)
         else:

@@ -26,6 +26,7 @@ PEERS = {
     "uopc-eager": Peer("uopc", compiled=False),
     "uopc-opt2": Peer("uopc", compiled=True),
     "uopc-fast": Peer("uopc", compiled=True, settings=(("UOPC_PRECISION", "fast"),)),
+    "uopc-bf16": Peer("uopc", compiled=True, settings=(("UOPC_PRECISION", "bf16"),)),
     "torch": Peer("torch", compiled=False),
     "torch.compile": Peer("torch", compiled=True),
     "jax": Peer("jax", compiled=True),

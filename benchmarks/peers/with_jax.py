@@ -90,8 +90,12 @@ def train(workload: Workload, state: Any, x: Any, y: Any) -> Any:
 
 def build(workload: Workload, compiled: bool) -> Callable[[], Any]:
     operands = [jax.device_put(array) for array in workloads.operands(workload)]
+    if workload.dtype == "bf16":
+        operands = [x.astype(jnp.bfloat16) for x in operands]
     if not workload.trains:
         operation = jax.jit(partial(OPERATIONS[workload.kind], **workload.options))
+        if workload.dtype == "i8":
+            operation = jax.jit(partial(jnp.matmul, preferred_element_type=jnp.int32))
         return lambda: operation(*operands).block_until_ready()
 
     weights = workloads.weights(workload)
@@ -109,4 +113,4 @@ def build(workload: Workload, compiled: bool) -> Callable[[], Any]:
 
 
 def to_numpy(result: Any) -> Any:
-    return np.asarray(result)
+    return np.asarray(result, np.float32 if result.dtype == jnp.bfloat16 else None)

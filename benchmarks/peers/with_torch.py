@@ -55,6 +55,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 def function(workload: Workload, compiled: bool) -> Any:
     def prepared(plain: Callable[..., Any]) -> Any:
+        if workload.dtype == "autocast":
+            plain = torch.autocast("cpu", torch.bfloat16)(plain)
         if not compiled:
             return plain
         torch.compiler.reset()  # After a few shapes of one function, it would stop compiling.
@@ -64,7 +66,7 @@ def function(workload: Workload, compiled: bool) -> Any:
         network = importlib.import_module("benchmarks.peers.resnet").ResNet()
         return torch.inference_mode()(prepared(network))
     if not workload.trains:
-        operation = OPERATIONS[workload.kind]
+        operation = torch._int_mm if workload.dtype == "i8" else OPERATIONS[workload.kind]
         return prepared(lambda *xs: operation(*xs, **workload.options))
 
     weights = {}
@@ -88,6 +90,7 @@ def function(workload: Workload, compiled: bool) -> Any:
 
 def build(workload: Workload, compiled: bool) -> Callable[[], Any]:
     operands = [torch.tensor(array) for array in workloads.operands(workload)]
+    operands = [x.bfloat16() if workload.dtype == "bf16" else x for x in operands]
     run = function(workload, compiled)
     if not workload.trains:
         return partial(run, *operands)
@@ -101,4 +104,4 @@ def from_numpy(array: Array) -> Any:
 
 
 def to_numpy(result: Any) -> Any:
-    return result.detach().numpy()
+    return (result.float() if result.dtype is torch.bfloat16 else result).detach().numpy()

@@ -15,11 +15,16 @@ from benchmarks.workloads import Array, Workload
 from uopc import nn
 from uopc.examples.gpt import GPT
 from uopc.examples.mnist import CNN, MLP
+from uopc.ir import dtypes
 from uopc.tensor import Tensor, jit
 
 
 def matmul(a: Tensor, b: Tensor, transpose_left: int = 0, transpose_right: int = 0) -> Tensor:
     return (a.transpose() if transpose_left else a) @ (b.transpose() if transpose_right else b)
+
+
+def integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return (a @ b).int()
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -76,6 +81,8 @@ def function(workload: Workload, compiled: bool) -> Callable[..., Tensor]:
         return imported(workload, compiled)
     if not workload.trains:
         operation = OPERATIONS[workload.kind]
+        if workload.dtype == "i8":
+            operation = integer_matmul
         if workload.options:
             operation = partial(operation, **workload.options)
         return jit(operation) if compiled else lambda *inputs: operation(*inputs).realize()
@@ -110,6 +117,8 @@ def build(workload: Workload, compiled: bool) -> Callable[[], Tensor]:
     if workload.kind in workloads.ONNX_KINDS:
         return partial(run, *map(Tensor, published.inputs(workload).values()))
     operands = list(map(Tensor, workloads.operands(workload)))
+    if workload.dtype == "bf16":
+        operands = [x.cast(dtypes.bf16).realize() for x in operands]
     if not workload.trains:
         return partial(run, *operands)
     labels = itertools.cycle(list(map(Tensor, workloads.labels(workload))))

@@ -51,7 +51,7 @@ LOOP_PASSES = {
     "widen": lambda program, target: widen(program, ()),
     "integers": lambda program, target: fit_integers(program),
 }
-GRAPH_PASSES = ("inline", "prepare", "crop", "recompute", "layouts", "spread", "casts")
+GRAPH_PASSES = ("inline", "prepare", "crop", "recompute", "layouts", "dots", "spread", "casts")
 
 
 def test_every_pass_and_every_step_of_kernelize_has_an_example():

@@ -24,6 +24,7 @@ import pytest
 from uopc import nn
 from uopc.cli import main
 from uopc.examples import corpus, digits, download, gpt
+from uopc.tensor.context.config import current
 
 TEXT = "Zoë’s café opens at nine.\nThe quick brown fox naps.\n" * 20
 TINY = ["--layers", 1, "--dim", 16, "--heads", 2, "--context", 8, "--batch", 8]
@@ -88,6 +89,21 @@ def server(folder, tmp_path, monkeypatch):
         threading.Thread(target=host.serve_forever, args=(0.01,)).start()
         yield host
         host.shutdown()
+
+
+@pytest.mark.parametrize("command", ["mnist", "gpt"])
+def test_the_flag_for_precision_holds_while_a_command_trains(uopc, monkeypatch, tmp_path, command):
+    (text := tmp_path / "text").write_text(TEXT, "utf-8")
+    seen, adamw = [], nn.AdamW.__init__
+
+    def noting(*arguments, **options):
+        seen.append(current().precision)
+        adamw(*arguments, **options)
+
+    monkeypatch.setattr(nn.AdamW, "__init__", noting)
+    flags = ["--data", text, *TINY, "--sample", 0] if command == "gpt" else []
+    uopc(command, *flags, "--steps", 0, "--precision", "bf16")
+    assert seen == ["bf16"]
 
 
 def test_mnist_learns_from_the_sample_and_says_so(uopc):

@@ -14,6 +14,7 @@ from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 from uopc.pytorch import frozen, operators  # noqa: E402
+from uopc.pytorch.options import Options  # noqa: E402
 from uopc.tensor.context.config import Changes  # noqa: E402
 from uopc.tensor.plans import setups  # noqa: E402
 
@@ -349,3 +350,23 @@ def test_threads_may_call_one_function_at_once():
     for thread in threads:
         thread.join()
     assert not wrong
+
+
+@pytest.mark.parametrize(
+    ("beside", "given", "wanted"),
+    [(None, None, "bf16"), ("mm", None, "fast"), ("conv", None, None), (None, "exact", "exact")],
+)
+def test_products_in_bf16_may_use_its_instructions_and_those_in_f32_keep_their_bits(
+    monkeypatch, beside, given, wanted
+):
+    def function(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = x @ x
+        image = x[None, None]
+        return y, x @ x if beside == "mm" else torch.conv2d(image, image) if beside else None
+
+    seen, choose, x = [], Options.precision_of, torch.randn(8, 8)
+    monkeypatch.setattr(Options, "precision_of", lambda *a: seen.append(choose(*a)) or seen[-1])
+    got = compiled(function, **({"precision": given} if given else {}))
+    close(got(x), function(x))
+    assert seen == [wanted]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Final, NoReturn, TypeVar
 
 from uopc.cli.terminal import escaped
+from uopc.tensor.context.config import PRECISIONS
 
 _Number = TypeVar("_Number", int, float)
 
@@ -26,6 +27,11 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"uopc: error: {escaped(message)}; see {self.prog} --help\n")
+
+
+def add_precision_flag(parser: argparse.ArgumentParser) -> None:
+    meaning = "bf16 may round the operands of products (default: UOPC_PRECISION, or exact)"
+    parser.add_argument("--precision", choices=PRECISIONS, help=meaning)
 
 
 def _between(kind: type[_Number], low: _Number, high: _Number) -> Callable[[str], _Number]:

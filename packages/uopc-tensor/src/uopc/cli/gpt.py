@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, Final
 
 from uopc import distributed, nn
-from uopc.cli.arguments import amount, count, depth, seed, size
+from uopc.cli.arguments import add_precision_flag, amount, count, depth, seed, size
 from uopc.cli.explaining import add_explain_flag, require_page
 from uopc.cli.terminal import escaped
 from uopc.examples import corpus, gpt
 from uopc.examples.progress import run_steps
-from uopc.tensor import Tensor, explain
+from uopc.tensor import Tensor, explain, settings
 
 SUMMARY = "Train a character-level GPT on a text, and sample from it."
 
@@ -59,16 +59,18 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--sample", type=count, default=300, metavar="N", help="characters to sample (default: 300)"
     )
     add("--temperature", type=amount, default=0.8, help="0 takes the likeliest (default: 0.8)")
+    add_precision_flag(parser)
     add_explain_flag(parser, "a training step")
 
 
 def run(arguments: Namespace) -> None:
     """In an MPI job all ranks train, but only the first prints, saves, validates and samples."""
-    if distributed.rank() == 0:
-        _run(arguments, leads=True)
-    else:
-        with contextlib.redirect_stdout(io.StringIO()):
-            _run(arguments, leads=False)
+    with settings(precision=arguments.precision):
+        if distributed.rank() == 0:
+            _run(arguments, leads=True)
+        else:
+            with contextlib.redirect_stdout(io.StringIO()):
+                _run(arguments, leads=False)
 
 
 def _run(arguments: Namespace, *, leads: bool) -> None:

@@ -6,11 +6,11 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
-from uopc.cli.arguments import amount, count, seed, size
+from uopc.cli.arguments import add_precision_flag, amount, count, seed, size
 from uopc.cli.explaining import add_explain_flag, require_page
 from uopc.cli.terminal import escaped
 from uopc.examples import digits, mnist
-from uopc.tensor import Tensor, explain
+from uopc.tensor import Tensor, explain, settings
 
 SUMMARY = "Train a classifier of handwritten digits, and test it."
 
@@ -33,10 +33,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--batch", type=size, help="digits per step (default: 128, or 64 for cnn)")
     add("--lr", type=amount, default=1e-3, help="AdamW's learning rate (default: 0.001)")
     add("--seed", type=seed, default=0, help="for the weights and the batches (default: 0)")
+    add_precision_flag(parser)
     add_explain_flag(parser, "a training step")
 
 
 def run(arguments: Namespace) -> None:
+    with settings(precision=arguments.precision):
+        _run(arguments)
+
+
+def _run(arguments: Namespace) -> None:
     require_page(page := arguments.explain)
     folder = digits.fetch() if arguments.download else arguments.data
     train, test = digits.read_sample() if folder is None else digits.read_folder(folder)

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Final
 
-from uopc.tensor.context.config import Settings
+import torch
+from torch.fx import Node
+
+from uopc.tensor.context.config import Settings, current
+
+_PRODUCTS: Final = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv")
+_CONVOLUTIONS: Final = ("convolution", "convolution_backward")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,3 +34,20 @@ class Options:
             elif not isinstance(value, bool):
                 raise TypeError(f"uopc: the option {name} must be True or False, got {value!r}")
         return cls(**given)
+
+    def precision_of(self, nodes: Iterable[Node]) -> str | None:
+        """Products in bf16 may use the CPU's instructions for that, as PyTorch's own do.
+
+        Products in f32 beside them must keep their bits, which `fast` ensures but for convolutions.
+        """
+        if self.precision is not None or current().precision != "exact":
+            return self.precision
+        found: dict[torch.dtype, set[str]] = {}
+        for node in nodes:
+            name = getattr(node.target, "__name__", "").partition(".")[0]
+            if name in (*_PRODUCTS, *_CONVOLUTIONS):
+                found.setdefault(node.all_input_nodes[0].meta["val"].dtype, set()).add(name)
+        if not found.pop(torch.bfloat16, None):
+            return None
+        others = set[str]().union(*found.values())
+        return None if others.intersection(_CONVOLUTIONS) else "fast" if others else "bf16"

@@ -76,7 +76,7 @@ class Segment:
         call = self._calls.get(key)
         if call is None or (plan := call.plan) is None or plan._is_stale():
             threads = current().threads or torch.get_num_threads()
-            with settings(threads=threads, precision=self._options.precision):
+            with settings(threads=threads, precision=self._options.precision_of(part.nodes)):
                 call, plan = self._prepared(call, tensors, integers, symbols)
             _keep(self._calls, key, call, _MAX_CALLS)
         numbers = [float(values[node]) for node in part.floats]

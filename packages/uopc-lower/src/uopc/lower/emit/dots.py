@@ -5,7 +5,7 @@ So a program that was lowered for any machine's instructions gives its results o
 
 from __future__ import annotations
 
-from uopc.ir import dtypes
+from uopc.ir import DType, dtypes
 from uopc.ir.abi import DOTS, Dot, Spelling
 from uopc.lower.emit.intrinsics import Intrinsics
 
@@ -18,7 +18,7 @@ def dot_function(name: str, lanes: int, c: Intrinsics) -> str:
         if 16 <= 4 * lanes <= spelling.widest:
             condition = " && ".join(f"defined({macro})" for macro in spelling.macros)
             lines += [f"#{'elif' if lines else 'if'} {condition}", *_assembly(spelling, word)]
-    portable = _portable(dot, word, total, max(lanes, 1), c)
+    portable = _portable(dot, lanes, c)
     body = [*lines, "#else", *portable, "#endif"] if lines else portable
     return c.define(total, f"{name}_{total}", f"{word} a, {word} b, {total} c", *body, "return c;")
 
@@ -32,23 +32,24 @@ def _assembly(spelling: Spelling, word: str) -> list[str]:
     return [*[f"{word} {name};" for name in spare], statement]
 
 
-def _portable(dot: Dot, word: str, total: str, lanes: int, c: Intrinsics) -> list[str]:
-    terms, totals = lanes * dot.terms, lanes * 4 // dot.total.itemsize
-    each, is_float = terms // totals, dot.total.is_float
-    left, right = (c.type(dtypes.u16 if is_float else x) for x in (dot.left, dot.right))
-    factors = [f"{side}.parts[{each} * i + j]" for side in "xy"]
-    if is_float:
-        widened = c.bitcast(dtypes.u32, dtypes.f32)
-        factors = [f"{widened}(({c.type(dtypes.u32)}){x} << 16)" for x in factors]
-    saturated = "sum > 32767 ? 32767 : sum < -32768 ? -32768 : sum"
-    return [
-        f"union {{ {word} whole; {left} parts[{terms}]; }} x = {{a}};",
-        f"union {{ {word} whole; {right} parts[{terms}]; }} y = {{b}};",
-        f"union {{ {total} whole; {c.type(dot.total)} parts[{totals}]; }} z = {{c}};",
-        f"for (int i = 0; i < {totals}; i++) {{",
-        f"  {c.type(dtypes.f32 if is_float else dtypes.i64)} sum = 0;",
-        f"  for (int j = 0; j < {each}; j++) sum += {' * '.join(factors)};",
-        f"  z.parts[i] += {saturated if dot.total is dtypes.i16 else 'sum'};",
-        "}",
-        "c = z.whole;",
+def _portable(dot: Dot, lanes: int, c: Intrinsics) -> list[str]:
+    word, signed, bits = c.type(dtypes.u32, lanes), c.type(dtypes.i32, lanes), 32 // dot.terms
+
+    def number(name: str, dtype: DType, position: int) -> str:
+        top = f"{name} << {32 - bits * (position + 1)}"
+        if dtype.is_float:
+            cast = f"({c.type(dtypes.f32, lanes)})" if lanes else c.bitcast(dtypes.u32, dtypes.f32)
+            return f"{cast}({top} & 0xffff0000)"
+        return f"(({signed})({top}) >> {32 - bits}{' & 255' * (dtype is dtypes.u8)})"
+
+    products = [
+        f"{number('a', dot.left, x)} * {number('b', dot.right, x)}" for x in range(dot.terms)
     ]
+    if dot.total.itemsize == 4:
+        return [f"c += {product};" for product in products]
+    lesser, greater = (c.extreme(name, dtypes.i32, lanes) for name in ("lesser", "greater"))
+    lines = [f"{signed} most = ({signed}){{0}} + 32767;"]
+    for name, pair in (("low", products[:2]), ("high", products[2:])):
+        lines.append(f"{signed} {name} = {' + '.join(pair)};")
+        lines.append(f"{name} = {greater}({lesser}({name}, most), ~most);")
+    return [*lines, f"c = ((c + ({word})low) & 0xffff) | ((c >> 16) + ({word})high) << 16;"]

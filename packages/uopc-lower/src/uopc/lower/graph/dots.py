@@ -151,7 +151,8 @@ def _ways(
         else:
             zeros = (0, -128 if dtype is dtypes.u8 else 128) if dtype.itemsize == 1 else (0,)
             zero = next((z for z in zeros if fits(factor.vmin - z, factor.vmax - z, dtype)), None)
-        return None if zero is None else _Operand(factor, shown, dtype, zero, shown.value in fixed)
+        is_constant = under_views(shown.value) in fixed
+        return None if zero is None else _Operand(factor, shown, dtype, zero, is_constant)
 
     def repays(x: _Operand) -> bool:
         elements = expected_size(x.shown.value)

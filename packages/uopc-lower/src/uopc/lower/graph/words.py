@@ -9,6 +9,7 @@ from typing import NamedTuple
 from uopc.ir import DTYPES, DType, Ops, UOp, dtypes
 from uopc.ir.sizes import Size
 from uopc.lower.costs import ceil_div, is_long
+from uopc.lower.graph.shapes import under_views
 
 
 def fits(low: int, high: int, dtype: DType) -> bool:
@@ -87,6 +88,8 @@ class Shown(NamedTuple):
         while (inner := _axis_beneath(node, axis)) is not None:
             views += [(node, axis)] * (node.op is not Ops.CAST)
             node, axis = node.src[0], inner
+        while keeps_values(cast := under_views(node)):
+            node = node.substitute({cast: cast.src[0]})
         return Shown(node, axis, tuple(views[::-1]))
 
     @property

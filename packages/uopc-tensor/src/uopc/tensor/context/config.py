@@ -27,7 +27,7 @@ _RANGES: Final = {
     "search_seconds": range(1, 86401),
 }
 _SWITCHES: Final = {"check_jit": range(2), "check_nan": range(2)}
-_PRECISIONS: Final = ("exact", "fast", "bf16")
+PRECISIONS: Final = ("exact", "fast", "bf16")
 # All that a plan depends on.
 _PLAN_FIELDS: Final = (
     *("opt", "threads", "cache", "fuse_reduce", "precision", "search_seconds"),
@@ -218,8 +218,8 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
 
 
 def _check_precision(name: str, value: str) -> None:
-    if value not in _PRECISIONS:
-        raise ValueError(f"{name} must be one of {', '.join(_PRECISIONS)}, got {value!r}")
+    if value not in PRECISIONS:
+        raise ValueError(f"{name} must be one of {', '.join(PRECISIONS)}, got {value!r}")
 
 
 def _spells(text: str, allowed: range) -> bool:
