@@ -71,7 +71,7 @@ def wanted(toolchain):
         return shared | pass_names(toolchain) | {*IN_CUDA, "streams", "contractions"}
     return (
         shared
-        | pass_names(toolchain)
+        | pass_names(toolchain) - {"dots"}  # `random_dots.py` is for that one.
         | {*IN_A_CPU_SCHEDULE, *GENERATORS, "scan of a mask", "sweep"}
     )
 

@@ -44,7 +44,7 @@ def test_a_replay_keeps_to_the_precision_in_force():
 
 def test_an_unknown_precision_is_refused():
     assert from_environment({"UOPC_PRECISION": "Fast"}).precision == "fast"
-    with pytest.raises(ValueError, match="UOPC_PRECISION must be one of .* bf16, got 'high'"):
+    with pytest.raises(ValueError, match=r"UOPC_PRECISION must be one of .* bf16, got 'high'"):
         from_environment({"UOPC_PRECISION": "high"})
     with pytest.raises(ValueError, match="precision must be one"), settings(precision="high"):
         pass
