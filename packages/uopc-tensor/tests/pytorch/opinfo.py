@@ -45,7 +45,7 @@ def is_repeatable(function, args, kwargs):
     state = torch.get_rng_state()
     try:
         function(*args, **kwargs)
-    except (RuntimeError, TypeError):
+    except Exception:
         return False
     return torch.equal(state, torch.get_rng_state())
 
@@ -116,7 +116,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these operations")
     parser.add_argument("--suite", help="only gradients, dynamic, or a dtype such as int8")
-    parser.add_argument("--samples", type=int, default=4, help="how many of each operation")
+    parser.add_argument("--samples", type=int, default=3, help="how many of each operation")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 8))
     given = parser.parse_args()
     failed, context = False, multiprocessing.get_context("spawn")

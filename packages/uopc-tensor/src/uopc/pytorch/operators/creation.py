@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from uopc.ir import Dim, UOp, dtypes
+from uopc.ir import HALVES, Dim, UOp, dtypes
 from uopc.ir.sizes import Size
 from uopc.pytorch.operators.arithmetic import where
 from uopc.pytorch.operators.registry import (
@@ -19,7 +20,9 @@ from uopc.pytorch.operators.registry import (
 
 @operator("full", "full_like", "fill", "new_full", "scalar_tensor")
 def full(call: Call, *arguments: Any) -> UOp:
-    return filled(fitting(arguments[-1], call.dtype), call.dtype, call.shape)
+    may_overflow = call.dtype in HALVES and math.prod(call.shape) == 1  # As in `where(c, x, -1e9)`.
+    value = arguments[-1] if may_overflow else fitting(arguments[-1], call.dtype)
+    return filled(value, call.dtype, call.shape)
 
 
 @operator("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")

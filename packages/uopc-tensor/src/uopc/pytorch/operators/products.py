@@ -9,11 +9,13 @@ from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.sizes import Size, hint
 from uopc.pytorch.operators.registry import Call, Operand, Unsupported, axes_of, filled, operator
 from uopc.tensor.ops.alignment import aligned, rearranged
-from uopc.tensor.ops.axes import along, confined, reduced
+from uopc.tensor.ops.axes import along, confined, narrowed, reduced
 from uopc.tensor.ops.products import matrix_product
 from uopc.tensor.ops.scans import scan
 from uopc.tensor.ops.sorting import leading_count
 
+# Each unknown of a triangular system takes a few kernels.
+_MAX_UNKNOWNS: Final = 64
 # Reading a matrix from memory takes about as long as multiplying this many rows by it.
 _ROWS_PER_READ: Final = 4
 # A high tile is a multiple of this many rows, so that they can be the lanes of vectors.
@@ -57,6 +59,35 @@ def trilinear(call: Call, *arguments: Any) -> UOp:
         factors.append(x.cast(call.wide).reshape(shape))
     a, b, c = aligned("trilinear", *factors)
     return rearranged(reduced(a * c * b, Ops.ADD, axes_of(a, arguments[6])), call.shape)
+
+
+def _substituted(a: UOp, b: UOp, has_ones: bool) -> list[UOp]:
+    """The rows of x for which a @ x is b, for a lower triangle `a`, a half at a time."""
+    count, axis = a.shape[-1], len(a.shape) - 2
+    if count == 1:
+        return [b if has_ones else b / a.expand(b.shape)]
+    (top, low), (first, rest) = (
+        (narrowed(x, axis, 0, count // 2), narrowed(x, axis, count // 2, count)) for x in (a, b)
+    )
+    rows = _substituted(narrowed(top, axis + 1, 0, count // 2), first, has_ones)
+    known = UOp(Ops.CAT, rows, axis)
+    rest -= matrix_product("solve", narrowed(low, axis + 1, 0, count // 2), known, a.dtype)
+    return rows + _substituted(narrowed(low, axis + 1, count // 2, count), rest, has_ones)
+
+
+@operator("linalg_solve_triangular")
+def solve_triangular(call: Call, a: UOp, b: UOp, is_upper: bool, left: bool, has_ones: bool) -> UOp:
+    """The small systems of linear attention. Every other form is a lower triangle, turned."""
+    count, rank = int(a.shape[-1]), len(call.shape)
+    if count > _MAX_UNKNOWNS:
+        raise Unsupported(f"it takes at most {_MAX_UNKNOWNS} unknowns")
+    if count == 0:
+        return call.operand(b)
+    order = range(rank) if left else (*range(rank - 2), rank - 1, rank - 2)
+    flipped = [rank - 2, rank - 1] if is_upper == left else []
+    a = filled(a, call.dtype, (*call.shape[:-2], count, count)).permute(order).flip(flipped)
+    rows = _substituted(a, call.operand(b).permute(order).flip(flipped[:1]), has_ones)
+    return UOp(Ops.CAT, rows, rank - 2).flip(flipped[:1]).permute(order)
 
 
 class _Tiles:
