@@ -180,6 +180,17 @@ def test_changing_sizes_share_plans(compiles):
     assert len(compiles) == 2
 
 
+def test_so_do_sizes_that_are_scaled_by_a_float(compiles):
+    def f(x):
+        return functional.interpolate(x, scale_factor=1.5)
+
+    ours = compiled(f, dynamic=True)
+    for length in (20, 27, 34):
+        x = torch.randn(1, 1, length)
+        close(ours(x), f(x))
+    assert len(compiles) == 1
+
+
 def test_sizes_that_outgrow_a_plan_or_settle_get_another(compiles):
     ours = compiled(lambda x, n: x.sum() * n, dynamic=True)
     for size, n in [(20, 3), (30, 4), (5000, 5), (20, -7), (20, -8), *[(40, 20)] * 20]:

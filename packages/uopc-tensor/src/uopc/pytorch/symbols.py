@@ -13,6 +13,7 @@ from types import CodeType
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import torch
+from torch.utils._sympy.functions import FloorDiv, FloorToInt, ToFloat, TruncToInt
 from torch.utils._sympy.printers import PythonPrinter
 
 from uopc.ir.sizes import Dim, Size
@@ -26,7 +27,8 @@ _GLOBALS: Final = {"math": math, "torch": torch}
 # Operations treat sizes of 0 and 1 apart, and so does PyTorch. Lengths start above them.
 _LEAST: Final = 2
 # An int beyond this is no size, and its length would have no room to grow.
-_MOST: Final = 1 << 48
+_MOST: Final = 1 << 40
+_SHORT: Final = 1 << 12  # Its product with such an int is exact in a float.
 
 
 class Source(NamedTuple):
@@ -64,6 +66,12 @@ def formula(number: Any) -> Formula:
 
 @functools.lru_cache(maxsize=4096)
 def _printed(expression: Any) -> Formula:
+    for rounded in expression.atoms(TruncToInt, FloorToInt):
+        # A size times a short binary fraction is exact, and so it need not pass through a float.
+        factor, size = rounded.args[0].as_coeff_Mul()
+        above, below = float(factor).as_integer_ratio()
+        if isinstance(size, ToFloat) and size.args[0].is_nonnegative and 0 < above * below < _SHORT:
+            expression = expression.xreplace({rounded: FloorDiv(above * size.args[0], below)})
     return int(expression) if expression.is_Integer else str(PythonPrinter().doprint(expression))
 
 

@@ -75,7 +75,7 @@ def mul(call: Call, a: Operand, b: Operand) -> UOp:
     return call.operand(a) * _factor(call, b)
 
 
-@operator("div")
+@operator("div", "true_divide")
 def div(call: Call, a: Operand, b: Operand, mode: str | None = None) -> UOp:
     x, y = call.operand(a), _factor(call, b)
     if mode is None:
