@@ -51,7 +51,7 @@ def test_the_command_prints_and_writes_its_tables(tmp_path, capsys):
     assert re.search(r"^\| r_(1_)?3072 ", text, re.MULTILINE)
 
 
-@pytest.mark.parametrize("arguments", [["fast"], ["-p", "torhc"], ["memory", "--chart", "a.svg"]])
+@pytest.mark.parametrize("arguments", [["sped"], ["-p", "torhc"], ["memory", "--chart", "a.svg"]])
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
