@@ -156,3 +156,16 @@ def test_a_small_block_is_not_lent_again_while_a_view_of_it_lives(device):
     for _ in range(10):
         device.allocate(24).write(memoryview(bytes(24)))
     assert bytes(view) == bytes(range(24))
+
+
+def test_a_block_is_not_lent_again_before_its_buffer_holds_it(device, monkeypatch):
+    lend, others = memory.Pool.lend, []
+
+    def interrupted(pool, nbytes):  # As another thread or a signal handler might.
+        loan = lend(pool, nbytes)
+        monkeypatch.undo()
+        others.append(device.allocate(nbytes))
+        return loan
+
+    monkeypatch.setattr(memory.Pool, "lend", interrupted)
+    assert address(device.allocate(1237)) != address(others[0])

@@ -78,12 +78,14 @@ class Pool:
         # Python drops a Ctrl-C that lands in a callback, so the frequent one runs no Python code.
         callback = self._ended.append if nbytes < HUGE_PAGE else self._take_back
         self._lent[weakref.ref(pointer, callback)] = size, block
-        loan = record, pointer
+        return record, pointer
+
+    def note_recent(self, nbytes: int, loan: tuple[bytes, Any]) -> None:
+        """Offer a small loan again once it ends. A buffer must hold it, or it would seem ended."""
         if nbytes < SHARED_BYTES <= self.limit:
             if len(self.recent) > RECENT_SIZES:
                 self.recent = {}
             self.recent[nbytes] = (loan, *self.recent.get(nbytes, ())[: RECENT_LOANS - 1])
-        return loan
 
     def _block_size(self, nbytes: int) -> int:
         """The size itself, unless a block of about that size lies idle: then the top of its class.
@@ -283,7 +285,8 @@ def allocate(nbytes: int) -> CPUBuffer:
         buffer.record, buffer._pointer = loan
         if sys.getrefcount(buffer._pointer) == 3:  # The loan, this buffer and the argument.
             return buffer
-    buffer.record, buffer._pointer = POOL.lend(nbytes)
+    buffer.record, buffer._pointer = loan = POOL.lend(nbytes)
+    POOL.note_recent(nbytes, loan)
     return buffer
 
 
