@@ -103,6 +103,25 @@ def test_a_training_step_matches_and_its_weights_come_back():
         np.testing.assert_allclose(saved[name].numpy(), tensor.numpy(), atol=1e-6)
 
 
+def test_a_step_that_skips_rows_refuses_a_checkpoint_with_weight_decay():
+    model, tokens = nn.Embedding(4096, 64), np.array([3, 7], "i4")
+    opt = nn.SGD(nn.parameters(model))
+
+    def step(tokens):
+        loss = model(tokens).sum()
+        opt.zero_grad()
+        loss.backward()
+        opt.step(loss)
+        return loss
+
+    export(step, Tensor(tokens), ".", target=TARGET, tensors=nn.named_tensors(model))
+    build()
+    assert len(outputs([tokens])) == 1
+    opt.wd = 0.5
+    nn.save_checkpoint("model.safetensors", model, optimizer=opt)
+    assert "outside what an operation accepts" in execute("0.bin").stderr
+
+
 @pytest.mark.skipif(CROSS or platform.machine() != "x86_64", reason="needs x86-64")
 @pytest.mark.parametrize("target", ["sse2", "avx2", "avx512", "generic"])
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])

@@ -57,6 +57,10 @@ class Group(Mapping[str, Any]):
         """A new `state`. It is at least f32, since the square of a gradient underflows 16 bits."""
         return {name: list(map(_zeros, self._params)) for name in self._kept}
 
+    def _undecayed(self) -> Tensor:
+        """The settings, for a plan that skips rows. An export can get a decay from a checkpoint."""
+        return compute(_without_decay, self.settings, at=self._names.index("wd"))[0]
+
     def __getitem__(self, name: str) -> Any:
         if name == "params":
             return self._params
@@ -115,6 +119,12 @@ def _checked(name: str, value: float | Tensor) -> float:
 
 def _bounds(name: str) -> str:
     return f"optimizer: {name} must be at least 0 and below {_LIMITS.get(name, math.inf)}"
+
+
+def _without_decay(settings: UOp, *, at: int) -> UOp:
+    is_zero = settings.shrink([(at, at + 1)]).reshape(()).eq(0)
+    message = "optimizer: this step was compiled without weight decay; set wd before exporting it"
+    return sink(settings.check(is_zero, message))
 
 
 def _checked_when_run(number: UOp, *, name: str) -> UOp:

@@ -151,7 +151,7 @@ class Optimizer(Trainer):
         for at, (_, _, param, *_) in rows.items() if self._moves_only_by_gradient(group) else ():
             if (listed := listed_gradient(param)) is not None:
                 indices[at], gradient, reached = compute(reached_rows, listed, param)
-                rows[at] = settings, gradient, reached
+                rows[at] = group._undecayed(), gradient, reached
         flags: list[Any] = list(map(run_time_flag, group._params))
         doubtful = [at for at in rows if flags[at] is not None]
         updates, counted = list[Update](), list[Tensor]()
