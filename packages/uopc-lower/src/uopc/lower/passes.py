@@ -26,14 +26,20 @@ def rebuild(
     scope, and stays.
     """
     images = {} if images is None else images
+    find = images.get
     for node in nodes:
         if node in images:
             continue
-        src = tuple(map(images.get, node.src, node.src))  # A source with no image stays.
+        old = node.src
+        # A source with no image stays. Most nodes have two, which this finds in half the time.
+        if len(old) == 2:
+            src: Sources = (find(old[0], old[0]), find(old[1], old[1]))
+        else:
+            src = old and tuple(map(find, old, old))
         if node.op is Ops.CALL:
-            src = (node.src[0], *src[1:])
+            src = (old[0], *src[1:])
         if (image := rule(node, src)) is None:
-            image = node if src == node.src else node.replace(src=src)
+            image = node if src == old else node.replace(src=src)
         images[node] = image
     return images
 

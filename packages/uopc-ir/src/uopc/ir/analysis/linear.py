@@ -89,6 +89,8 @@ class Linear:
             return self if other == 0 else Linear(self.dtype, self.terms, self.constant + other)
         if not other.terms:
             return self + other.constant
+        if not self.terms and self.dtype is other.dtype:
+            return other + self.constant
         terms = dict(self.terms)
         for term, factor in other.terms.items():
             if (total := terms.get(term, 0) + factor) != 0:
@@ -98,7 +100,7 @@ class Linear:
         return Linear(self.dtype, terms, self.constant + other.constant)
 
     def __mul__(self, factor: Size) -> Linear:
-        if factor == 1:
+        if factor == 1 or (not self.terms and self.constant == 0):
             return self
         terms = {term: k * factor for term, k in self.terms.items()} if factor != 0 else {}
         return Linear(self.dtype, terms, self.constant * factor)
@@ -282,7 +284,10 @@ def _atom(node: UOp) -> Linear:
     if node.op is _DIM:
         return Linear(node.dtype, {}, node.arg)
     low, high = node._bounds or bounds(node)
-    return Linear(node.dtype, {}, int(low)) if low == high else Linear(node.dtype, {node: 1})
+    form = Linear(node.dtype, {}, int(low)) if low == high else Linear(node.dtype, {node: 1})
+    if node.op is _CONST:  # Any other would make a cycle.
+        object.__setattr__(node, "_linear", form)
+    return form
 
 
 def _is_sum(node: UOp) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import Final
 
 from uopc.ir import AxisType, Ops
@@ -116,7 +117,8 @@ def _splits(threads: int) -> set[int]:
     return {odd << n for odd in (1, threads) for n in range(9)}
 
 
-def _row_blocks(counts: list[int], tallest: int, threads: int) -> set[tuple[int, ...]]:
+@lru_cache(maxsize=256)
+def _row_blocks(counts: tuple[int, ...], tallest: int, threads: int) -> set[tuple[int, ...]]:
     """Shapes for a block of at most `tallest` tiles, out of so many along each axis."""
     found = set()
     for split in _splits(threads):
@@ -182,7 +184,7 @@ def _blocks(traits: Traits, tile: Tile, cycles: float) -> Choice:
 
     # More blocks of columns read the narrow operand again, and more blocks of rows pack again.
     wanted, given = traits.chunks(cycles), math.prod(counts[axis] for axis in outer)
-    columns, row_counts = counts[column], [counts[axis] for axis in row_axes]
+    columns, row_counts = counts[column], tuple([counts[axis] for axis in row_axes])
     reread = given * passes(row_axes + traits.summed) * itemsize / traits.costs.bytes_per_cycle
     sure = math.prod(1 if has_lengths(axis) else counts[axis] for axis in outer)  # of `given`
     hoisted, elements = traits.reuses(wide) > 1, passes(wide.axes & traits.nest.loops)

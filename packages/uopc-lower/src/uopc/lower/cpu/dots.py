@@ -34,8 +34,9 @@ def dot_choices(traits: Traits) -> Iterator[Choice]:
     parts = list(traits.factors.values())
     larger = max(parts, key=lambda part: passes(part.axes & set(traits.parallel)))
     outer = sorted(traits.parallel, key=lambda axis: axis not in larger.axes)
+    tiles = {tuple(steps.items()): steps for steps in _tiles(traits)}.values()
     for axis in traits.summed:
-        options = [(_cycles(traits, axis, steps, larger), steps) for steps in _tiles(traits)]
+        options = [(_cycles(traits, axis, steps, larger), steps) for steps in tiles]
         cycles, steps = min(options, key=lambda option: option[0])
         lanes, others = traits.lanes(axis), [x for x in traits.summed if x is not axis]
         apart = [x for x in _streamed(traits, steps) if traits.is_fixed(x)]

@@ -22,7 +22,9 @@ _SEQUENTIAL: Final = frozenset({AxisType.LOOP, AxisType.REDUCE})
 
 def partition(program: UOp) -> UOp:
     """The program with those loops split. Each END must close one RANGE."""
-    masked: set[UOp] = set()
+    nodes, masked = program.toposort(), set[UOp]()
+    if not any(map(_is_mask, nodes)):
+        return program
 
     def split(node: UOp, src: Sources) -> UOp | None:
         if _is_mask(node):
@@ -31,7 +33,7 @@ def partition(program: UOp) -> UOp:
             return _split(node.replace(src=src))
         return None
 
-    return rebuild(program.toposort(), split)[program]
+    return rebuild(nodes, split)[program]
 
 
 def _is_mask(node: UOp) -> bool:

@@ -89,6 +89,8 @@ def prefetch(program: UOp, target: Target) -> UOp:
         loops.ask_ahead(end)
         loops.ask_for_neighbours(end, most_bytes=target.l2_bytes // 4)
 
+    if not loops.requests:
+        return program
     new: dict[UOp, UOp] = {}
 
     def with_requests(node: UOp, src: Sources) -> UOp | None:
@@ -108,7 +110,7 @@ class _Loops:
     def __init__(self, program: UOp, large: set[UOp]) -> None:
         self.bodies = linearize(program, lambda node: node.src).bodies
         self.large = large
-        self._children = {x: [y for y in self.bodies[x] if y.op is Ops.END] for x in self.bodies}
+        self.children = {x: [y for y in self.bodies[x] if y.op is Ops.END] for x in self.bodies}
         self._steps = {
             end: [x for x in body if x.op is Ops.END or _touches(x, large)]
             for end, body in self.bodies.items()
@@ -117,17 +119,20 @@ class _Loops:
         self.requests: dict[UOp, dict[UOp, None]] = {}
         self.streamed: set[tuple[UOp, UOp]] = set()  # a loop, and what it asks for by blocks
         self.work: dict[UOp, int] = {}  # instructions in one pass
+        self.total: dict[UOp, int] = {}  # and in all
+        # A loop, the one in it that computes most, and so on, as far as they are not unrolled.
+        self.busiest_path: dict[UOp, list[UOp]] = {}
+        self.around: dict[UOp, list[UOp]] = {end: [] for end in self.bodies}
         for end, body in self.bodies.items():
+            loop, inner = end.src[1], self.children[end]
             own = instructions(x for x in body if not is_sum(x))
             own += sum([x.op in (Ops.LOAD, Ops.STORE) for x in body])
-            self.work[end] = own + sum(map(self.total, self.children(end)))
-
-    def children(self, end: UOp) -> list[UOp]:
-        return self._children[end]
-
-    def total(self, end: UOp) -> int:
-        loop = end.src[1]
-        return self.work[end] * (1 if loop.arg.kind is AxisType.VECTOR else expected(loop))
+            self.work[end] = work = own + sum([self.total[x] for x in inner])
+            self.total[end] = work * (1 if loop.arg.kind is AxisType.VECTOR else expected(loop))
+            path = self.busiest_path[max(inner, key=self.total.__getitem__)] if inner else []
+            self.busiest_path[end] = path if loop.arg.kind in IN_REGISTERS else [end, *path]
+            for child in inner:
+                self.around[child].append(loop)
 
     def footprints(self, end: UOp, inner: Sequence[UOp] = ()) -> list[_Footprint]:
         """What one pass touches of the large buffers, or all passes of the loops in `inner`."""
@@ -156,19 +161,12 @@ class _Loops:
                 last = (touched.span - 1) % (CACHE_LINE // itemsize)
                 self.ask(end, touched, start + (jump * ahead + last), touched.lines)
 
-    def busiest_path(self, end: UOp) -> list[UOp]:
-        """A loop, the one in it that computes most, and so on, as far as they are not unrolled."""
-        path = [end]
-        while inner := self.children(path[-1]):
-            path.append(max(inner, key=self.total))
-        return [x for x in path if x.src[1].arg.kind not in IN_REGISTERS]
-
     def ask_while_reusing(self, end: UOp, most_bytes: int) -> None:
         """If each pass of the loop inside reads the same block, ask for a part of the next in each.
 
         Otherwise its first pass would wait for all of a block, and the others for nothing.
         """
-        path = self.busiest_path(end)
+        path = self.busiest_path[end]
         if len(path) < 3:
             return
         (loop, again, *between, walk), innermost = [x.src[1] for x in path], path[-1]
@@ -187,27 +185,20 @@ class _Loops:
                 self.ask(innermost, touched, following + progress * ceil_div(touched.span, uses), 1)
 
     def ask_for_next_block(self, end: UOp, most_bytes: int) -> None:
-        loop, path = end.src[1], self.busiest_path(end)[1:]
-        around = [x.src[1] for x in self.bodies if end in self.children(x)]
+        loop, path, around = end.src[1], self.busiest_path[end][1:], self.around[end]
         if not path:
             return
-        passes, progress = 1, ZERO
-        for inner in [level.src[1] for level in path]:
-            count, done = expected(inner), Linear.of(inner)
-            if has_lengths(inner):  # Its first passes ask for all, since there may be no more.
-                count = min(count, _SURE_PASSES)
-                done = least(done, ZERO + (count - 1))
-            passes, progress = passes * count, progress * count + done
         for touched in self.footprints(path[0], (path[0].src[1],)):
             start, nbytes = Linear.of(touched.start), touched.lines * CACHE_LINE
             is_block = touched.rows == 1 and start.terms.get(loop) == touched.span
             # Blocks that the loop around this one comes back to are in the cache already.
             is_new = all(x in start.terms or x.arg.kind is AxisType.THREAD for x in around)
-            waits = self.total(path[0]) // touched.lines in _PER_LINE
+            waits = self.total[path[0]] // touched.lines in _PER_LINE
             if not (is_block and is_new and waits and _MIN_BLOCK_BYTES <= nbytes <= most_bytes):
                 continue
             if (path[-1], touched.memory) not in self.streamed:  # An inner loop comes first.
                 self.streamed.add((path[-1], touched.memory))
+                passes, progress = _progress([level.src[1] for level in path])
                 step = ceil_div(touched.span, passes)
                 read = [x.span for x in self.footprints(path[-1]) if x.memory is touched.memory]
                 near = _NEAR_BYTES // touched.memory.dtype.itemsize
@@ -215,11 +206,11 @@ class _Loops:
                 self.ask(path[-1], touched, start + offset, ceil_div(touched.lines, passes))
 
     def ask_for_neighbours(self, end: UOp, most_bytes: int) -> None:
-        loop, turns = end.src[1], self.children(end)
+        loop, turns = end.src[1], self.children[end]
         if len(turns) < 2:
             return
-        busiest = max(turns, key=self.total)
-        path = self.busiest_path(busiest)
+        busiest = max(turns, key=self.total.__getitem__)
+        path = self.busiest_path[busiest]
         first_use: dict[_Footprint, int] = {}
         for position, turn in enumerate(turns):
             for touched in self.footprints(turn, (turn.src[1],)):
@@ -231,7 +222,7 @@ class _Loops:
             is_own = turns[position] is busiest
             if path and (path[-1], touched.memory) in self.streamed:
                 continue
-            if lines * (_PER_OWN_REQUEST if is_own else _PER_REQUEST) > self.total(busiest):
+            if lines * (_PER_OWN_REQUEST if is_own else _PER_REQUEST) > self.total[busiest]:
                 continue
             start = touched.start
             if position <= turns.index(busiest):
@@ -258,6 +249,18 @@ class _Loops:
                 start += Linear.of(loops[-1]) * step
         request = nested(UOp(Ops.PREFETCH, (touched.memory, start.node())), loops)
         self.requests.setdefault(end, {})[request] = None
+
+
+def _progress(loops: Sequence[UOp]) -> tuple[int, Linear]:
+    """How many passes some nested loops are sure to make, and how many of those they have made."""
+    passes, progress = 1, ZERO
+    for loop in loops:
+        count, done = expected(loop), Linear.of(loop)
+        if has_lengths(loop):  # Its first passes ask for all, since there may be no more.
+            count = min(count, _SURE_PASSES)
+            done = least(done, ZERO + (count - 1))
+        passes, progress = passes * count, progress * count + done
+    return passes, progress
 
 
 def _touches(node: UOp, buffers: set[UOp]) -> bool:

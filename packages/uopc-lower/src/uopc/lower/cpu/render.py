@@ -24,6 +24,8 @@ from uopc.lower.loops.indices import INDEX, counters_in, extent, index_const, le
 
 _MAX_LOCAL_BYTES: Final = 2048  # The widest register file.
 _MAX_STACK_BYTES: Final = 64 << 10  # of local arrays in all, since a stack may be small
+# With more loops, each works out its own part of an index. gcc takes a tenth longer to find those.
+_FEW_LOOPS: Final = 16
 
 
 def render_c(program: UOp, target: Target, name: str, heading: str) -> Lowered:
@@ -70,7 +72,8 @@ def _stored(effect: UOp, order: Order) -> set[UOp]:
     """The memory that a STORE writes, or a loop and the loops within it."""
     if effect.op is Ops.STORE:
         return {memory_root(effect)}
-    return {memory for node in order.bodies.get(effect, ()) for memory in _stored(node, order)}
+    inner = [node for node in order.bodies[effect] if node.op in (Ops.STORE, Ops.END)]
+    return {memory for node in inner for memory in _stored(node, order)}
 
 
 def _reused_loads(fma: UOp) -> list[UOp]:
@@ -87,6 +90,7 @@ class _CWriter(Writer):
         self.accesses: dict[UOp, Access] = {}
         self.vector_arrays: set[UOp] = set()
         super().__init__(root, target)
+        self.repeats_indices = len(self.order.bodies) <= _FEW_LOOPS
         self.reused = {x for node in self.nodes if node.op is Ops.FMA for x in _reused_loads(node)}
 
     def sources(self, node: UOp) -> Sequence[UOp]:
@@ -99,10 +103,14 @@ class _CWriter(Writer):
     def allocate(self, allocations: Iterable[UOp]) -> int:
         """Declare the ALLOCs, and return how much scratch space they take."""
         taken = on_stack = 0
+        widths: dict[UOp, set[int]] = {}
+        for access in self.accesses.values():
+            widths.setdefault(memory_root(access.memory), set()).add(
+                access.lanes * access.in_vectors
+            )
         for number, memory in enumerate(allocations):
             dtype, size = memory.dtype, max(capacity(memory.shape[0]), 1)
-            mine = [x for x in self.accesses.values() if memory_root(x.memory) is memory]
-            lanes, *others = {access.lanes * access.in_vectors for access in mine} or {0}
+            lanes, *others = widths.get(memory, {0})
             element, name = self.c.type(dtype), f"local{number}"
             on_stack += size * dtype.itemsize * (size * dtype.itemsize <= _MAX_LOCAL_BYTES)
             if size * dtype.itemsize > _MAX_LOCAL_BYTES or on_stack > _MAX_STACK_BYTES:

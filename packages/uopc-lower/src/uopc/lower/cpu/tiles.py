@@ -73,7 +73,8 @@ def possible_tiles(traits: Traits) -> Iterator[Tile]:
     for wide, narrow in itertools.permutations(traits.factors, 2):
         # A depthwise filter has no axis of its own. Then both operands are read as vectors.
         columns = traits.free[wide]
-        if lies_in_panels(traits, narrow) and not lies_in_panels(traits, wide):
+        in_panels = lies_in_panels(traits, wide)
+        if lies_in_panels(traits, narrow) and not in_panels:
             continue
         # An outer run-time length, such as the batch, may well be shorter than a tile.
         along = [x for at, x in enumerate(traits.free[narrow][::-1]) if not (at and has_lengths(x))]
@@ -87,7 +88,7 @@ def possible_tiles(traits: Traits) -> Iterator[Tile]:
                     shapes += [(vectors, other, copies) for copies in range(2, most + 1)]
             for (vectors, copy_axis, copies), packed in itertools.product(shapes, (False, True)):
                 tile = Tile(wide, narrow, axis, vectors, row_axis, 1, copy_axis, copies, packed)
-                if not lies_in_panels(traits, wide) or _is_panel_wide(traits, tile):
+                if not in_panels or _is_panel_wide(traits, tile):
                     yield from _heights(traits, tile)
 
 
@@ -113,13 +114,14 @@ def _heights(traits: Traits, tile: Tile) -> Iterator[Tile]:
 def lies_in_panels(traits: Traits, factor: UOp) -> bool:
     """Whether the factor's short last axis and then its terms lie one after another in memory."""
     axes, part = traits.free[factor], traits.factors[factor]
-    if len(axes) < 2 or len(part.accesses) != 1 or has_lengths(axes[-1]):
+    if len(axes) < 2 or len(part.accesses) != 1:
         return False
     (steps,), width = part.accesses.values(), extent(axes[-1])
+    if steps.get(axes[-1]) != 1 or steps.get(traits.summed[-1]) != width or has_lengths(axes[-1]):
+        return False
     vectors, rest = divmod(width, traits.lanes(axes[-1]))
-    is_dense = steps.get(axes[-1]) == 1 and steps.get(traits.summed[-1]) == width
     are_apart = (steps.get(axes[-2]) or 0) >= width * passes(traits.summed)  # Taps are not.
-    return is_dense and are_apart and not rest and 2 <= vectors <= _MAX_TILE_VECTORS
+    return are_apart and not rest and 2 <= vectors <= _MAX_TILE_VECTORS
 
 
 def _is_panel_wide(traits: Traits, tile: Tile) -> bool:

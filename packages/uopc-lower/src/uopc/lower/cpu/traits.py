@@ -36,6 +36,11 @@ class Part:
         nodes = [node for node in nodes if not nest.loops.isdisjoint(nest.scopes[node])]
         self.accesses = {node: nest.accesses[node] for node in nodes if node in nest.accesses}
         self.instructions = instructions(node for node in nodes if not is_sum(node))
+        self._strides: dict[UOp, float] = {}
+        for access, strides in self.accesses.items():
+            for axis, step in strides.items():
+                move = math.inf if step is None else abs(step) * access.src[0].dtype.itemsize
+                self._strides[axis] = max(self.stride(axis), move)
 
     def along(self, axis: UOp) -> Part:
         """What is left in a loop over `axis` once the rest is hoisted."""
@@ -60,9 +65,7 @@ class Part:
 
     def stride(self, axis: UOp) -> float:
         """The most bytes that an access moves for a step along `axis`."""
-        steps = [(x.src[0].dtype, strides.get(axis, 0)) for x, strides in self.accesses.items()]
-        moves = [math.inf if step is None else abs(step) * dtype.itemsize for dtype, step in steps]
-        return max(moves, default=0)
+        return self._strides.get(axis, 0)
 
 
 class Setting(NamedTuple):
@@ -87,6 +90,7 @@ class Traits:
         self.summed = [] if self.reduction is None else list(self.reduction.src[1:])
         self.term = self.part(None if self.reduction is None else self.reduction.src[0])
         self.epilogue = self.part(nest.body, without=self.reduction)
+        self._lanes: dict[UOp, int] = {}
         self._widest: dict[UOp, int] = {}
         for node, ranges in nest.scopes.items():
             if node.dtype.itemsize > 4 and not _narrows(node):
@@ -129,8 +133,10 @@ class Traits:
 
     def lanes(self, axis: UOp) -> int:
         """The lanes of a vector along `axis`: a register's worth, or fewer if it is that short."""
-        most = max(self.target.vector_bytes // self._widest.get(axis, 4), 2)
-        return lanes_for(expected(axis), most)
+        if axis not in self._lanes:
+            most = max(self.target.vector_bytes // self._widest.get(axis, 4), 2)
+            self._lanes[axis] = lanes_for(expected(axis), most)
+        return self._lanes[axis]
 
     def chunks(self, cycles: float) -> int:
         """Into how many chunks to split work of so many cycles."""

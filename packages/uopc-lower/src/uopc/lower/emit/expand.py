@@ -21,6 +21,7 @@ from uopc.lower.emit.vectors import shuffle
 from uopc.lower.passes import Sources, rebuild
 
 _STORED_AS: Final = {dtypes.f16: dtypes.u16, dtypes.bf16: dtypes.u16, dtypes.bool: dtypes.u8}
+_AS_THEY_ARE: Final = frozenset({Ops.ADD, Ops.MUL, Ops.CONST, Ops.INDEX, Ops.END, Ops.AFTER})
 
 
 def expand(program: UOp, *, fma: bool) -> UOp:
@@ -30,6 +31,8 @@ def expand(program: UOp, *, fma: bool) -> UOp:
 
 def _expanded(node: UOp, src: Sources, fma: bool) -> UOp:
     op, dtype = node.op, node.dtype
+    if op in _AS_THEY_ARE and dtype not in HALVES:
+        return node if src == node.src else node.replace(src=src)
     if op in (Ops.BUFFER, Ops.ALLOC):
         return node.replace(arg=node.arg._replace(dtype=_STORED_AS.get(dtype, dtype)))
     if op is Ops.LOAD and dtype is dtypes.bool:

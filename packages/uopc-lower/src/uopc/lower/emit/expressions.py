@@ -27,6 +27,7 @@ _OPERATORS: Final = {
     Ops.CMPNE: ("!=", LOOSE),
 }
 _ON_BOOLS: Final = {Ops.ADD: Ops.OR, Ops.MAX: Ops.OR, Ops.MUL: Ops.AND, Ops.CMPNE: Ops.XOR}
+_SUFFIXES: Final = {dtypes.u32: "u", dtypes.u64: "ULL"}
 _LIBRARY: Final = TRANSCENDENTAL | {Ops.SQRT, Ops.FMA, Ops.FMOD}
 
 
@@ -43,7 +44,9 @@ class Code(NamedTuple):
 
 def lanes_of(node: UOp) -> int:
     """The lanes of a vector, or 0 for a scalar."""
-    lanes, *others = node.shape or (0,)
+    if not node.shape:
+        return 0
+    lanes, *others = node.shape
     if others or not isinstance(lanes, int) or lanes & (lanes - 1):
         raise UOpError(f"lower: a vector has a power of two of lanes, got the shape {node.shape}")
     return lanes
@@ -54,7 +57,7 @@ def literal(value: Number, dtype: DType) -> Code:
     if not dtype.is_float:
         if value == dtype.min < -(1 << 16):
             return Code(f"{int(value) + 1}{'LL' if dtype.itemsize == 8 else ''} - 1", SUM)
-        return Code(f"{int(value)}{ {'u32': 'u', 'u64': 'ULL'}.get(dtype.name, '') }")
+        return Code(f"{int(value)}{_SUFFIXES.get(dtype, '')}")
     suffix = "f" if dtype is dtypes.f32 else ""
     if math.isnan(value):
         return Code(f'__builtin_nan{suffix}("")')
@@ -83,7 +86,6 @@ def operands(node: UOp) -> tuple[UOp, ...]:
 def expression(node: UOp, given: list[Code], c: Intrinsics) -> Code:
     """The code for a node that does not touch memory, given the code for its `operands`."""
     op, dtype, lanes = node.op, node.dtype, lanes_of(node)
-    texts = ", ".join(code.text for code in given)
     if op is Ops.CONST:
         return literal(node.arg, dtype)
     if op is Ops.DIM:
@@ -92,6 +94,7 @@ def expression(node: UOp, given: list[Code], c: Intrinsics) -> Code:
         return _binary(node, given, c)
     if op in (Ops.CAST, Ops.BITCAST):
         return _cast(node, given[0], c)
+    texts = ", ".join([code.text for code in given])
     if op in _LIBRARY:
         return Code(f"{c.library(op.name.lower(), dtype, lanes, len(given))}({texts})")
     if op is Ops.WHERE and len(given) == 2:

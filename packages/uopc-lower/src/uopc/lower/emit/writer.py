@@ -88,6 +88,7 @@ class Writer:
 
     intrinsics = Intrinsics
     unroll = "#pragma GCC unroll"
+    repeats_indices = True  # An index reads best in full where it is used.
 
     def __init__(self, root: UOp, target: Target) -> None:
         self.c = self.intrinsics(target)
@@ -154,9 +155,9 @@ class Writer:
                 self.line(self.code(node).text)
             elif node.dtype is not dtypes.void and not node.addrspace and node.op is not Ops.PARAM:
                 code = self.code(node)
-                # An index reads best in full where it is used, and gcc hoists its parts anyway.
                 reads = node.op is Ops.LOAD or not reading.isdisjoint(needs[node])
-                once = uses.get(node, [effects]) == [effects] or (is_sum(node) and not reads)
+                is_repeated = self.repeats_indices and is_sum(node) and not reads
+                once = is_repeated or uses.get(node, [effects]) == [effects]
                 short = once and len(code.text) <= _MAX_INLINED_TEXT
                 if short and reads:
                     reading.add(node)

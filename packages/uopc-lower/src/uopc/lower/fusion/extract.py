@@ -89,6 +89,8 @@ def _from_slices(graph: UOp, cut: Cut, alignment: int) -> UOp:
     Such a BUFFER starts on a multiple of `alignment` bytes.
     """
     nodes = graph.toposort()
+    if Ops.SHRINK not in [node.op for node in nodes]:
+        return graph
     readers: dict[UOp, list[UOp]] = {}
     for node in nodes:
         for source in node.src:

@@ -101,8 +101,8 @@ def rows_read(value: UOp) -> dict[UOp, Size]:
     """For each BUFFER under `value`: into how many rows both split, row i reading only row i."""
     rows = {value: size(value)}
     for node in reversed(value.toposort()):
+        kept = 1 if node.op is Ops.INDEX or not node.src else leading_rows(node)
         for position, source in enumerate(node.src):
-            gathered = size(source) if position else 1
-            kept = gathered if node.op is Ops.INDEX else leading_rows(node)
+            kept = size(source) if node.op is Ops.INDEX and position else kept
             rows[source] = gcd(rows[node], kept, rows.get(source, 0))
     return {node: count for node, count in rows.items() if node.op is Ops.BUFFER}

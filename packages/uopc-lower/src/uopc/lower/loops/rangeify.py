@@ -123,6 +123,9 @@ class _Pusher:
 
     def reshape(self, index: Sequence[Linear], old: Shape, new: Shape) -> list[Linear]:
         """Only axes that the reshape regroups are flattened together."""
+        if list(filter(is_long, old)) == list(filter(is_long, new)):
+            kept = iter([form.joined() for form, length in zip(index, old) if is_long(length)])
+            return [next(kept) if is_long(length) else ZERO for length in new]
         result: list[Linear] = []
         flat = ZERO
         count: Size = 1
@@ -155,7 +158,7 @@ class _Pusher:
         flat = (self.row + position) * width + column
         scalar_stores = []
         for store in stores:
-            index = _nodes(self.unravel(flat, store.src[0].shape))
+            index = tuple([form.node() for form in self.unravel(flat, store.src[0].shape)])
             address, value = (self.value(_Element(source, index)) for source in store.src)
             scalar_stores.append(address.src[0].store(value))
         body = sink(*scalar_stores)
@@ -187,8 +190,11 @@ class _Pusher:
                 elif node.op in ELEMENTWISE or not node.src:
                     plan = [_Element(source, index, gate) for source in node.src], TRUE, []
                 else:
-                    moved, inside, ranges = self._sources(node, [Linear.of(x) for x in index])
-                    source = _Element(node.src[0], _nodes(moved), both(gate, inside))
+                    forms = list(map(Linear.of, index))
+                    same = dict(zip(forms, index))  # Most views leave most axes as they are.
+                    moved, inside, ranges = self._sources(node, forms)
+                    position = tuple([same[x] if x in same else x.node() for x in moved])
+                    source = _Element(node.src[0], position, both(gate, inside))
                     plan = [] if inside is FALSE else [source], inside, ranges
                 stack += [(element, plan), *[(source, None) for source in plan[0]]]
         return self.values[root]
@@ -274,10 +280,6 @@ class _Pusher:
             value = UOp(Ops.MUL, (value, value.const_like(1)))  # Loops show no broadcast.
         combine = node.arg.op if node.op is Ops.REDUCE else Ops.ADD
         return UOp(Ops.REDUCE, (value, *ranges), ReduceArg(combine, 0))
-
-
-def _nodes(index: Sequence[Linear]) -> tuple[UOp, ...]:
-    return tuple([form.node() for form in index])
 
 
 def _exist(found: Sequence[UOp], shape: Shape, place: Sequence[UOp]) -> UOp:

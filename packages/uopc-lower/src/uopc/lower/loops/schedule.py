@@ -123,8 +123,10 @@ def blocked(loops: Sequence[Loop], reduction: UOp) -> list[Loop]:
     result, position, terms = list(loops), len(loops) - 1, 1
     vector = next((loop.axis for loop in loops if loop.kind is AxisType.VECTOR), None)
     while position >= 0:
-        loop, count = result[position], trips(result)[position]
+        loop = result[position]
         if loop.sums and not (loop.kind in IN_REGISTERS and loop.axis is vector):
+            mine = [other for other in result if other.axis is loop.axis]
+            count = trips(mine)[sum([other.axis is loop.axis for other in result[:position]])]
             if terms * count <= MAX_TERMS or loop.kind in IN_REGISTERS:
                 terms *= count
             else:

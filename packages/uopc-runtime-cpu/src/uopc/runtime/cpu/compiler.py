@@ -39,16 +39,19 @@ FLAGS = (
     "-fvisibility=default",
     "-pipe",
 )
-# Passes that take gcc a quarter of its time, and find nothing in loops that are already tiled,
+# Passes that take gcc a third of its time, and find nothing in loops that are already tiled,
 # vectorized and hoisted. Turning off more, as -O1 does, halves the speed of some kernels.
 GCC_FLAGS = (
+    "--param=iv-consider-all-candidates-bound=12",  # Beyond so many, not every pair is priced.
     "-fno-aggressive-loop-optimizations",
     "-fno-code-hoisting",
+    "-fno-thread-jumps",
     "-fno-tree-bit-ccp",
     "-fno-tree-loop-distribute-patterns",
     "-fno-tree-loop-ivcanon",
     "-fno-tree-pre",
     "-fno-tree-vectorize",
+    "-fno-tree-vrp",
 )
 # The dialect and the warnings that inherited flags ask for are meant for other programs' code.
 AFTER_INHERITED = ("-std=gnu11", "-w")
