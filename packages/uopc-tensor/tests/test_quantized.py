@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from uopc.ir import Ops, dtypes
-from uopc.ir.abi import Target
+from uopc.ir.abi import DOTS, Target
 from uopc.lower import lower
 from uopc.tensor import Tensor, jit, plan
 
@@ -91,6 +91,15 @@ def test_constant_weights_are_packed_into_about_as_many_bytes_and_never_widened(
     packed = sum(setup.program.outputs[0].layout.nbytes for setup in program.setups)
     assert packed == np.prod(blocks.shape) and program.inputs[slots[0]] is None
     assert program.arena_bytes < 3 * 64 * 1024 and len(program.kernels) <= 4
+
+
+def test_products_in_a_row_keep_their_tiles_of_many_rows():
+    first, second = weights(four_bits, 96, 64), weights(eight_bits, 64, 96)
+    hidden = Tensor.ones(40, 64).realize().quantized_linear(*four_bits(first)).softmax()
+    kernels = plan(hidden.quantized_linear(*eight_bits(second)).softmax()).kernels
+    products = [kernel for kernel in kernels if any(f"{x}_" in kernel.src for x in DOTS)]
+    assert len(products) == 2
+    assert not any("in blocks of rows" in str(kernel.schedule) for kernel in products)
 
 
 def test_a_product_spelled_with_plain_operations_is_one_too():

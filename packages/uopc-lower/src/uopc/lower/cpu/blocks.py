@@ -10,8 +10,8 @@ from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp
 from uopc.ir.analysis import open_ranges
-from uopc.lower.costs import even_step
-from uopc.lower.cpu.streams import STREAMS, finished
+from uopc.lower.costs import ceil_div, even_step
+from uopc.lower.cpu.streams import finished
 from uopc.lower.cpu.traits import Traits
 from uopc.lower.loops.indices import IN_REGISTERS, by_depth, expected, extent, has_lengths, passes
 from uopc.lower.loops.schedule import Choice, Loop, abreast, tiled
@@ -19,6 +19,8 @@ from uopc.lower.passes import Sources, rebuild
 
 _SPARE_REGISTERS: Final = 6  # for the matrix's words, their mask, a row's word and a product
 _MAX_ROWS: Final = 8
+# Panels at once. Each is read from several arrays, and a prefetcher follows only so many streams.
+_STREAMS: Final = 2
 
 
 def _links(nodes: list[UOp]) -> list[UOp]:
@@ -39,7 +41,7 @@ def block_choice(traits: Traits) -> Choice | None:
     if not adjacent:
         return None
     lane, lanes = adjacent[0], traits.lanes(adjacent[0])
-    vectors, panels = min(-(-extent(lane) // lanes), 4), [x for x in columns if x is not lane]
+    vectors, panels = min(ceil_div(extent(lane), lanes), 4), [x for x in columns if x is not lane]
     rows = [x for x in traits.parallel if x not in matrix.axes]
     outer = [Loop(x) for x in traits.parallel if x not in (*rows, *columns)]
     room = min(max((traits.target.registers - _SPARE_REGISTERS) // vectors, 1), _MAX_ROWS)
@@ -50,7 +52,8 @@ def block_choice(traits: Traits) -> Choice | None:
         # A block of rows stays in the second-level cache, while the panels pass through the first.
         tile_bytes = height * passes(traits.summed) * len(links) * 4
         tiles = max(traits.target.l2_bytes // 2 // tile_bytes, 1)
-        tiles = tiles if has_lengths(tallest) else even_step(-(-extent(tallest) // height), tiles)
+        if not has_lengths(tallest):
+            tiles = even_step(ceil_div(extent(tallest), height), tiles)
         within.remove(Loop(tallest))
         is_one_block = tiles * height >= passes(rows)
         outer += [] if is_one_block else [*within, Loop(tallest, tiles * height)]
@@ -59,7 +62,7 @@ def block_choice(traits: Traits) -> Choice | None:
     fixed = [x for x in panels if traits.is_fixed(x)]
     if fixed and passes(rows) == height:
         longest = max(fixed, key=extent)
-        tile += abreast(longest, even_step(extent(longest), min(room // height, STREAMS)))
+        tile += abreast(longest, even_step(extent(longest), min(room // height, _STREAMS)))
     loops = [*outer, *map(Loop, panels), Loop(lane, vectors * lanes), *within]
     loops += [*map(Loop, traits.summed), *tile, *tiled(lane, vectors, lanes)]
     cycles = passes(traits.nest.loops) / lanes * (len(links) + 2)

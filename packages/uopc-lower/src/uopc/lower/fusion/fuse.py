@@ -13,6 +13,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Final
 
 from uopc.ir import Ops, UOp, sink
@@ -59,6 +60,12 @@ class Nest:
     @property
     def contracts(self) -> bool:
         return self.reduction is not None and is_matmul_like(self.reduction)
+
+    @cached_property
+    def is_block_scaled(self) -> bool:
+        if self.reduction is None or self.contracts:
+            return False
+        return any(node.op is Ops.DOT for node in self.reduction.toposort())
 
     @property
     def matrices(self) -> int:
@@ -249,6 +256,8 @@ def _join_nests(producer: Group, group: Group) -> str | None:
 
 def _join_rows(producer: Group, group: Group, target: Target) -> str | None:
     nests = producer.nests + group.nests
+    if any(nest.is_block_scaled for nest in nests):
+        return "a block-scaled product would read its matrix again for each row"
     edges = [
         (writer, reader, buffer)
         for writer in producer.nests
