@@ -8,7 +8,7 @@ import pytest
 from differential import Case, check, from_bytes
 from lowering import Inputs, conv2d, matmul, softmax, target
 from random_dots import MACHINES, instructions, random_case, small_enough
-from toolchains import HOST, TOOLCHAINS, source_of
+from toolchains import HOST, TOOLCHAINS, Toolchain, source_of
 
 from uopc.ir import Ops, UOp, UOpError, dtypes, parse, simplify, sink, to_uir
 from uopc.ir.abi import DOTS, Target
@@ -29,12 +29,13 @@ def used(graph, machine, options=Options(), **how):
 
 
 def usable(name):
-    if TOOLCHAINS[name].missing:
-        pytest.skip(TOOLCHAINS[name].missing)
-    return TOOLCHAINS[name]
+    toolchain = TOOLCHAINS.get(name) or Toolchain("gcc", ("-march=native", "-masm=intel"))
+    if toolchain.missing:
+        pytest.skip(toolchain.missing)
+    return toolchain
 
 
-@pytest.mark.parametrize("name", ["host", "clang", "sse2", "neon-bf16", "cuda-sim"])
+@pytest.mark.parametrize("name", ["host", "clang", "sse2", "intel-syntax", "neon-bf16", "cuda-sim"])
 def test_each_instruction_and_its_portable_body_compute_what_the_table_says(name):
     toolchain, rng = usable(name), np.random.default_rng(0)
     edges = rng.choice(np.uint8([0, 1, 127, 128, 255, 128, 255, 77]), (3, 4 * 70)).view("u4")
@@ -87,6 +88,20 @@ def test_the_largest_products_are_exact_where_their_sum_outgrows_an_i32(dots):
         (got,) = inputs.run(product, on=target(dots=dots))
         assert (got == int(left) * int(right) * terms).all()
         assert bool(used(product, target(dots=dots))) is bool(dots)
+
+
+@pytest.mark.parametrize("dots", [("vpmaddwd", "vpmaddubsw"), ("smull", "sdot")], ids="-".join)
+def test_blocks_are_exact_at_the_ends_of_their_bounds(dots):
+    inputs, results = Inputs(), []
+    rows = inputs.array(np.int8([[[-128] * 32] * 2, [[127] * 32] * 2])).cast(dtypes.i32)
+    ends = inputs.array(np.uint8([[[0] * 32] * 2, [[255] * 32] * 2])).cast(dtypes.i32)
+    for mask, low in [(15, -8), (63, 0), (127, 100), (255, 32_700)]:
+        terms = rows.reshape((2, 1, 2, 32)).expand((2, 2, 2, 32))
+        terms *= ((ends & mask) + low).expand(terms.shape)
+        results.append(terms.reduce(Ops.ADD, 1).cast(dtypes.f32).reduce(Ops.ADD, 1))
+        assert used(results[-1], target(dots=dots))
+    outputs = inputs.run(*results, on=target(dots=dots))
+    np.testing.assert_array_equal(outputs, interpret(sink(*results), inputs.arrays))
 
 
 def test_a_product_that_wraps_around_before_it_is_summed_still_does():
@@ -155,6 +170,14 @@ def test_bf16_precision_changes_nothing_where_it_would_not_gain():
     assert not used(matmul(buffer(0, dtypes.f32, 4, 256), b), machine, BF16)
     queries, keys = buffer(0, dtypes.f32, 2, 256, 64), buffer(1, dtypes.f32, 2, 64, 256)
     assert not used(matmul(softmax(queries), keys), machine, BF16)
+
+
+@pytest.mark.parametrize("dtype", [dtypes.bf16, dtypes.f16], ids=str)
+def test_without_an_instruction_rows_of_halves_are_widened_once(dtype):
+    a, b = (buffer(slot, dtype, 50, 50).cast(dtypes.f32) for slot in range(2))
+    case = Case(sink(matmul(a, b)), styles={0: "wild", 1: "real"}, target={"dots": ()})
+    assert case.program().arena_bytes // 4 in range(50 * 50, 51 * 50)
+    assert check(case) > 0
 
 
 def test_a_constant_matrix_of_bf16_is_packed_once_and_can_be_unpacked():

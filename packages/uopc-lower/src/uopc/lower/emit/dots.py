@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from uopc.ir import DType, dtypes
 from uopc.ir.abi import DOTS, Dot, Spelling
-from uopc.lower.emit.intrinsics import Intrinsics
+from uopc.lower.emit.intrinsics import Intrinsics, in_both_dialects
 
 
 def dot_function(name: str, lanes: int, c: Intrinsics) -> str:
@@ -24,7 +24,12 @@ def dot_function(name: str, lanes: int, c: Intrinsics) -> str:
 
 
 def _assembly(spelling: Spelling, word: str) -> list[str]:
-    text, kind = "; ".join(spelling.steps), spelling.registers
+    steps = (
+        spelling.steps
+        if "__aarch64__" in spelling.macros
+        else map(in_both_dialects, spelling.steps)
+    )
+    text, kind = "; ".join(steps), spelling.registers
     spare = [name for name in "tu" if f"%[{name}]" in text]
     written = ", ".join([f'[c] "+{kind}"(c)', *[f'[{x}] "=&{kind}"({x})' for x in spare]])
     # Unless it is volatile, gcc for Arm moves all of a tile's loads ahead, and spills its totals.

@@ -38,6 +38,13 @@ def integer(itemsize: int) -> DType:
     return DTYPES[f"i{8 * itemsize}"]
 
 
+def in_both_dialects(step: str) -> str:
+    """An x86 instruction that is right under `-masm=intel` too, which reverses its operands."""
+    first, *others = step.split(", ")
+    name, _, first = first.rpartition(" ")
+    return f"{name} {{{', '.join([first, *others])}|{', '.join([*others[::-1], first])}}}"
+
+
 class Intrinsics:
     """Each method returns a C name or expression, and adds what that needs to `declarations`."""
 
@@ -129,9 +136,10 @@ class Intrinsics:
             return self.convert(value, old, new, lanes)
         given, vector = self.type(old, lanes), self.type(wide, lanes)
         name = f"vpmov{'s' if old.min else 'z'}xb{'w' if wide is dtypes.i16 else 'd'}"
+        text = in_both_dialects(f"{name} %1, %0")
         body = (
             f"#if defined({'__AVX2__' if lanes == 8 else '__AVX512BW__'}) && !defined(__clang__)",
-            f'{vector} y; __asm__("{name} %1, %0" : "=v"(y) : "vm"(x)); return y;',
+            f'{vector} y; __asm__("{text}" : "=v"(y) : "vm"(x)); return y;',
             "#else",
             f"return {self.convert('x', old, wide, lanes)};",
             "#endif",

@@ -211,7 +211,7 @@ def _codes(matrix: UOp, vector: UOp, target: Target) -> Iterator[_Code]:
         if needed == 8 * dot.left.itemsize and fits(low, high, dot.left):
             zero = 0
         elif high - low <= dot.left.max:
-            zero = 0 if low >= 0 and high >> needed == 0 else low
+            zero = 0 if low >= 0 and high <= min((1 << needed) - 1, dot.left.max) else low
         else:
             continue
         if dot.total is dtypes.i32:

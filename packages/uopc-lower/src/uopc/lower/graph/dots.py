@@ -12,7 +12,7 @@ import math
 from collections.abc import Collection, Container, Iterator
 from typing import Final, NamedTuple
 
-from uopc.ir import DType, Ops, UOp, dtypes
+from uopc.ir import HALVES, DType, Ops, UOp, dtypes
 from uopc.ir.abi import DOTS, Target
 from uopc.ir.sizes import Dim, Size, capacity, hint
 from uopc.lower.costs import ceil_div, expected_size, is_long
@@ -27,6 +27,7 @@ from uopc.lower.passes import Sources, rebuild
 # An operand that must be copied into words repays that if each element is used so many times.
 _MIN_INTEGER_USES: Final = 4
 _MIN_FLOAT_USES: Final = 48
+_MIN_ROWS: Final = 4  # With fewer, a product waits for memory and not for arithmetic.
 # A shorter sum of words, or a shorter block of one, spends its time outside its loop.
 _MIN_WORDS: Final = 4
 _BLOCK_STEP: Final = 64
@@ -54,7 +55,13 @@ class _Operand(NamedTuple):
             return value.dtype.itemsize >= self.dtype.itemsize
         is_whole = self.shown.is_adjacent and value.shape[self.shown.axis] % self.terms == 0
         is_stored = unreshaped(value).op is Ops.BUFFER
-        return is_stored and is_whole and value.dtype.itemsize == self.dtype.itemsize
+        return is_stored and is_whole and self.has_its_bits
+
+    @property
+    def has_its_bits(self) -> bool:
+        """Whether the value needs no cast. Integers that fit two dtypes are alike in both."""
+        given = self.shown.value.dtype
+        return given is self.dtype or (given.is_int and given.itemsize == self.dtype.itemsize)
 
     @property
     def terms(self) -> int:
@@ -64,11 +71,10 @@ class _Operand(NamedTuple):
     def words(self, length: Size) -> UOp:
         """The factor, with so many words along its axis."""
         value, axis = self.shown.value, self.shown.axis
-        if value.op is Ops.STAGE and value.src[0].op is Ops.PAD and value.dtype is not self.dtype:
+        if value.op is Ops.STAGE and value.src[0].op is Ops.PAD and not self.has_its_bits:
             frame = value.src[0]  # Its producer can write the narrow numbers between the margins.
             value = UOp(Ops.STAGE, (frame.src[0].cast(self.dtype).pad(frame.arg),))
-        if value.dtype.itemsize != self.dtype.itemsize or not value.dtype.is_int:
-            value = value.cast(self.dtype)
+        value = value if self.has_its_bits else value.cast(self.dtype)
         if self.terms > 1:
             runs = grouped(padded(value, axis, length * self.terms), axis, self.terms)
             is_stored = self.shown.is_adjacent or self.is_constant
@@ -108,7 +114,7 @@ def use_dots(
 ) -> UOp:
     """The graph with DOTs wherever they gain. `images` gets what each node became."""
     nodes = graph.toposort(enter_calls=False)
-    takes_floats = precision != "exact" and any(DOTS[x].total.is_float for x in target.dots)
+    takes_floats = rounds_to_bf16(target, precision) or any(x.dtype in HALVES for x in nodes)
     sums = [x for x in nodes if x.op is Ops.REDUCE]
     sums = [x for x in sums if x.dtype.is_int or (takes_floats and x.dtype is dtypes.f32)]
     contractions = {x for x in sums if exact_contraction(x) is not None}
@@ -123,7 +129,8 @@ def use_dots(
         if found is None or (node.dtype.is_float and _is_like_attention(found, fixed)):
             return None
         ways = sorted(_ways(found, target, precision, fixed), key=lambda way: way.cost)
-        return next(filter(None, (_summed(found, way) for way in ways)), None)
+        total = next(filter(None, (_summed(found, way) for way in ways)), None)
+        return _widened(found, fixed) if total is None else total
 
     return rebuild(nodes, rewritten, new)[graph]
 
@@ -137,6 +144,32 @@ def _is_like_attention(found: Contraction[int], fixed: Container[UOp]) -> bool:
     return any(found.batch or size >= GROWTH * (total - size) for size in computed)
 
 
+def _widened(found: Contraction[int], fixed: Container[UOp]) -> UOp | None:
+    """The contraction with its rows of 16-bit floats stored as f32, if it has many of those.
+
+    A tile converts its vectors while it packs them, but would convert each scalar at every use.
+    """
+    shape, factors = found.term.shape, list(found.factors)
+    last = max([axis for axis in found.kept if is_long(shape[axis])], default=None)
+    if found.reduction.dtype is not dtypes.f32 or not any(last in free for free in found.free):
+        return None
+    position = int(last in found.free[0])
+    shown = Shown.of(factors[position], len(shape) - 1)
+    rows, value = math.prod(shape[axis] for axis in found.free[position]), shown.value
+    is_used = expected_size(found.term) >= _MIN_FLOAT_USES * expected_size(value)
+    if value.dtype not in HALVES or hint(rows) < _MIN_ROWS or not is_used:
+        return None
+    if under_views(value) in fixed or _repeats(value):
+        return None
+    factors[position] = shown.showing(UOp(Ops.STAGE, (value.cast(dtypes.f32),)))
+    return found.reduction.replace(src=(UOp(Ops.MUL, factors),))
+
+
+def _repeats(value: UOp) -> bool:
+    """Whether its views show elements several times, so that a copy would be too large."""
+    return expected_size(value) > expected_size(under_views(value))
+
+
 def _ways(
     found: Contraction[int], target: Target, precision: str, fixed: Container[UOp]
 ) -> Iterator[_Way]:
@@ -147,7 +180,8 @@ def _ways(
     def operand(factor: UOp, axis: int, dtype: DType) -> _Operand | None:
         shown = Shown.of(factor, axis)
         if is_float:
-            zero = 0 if precision == "bf16" or shown.value.dtype is dtype else None
+            is_kept = precision == "fast" and shown.value.dtype is dtype
+            zero = 0 if precision == "bf16" or is_kept else None
         else:
             zeros = (0, -128 if dtype is dtypes.u8 else 128) if dtype.itemsize == 1 else (0,)
             zero = next((z for z in zeros if fits(factor.vmin - z, factor.vmax - z, dtype)), None)
@@ -155,9 +189,8 @@ def _ways(
         return None if zero is None else _Operand(factor, shown, dtype, zero, is_constant)
 
     def repays(x: _Operand) -> bool:
-        elements = expected_size(x.shown.value)
-        repeats = elements > expected_size(under_views(x.shown.value))
-        return not repeats and (x.is_ready or terms >= least_uses * elements)
+        is_used = terms >= least_uses * expected_size(x.shown.value)
+        return not _repeats(x.shown.value) and (x.is_ready or is_used)
 
     axes = [axis for axis in found.summed if is_long(shape[axis])]
     for name, axis in itertools.product(target.dots, axes[::-1]):
