@@ -79,6 +79,19 @@ def test_weights_are_packed_when_opened_and_saved_as_they_were(more):
         assert all((before[name].numpy() == after[name].numpy()).all() for name in matrices)
 
 
+def test_a_quantized_layer_matches():
+    pairs, scales = (Tensor.rand(20, 2, 16) * 256).cast(dtypes.u8), Tensor.rand(20, 2).half()
+    pairs, scales, x = pairs.realize(), scales.realize(), Tensor.randn(3, 64).realize()
+
+    def layer(x):
+        return x.quantized_linear(Tensor.cat([pairs & 15, pairs >> 4], -1), scales)
+
+    export(layer, [x], ".", target=TARGET)
+    for compiler in COMPILERS:
+        build(compiler=compiler)
+        np.testing.assert_allclose(outputs([x.numpy()])[0], layer(x).numpy().ravel(), atol=1e-3)
+
+
 def test_a_training_step_matches_and_its_weights_come_back():
     model, dropout, calls = MLP(), nn.Dropout(0.2), batches(6, 16)
     opt = nn.AdamW(nn.parameters(model), eps=1e-4)

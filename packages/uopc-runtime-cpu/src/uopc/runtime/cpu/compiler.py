@@ -83,7 +83,7 @@ EXTENSIONS = {
     "__ARM_FEATURE_DOTPROD": "asimddp",
     "__ARM_FEATURE_BF16_VECTOR_ARITHMETIC": "bf16",
 }
-# These makers' cores do no more multiplications a cycle with that instruction than with f32.
+# On these makers' cores, that instruction is not expected to multiply faster than f32's do.
 NO_GAIN = {"vdpbf16ps": "GenuineIntel"}
 
 # A flag such as -mno-avx2 outlasts a later -march, so those that the CPU has are asked for by name.

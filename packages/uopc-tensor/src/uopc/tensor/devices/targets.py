@@ -16,12 +16,20 @@ _OTHERS: Final = {
     "neon": Target(isa="neon", registers=32, fma=True),
     "generic": Target(),
 }
+_AVX_DOTS: Final = ("vpmaddwd", "vpmaddubsw")
+# The dot instructions that every processor of a kind has.
+_DOTS: Final = {"sse2": ("vpmaddwd",), "avx2": _AVX_DOTS, "avx512": _AVX_DOTS, "neon": ("smull",)}
 TARGET_NAMES: Final = ("host", *_OTHERS)
 
 
-def target_named(name: str) -> Target:
-    """This machine or another kind of CPU, with as many threads as the settings give."""
+def target_named(name: str, *, is_portable: bool = False) -> Target:
+    """This machine or another kind of CPU, with as many threads as the settings give.
+
+    If it `is_portable`, the host has only the dot instructions that all CPUs of its kind have.
+    """
     if name not in TARGET_NAMES:
         raise ValueError(f"there is no target {name!r}; use one of {', '.join(TARGET_NAMES)}")
     host = open_device("cpu").target
-    return host if name == "host" else replace(_OTHERS[name], threads=host.threads)
+    if name == "host":
+        return replace(host, dots=_DOTS.get(host.isa, ())) if is_portable else host
+    return replace(_OTHERS[name], threads=host.threads, dots=_DOTS.get(name, ()))

@@ -83,7 +83,7 @@ def write_export(
     if not isinstance(name, str) or not re.fullmatch("(?!(?i:main)$)[A-Za-z][A-Za-z0-9_]*", name):
         raise ValueError(f"export: the name must be a C identifier other than main, got {name!r}")
     model = _checked_names(tensors)
-    machine = target_named(target)
+    machine = target_named(target, is_portable=True)
     if folder.is_file():
         raise NotADirectoryError(f"export: {folder} is a file; name a folder to write into")
     for path in (folder / f"{name}.{suffix}" for suffix in ("c", "h", "safetensors")):
