@@ -324,19 +324,6 @@ def test_precompiling_starts_before_its_block_ends_and_leaves_load_nothing(tmp_p
     assert own.run(made)[0].tolist() == [0, 1, 2, 3, 4]
 
 
-def test_a_long_backlog_is_handed_out_as_cores_fall_idle(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "cores", lambda: 2)
-    own, started, building = CPUDevice(DeviceOptions(cache=str(tmp_path))), [], Compiler.building
-    monkeypatch.setattr(Compiler, "building", lambda *a: started.append(a[1]) or building(*a))
-    kernels = padded_kernels(20)
-    with own.precompiling() as give:
-        list(map(give, kernels))
-    shares = [[n for n in range(20) if f"k{n}(" in source] for source in started]
-    assert sorted(n for share in shares for n in share) == list(range(20))
-    assert max(map(len, shares)) <= 7
-    assert own.run(program(*kernels, size=20))[0].tolist() == list(range(20))
-
-
 def test_an_error_while_precompiling_ends_the_builds_and_stores_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 2)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

@@ -11,7 +11,6 @@ import contextlib
 import functools
 import itertools
 import tempfile
-import time
 import warnings
 import weakref
 from collections import OrderedDict
@@ -30,8 +29,6 @@ from uopc.runtime.cpu.native import close_library, ffi, find_symbol, open_librar
 RECENT_LIBRARIES = 64  # Kept though no executable needs them. Each is about five mappings.
 FILE_CHARACTERS = 2000  # Less source than this compiles faster than another compiler starts.
 EARLY_CHARACTERS = 8000  # With this much, starting the compiler is a fifth of a build or less.
-LAST_CHARACTERS = 2 * EARLY_CHARACTERS  # For each core. So little is divided at once.
-POLL_SECONDS = 0.002
 
 PROBE = """
 __attribute__((no_sanitize("thread"))) const char *uopc_probe(void) {
@@ -208,28 +205,20 @@ class Batch:
         return key
 
     def add_early(self, kernel: Kernel) -> None:
-        """`add`, while the caller is busy making more. An idle core starts on some of them."""
-        self.add(kernel)
-        self._employ(self._cores - 1)
-
-    def _employ(self, cores: int) -> None:
-        """Start a build if fewer than `cores` are running.
+        """`add`, while the caller is busy making more. A core that is idle starts on some of them.
 
         It takes only its share of a backlog, so that it does not end long after the others.
         """
+        self.add(kernel)
         if (backlog := sum(self._waiting.values())) < EARLY_CHARACTERS:
             return
-        if sum([job.is_running() for _, job in self._jobs]) < cores:
+        if sum([job.is_running() for _, job in self._jobs]) < self._cores - 1:
             share = max(backlog // (self._cores + 1), EARLY_CHARACTERS)
             starts = itertools.accumulate(self._waiting.values(), initial=0)
             self._start([key for key, start in zip(self._waiting, starts) if start < share])
 
     def images(self) -> list[tuple[list[str], bytes]]:
         """Build the rest. Returns each library's bytes, after the keys of its kernels."""
-        # Nobody knows how much the early builds have left, so cores take more as they fall idle.
-        while self._jobs and sum(self._waiting.values()) > LAST_CHARACTERS * self._cores:
-            self._employ(self._cores)
-            time.sleep(POLL_SECONDS)
         for keys in _balance(self._waiting, self._cores) if self._waiting else ():
             self._start(keys)
         return [(keys, job.image()) for keys, job in self._jobs]
