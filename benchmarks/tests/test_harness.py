@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 
-from benchmarks import ladder, lengths, workloads
+from benchmarks import compiled, ladder, lengths, workloads
 from benchmarks.__main__ import main
 from benchmarks.race import Effort, Outcome, PeerError, Remote, disagreements, race, remotes
 from benchmarks.report import draw_chart, number
@@ -118,3 +118,11 @@ def test_a_job_of_changing_lengths_is_timed_twice_and_a_failure_is_noted():
 def test_the_jobs_follow_their_seed():
     assert lengths.jobs(1) == lengths.jobs(1) != lengths.jobs(2)
     assert [len(job.calls) for job in lengths.jobs(0)] == [300, 200]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+def test_a_model_under_torch_compile_is_checked_against_eager_and_timed():
+    job = lengths.Job("bert", "torch", [Workload("bert", "bert", ((2, 9),))])
+    passes = lengths.run_job(job, ["uopc", "torch"], compiled.RemoteBackend)
+    assert passes.problems == {}
+    assert {name: min(x) > 0 for name, x in passes.seconds.items()} == {"uopc": True, "torch": True}
