@@ -319,7 +319,8 @@ def torch(session: nox.Session) -> None:
         session.install(TORCH)
     session.install("accelerate==1.16.0")  # Only now, or it would bring a PyTorch of its own.
     tests = "packages/uopc-tensor/tests/pytorch/whole_models.py"
-    run_tests(session, "-m", "", "-p", "no:logging", tests, *session.posargs)
+    harness = "benchmarks/tests/test_harness.py::test_torch_compile_is_checked_and_timed"
+    run_tests(session, "-m", "", "-p", "no:logging", tests, harness, *session.posargs)
 
 
 @nox.session(default=False)

@@ -121,7 +121,7 @@ def test_the_jobs_follow_their_seed():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
-def test_a_model_under_torch_compile_is_checked_against_eager_and_timed():
+def test_torch_compile_is_checked_and_timed():
     job = lengths.Job("bert", "torch", [Workload("bert", "bert", ((2, 9),))])
     passes = lengths.run_job(job, ["uopc", "torch"], compiled.RemoteBackend)
     assert passes.problems == {}

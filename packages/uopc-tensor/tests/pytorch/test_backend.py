@@ -365,7 +365,10 @@ def test_threads_may_call_one_function_at_once():
 
 @pytest.mark.parametrize(
     ("beside", "given", "wanted"),
-    [(None, None, "bf16"), ("mm", None, "fast"), ("conv", None, None), (None, "exact", "exact")],
+    [
+        *[(None, None, "bf16"), ("conv", None, None), (None, "exact", "exact")],
+        *[("mm", None, "fast"), ("attention", None, "fast"), ("sum", None, "fast")],
+    ],
 )
 def test_products_in_bf16_may_use_its_instructions_and_those_in_f32_keep_their_bits(
     monkeypatch, beside, given, wanted
@@ -374,6 +377,10 @@ def test_products_in_bf16_may_use_its_instructions_and_those_in_f32_keep_their_b
         with torch.autocast("cpu", torch.bfloat16):
             y = x @ x
         image = x[None, None]
+        if beside == "attention":
+            return y, functional.scaled_dot_product_attention(image, image, image)
+        if beside == "sum":
+            return y, (x[:, None] * x).sum(2)
         return y, x @ x if beside == "mm" else torch.conv2d(image, image) if beside else None
 
     seen, choose, x = [], Options.precision_of, torch.randn(8, 8)

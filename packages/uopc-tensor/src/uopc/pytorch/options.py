@@ -11,7 +11,12 @@ from torch.fx import Node
 
 from uopc.tensor.context.config import Settings, current
 
-_PRODUCTS: Final = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv")
+_PRODUCTS: Final = (
+    *("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "_grouped_mm"),
+    *("linalg_solve_triangular", "triangular_solve"),
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+)
 _CONVOLUTIONS: Final = ("convolution", "convolution_backward")
 
 
@@ -47,7 +52,16 @@ class Options:
             name = getattr(node.target, "__name__", "").partition(".")[0]
             if name in (*_PRODUCTS, *_CONVOLUTIONS):
                 found.setdefault(node.all_input_nodes[0].meta["val"].dtype, set()).add(name)
+            elif name == "mul" and _repeats_operands(node):  # With a sum, it would be a product.
+                found.setdefault(node.meta["val"].dtype, set()).add(name)
         if not found.pop(torch.bfloat16, None):
             return None
         others = set[str]().union(*found.values())
         return None if others.intersection(_CONVOLUTIONS) else "fast" if others else "bf16"
+
+
+def _repeats_operands(node: Node) -> bool:
+    """Whether each operand is broadcast."""
+    fakes = [x.meta["val"] for x in (node, *node.all_input_nodes)]
+    sizes = [str(x.numel()) for x in fakes if isinstance(x, torch.Tensor)]
+    return sizes[0] not in sizes[1:]
