@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Final
 
 from uopc.ir import AxisType, Ops, UOp
-from uopc.ir.analysis import open_ranges
+from uopc.ir.analysis import memory_root, open_ranges
 from uopc.lower.costs import ceil_div, even_step
 from uopc.lower.cpu.streams import finished
 from uopc.lower.cpu.traits import Traits
@@ -19,8 +19,8 @@ from uopc.lower.passes import Sources, rebuild
 
 _SPARE_REGISTERS: Final = 6  # for the matrix's words, their mask, a row's word and a product
 _MAX_ROWS: Final = 8
-# Panels at once. Each is read from several arrays, and a prefetcher follows only so many streams.
-_STREAMS: Final = 2
+_STREAMS: Final = 8  # that a prefetcher follows. Each panel has one in each of its arrays.
+_LOADS: Final = 20  # of cache lines in one pass, which a core can have in flight
 
 
 def _links(nodes: list[UOp]) -> list[UOp]:
@@ -62,7 +62,10 @@ def block_choice(traits: Traits) -> Choice | None:
     fixed = [x for x in panels if traits.is_fixed(x)]
     if fixed and passes(rows) == height:
         longest = max(fixed, key=extent)
-        tile += abreast(longest, even_step(extent(longest), min(room // height, _STREAMS)))
+        arrays = [memory_root(x) for x, steps in traits.term.accesses.items() if lane in steps]
+        most = min(_STREAMS // len(set(arrays)), _LOADS // len(arrays))
+        most = min(room // height, max(most, 2))
+        tile += abreast(longest, even_step(extent(longest), most))
     loops = [*outer, *map(Loop, panels), Loop(lane, vectors * lanes), *within]
     loops += [*map(Loop, traits.summed), *tile, *tiled(lane, vectors, lanes)]
     cycles = passes(traits.nest.loops) / lanes * (len(links) + 2)

@@ -226,7 +226,7 @@ class _Loops:
                 continue
             start = touched.start
             if position <= turns.index(busiest):
-                start = rebound(start, {loop: loop + 1})
+                start = rebound(start, {loop: loop + _passes_ahead(end, touched)})
             # Spread the requests over the outer loops of the busiest, about a line to a pass.
             at, passes, progress = end, 1, ZERO
             for level in path:
@@ -261,6 +261,15 @@ def _progress(loops: Sequence[UOp]) -> tuple[int, Linear]:
             done = least(done, ZERO + (count - 1))
         passes, progress = passes * count, progress * count + done
     return passes, progress
+
+
+def _passes_ahead(end: UOp, touched: _Footprint) -> int:
+    """A pass over one block of a block-scaled product is too short for memory to answer in."""
+    loop, nbytes = end.src[1], touched.lines * CACHE_LINE
+    if loop.arg.kind is not AxisType.REDUCE or all(x.op is not Ops.DOT for x in end.toposort()):
+        return 1
+    step = hint(Linear.of(touched.start).terms.get(loop, 0)) * touched.memory.dtype.itemsize
+    return ceil_div(_NEAR_BYTES // 2, max(step, nbytes))
 
 
 def _touches(node: UOp, buffers: set[UOp]) -> bool:
