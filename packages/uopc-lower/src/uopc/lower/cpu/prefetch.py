@@ -78,6 +78,9 @@ def prefetch(program: UOp, target: Target) -> UOp:
     nodes = program.toposort()
     # A smaller buffer is likely to be in the second-level cache.
     large = {x for x in nodes if x.op is Ops.BUFFER and expected_bytes(x) >= target.l2_bytes}
+    # The rows of a block-scaled product stay in the cache, and each word would get its own request.
+    words = [memory_root(x.src[1]) for x in nodes if x.op is Ops.DOT and x.src[1].op is Ops.LOAD]
+    large -= {x for x in words if words.count(x) > 1}
     if not large:
         return program
     loops = _Loops(program, large)
