@@ -131,6 +131,50 @@ def test_an_update_is_right_when_its_inputs_come_to_overlap():
     close(x, wanted)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("starts", [[(0, 8), (0, 2), (3, 1)], [(0, 2), (1, 2), (0, 8), None]])
+def test_an_update_shows_in_whatever_inputs_overlap_it_in_that_call(starts, dynamic):
+    def f(a, b):
+        return a.mul_(2) + b
+
+    def call(function, pair):
+        x = torch.arange(14.0)
+        inputs = [x[at : at + 6] for at in pair] if pair else (x[:6], torch.ones(6))
+        return function(*inputs), x
+
+    ours = compiled(f, dynamic)
+    for pair in starts * 2:
+        close(call(ours, pair), call(f, pair))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_backward_pass_sees_a_buffer_as_it_was_before_its_update(dynamic):
+    def f(x, early, late):
+        y = (x * early.add_(1) * late.T.clone()).sin()
+        late.mul_(3)
+        return y
+
+    x, theirs = torch.randn(3, 2, requires_grad=True), (torch.randn(3, 2), torch.randn(2, 3))
+    ours = copy.deepcopy(theirs)
+    got, wanted = compiled(f, dynamic)(x, *ours), f(x, *theirs)
+    close((gradients(got, x), ours), (gradients(wanted, x), theirs))
+
+
+def test_an_overlap_that_cannot_be_traced_is_an_error():
+    ours, x = compiled(lambda a, b, scale: a.mul_(scale) + b, fullgraph=False), torch.ones(14)
+    for scale in (0.5, 0.25):
+        ours(x[:6], x[8:], scale)
+    with pytest.raises(RuntimeError, match="overlaps others in a new way"):
+        ours(x[:6], x[2:8], 0.75)
+
+
+def test_a_gradient_may_be_only_marked_as_zero_or_as_negated():
+    ours, x = compiled(lambda x: x.sin()), torch.randn(1, requires_grad=True)
+    for after in (torch.sgn, lambda y: (torch.complex(y.detach(), y).conj() * (2 + 3j)).real):
+        close(gradients(after(ours(x)), x), gradients(after(x.sin()), x))
+    close(torch.autograd.grad(ours(x), x, torch.tensor([1j]).conj().imag)[0], -x.cos())
+
+
 def test_an_update_of_a_slice_changes_only_the_slice():
     theirs = torch.randn(6, 8)
     ours = theirs.clone()

@@ -20,6 +20,7 @@ from torch.fx.node import map_arg
 from uopc.pytorch import operators
 from uopc.pytorch.division import CONTROL_FLOW
 from uopc.pytorch.options import Options
+from uopc.pytorch.overlap import guarded
 from uopc.pytorch.partition import partition
 from uopc.pytorch.steps import NAMED, Steps
 from uopc.pytorch.symbols import sources
@@ -79,8 +80,7 @@ def compile_graph(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    compiled: Callable[..., Any] = backend(module, examples)
-    return compiled
+    return guarded(functools.partial(backend, module), examples)
 
 
 compile_graph.reset = NAMED.clear  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.

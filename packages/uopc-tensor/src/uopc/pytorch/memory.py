@@ -21,11 +21,16 @@ def lent(device: HostDevice, tensors: list[torch.Tensor], nbytes: Sequence[int])
     """A buffer over each tensor's memory, which keeps that memory alive.
 
     A tensor that is not aligned for its elements, as one in a mapped file may be, is first replaced
-    in the list by a copy.
+    in the list by a copy. So is a gradient that PyTorch only marked as negated, or as all zeros.
     """
     buffers: list[Buffer] = []
     for tensor, size in zip(tensors, nbytes):
-        if (address := tensor.data_ptr()) % tensor.itemsize:
+        address = tensor.data_ptr()
+        if (
+            address % tensor.itemsize
+            or tensor.is_neg()
+            or (not address and tensor._is_zerotensor())
+        ):
             flat = tensor.as_strided((size // tensor.itemsize,), (1,)).clone()
             tensor = tensors[len(buffers)] = flat.as_strided(tensor.shape, tensor.stride())
             address = tensor.data_ptr()

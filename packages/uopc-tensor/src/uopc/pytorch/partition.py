@@ -9,7 +9,7 @@ import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
-from uopc.pytorch.division import Division, is_view
+from uopc.pytorch.division import Division, is_view, is_write
 from uopc.pytorch.layouts import ORDER
 from uopc.pytorch.symbols import sources
 
@@ -27,6 +27,7 @@ def partition(
     forward, backward = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest
     )
+    _save_old_elements(forward, backward, num_fwd_outputs)
     if _ignores_strides(forward) and _ignores_strides(backward):
         results = forward.graph.output_node().args[0]
         seen = {_base(x) for x in results[:num_fwd_outputs] if isinstance(x, Node)}
@@ -34,6 +35,26 @@ def partition(
         for node in _images(forward).intersection(results) - seen:
             node.meta[ORDER] = _CHANNELS_LAST
     return forward, backward
+
+
+def _save_old_elements(forward: GraphModule, backward: GraphModule, first_saved: int) -> None:
+    """PyTorch may save an input that the forward pass overwrites. Save a copy in its place."""
+    graph, output = forward.graph, forward.graph.output_node()
+    writes, results = list(filter(is_write, graph.nodes)), list(output.args[0])
+    overwritten = {_base(write.args[0]).name for write in writes}
+    # What both passes update has to reach the second as itself.
+    overwritten -= {_base(node.args[0]).name for node in backward.graph.nodes if is_write(node)}
+    for at, saved in enumerate(results[first_saved:], first_saved):
+        if _base(saved).name in overwritten:
+            with graph.inserting_before(max(saved.next, _first_call(forward))):
+                results[at] = graph.call_function(torch.ops.aten.clone.default, (saved,))
+            results[at].meta["val"] = saved.meta["val"].clone()
+    output.args = (type(output.args[0])(results),)
+    forward.recompile()
+
+
+def _first_call(module: GraphModule) -> Node:
+    return next(node for node in module.graph.nodes if node.op != "placeholder")
 
 
 def _ignores_strides(module: GraphModule) -> bool:
