@@ -8,6 +8,7 @@ PyTorch, and must still give them. Samples that draw random numbers are passed o
 import argparse
 import collections
 import concurrent.futures
+import logging
 import multiprocessing
 import os
 import random
@@ -30,6 +31,7 @@ UNINITIALIZED = ("empty", "new_empty", "resize_", "resize_as_")
 
 database.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
 warnings.simplefilter("ignore")
+logging.disable(logging.WARNING)
 torch.set_num_threads(1)
 
 
