@@ -155,3 +155,8 @@ def test_a_product_that_does_not_wait_for_memory_shares_no_rows():
     x, narrow, wide = buffers((1024, 384), (384, 32), (384, 384))
     assert len(names(matmul(layer_norm(x), narrow))) == 1
     assert len(names(matmul(layer_norm(x), wide))) == 2
+
+
+def test_a_broadcast_value_is_stored_in_the_order_in_which_it_is_read():
+    x, bias = buffers((9, 40, 900), (900, 40))
+    assert names(x + swapped(bias.apply(Ops.EXP)).expand(x.shape)) == ["e_40_900", "e_9_40_900"]

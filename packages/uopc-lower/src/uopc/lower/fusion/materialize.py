@@ -168,6 +168,8 @@ def _why_cut(
 def _might_cut(node: UOp, uses: list[Use]) -> bool:
     if node.op in _COMPUTED and not _picks_matrices(node):
         return len(uses) > 1 or (uses[0].repeats > 1 and not _is_sampled(uses))
+    if node.op is Ops.PERMUTE and all(use.repeats > 1 and use.within is None for use in uses):
+        return True  # If a broadcast value is to be stored, then in the order in which it is read.
     # Storing what several loops read alike in their order lets them all join its loop.
     return node.op in REARRANGEMENTS and len(uses) > 1 and all(use.whole for use in uses)
 
