@@ -16,6 +16,7 @@ from uopc.lower import Options, lower
 
 STAGES = {
     **dict.fromkeys(("inline", "prepare", "crop", "recompute", "layouts", "spread"), "shaped"),
+    "dots": "shaped",
     "kernelize": "kernels",
     **dict.fromkeys(("rangeify", "schedule", "normalize", "accumulate", "partition"), "ranged"),
     **dict.fromkeys(("transpose", "prefetch"), "ranged"),
