@@ -25,6 +25,7 @@ LIVE = [
     Workload("convnext-4x160", "convnext", (IMAGES,)),
 ]
 FROZEN = [dataclasses.replace(x, options={"freeze": True}) for x in LIVE]
+IN_BF16 = [Workload("llama-4x256-bf16", "llama", ((4, 256),), dtype="bf16")]
 STEPS = [
     Workload("bert-8x128-step", "bert", ((8, 128),), {"trains": True}),
     Workload("resnet18-4x160-step", "resnet", (IMAGES,), {"trains": True}),

@@ -158,6 +158,7 @@ def narrower(context: Context) -> None:
     context.report.write("")
     _compare(context, AUTOCAST, ["uopc-bf16", *torches])
     narrow.block_scaled(context.report, context.effort.rounds, context.is_chosen)
+    _race_backends(context, "weights in bf16", compiled.IN_BF16)
 
 
 def eager(context: Context) -> None:
@@ -462,7 +463,7 @@ def _backends(context: Context, title: str, text: str) -> dict[str, str]:
 
 
 def _race_backends(context: Context, title: str, workloads: Sequence[Workload]) -> None:
-    text = "Milliseconds per call in f32. The ratio is the better peer's time ÷ uopc's."
+    text = f"Milliseconds per call in {workloads[0].dtype}. The ratio is the better peer's time ÷ uopc's."
     if peers := _backends(context, title, text):
         settings = compiled.freezing(workloads is compiled.FROZEN)
         with contextlib.ExitStack() as stack:

@@ -65,6 +65,7 @@ def model_for(workload: Workload) -> Any:
             model.train()(**batch_for(workload))
         for norm, momentum in zip(norms, momenta):
             norm.momentum = momentum
+    model = model.bfloat16() if workload.dtype == "bf16" else model
     return model.train(bool(workload.options.get("trains")))
 
 

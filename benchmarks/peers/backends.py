@@ -76,7 +76,7 @@ class Backend(Worker):
         calls = [dataclasses.replace(workload, seed=seed) for seed in seeds]
         batches = itertools.cycle(map(batch_for, calls))
         self._run = lambda: self._function(next(batches))
-        results = np.stack([self._run() for _ in range(WARM_UP_CALLS)])
+        results = np.stack([self._run().float() for _ in range(WARM_UP_CALLS)])
         gc.collect()
         return results
 

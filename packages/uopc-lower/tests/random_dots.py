@@ -53,6 +53,17 @@ class Builder(random.Random):
         mask = (1 << self.choice([1, 2, 3, 4, 4, 4, 5, 6, 7])) - 1
         return (x & mask).cast(dtypes.i32) + self.choice([0, 0, -(mask + 1) // 2, -mask, 100])
 
+    def fields(self, axes):
+        """Numbers of which each stored byte holds two, as halves of a block or in turn."""
+        if self.sizes["k"] % 2 or self.random() < 0.5:
+            return self.bounded(self.array(axes, self.choice(BYTES), "wild"))
+        x = self.array(axes, self.choice(BYTES), "wild", self.sizes | {"k": self.sizes["k"] // 2})
+        x = x.cast(self.choice([x.dtype, dtypes.i32]))
+        parts = [x & 15, self.choice([x >> 4, x >> 4 & 15, (x >> 5 | x << 3) & 63, x ^ 9])]
+        parts = [part.reshape((*x.shape, 1)) for part in parts] if self.random() < 0.4 else parts
+        both = UOp(Ops.CAT, parts, len(parts[0].shape) - 1).reshape([self.sizes[x] for x in axes])
+        return both.cast(self.choice([dtypes.i32, dtypes.i8])) + self.choice([0, -8, 3, 120])
+
     def contraction(self):
         self.sizes |= {"m": self.choice([1, 3, 13, Dim("m", 40, hint=9)])}
         self.sizes |= {"n": self.choice([1, 5, 16, 33, 70]), "b": self.choice([1, 1, 1, 2])}
@@ -80,9 +91,9 @@ class Builder(random.Random):
         self.sizes |= {"m": self.choice([1, 1, 2, 11, Dim("m", 40, hint=9)])}
         self.sizes |= {"n": self.choice([3, 16, 48, 80, 100]), "e": self.choice([1, 1, 1, 2])}
         self.sizes |= {"s": self.choice([1, 2, 3]), "b": self.choice([2, 5])}
-        self.sizes |= {"k": self.choice([32, 32, 32, 16, 7, 64])}
+        self.sizes |= {"k": self.choice([32, 32, 32, 16, 7, 12, 64])}
         term = [*self.sample("emn", 3), *"sb"]
-        weights = self.bounded(self.array([*"ensbk"], self.choice(BYTES), "wild"))
+        weights = self.fields([*"ensbk"])
         rows = self.array([*"emsbk"], self.choice(BYTES), "wild")
         rows = rows.maximum(-127) if rows.dtype.min and self.random() < 0.7 else rows
         wide = self.choice([dtypes.i32, dtypes.i64])

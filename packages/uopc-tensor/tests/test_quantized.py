@@ -111,6 +111,34 @@ def test_a_product_spelled_with_plain_operations_is_one_too():
     assert_close(y, (x.astype("d") @ w.swapaxes(1, 2) * steps * scales).sum(0))
 
 
+def in_halves(x):
+    return nibbles(x).int() - 8
+
+
+def in_turn(x):
+    return Tensor.stack([x & 15, x >> 4], -1).flatten(-2).int() - 8
+
+
+def in_bytes(x):
+    return x.bitcast(dtypes.i8)
+
+
+@pytest.mark.parametrize(("decode", "nbytes"), [(in_halves, 16), (in_turn, 16), (in_bytes, 32)])
+def test_weights_that_may_change_are_not_stored_wider(decode, nbytes):
+    stored = Tensor(RANDOM.integers(0, 256, (515, 16, nbytes), "u1")).realize()
+    scales, integers = Tensor(RANDOM.random((515, 16), "f")).realize(), decode(stored)
+    for rows, most in ((1, 0.1), (4, 1.3))[: 1 + (decode is in_halves)]:
+        x = RANDOM.standard_normal((rows, 512), "f")
+        y = Tensor(x).quantized_linear(integers, scales)
+        assert plan(y).arena_bytes < most * 515 * 512
+        assert_close(y, expected(x, decode(stored), scales))
+    floats = (integers.float() * scales[..., None]).reshape(515, 512)
+    x = RANDOM.standard_normal((128 if decode is in_bytes else 4, 512), "f")
+    y = Tensor(x) @ floats.T
+    assert plan(y).arena_bytes < 515 * 512
+    assert_close(y, x @ floats.numpy().astype("d").T)
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
 def test_long_blocks_with_one_scale_for_each_row(device):
     x = RANDOM.standard_normal((2, 3, 128), "f")

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Final
 
 from uopc.ir import ELEMENTWISE, AddrSpace, AxisType, Ops, UOp, UOpError, convert, dtypes
-from uopc.ir.analysis import Linear, open_ranges
+from uopc.ir.analysis import Linear, open_ranges, uniform_value
 from uopc.ir.sizes import Size, lowest
 from uopc.lower.costs import is_narrow
 from uopc.lower.emit.vectors import broadcast_scalar, shuffle
@@ -24,6 +24,7 @@ _NARROWABLE: Final = frozenset(
     {Ops.ADD, Ops.MUL, Ops.MAX, Ops.FLOORDIV, Ops.FLOORMOD, Ops.CMPLT, Ops.CMPNE, Ops.WHERE}
     | {Ops.AND, Ops.OR, Ops.XOR, Ops.SHL, Ops.SHR}
 )
+_BITWISE: Final = (Ops.AND, Ops.OR, Ops.XOR, Ops.SHR, Ops.WHERE)
 
 
 def vectorize(program: UOp) -> UOp:
@@ -55,6 +56,16 @@ def _prefix(count: Linear, lanes: int) -> UOp:
 
 def _narrowed(scalar: UOp) -> UOp:
     return UOp.const(scalar.arg, _NARROW) if scalar.op is Ops.CONST else scalar.cast(_NARROW)
+
+
+def _widened(value: UOp, depth: int = 6) -> UOp:
+    """Small integers as i32, widened before any masks and shifts: x86 has no shift of bytes."""
+    if (constant := uniform_value(value)) is not None:
+        return UOp.const(constant, _NARROW).expand(value.shape)
+    is_too_far = value.op is Ops.SHR and not 0 <= value.src[1].vmin <= value.src[1].vmax < 8
+    if value.op not in _BITWISE or is_too_far or not depth:
+        return value.cast(_NARROW)
+    return value.replace(src=[_widened(x, depth - 1) if x.dtype.is_int else x for x in value.src])
 
 
 def _fits_narrow(node: UOp) -> bool:
@@ -109,6 +120,8 @@ class _Lanes:
             value = self.new[node.src[0]].expand((lanes,))
             if node.dtype.is_float and is_narrow(node.src[0]):
                 value = value.cast(_NARROW)  # Only AVX-512 converts vectors of i64.
+            if value.dtype.is_int and value.dtype.itemsize < 4 <= node.dtype.itemsize:
+                value = _widened(value) if value.op in _BITWISE else value
             keeps_narrow = node.dtype is INDEX and value.dtype is _NARROW
             return value if keeps_narrow else value.cast(node.dtype)
         if op in (Ops.CMPLT, Ops.CMPNE) and (compared := self.narrow_comparison(node, lane)):

@@ -14,7 +14,7 @@ from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, REARRANGEMENTS, Ops, UOp
 from uopc.ir.sizes import hint
-from uopc.lower.costs import expected_size, instructions, is_long, size
+from uopc.lower.costs import expected_bytes, expected_size, instructions, is_long, size
 from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
 from uopc.lower.graph.shapes import is_length_mask, is_reduction, leading_rows
 from uopc.lower.options import Options
@@ -34,6 +34,10 @@ _HUGE_ELEMENTS: Final = 1 << 18
 _HUGE_GROWTH: Final = 64
 # An operand with this many readers per element can be computed while it is packed, however slowly.
 _PACKED_REPEATS: Final = 256
+# The instructions that a large matrix of narrow integers may take, each time that it is read.
+_MAX_DECODING: Final = 16
+# With so few, one tile holds all the readers of an element.
+_TILE_ROWS: Final = 8
 # So small a fraction of a value costs less to compute element by element than all of it in vectors.
 _SAMPLED: Final = 1 / 32
 # The time of an instruction, and of a write, in units of reading one byte per element.
@@ -227,6 +231,27 @@ def _is_huge_mask(value: UOp, nodes: list[UOp]) -> bool:
     return is_huge and is_cheap and not _spoils_vectors(nodes)
 
 
+def _is_decoded(value: UOp, nodes: list[UOp], use: Use) -> bool:
+    """Whether a large operand of floats is made cheaply from narrow integers, such as weights."""
+    loads = [node for node in nodes if node.op is Ops.BUFFER]
+    largest = max(loads, key=expected_size, default=value)
+    if not value.dtype.is_float or not largest.dtype.is_int or _spoils_vectors(nodes):
+        return False
+    is_narrow = 2 * sum(map(expected_bytes, loads)) <= expected_bytes(value)
+    if (
+        not is_narrow
+        or expected_size(value) < _HUGE_ELEMENTS
+        or instructions(nodes) > _MAX_DECODING
+    ):
+        return False
+    found = None if use.within is None else shaped_contraction(use.within)
+    if found is None or (use.as_scalars and use.repeats > _TILE_ROWS):
+        return False
+    # Through a window, it would be read more often than there are rows.
+    rows = [math.prod([hint(found.term.shape[axis]) for axis in free]) for free in found.free]
+    return any(math.isclose(use.repeats, count) for count in rows)
+
+
 def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
     """Why storing beats recomputing, if it does, for a value whose leaves are all in memory."""
     nodes = value.toposort()
@@ -243,6 +268,8 @@ def why_store(value: UOp, uses: list[Use], options: Options) -> str | None:
         padded = any(node.op in (Ops.PAD, Ops.INDEX) for node in nodes)
         # A tile packs only the operand that it reads as vectors.
         is_packed = uses[0].repeats >= _PACKED_REPEATS and not uses[0].as_scalars
+        if len(uses) == 1 and not padded and _is_decoded(value, nodes, uses[0]):
+            return None
         if len(uses) > 1 or padded or work > _MAX_REPEATED or not is_packed:
             return "it is an operand of a contraction, which would compute it many times"
         return None

@@ -4,11 +4,13 @@ Each short contraction becomes a chain of DOTs, one for each word of its block, 
 reduction. Its larger operand, the matrix, is stored in panels with a column in each lane, and with
 only as many bits as its bounds need. So are its scales, each in its own narrow dtype. For constant
 weights that is done by set-up programs, which thus take in whatever decodes a file's format.
+Other weights are taken as a byte for each number, and a single row reads those where they lie.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Container, Hashable, Iterator, Mapping
 from typing import Final, NamedTuple
@@ -19,7 +21,16 @@ from uopc.ir.sizes import Size, lowest
 from uopc.lower.costs import ceil_div, expected_size, is_long, panel_width
 from uopc.lower.graph.contraction import Contraction, shaped_contraction
 from uopc.lower.graph.named import Named
-from uopc.lower.graph.words import fits, grouped, keeps_values, magnitude, part
+from uopc.lower.graph.words import (
+    byte_words,
+    fits,
+    grouped,
+    keeps_values,
+    magnitude,
+    part,
+    without_constant,
+    word_at,
+)
 
 _MAX_BLOCK: Final = 64  # The chain of a longer one would be more than a loop body holds.
 _MAX_NODES: Final = 48  # between a block's contraction and the sum
@@ -129,14 +140,17 @@ def block_scaled(
     length = math.prod(found.term.shape[len(found.kept) :])
     if not columns or not isinstance(length, int) or not 1 < length <= _MAX_BLOCK:
         return None
-    codes = _codes(matrix.node, vector.node, target)
+    is_constant = matrix.node in fixed
+    codes = _codes(matrix.node, vector.node, target, 1 if is_constant else 8)
     code = min(codes, key=lambda x: x.steps, default=None)
     is_safe = length * magnitude(matrix.node) * magnitude(vector.node) <= dtypes.i32.max
     if code is None or not is_safe or not {*summed} <= {*matrix.names} & {*vector.names}:
         return None
     if not isinstance(axes[columns[-1]], int) or any(lowest(n) < 1 for n in matrix.node.shape):
         return None
-    panels = _Panels(axes, columns[-1], panel_width(target), {*axes} - {*matrix.names})
+    rows = {*axes} - {*matrix.names}
+    is_packed = is_constant or bool(rows)  # A copy that is read only once would not repay itself.
+    panels = _Panels(axes, columns[-1], panel_width(target) if is_packed else 1, rows)
     vector_terms, matrix_terms = (_flattened(x.named(new), summed) for x in operands)
     block = _chain(panels, code, matrix_terms, vector_terms)
 
@@ -160,7 +174,7 @@ def block_scaled(
     total = placed(root).reduce(Ops.ADD, len(axes) - len(_long_axes(node)))
     count = panels.sizes[_PANEL] * panels.width
     total = total.reshape([count if at == panels.column else n for at, n in enumerate(node.shape)])
-    if total.shape == node.shape and matrix.node in fixed:
+    if total.shape == node.shape and is_constant:
         return total
     # Loops can follow the panels only if they cover the padding too, and no view divides them.
     return UOp(Ops.STAGE, (total,)).shrink([(0, n) for n in node.shape])
@@ -199,10 +213,11 @@ def _flattened(x: Named, summed: list[tuple[str, int]]) -> Named:
     return Named(x.ordered([*others, *summed]).node.reshape(sizes), (*others, _TERM))
 
 
-def _codes(matrix: UOp, vector: UOp, target: Target) -> Iterator[_Code]:
+def _codes(matrix: UOp, vector: UOp, target: Target, least_bits: int) -> Iterator[_Code]:
     low, high = map(int, _ends(matrix))
     needed = max((high - low).bit_length(), 1)
     needed = needed if needed <= 6 else 8 if needed <= 8 else 16  # More planes cost too much.
+    bits = max(needed, least_bits)
     adders = [x for x in target.dots if DOTS[x].left is dtypes.i16]
     for name in target.dots:
         dot = DOTS[name]
@@ -215,9 +230,9 @@ def _codes(matrix: UOp, vector: UOp, target: Target) -> Iterator[_Code]:
         else:
             continue
         if dot.total is dtypes.i32:
-            yield _Code(name, zero, needed, _MAX_BLOCK, None)
+            yield _Code(name, zero, bits, _MAX_BLOCK, None)
         elif run := int(dot.total.max) // max(2 * (high - zero) * magnitude(vector), 1):
-            yield from [_Code(name, zero, needed, run, last) for last in adders]
+            yield from [_Code(name, zero, bits, run, last) for last in adders]
 
 
 class _Panels:
@@ -234,10 +249,20 @@ class _Panels:
         """A value in the order in which a tile reads it, unless it is as large as the results."""
         names = [_PANEL if name == self.column else name for name in x.names]
         split = Named(grouped(x.node, x.names.index(self.column), self.width), (*names, _LANE))
-        if not self.rows.isdisjoint(names):
+        if self.width == 1 or not self.rows.isdisjoint(names):
             return split
         split = split.ordered([*[name for name in self.sizes if name != _LANE], _TERM, _LANE])
         return Named(UOp(Ops.STAGE, (split.node,)), split.names)
+
+    def words(self, x: UOp, names: tuple[Hashable, ...]) -> list[UOp]:
+        """Each word of the matrix's blocks, which are its axes after those that are named."""
+        outer, block = x.shape[: len(names)], x.shape[len(names) :]
+        if self.width > 1:
+            count = int(math.prod(block))
+            stored = self.stored(Named(x.reshape((*outer, count)), (*names, _TERM)))
+            return [self.word(stored, position) for position in range(count)]
+        picks = [word_at(x, place) for place in itertools.product(*map(range, map(int, block)))]
+        return [self.stored(Named(word, names)).broadcast(self.sizes) for word in picks]
 
     def word(self, words: Named, position: int) -> UOp:
         """One word of each block, in the shape of the term."""
@@ -255,15 +280,43 @@ def _plane(numbers: UOp, lowest_bit: int, width: int, terms: int) -> UOp:
     return (runs << shifts.expand(runs.shape)).reduce(Ops.ADD, 1)
 
 
+def _in_bytes(matrix: UOp, zero: int, vector: UOp, terms: int) -> tuple[UOp, UOp]:
+    """Words with a byte for each number less `zero`, and the vector's runs of terms to match.
+
+    The order within a block is free, so it is the one in which the numbers were decoded.
+    """
+    (*outer, length), last = matrix.shape, len(vector.shape) - 1
+    core, added = without_constant(matrix)
+    starts = [at for at in range(len(core.shape)) if math.prod(core.shape[at:]) == length]
+    block = core.shape[starts[-1] :] if starts else (length,)
+    if not all(isinstance(n, int) for n in block) or max(block) % 4:
+        block = (length,)
+    longest = block.index(max(block))
+    core = core if block == core.shape[-len(block) :] else core.reshape(matrix.shape)
+    words = byte_words(core, len(core.shape) - len(block) + longest, added - zero)
+    count = ceil_div(length, 4)
+    fours = grouped(vector.reshape((*vector.shape[:-1], *block)), last + longest, 4)
+    # An instruction of two terms takes a word's even bytes, and then its odd ones.
+    runs = fours.reshape((*vector.shape[:-1], count, terms, 4 // terms))
+    runs = runs.permute([*range(last + 1), last + 2, last + 1])
+    words = words.reshape((*outer, *words.shape[-len(block) :]))
+    return words, runs.reshape((*runs.shape[:last], count * 4 // terms, terms))
+
+
 def _chain(panels: _Panels, code: _Code, matrix: Named, vector: Named) -> UOp:
     """The contraction of each block, as an i32 in the shape of the term."""
     dot, shape = DOTS[code.name], [*panels.sizes.values()]
-    numbers = (matrix.node.cast(dtypes.i32) + -code.zero).cast(dtypes.u32)
+    if code.bits == 8:
+        whole, runs = _in_bytes(matrix.node, code.zero, vector.node.cast(dot.right), dot.terms)
+        words = [whole]
+    else:
+        numbers = (matrix.node.cast(dtypes.i32) + -code.zero).cast(dtypes.u32)
+        words = [_plane(numbers, *plane, dot.terms) for plane in code.planes]
+        runs = grouped(vector.node.cast(dot.right), len(vector.names) - 1, dot.terms)
     planes = {
-        plane: panels.stored(Named(_plane(numbers, *plane, dot.terms), matrix.names))
-        for plane in code.planes
+        plane: panels.words(x, matrix.names[:-1])
+        for plane, x in zip(code.planes, words, strict=True)
     }
-    runs = grouped(vector.node.cast(dot.right), len(vector.names) - 1, dot.terms)
     right = Named(UOp(Ops.WORDS, (runs,)), vector.names)
     lane_bits, count = 32 // dot.terms, int(runs.shape[-2])
     ones = sum([1 << at for at in range(0, 32, lane_bits)])
@@ -272,7 +325,7 @@ def _chain(panels: _Panels, code: _Code, matrix: Named, vector: Named) -> UOp:
         word = None
         for (lowest_bit, width), plane in planes.items():
             stored, field = divmod(position, lane_bits // width)
-            bits, shift = panels.word(plane, stored), field * width - lowest_bit
+            bits, shift = plane[stored], field * width - lowest_bit
             bits = bits >> shift if shift > 0 else bits << -shift if shift else bits
             bits = bits & ((1 << width) - 1 << lowest_bit) * ones if width < lane_bits else bits
             word = bits if word is None else word | bits

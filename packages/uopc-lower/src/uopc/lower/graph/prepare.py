@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Final
 
 from uopc.ir import (
+    ELEMENTWISE,
     HALVES,
     DType,
     Number,
@@ -27,11 +28,13 @@ from uopc.ir.abi import CheckArg
 from uopc.ir.analysis import lies_within, refuse_opaque, require_shaped
 from uopc.ir.sizes import Dim, Size, capacity, lowest
 from uopc.lower.costs import expected_size, size
+from uopc.lower.graph.shapes import under_views
 from uopc.lower.graph.words import joined
 from uopc.lower.passes import Sources, rebuild
 
 # Up to this many parts, a CAT is a choice between them that fuses into its reader.
 _FUSED_CAT_PARTS: Final = 2
+_MAX_DECODING: Final = 24  # nodes between some bytes and a field of them
 # Adding this many equal terms in turn to one f32 loses about a ten-thousandth of their sum.
 _MAX_SCATTERED_IN_F32: Final = 1 << 14
 _SUMS: Final = (Ops.REDUCE, Ops.UNWINDOW, Ops.SCATTER)
@@ -134,6 +137,35 @@ def stack_as_cat(x: UOp) -> UOp:
     return UOp(Ops.CAT, [part.reshape((1, *part.shape)) for part in x.src], 0)
 
 
+def _origins(node: UOp) -> set[UOp]:
+    """The values of which a node is an elementwise function, but for constants."""
+    pending = [node]
+    for x in pending:
+        is_own = x.op in ELEMENTWISE or x.op is Ops.RESHAPE
+        pending += [
+            y for y in x.src if is_own and y not in pending and len(pending) < _MAX_DECODING
+        ]
+    leaves = [x for x in pending if x.op not in ELEMENTWISE and x.op is not Ops.RESHAPE]
+    return {x for x in leaves if under_views(x).op is not Ops.CONST}
+
+
+def cat_of_fields(x: UOp) -> UOp | None:
+    """Two parts of the same bytes, such as their nibbles, are chosen between along a new axis.
+
+    Each byte is then loaded whole, where padding would need a mask for each part.
+    """
+    if len(x.src) != 2 or x.src[0].shape != x.src[1].shape or size(x) == 0:
+        return None
+    origins = _origins(x.src[0])
+    if not origins or origins != _origins(x.src[1]) or any(y.dtype.itemsize > 1 for y in origins):
+        return None
+    before, after = x.shape[: x.arg], x.src[0].shape[x.arg :]
+    shape = (*before, 2, *after)
+    first, second = (part.reshape((*before, 1, *after)).expand(shape) for part in x.src)
+    is_first = (UOp.arange(2, dtypes.i32) < 1).reshape((2, *[1] * len(after))).expand(shape)
+    return is_first.where(first, second).reshape(x.shape)
+
+
 def cat_as_choice(x: UOp) -> UOp | None:
     """A CAT of few parts picks among them, each padded to the whole."""
     if len(x.src) > _FUSED_CAT_PARTS:
@@ -200,6 +232,7 @@ _DESUGAR: Final = PatternMatcher(
     [
         (UPat(name="x"), drop_empty),
         (UPat(Ops.STACK, name="x"), stack_as_cat),
+        (UPat(Ops.CAT, name="x"), cat_of_fields),
         (UPat(Ops.CAT, name="x"), cat_as_choice),
         (UPat(Ops.WMMA, name="x"), wmma_as_contraction),
         (UPat(Ops.WORDS, src=(UPat.var("x"),)), joined),

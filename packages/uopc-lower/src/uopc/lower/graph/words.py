@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
-from uopc.ir import DTYPES, DType, Ops, UOp, dtypes
+from uopc.ir import DTYPES, ELEMENTWISE, DType, Ops, UOp, dtypes
+from uopc.ir.analysis import uniform_value
 from uopc.ir.sizes import Size
 from uopc.lower.costs import ceil_div, is_long
-from uopc.lower.graph.shapes import under_views
+from uopc.lower.graph.shapes import under_views, varies
+
+_ONES: Final = 0x01010101
+_MAX_DEPTH: Final = 12  # of the arithmetic that is done on whole words
 
 
 def fits(low: int, high: int, dtype: DType) -> bool:
@@ -105,6 +109,72 @@ class Shown(NamedTuple):
             arg = with_length(view.shape, axis, length) if has_shape else view.arg
             value = UOp(view.op, (value,), arg)
         return value
+
+
+def without_constant(x: UOp) -> tuple[UOp, int]:
+    """Integers as others, perhaps in another shape, and the constant that is added to those."""
+    added = 0
+    while True:
+        if x.op is Ops.ADD and (term := uniform_value(x.src[1])) is not None:
+            if not fits(x.src[0].vmin + term, x.src[0].vmax + term, x.dtype):
+                return x, added
+            added += int(term)
+        elif x.op is not Ops.RESHAPE and not keeps_values(x):
+            return x, added
+        x = x.src[0]
+
+
+def byte_words(x: UOp, axis: int, added: int = 0, depth: int = _MAX_DEPTH) -> UOp:
+    """Words that hold the low bytes of `x + added`, for each four along an axis.
+
+    Masks and shifts work on four at once, so the fields of stored bytes are read with no copy.
+    """
+    shape = with_length(x.shape, axis, ceil_div(x.shape[axis], 4))
+    is_whole = depth > 0 and x.dtype.is_int and x.shape[axis] % 4 == 0
+
+    def inner(source: UOp) -> UOp:
+        return byte_words(source, axis, 0, depth - 1)
+
+    if is_whole and added % 256 == 128:
+        return inner(x) ^ 128 * _ONES
+    if is_whole and added and fits(x.vmin + min(added, 0), x.vmax + max(added, 0), dtypes.u8):
+        return inner(x) + added * _ONES % (1 << 32)
+    if is_whole and not added:
+        if (value := uniform_value(x)) is not None:
+            return UOp.const(int(value) % 256 * _ONES, dtypes.u32).expand(shape)
+        if (shown := Shown.of(x, axis)).value is not x:
+            return shown.showing(byte_words(shown.value, shown.axis, 0, depth - 1))
+        if x.op in (Ops.CAST, Ops.BITCAST) and x.src[0].dtype.is_int:
+            return inner(x.src[0])
+        if x.op in (Ops.AND, Ops.OR, Ops.XOR):
+            return UOp(x.op, [*map(inner, x.src)])
+        if x.op is Ops.WHERE and not varies(x.src[0], axis):
+            return x.src[0].shrink([(0, n) for n in shape]).where(*map(inner, x.src[1:]))
+        if x.op in (Ops.SHL, Ops.SHR) and (bits := uniform_value(x.src[1])) in range(8):
+            if x.op is Ops.SHL:
+                return inner(x.src[0]) << bits & (255 << bits & 255) * _ONES
+            if fits(x.src[0].vmin, x.src[0].vmax, dtypes.u8):
+                return inner(x.src[0]) >> bits & (255 >> bits) * _ONES
+    if added or x.dtype not in (dtypes.u8, dtypes.i8):
+        x = (x.cast(dtypes.i32) + added % 256).cast(dtypes.u8)
+    return UOp(Ops.WORDS, (grouped(x, axis, 4),))
+
+
+def word_at(words: UOp, place: Sequence[int]) -> UOp:
+    """`words[..., *place]`, picked beneath their arithmetic, so that no other word is computed."""
+
+    def picked(x: UOp, axis: int, at: int) -> UOp:
+        if x.dtype is dtypes.u32 and varies(x, axis):
+            if x.op in ELEMENTWISE:
+                return x.replace(src=[picked(source, axis, at) for source in x.src])
+            if (shown := Shown.of(x, axis)).views:
+                return shown.showing(picked(shown.value, shown.axis, at))
+        return x.shrink([(at, at + 1) if i == axis else (0, n) for i, n in enumerate(x.shape)])
+
+    shape, first = words.shape, len(words.shape) - len(place)
+    for axis in sorted(range(first, len(shape)), key=lambda at: -int(shape[at])):
+        words = picked(words, axis, place[axis - first])
+    return words.reshape(shape[:first])
 
 
 def _axis_beneath(node: UOp, axis: int) -> int | None:
