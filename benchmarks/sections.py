@@ -463,7 +463,8 @@ def _backends(context: Context, title: str, text: str) -> dict[str, str]:
 
 
 def _race_backends(context: Context, title: str, workloads: Sequence[Workload]) -> None:
-    text = f"Milliseconds per call in {workloads[0].dtype}. The ratio is the better peer's time ÷ uopc's."
+    dtype = workloads[0].dtype
+    text = f"Milliseconds per call in {dtype}. The ratio is the better peer's time ÷ uopc's."
     if peers := _backends(context, title, text):
         settings = compiled.freezing(workloads is compiled.FROZEN)
         with contextlib.ExitStack() as stack:

@@ -150,7 +150,8 @@ def byte_words(x: UOp, axis: int, added: int = 0, depth: int = _MAX_DEPTH) -> UO
             return UOp(x.op, [*map(inner, x.src)])
         if x.op is Ops.WHERE and not varies(x.src[0], axis):
             return x.src[0].shrink([(0, n) for n in shape]).where(*map(inner, x.src[1:]))
-        if x.op in (Ops.SHL, Ops.SHR) and (bits := uniform_value(x.src[1])) in range(8):
+        if x.op in (Ops.SHL, Ops.SHR) and uniform_value(x.src[1]) in range(8):
+            bits = int(x.src[1].vmin)
             if x.op is Ops.SHL:
                 return inner(x.src[0]) << bits & (255 << bits & 255) * _ONES
             if fits(x.src[0].vmin, x.src[0].vmax, dtypes.u8):
