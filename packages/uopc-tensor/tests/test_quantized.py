@@ -127,7 +127,7 @@ def in_bytes(x):
 def test_weights_that_may_change_are_not_stored_wider(decode, nbytes):
     stored = Tensor(RANDOM.integers(0, 256, (515, 16, nbytes), "u1")).realize()
     scales, integers = Tensor(RANDOM.random((515, 16), "f")).realize(), decode(stored)
-    for rows, most in ((1, 0.1), (4, 1.3))[: 1 + (decode is in_halves)]:
+    for rows, most in [(1, 0.1), (11, 1.3)] if decode is in_halves else [(4, 0.1)]:
         x = RANDOM.standard_normal((rows, 512), "f")
         y = Tensor(x).quantized_linear(integers, scales)
         assert plan(y).arena_bytes < most * 515 * 512

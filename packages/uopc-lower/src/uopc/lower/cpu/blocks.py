@@ -38,10 +38,13 @@ def block_choice(traits: Traits) -> Choice | None:
     matrix, vector = (traits.part(source) for source in links[0].src[:2])
     columns = [x for x in traits.parallel if x in matrix.axes and x not in vector.axes]
     adjacent = [x for x in columns if matrix.stride(x) == 4 and traits.is_fixed(x)]
+    # A matrix that is read where it lies has no panels. The rows of a tile share its gathers.
+    adjacent = adjacent or [x for x in columns[::-1] if traits.is_fixed(x)]
     if not adjacent:
         return None
     lane, lanes = adjacent[0], traits.lanes(adjacent[0])
-    vectors, panels = min(ceil_div(extent(lane), lanes), 4), [x for x in columns if x is not lane]
+    vectors = min(ceil_div(extent(lane), lanes), 4 if matrix.stride(lane) == 4 else 1)
+    panels = [x for x in columns if x is not lane]
     rows = [x for x in traits.parallel if x not in matrix.axes]
     outer = [Loop(x) for x in traits.parallel if x not in (*rows, *columns)]
     room = min(max((traits.target.registers - _SPARE_REGISTERS) // vectors, 1), _MAX_ROWS)

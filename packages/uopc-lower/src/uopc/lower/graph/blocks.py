@@ -4,7 +4,7 @@ Each short contraction becomes a chain of DOTs, one for each word of its block, 
 reduction. Its larger operand, the matrix, is stored in panels with a column in each lane, and with
 only as many bits as its bounds need. So are its scales, each in its own narrow dtype. For constant
 weights that is done by set-up programs, which thus take in whatever decodes a file's format.
-Other weights are taken as a byte for each number, and a single row reads those where they lie.
+Other weights are taken as a byte for each number, and a few rows read those where they lie.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Final, NamedTuple
 
 from uopc.ir import ELEMENTWISE, VIEWS, Ops, UOp, dtypes
 from uopc.ir.abi import DOTS, Target
-from uopc.ir.sizes import Size, lowest
+from uopc.ir.sizes import Size, hint, lowest
 from uopc.lower.costs import ceil_div, expected_size, is_long, panel_width
 from uopc.lower.graph.contraction import Contraction, shaped_contraction
 from uopc.lower.graph.named import Named
@@ -35,6 +35,7 @@ from uopc.lower.graph.words import (
 _MAX_BLOCK: Final = 64  # The chain of a longer one would be more than a loop body holds.
 _MAX_NODES: Final = 48  # between a block's contraction and the sum
 _MAX_DEPTH: Final = 4  # of the arithmetic that makes a scale, inside the loop
+_FEW_ROWS: Final = 8  # One tile holds them, so a copy of the matrix would be read only once.
 _PANEL, _LANE, _TERM = "panel", "lane", "term"
 
 
@@ -149,7 +150,7 @@ def block_scaled(
     if not isinstance(axes[columns[-1]], int) or any(lowest(n) < 1 for n in matrix.node.shape):
         return None
     rows = {*axes} - {*matrix.names}
-    is_packed = is_constant or bool(rows)  # A copy that is read only once would not repay itself.
+    is_packed = is_constant or hint(math.prod([axes[at] for at in rows])) > _FEW_ROWS
     panels = _Panels(axes, columns[-1], panel_width(target) if is_packed else 1, rows)
     vector_terms, matrix_terms = (_flattened(x.named(new), summed) for x in operands)
     block = _chain(panels, code, matrix_terms, vector_terms)

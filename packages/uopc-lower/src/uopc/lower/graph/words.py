@@ -166,6 +166,8 @@ def word_at(words: UOp, place: Sequence[int]) -> UOp:
 
     def picked(x: UOp, axis: int, at: int) -> UOp:
         if x.dtype is dtypes.u32 and varies(x, axis):
+            if x.op is Ops.WHERE and (known := _choice_at(x.src[0], axis, at)) is not None:
+                return picked(x.src[1 if known else 2], axis, at)
             if x.op in ELEMENTWISE:
                 return x.replace(src=[picked(source, axis, at) for source in x.src])
             if (shown := Shown.of(x, axis)).views:
@@ -176,6 +178,17 @@ def word_at(words: UOp, place: Sequence[int]) -> UOp:
     for axis in sorted(range(first, len(shape)), key=lambda at: -int(shape[at])):
         words = picked(words, axis, place[axis - first])
     return words.reshape(shape[:first])
+
+
+def _choice_at(condition: UOp, axis: int, at: int) -> bool | None:
+    """The value at a position along an axis, of a condition `position < constant`."""
+    while condition.op is Ops.SHRINK and condition.shape[axis] == condition.src[0].shape[axis]:
+        condition = condition.src[0]
+    shown = Shown.of(condition, axis)
+    if shown.value.op is not Ops.CMPLT or shown.value.src[0].op is not Ops.ARANGE:
+        return None
+    limit = uniform_value(shown.value.src[1])
+    return None if limit is None else at < limit
 
 
 def _axis_beneath(node: UOp, axis: int) -> int | None:
