@@ -16,7 +16,7 @@ from uopc.ir import ELEMENTWISE, REARRANGEMENTS, Ops, UOp
 from uopc.ir.sizes import hint
 from uopc.lower.costs import expected_bytes, expected_size, instructions, is_long, size
 from uopc.lower.graph.contraction import is_matmul_like, shaped_contraction
-from uopc.lower.graph.shapes import is_length_mask, is_reduction, leading_rows
+from uopc.lower.graph.shapes import is_length_mask, is_reduction, leading_rows, under_views
 from uopc.lower.options import Options
 
 # One loop body holds at most this many nodes, which keeps gcc's time linear in a long chain.
@@ -173,7 +173,9 @@ def _might_cut(node: UOp, uses: list[Use]) -> bool:
     if node.op in _COMPUTED and not _picks_matrices(node):
         return len(uses) > 1 or (uses[0].repeats > 1 and not _is_sampled(uses))
     if node.op is Ops.PERMUTE and all(use.repeats > 1 and use.within is None for use in uses):
-        return True  # If a broadcast value is to be stored, then in the order in which it is read.
+        # If a broadcast value is to be stored, then in the order in which it is read. But a
+        # reduction keeps the order of its rows, by which it may join its producers.
+        return not is_reduction(under_views(node))
     # Storing what several loops read alike in their order lets them all join its loop.
     return node.op in REARRANGEMENTS and len(uses) > 1 and all(use.whole for use in uses)
 
