@@ -154,3 +154,11 @@ def test_a_sum_down_long_columns_stops_at_the_last_row_of_a_block():
     program = lower(graph, target(threads=1))
     assert len(program.kernels) == 1
     assert not re.search(r"i\d < \d+; ", program.kernels[0].src)
+
+
+def test_threads_share_the_columns_where_a_length_is_not_divided():
+    rows = Dim("t", 512, hint=64, low=2) * Dim("b", 8, hint=8, low=2)
+    x, w = floats((rows, 384), (1536, 384))
+    y = matmul(x, swapped(w))
+    (kernel,) = lower(y * y.apply(Ops.ERF), target(256, threads=2, l2_bytes=512 << 10)).kernels
+    assert kernel.chunks > 1

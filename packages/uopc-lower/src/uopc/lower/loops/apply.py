@@ -86,9 +86,11 @@ class Counters:
         for at, loop in mine.items():
             count, kind = ZERO + ceil_div(span, loop.step), loop.kind
             if loop.parts:
-                self.ranges[at] = made = counter(loop.parts, first_idx + at, kind)
                 assert not length.terms, "parts divide a length that is the same in every pass"
-                steps, part = ceil_div(length.constant, loop.step), Linear.of(made)
+                steps, part = ceil_div(length.constant, loop.step), ZERO
+                if loop.parts > 1:
+                    self.ranges[at] = made = counter(loop.parts, first_idx + at, kind)
+                    part = Linear.of(made)
                 base, end = ((part + n) * steps // loop.parts * loop.step for n in (0, 1))
                 grain = loop.step
                 continue
