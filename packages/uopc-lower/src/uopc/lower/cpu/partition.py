@@ -54,6 +54,8 @@ def _split(end: UOp) -> UOp:
         return end
     if any(other.arg.kind not in IN_REGISTERS for other in inner):
         return end
+    if any(around.arg.kind is AxisType.VECTOR for around in scopes[body]):
+        return end  # Each part would wait for the one before it, lane by lane.
     # Lanes that a REDUCE combines have no END, and make the same passes all the same.
     inner |= {x for node in inside for x in scopes[node] if x.arg.kind is AxisType.VECTOR}
     count = Linear.of(loop.src[0])
