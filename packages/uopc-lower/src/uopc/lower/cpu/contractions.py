@@ -41,7 +41,7 @@ _TILES_CONSIDERED: Final = 4
 _MAX_STREAMED_ROWS: Final = 128
 _SLICE_STEP: Final = 16  # channels, which fill a cache line
 # An epilogue of more instructions than this, over the whole tile, stays a loop to save gcc's time.
-_MAX_UNROLLED_EPILOGUE: Final = 64
+MAX_UNROLLED_EPILOGUE: Final = 64
 
 
 def tile_choices(traits: Traits) -> Iterator[Choice]:
@@ -109,7 +109,7 @@ def _unrolls(traits: Traits, tile: Tile) -> bool:
     """Whether the epilogue is short enough to be written out for each accumulator."""
     each = traits.epilogue.cycles(tile.axis, traits.lanes(tile.axis))
     work = tile.rows * tile.vectors * tile.copies * each
-    return work <= _MAX_UNROLLED_EPILOGUE and not turns(traits, tile)
+    return work <= MAX_UNROLLED_EPILOGUE and not turns(traits, tile)
 
 
 def _splits(threads: int) -> set[int]:

@@ -13,13 +13,12 @@ from typing import Final
 from uopc.ir import AxisType, UOp
 from uopc.ir.abi import Target
 from uopc.lower.costs import CHUNKS_PER_THREAD, MAX_SCRATCH_BYTES, ceil_div
+from uopc.lower.cpu.contractions import MAX_UNROLLED_EPILOGUE
 from uopc.lower.cpu.traits import Setting, Traits
 from uopc.lower.loops.fitting import Fit, innermost, packed_operands
 from uopc.lower.loops.indices import expected, extent
 from uopc.lower.loops.schedule import Loop, Pack, Schedule, packed_bytes, threaded
 
-# An epilogue of more cycles than this, over the whole tile, stays a loop to save gcc's time.
-_MAX_UNROLLED_EPILOGUE: Final = 64
 _MAX_BYTES: Final = MAX_SCRATCH_BYTES // 4  # for each panel, and for the sums of a block
 
 
@@ -45,7 +44,7 @@ def fitted_schedule(fit: Fit, target: Target) -> Schedule:
     level = next((at for at, loop in enumerate(loops) if within and loop is within[0]), 0)
     packs = [_pack(traits, operand, loops, level, vector) for operand in operands]
     work = math.prod(upcast.values()) // lanes * traits.epilogue.cycles(vector, lanes)
-    unroll = not is_single or (work <= _MAX_UNROLLED_EPILOGUE and not sliced)
+    unroll = not is_single or (work <= MAX_UNROLLED_EPILOGUE and not sliced)
     return Schedule(tuple(loops), tuple(packs), unroll)
 
 

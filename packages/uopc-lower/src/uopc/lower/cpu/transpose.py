@@ -30,8 +30,7 @@ def transpose(program: UOp) -> UOp:
     """A generated program, in which each END closes one RANGE, with such accesses replaced."""
     nodes = program.toposort()
     slots = free_slots(nodes)
-    walks = {walk for node in nodes if node.op in (Ops.LOAD, Ops.STORE) for walk in _walks(node)}
-    if not walks:
+    if not any(_lies_across(node) for node in nodes if node.op in (Ops.LOAD, Ops.STORE)):
         return program
 
     def transposed(node: UOp, src: Sources) -> UOp | None:
@@ -44,11 +43,11 @@ def transpose(program: UOp) -> UOp:
     return rebuild(nodes, transposed)[program]
 
 
-def _walks(access: UOp) -> list[UOp]:
-    """The loops that move an access along its rows, if its lanes lie across them."""
+def _lies_across(access: UOp) -> bool:
+    """Whether some loop moves an access along its rows, while its lanes lie across them."""
     moves = strides(access.src[0].src[1]) if access.src[0].op is Ops.INDEX else {}
     lanes = [x for x in moves if x.arg.kind is AxisType.VECTOR]
-    return [x for lane in lanes for x in moves if transposes(access, moves, lane, x, 4)]
+    return any(transposes(access, moves, lane, x, 4) for lane in lanes for x in moves)
 
 
 class _Map(NamedTuple):

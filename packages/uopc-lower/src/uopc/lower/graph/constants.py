@@ -15,7 +15,7 @@ from typing import Final, NamedTuple
 from uopc.ir import ELEMENTWISE, VIEWS, Ops, UOp, simplify
 from uopc.ir.abi import Target
 from uopc.ir.analysis import lies_within
-from uopc.ir.sizes import Dim, Size
+from uopc.ir.sizes import Dim
 from uopc.lower.costs import (
     ceil_div,
     expected_bytes,
@@ -28,7 +28,7 @@ from uopc.lower.costs import (
 from uopc.lower.graph.contraction import shaped_contraction
 from uopc.lower.graph.recompute import GROWTH
 from uopc.lower.graph.shapes import under_views, unreshaped
-from uopc.lower.graph.words import parted
+from uopc.lower.graph.words import padded, parted, with_length
 from uopc.lower.passes import Sources, rebuild
 
 # A longer sum is the work that the caller asked for, and no mere rearrangement of its weights.
@@ -199,22 +199,20 @@ class _Matrix(NamedTuple):
     def _columns(self) -> int:
         return ceil_div(int(self.value.shape[self.axis]), self.width) * self.width
 
-    def _with(self, shape: tuple[Size, ...], *lengths: Size) -> tuple[Size, ...]:
-        return (*shape[: self.axis], *lengths, *shape[self.axis + 1 :])
-
     def panels(self) -> UOp:
         """The value in panels of `width` columns, each of which lies in the order of the sum."""
         shape, axis = self.value.shape, self.axis
         batch, depth = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
         matrices = self.value.reshape((batch, shape[axis], depth))
-        padded = matrices.pad([(0, 0), (0, self._columns - shape[axis]), (0, 0)])
-        panels = padded.reshape((batch * self._columns // self.width, self.width, depth))
+        whole = padded(matrices, 1, self._columns)
+        panels = whole.reshape((batch * self._columns // self.width, self.width, depth))
         return panels.permute((0, 2, 1))
 
     def product(self, panels: UOp, other: UOp) -> UOp:
         """The reduction, from the panels and the other factor."""
-        results, terms = self.reduction.shape, self._with(other.shape, self._columns)
-        matrix = panels.permute((0, 2, 1)).reshape(self._with(self.value.shape, self._columns))
+        results, terms = self.reduction.shape, with_length(other.shape, self.axis, self._columns)
+        shape = with_length(self.value.shape, self.axis, self._columns)
+        matrix = panels.permute((0, 2, 1)).reshape(shape)
         factors = [matrix.cast(other.dtype).expand(terms), other.src[0].expand(terms)]
         old = self.reduction.src[0]
         start = [UOp.const(0, x.dtype).expand(terms) for x in old.src[2:]]  # of a DOT

@@ -16,6 +16,13 @@ def is_reduction(node: UOp) -> bool:
     return node.op is Ops.REDUCE
 
 
+def axis_in_source(reshape: UOp, axis: int) -> int | None:
+    """Where the source of a RESHAPE has this axis, if that is neither split nor merged."""
+    old, place = reshape.src[0].shape, (math.prod(reshape.shape[:axis]), reshape.shape[axis])
+    places = [(math.prod(old[:at]), n) for at, n in enumerate(old)]
+    return places.index(place) if place in places else None
+
+
 def varies(node: UOp, axis: int) -> bool:
     """Whether the elements may differ along an axis. They do not if it comes from an EXPAND."""
     while is_long(node.shape[axis]):
@@ -23,11 +30,9 @@ def varies(node: UOp, axis: int) -> bool:
         if node.op is Ops.PERMUTE:
             axis = node.arg[axis]
         elif node.op is Ops.RESHAPE:
-            place = math.prod(node.shape[:axis]), node.shape[axis]
-            places = [(math.prod(source.shape[:at]), n) for at, n in enumerate(source.shape)]
-            if place not in places:
+            if (kept := axis_in_source(node, axis)) is None:
                 return True
-            axis = places.index(place)
+            axis = kept
         elif node.op not in (Ops.EXPAND, Ops.DISTINCT, Ops.CAST):
             return True
         node = source

@@ -19,7 +19,7 @@ from typing import Final, NamedTuple
 
 from uopc.ir import Ops, UOp, dtypes
 from uopc.ir.abi import Target
-from uopc.ir.sizes import Size, capacity, hint
+from uopc.ir.sizes import Size, hint
 from uopc.lower.costs import ceil_div, is_long
 from uopc.lower.graph.contraction import Contraction, shaped_contraction
 from uopc.lower.graph.named import Named, under_windows
@@ -79,9 +79,7 @@ def _is_convolution(
         summed & slid == slid.intersection(other.names)
         and summed & slid in ({*taps}, {*taps.values()})
         and summed <= {*image.names, *other.names}
-        and all(
-            isinstance(shape[x], int) and capacity(shape[x]) < max(_POINTS) for x in taps.values()
-        )
+        and all(isinstance(n := shape[x], int) and n < max(_POINTS) for x in taps.values())
         and bool(taps)
     )
 

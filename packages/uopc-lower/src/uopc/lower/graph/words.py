@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
@@ -10,7 +9,7 @@ from uopc.ir import DTYPES, ELEMENTWISE, DType, Ops, UOp, dtypes
 from uopc.ir.analysis import uniform_value
 from uopc.ir.sizes import Size
 from uopc.lower.costs import ceil_div, is_long
-from uopc.lower.graph.shapes import under_views, varies
+from uopc.lower.graph.shapes import axis_in_source, under_views, varies
 
 _ONES: Final = 0x01010101
 _MAX_DEPTH: Final = 12  # of the arithmetic that is done on whole words
@@ -196,9 +195,7 @@ def _axis_beneath(node: UOp, axis: int) -> int | None:
     if node.op is Ops.PERMUTE:
         return int(node.arg[axis])
     if node.op is Ops.RESHAPE:
-        place = math.prod(node.shape[:axis]), node.shape[axis]
-        places = [(math.prod(old[:at]), n) for at, n in enumerate(old)]
-        return places.index(place) if place in places else None
+        return axis_in_source(node, axis)
     if node.op is Ops.EXPAND:
         return axis if old[axis] == node.shape[axis] else None
     if node.op is Ops.WINDOW:

@@ -185,7 +185,7 @@ class Compiler:
             raise _unbuildable(error) from None
 
     def assembly(self, source: str, isa: str) -> str:
-        """The source as `build` would compile it, or else for any processor of another `isa`."""
+        """The source as `building` would compile it, or else for any processor of another `isa`."""
         flags = self._flags
         if isa != self.isa:
             if isa not in BASELINES or BASELINES[isa][0] not in self._macros:
